@@ -1,0 +1,179 @@
+"""Checks that ZeRO and torch.compile give the same weight update as plain torch."""
+
+from __future__ import annotations
+
+import gc
+import math
+import sys
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import safe_get_full_fp32_param
+
+from . import engine, reference
+from .dropout import functional_dropout_off
+from .job import Job
+from .reference import Plan, Weights, difference, norm
+from .verdicts import CouldNotTell, StackFault, Stop, describe
+from .workload import Workload
+
+# A small tensor can be all wrong without moving the overall error, so each has a loose limit too.
+TENSOR_TOLERANCE = 0.5
+# A tensor whose true gradient is zero holds only rounding: judge it against this share of a mean update.
+TENSOR_FLOOR = 0.05
+NOISE_MARGIN = 3
+
+
+class Mismatch(NamedTuple):
+    overall: float
+    tensor: str
+    tensor_error: float
+
+    def exceeds(self, tolerance: float) -> bool:
+        return not (self.overall <= tolerance and self.tensor_error <= max(TENSOR_TOLERANCE, tolerance))  # NaN too
+
+
+def run(job: Job, workload: Workload) -> None:
+    job.publish(doing="checking numerics")
+    gc.collect()
+    torch._dynamo.reset()
+    if job["backend"] == "inductor":
+        import torch._inductor.config as inductor
+
+        inductor.fallback_random = True  # draw the same random numbers as plain torch
+    with functional_dropout_off():
+        _check(job, workload, torch.device(get_accelerator().current_device_name()))
+
+
+def _check(job: Job, workload: Workload, device: torch.device) -> None:
+    shared = job.folder / "numerics.pt"
+    if job.rank == 0:
+        try:
+            plan = reference.make_plan(workload, job["ranks"], device)
+            expected = reference.train(plan, workload, device)
+        except Stop:
+            raise
+        except Exception as error:
+            raise CouldNotTell(f"the numerics can't be checked: in plain torch, {describe(error)}") from error
+        if not 0 < norm(difference(expected, plan.start)) < math.inf:
+            raise CouldNotTell("the numerics can't be checked: plain torch gives no finite weight update")
+        if job["ranks"] > 1:
+            torch.save((plan, expected), shared)
+    deepspeed.comm.barrier()
+    if job.rank != 0:
+        plan, expected = torch.load(shared, weights_only=False)
+
+    tolerance = job["tolerance"]
+    found = _under_zero(job, workload, plan, expected, job["backend"])
+    if not _on_any_rank(found.exceeds(tolerance), device):
+        job.measured(weight_error=round(found.overall, 6))
+        return
+    if math.isfinite(found.overall):
+        job.measured(weight_error=round(found.overall, 6))
+    job.publish(doing="checking numerics without compile")
+    try:
+        uncompiled = _under_zero(job, workload, plan, expected, None)
+        blame = "also wrong without compile" if uncompiled.exceeds(tolerance) else "right without compile"
+    except Exception as error:
+        blame = f"without compile: {describe(error)}"
+    if not found.exceeds(tolerance):
+        return  # another rank has the mismatch, and reports it
+    _rule_out_noise(workload, plan, expected, device, found, tolerance)
+    if math.isnan(found.overall):
+        what = "the weights hold NaN"
+    elif found.overall > tolerance:
+        what = f"the weight update is off by {found.overall:.2g} against plain torch (tolerance {tolerance:g})"
+    else:
+        what = f"the update of {found.tensor} is off by {found.tensor_error:.2g} against plain torch"
+    raise StackFault(f"{what}; {blame}", phase="numerics")
+
+
+def _on_any_rank(flag: bool, device: torch.device) -> bool:
+    votes = torch.tensor([float(flag)], device=device)
+    deepspeed.comm.all_reduce(votes)
+    return flag or votes.item() > 0
+
+
+def _rule_out_noise(
+    workload: Workload, plan: Plan, expected: Weights, device: torch.device, found: Mismatch, tolerance: float
+) -> None:
+    """A stack is not to blame where plain torch differs as much from itself."""
+    trials: list[tuple[dict[str, Any], str]] = [({"noise": 10_000}, "the workload is random beyond dropout")]
+    if workload.dtype != torch.float32:
+        trials.append(({"dtype": torch.float32}, "the workload is this sensitive to rounding"))
+    for how, cause in trials:
+        try:
+            noise = _mismatch(reference.train(plan, workload, device, **how), expected, plan)
+        except Exception as error:
+            print(f"no noise estimate with {how}: {describe(error)}", file=sys.stderr)
+            continue
+        overall_explained = found.overall <= max(tolerance, NOISE_MARGIN * noise.overall)
+        tensor_explained = found.tensor_error <= max(TENSOR_TOLERANCE, NOISE_MARGIN * noise.tensor_error)
+        if overall_explained and tensor_explained:
+            raise CouldNotTell(
+                f"the numerics can't be judged: the update is off by {found.overall:.2g}, but plain torch differs "
+                f"from itself by {noise.overall:.2g}: {cause}; see `tolerance` and `numerics` in matrix.yaml"
+            )
+
+
+def _under_zero(job: Job, workload: Workload, plan: Plan, expected: Weights, backend: str | None) -> Mismatch:
+    model = plan.model(workload)
+    parameters = engine.trainable(model)
+    optimizer = torch.optim.SGD(parameters.values(), lr=plan.rate)
+    trainer = engine.start(model, _config(job), backend, optimizer)
+    for micro_step in range(reference.STEPS * reference.ACCUMULATION):
+        trainer.backward(plan.loss(workload, trainer, trainer.device, micro_step, job.rank))
+        trainer.step()
+    masters, stale = {}, {}
+    for name, parameter in parameters.items():
+        masters[name] = _master(trainer, name, parameter).detach().float().cpu().clone()
+        with deepspeed.zero.GatheredParameters([parameter]):
+            # The next forward pass uses the module's copy, which must be the master, rounded.
+            stale[name] = parameter.detach().float().cpu() - masters[name].to(workload.dtype).float()
+    trainer.destroy()
+    return _mismatch(masters, expected, plan, stale)
+
+
+def _config(job: Job) -> dict[str, Any]:
+    config = {key: value for key, value in job["ds_config"].items() if key not in ("optimizer", "scheduler")}
+    config.update(
+        gradient_accumulation_steps=reference.ACCUMULATION,
+        gradient_clipping=0.0,
+        zero_allow_untested_optimizer=True,
+        zero_force_ds_cpu_optimizer=False,
+    )
+    if job["dtype"] == "fp16":
+        config["fp16"] = {**config["fp16"], "loss_scale": reference.FP16_LOSS_SCALE}
+    return config
+
+
+def _master(trainer: Any, name: str, parameter: torch.nn.Parameter) -> torch.Tensor:
+    """The module's own weights are rounded too coarsely to show a small update."""
+    master = safe_get_full_fp32_param(parameter)
+    if master is not None:
+        return master
+    wrapped = trainer.optimizer  # stage 0 keeps its masters here
+    for group, masters in zip(getattr(wrapped, "fp16_groups", []), getattr(wrapped, "fp32_groups", [])):
+        for candidate, master in zip(group, masters):
+            if candidate is parameter:
+                return master
+    if parameter.dtype == torch.float32:
+        return parameter
+    raise CouldNotTell(f"the numerics can't be checked: DeepSpeed's fp32 master weight of {name} was not found")
+
+
+def _mismatch(found: Weights, expected: Weights, plan: Plan, stale: Weights | None = None) -> Mismatch:
+    update = difference(expected, plan.start)
+    errors = {name: float(value.norm()) for name, value in difference(found, expected).items()}
+    for name, value in (stale or {}).items():
+        errors[name] = math.hypot(errors[name], float(value.norm()))
+    size = norm(update)
+    floor = TENSOR_FLOOR * size / math.sqrt(sum(value.numel() for value in update.values()))
+    relative = {
+        name: errors[name] / max(float(value.norm()), floor * math.sqrt(value.numel() or 1))
+        for name, value in update.items()
+    }
+    worst = max(relative, key=lambda name: relative[name])
+    return Mismatch(math.hypot(*errors.values()) / size, worst, relative[worst])

@@ -1,0 +1,97 @@
+"""Runs a selection of DeepSpeed's tests. Each outcome is on disk before the next test starts."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from .job import Job
+from .stack import DsReport, import_stack
+from .verdicts import CouldNotTell
+
+NOT_XML = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+PYTEST_RAN = (0, 1, 5)  # passed, failed, nothing selected
+
+
+def run(job: Job) -> None:
+    if job["check_stack"]:
+        # In a process of its own: tests that fork can't follow a started device runtime.
+        import_stack(job)
+        DsReport(job).wait()
+        return
+    job.publish(doing="collecting the tests")
+    os.chdir(job["tests"])
+    del os.environ["RANK"]  # the tests start ranks of their own
+    arguments = ["--continue-on-collection-errors", "-p", "no:cacheprovider", "-p", "no:randomly", "--rootdir", "."]
+    if job["keywords"]:
+        arguments += ["-k", " or ".join(f"({term})" for term in job["keywords"])]
+    # Only the files: given one unknown test id, pytest would run nothing at all.
+    arguments += dict.fromkeys(path.partition("::")[0] for path in job["paths"])
+    code = importlib.import_module("pytest").main(arguments, plugins=[_Plugin(job)])
+    if code not in PYTEST_RAN:
+        raise CouldNotTell(f"pytest stopped with exit code {int(code)}")
+
+
+class _Plugin:
+    """pytest writes its own JUnit file only at the end, so a crash would lose every outcome."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._reports: list[Any] = []
+        self._written = 0
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            self._write(report.nodeid, [report])
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        prefixes = tuple(f"{path}{end}" for path in self._job["paths"] for end in ("/", "::", "["))
+        session.items[:] = [item for item in session.items if f"{item.nodeid}::".startswith(prefixes)]
+        marks = importlib.import_module("_pytest.mark")
+        matchers = [marks.KeywordMatcher.from_item(item) for item in session.items]
+        terms = {term: marks.Expression.compile(term) for term in self._job["keywords"]}
+        selection = {
+            "tests": [item.nodeid for item in session.items],
+            "idle_keywords": [term for term, parsed in terms.items() if not any(map(parsed.evaluate, matchers))],
+        }
+        (self._job.folder / "selection.json").write_text(json.dumps(selection), encoding="utf-8")
+        self._job.publish(phase="train")
+        done = set(self._job["done"])
+        session.items[:] = [item for item in session.items if item.nodeid not in done]
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._reports = []
+        self._job.publish(test=nodeid, doing=nodeid)
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        self._reports.append(report)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._write(nodeid, self._reports)
+
+    def _write(self, name: str, reports: list[Any]) -> None:
+        suite = ElementTree.Element("testsuite", name="unit")
+        seconds = sum(getattr(report, "duration", 0.0) for report in reports)
+        case = ElementTree.SubElement(suite, "testcase", name=NOT_XML.sub("?", name), time=f"{seconds:.3f}")
+        for tag, outcome in (("failure", "failed"), ("skipped", "skipped")):
+            report = next((report for report in reports if report.outcome == outcome), None)
+            if report is not None:
+                ElementTree.SubElement(case, tag, message=NOT_XML.sub("", _message(report)))
+                break
+        self._written += 1
+        scratch = Path(self._job.folder, "case.tmp")
+        ElementTree.ElementTree(suite).write(scratch, encoding="utf-8")
+        scratch.replace(self._job.folder / f"case{self._written:06}.xml")
+
+
+def _message(report: Any) -> str:
+    if isinstance(report.longrepr, tuple):
+        return str(report.longrepr[2])
+    crash = getattr(report.longrepr, "reprcrash", None)
+    lines = NOT_XML.sub("", crash.message if crash else str(report.longrepr)).strip().splitlines() or [""]
+    return lines[0] if crash else re.sub(r"^E\s+", "", lines[-1])

@@ -1,0 +1,1 @@
+"""The built-in workloads; each has the same form as a user's module."""
