@@ -1,0 +1,3 @@
+from zeromatrix.cli import main
+
+main()

@@ -1,0 +1,211 @@
+"""Finds the release or commit of a package at which a cell went bad."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from zeromatrix.actions.run import Options, plan, run_plan
+from zeromatrix.base import interrupts
+from zeromatrix.base.errors import CouldNotTell, UsageError, suggest
+from zeromatrix.base.git import git
+from zeromatrix.base.records import Result
+from zeromatrix.cells.project import Project
+from zeromatrix.cells.sessions import Session
+from zeromatrix.environment import indexes
+from zeromatrix.environment.recipe import find_site
+from zeromatrix.matrix import requirements
+from zeromatrix.pages.console import Terminal
+from zeromatrix.store.merge import merge
+from zeromatrix.verdict.rules import WORKING, Facts, Pair, judge
+
+Judgement = Literal["good", "bad", "not judged"]
+Symptom = tuple[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    label: str
+    requirement: str
+
+
+@dataclass(frozen=True)
+class Rung:
+    version: str
+    judgement: Judgement
+    why: str
+    results: Sequence[Result]
+
+
+@dataclass
+class Bisection:
+    first_bad: str | None = None
+    last_good: str | None = None
+    ladder: list[Rung] = field(default_factory=list)
+    # Why there is no answer, where there is none.
+    problem: str = ""
+
+    @property
+    def not_judged(self) -> list[str]:
+        return [rung.version for rung in self.ladder if rung.judgement == "not judged"]
+
+    @property
+    def suspects(self) -> list[str]:
+        """Versions between the two that could not be judged: the fault may have come with one of them."""
+        versions = [rung.version for rung in self.ladder]
+        if self.last_good is None or self.first_bad is None:
+            return []
+        return versions[versions.index(self.last_good) + 1 : versions.index(self.first_bad)]
+
+
+def candidates(
+    project: Project, session: Session, package: str, good: str, bad: str, repo: Path | None
+) -> list[Candidate]:
+    """From GOOD to BAD, both included."""
+    if "/" in package or package.startswith("."):
+        repo = Path(package).resolve()
+        package = requirements.parse(str(repo)).package(project.root)
+    name = canonicalize_name(package)
+    current = session.stack.find(name, project.root)
+    if current and current.requirement.path and repo is None:
+        repo = current.requirement.local(project.root)
+    prefix = f"{name}{current.requirement.extras if current else ''}"
+    if repo is not None:
+        commits = _commits(repo, good, bad)
+        return [Candidate(commit[:10], f"{prefix} @ git+{repo.resolve().as_uri()}@{commit}") for commit in commits]
+    python = find_site(project.tasks(session)[0]).python.version
+    released = indexes.released_versions(project.matrix, name, current.index if current else None, python)
+    ends = [_released(text, name, released) for text in (good, bad)]
+    if ends[0] == ends[1]:
+        raise UsageError("GOOD and BAD are the same version")
+    # Between the ends, one build of each release: that of GOOD's flavour where there is one.
+    builds = {version.public: version for version in sorted(released, key=lambda each: each.local == ends[0].local)}
+    between = [
+        each
+        for each in builds.values()
+        if min(ends) < each < max(ends) and each.public not in {end.public for end in ends}
+    ]
+    return [
+        Candidate(str(version), f"{prefix}=={version}")
+        for version in sorted([*ends, *between], reverse=ends[0] > ends[1])
+    ]
+
+
+def _released(text: str, name: str, released: Sequence[Version]) -> Version:
+    try:
+        version = Version(text)
+    except InvalidVersion:
+        raise UsageError(f"{text!r} is not a version; for commits, name the checkout with --repo") from None
+    if not any(version in (each, Version(each.public)) for each in released):
+        raise UsageError(f"{name} has no release {text}{suggest(text, map(str, released))}")
+    return version
+
+
+def _commits(repo: Path, good: str, bad: str) -> list[str]:
+    ends = []
+    for ref in (good, bad):
+        try:
+            ends.append(git(repo, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}"))
+        except CouldNotTell as error:
+            raise UsageError(f"{ref!r} is not a commit of {repo} ({error})") from None
+    span = f"{ends[0]}..{ends[1]}"
+    descendants = set(git(repo, "rev-list", "--ancestry-path", span).split())
+    if not descendants:
+        raise UsageError(f"{good} is not an ancestor of {bad}")
+    return [
+        ends[0],
+        *(
+            commit
+            for commit in git(repo, "rev-list", "--first-parent", "--reverse", span).split()
+            if commit in descendants
+        ),
+    ]
+
+
+def measurer(
+    project: Project, session: Session, workloads: Sequence[str], terminal: Terminal
+) -> Callable[[Candidate], list[Result]]:
+    """Every run is stored at once and found again by its definition, so an interrupted search resumes."""
+
+    def measure(candidate: Candidate) -> list[Result]:
+        options = Options(workloads, [candidate.requirement], trial="bisect", resume=True)
+        rows = run_plan(project, plan(project, [session], options)[0], options, terminal)
+        interrupts.check()
+        if all(row.status == "skipped" for row in rows):
+            raise CouldNotTell(f"nothing ran: {rows[0].error}")
+        stored = merge(project).results
+        return [
+            stored[row.key] if row.run and row.key in stored else Result(row) for row in rows if row.status != "skipped"
+        ]
+
+    return measure
+
+
+def search(
+    versions: Sequence[Candidate], measure: Callable[[Candidate], list[Result]], scan: bool = False
+) -> Bisection:
+    last = len(versions) - 1
+    good = measure(versions[0])
+    unfit = next(
+        (each.row for each in good if each.row.status == "error" or (each.row.status != "passed" and not each.items)),
+        None,
+    )
+    if unfit and not scan:
+        rung = Rung(versions[0].label, "not judged", unfit.error, good)
+        return Bisection(ladder=[rung], problem=f"{versions[0].label} is not good: {unfit.status}: {unfit.error}")
+    measured = {0: good, last: measure(versions[last])}
+    symptoms = _symptoms(good, measured[last])
+
+    def rung_at(position: int) -> Rung:
+        if position not in measured:
+            measured[position] = measure(versions[position])
+        return Rung(versions[position].label, *_judge(good, measured[position], symptoms), measured[position])
+
+    low, high = 0, last
+    if scan:
+        judged = [rung_at(position).judgement for position in range(len(versions))]
+        high = judged.index("bad") if "bad" in judged else last
+        low = max((position for position in range(high) if judged[position] == "good"), default=0)
+    while symptoms and (untried := [position for position in range(low + 1, high) if position not in measured]):
+        position = min(untried, key=lambda each: abs(2 * each - low - high))
+        judgement = rung_at(position).judgement
+        low, high = position if judgement == "good" else low, position if judgement == "bad" else high
+    ladder = [rung_at(position) for position in sorted(measured)]
+    if unfit:
+        return Bisection(ladder=ladder, problem=f"{versions[0].label} is not good: {unfit.status}: {unfit.error}")
+    if not symptoms:
+        return Bisection(
+            ladder=ladder, problem=f"{versions[last].label} is not bad: {ladder[-1].why or 'it shows no regression'}"
+        )
+    return Bisection(versions[high].label, versions[low].label, ladder)
+
+
+def _all_symptoms(good: Sequence[Result], other: Sequence[Result]) -> dict[Symptom, str]:
+    before = {result.row.workload: Facts.of(result) for result in good}
+    pairs = [Pair(result.row.key, before.get(result.row.workload), Facts.of(result)) for result in other]
+    regressions = [finding for finding in judge(pairs).findings if finding.level == "no-go" and finding.symptom]
+    return {(finding.key.workload, finding.symptom): finding.text for finding in regressions if finding.key}
+
+
+def _symptoms(good: Sequence[Result], bad: Sequence[Result]) -> dict[Symptom, str]:
+    """A failure outranks the break counts that came with it."""
+    found = _all_symptoms(good, bad)
+    return {symptom: text for symptom, text in found.items() if symptom[1][0] == "failed"} or found
+
+
+def _judge(good: Sequence[Result], results: Sequence[Result], symptoms: dict[Symptom, str]) -> tuple[Judgement, str]:
+    shown = _all_symptoms(good, results)
+    if same := [text for symptom, text in shown.items() if symptom in symptoms]:
+        return "bad", same[0]
+    for row, _, items in results:
+        sought = [symptom for workload, symptom in symptoms if workload == row.workload]
+        tests = {symptom[1] for symptom in sought if symptom[0] == "item"}
+        if tests and not row.phase:
+            if unproved := tests - {item.name for item in items if item.status in WORKING}:
+                return "not judged", f"{min(unproved)} did not run"
+        elif (sought or not symptoms) and row.status != "passed" and (row.phase or row.status == "error"):
+            return "not judged", f"{row.status}{f' in {row.phase}' if row.phase else ''}: {row.error}"
+    return "good", ""

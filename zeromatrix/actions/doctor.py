@@ -1,0 +1,100 @@
+"""Says what this machine can run and how to mend the rest. It downloads nothing."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from zeromatrix.base.errors import CouldNotTell, Exit, Unavailable
+from zeromatrix.base.files import cache_folder
+from zeromatrix.cells.project import Project
+from zeromatrix.cells.sessions import Session, Task
+from zeromatrix.environment import compatibility, indexes, leases
+from zeromatrix.environment.recipe import find_site
+
+# A CUDA build of torch with its libraries, which is what the default index serves.
+GB_FOR_A_STACK = 7
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    subject: str
+    status: Literal["ok", "skipped", "warning", "error", "problem"]
+    text: str
+
+
+def diagnose(project: Project, names: Sequence[str] = ()) -> list[Diagnosis]:
+    by_stack: dict[str, list[Session]] = {}
+    for session in project.select(names) if names else project.sessions:
+        by_stack.setdefault(f"{session.stack.accelerator.name}/{session.stack.name}", []).append(session)
+    found = list(_machine())
+    for subject, sessions in by_stack.items():
+        found += _stack(project, subject, [task for session in sessions for task in project.tasks(session)])
+    return found
+
+
+def exit_code(found: Sequence[Diagnosis]) -> Exit:
+    """Pins that can't work are a failure; a machine that can run no stack is could-not-tell."""
+    if any(each.status == "problem" for each in found):
+        return Exit.FAILED
+    return Exit.PASSED if any(each.status == "ok" and "/" in each.subject for each in found) else Exit.UNKNOWN
+
+
+def _machine() -> Iterator[Diagnosis]:
+    for subject, program, advice in (
+        (
+            "compiler",
+            (os.environ.get("CXX") or "c++").split()[0],
+            "Inductor and the ops need one: install g++, or use `backend: eager`",
+        ),
+        ("git", "git", "git requirements and the unit suite need it: install git"),
+    ):
+        path = shutil.which(program)
+        yield (
+            Diagnosis(subject, "ok", path) if path else Diagnosis(subject, "warning", f"no {program} on PATH; {advice}")
+        )
+    cache = cache_folder()
+    existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    free = shutil.disk_usage(existing).free / 2**30
+    if not os.access(existing, os.W_OK):
+        yield Diagnosis("disk", "warning", f"{cache} can't be written; set ZEROMATRIX_CACHE to another folder")
+    elif free < GB_FOR_A_STACK:
+        advice = f"a stack can take {GB_FOR_A_STACK} GB: run `zeromatrix clean`, or set ZEROMATRIX_CACHE"
+        yield Diagnosis("disk", "warning", f"{free:.1f} GB free in {cache}; {advice}")
+    else:
+        yield Diagnosis("disk", "ok", f"{free:.0f} GB free in {cache}")
+
+
+def _stack(project: Project, subject: str, tasks: Sequence[Task]) -> list[Diagnosis]:
+    if not tasks:
+        return []
+    task = max(tasks, key=lambda each: each.devices)
+    found = [Diagnosis(subject, "problem", conflict) for conflict in compatibility.conflicts(task.stack, project.root)]
+    facts = []
+    try:
+        if devices := leases.usable_devices(task, os.environ):
+            facts.append(f"devices {', '.join(devices)}")
+    except Unavailable as reason:
+        return [
+            *found,
+            Diagnosis(subject, "skipped", f"{reason}; load the driver, and pass the device into any container"),
+        ]
+    try:
+        python = find_site(task).python
+        facts.append(f"Python {python.version}")
+        for index in {package.index for step in task.steps for package in step if package.index}:
+            indexes.complete(indexes.address(project.matrix, index), f"the index {index}")
+    except (Unavailable, CouldNotTell) as reason:
+        return [*found, Diagnosis(subject, "skipped" if isinstance(reason, Unavailable) else "error", str(reason))]
+    if not any(
+        Path(python.path).resolve().parents[1].glob(f"include/python{python.version.rpartition('.')[0]}*/Python.h")
+    ):
+        found.append(
+            Diagnosis(
+                subject, "warning", "its Python has no headers, which Inductor and the ops need: install python3-dev"
+            )
+        )
+    can_run = not any(each.status == "problem" for each in found)
+    return [*found, Diagnosis(subject, "ok", f"can run: {', '.join(facts)}")] if can_run else found

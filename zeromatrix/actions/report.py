@@ -1,0 +1,57 @@
+"""Merges, writes the derived files and shows the matrix; also what ends every run."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from zeromatrix.actions.run import compare_commands
+from zeromatrix.base.errors import Exit
+from zeromatrix.base.files import shown
+from zeromatrix.base.records import Row, exit_code
+from zeromatrix.cells.project import Project
+from zeromatrix.pages import github
+from zeromatrix.pages.console import Terminal
+from zeromatrix.pages.terminal import show_matrix
+from zeromatrix.probing.task import INSTALLED
+from zeromatrix.store.merge import Merged
+
+
+def command_line(project: Project) -> str:
+    """`zeromatrix`, with the options that lead to this project from the working folder."""
+    words = ["zeromatrix"]
+    if project.matrix.path != Path.cwd() / "matrix.yaml":
+        words += ["--matrix", shown(project.matrix.path)]
+    if project.results != project.root / "results":
+        words += ["--results", shown(project.results)]
+    return shlex.join(words)
+
+
+def report(
+    project: Project, terminal: Terminal, expected: Sequence[str] = (), history: Path | None = None, front: str = ""
+) -> Merged:
+    from zeromatrix.pages.publish import publish  # a run that skips everything needs none of it
+
+    merged = publish(project, project.select(expected) if expected else (), history)
+    defaults = [name for name, workload in project.matrix.workloads.items() if workload.default]
+    show_matrix(terminal, merged, front or command_line(project), defaults)
+    github.show_matrix(terminal, merged, project.root)
+    return merged
+
+
+def report_exit_code(merged: Merged) -> Exit:
+    """Trials are experiments: they don't decide."""
+    rows = [row for row in merged.rows if not row.trial]
+    code = exit_code(rows)
+    return Exit.UNKNOWN if code == Exit.PASSED and merged.doubts(rows) else code
+
+
+def finish(project: Project, rows: Sequence[Row], terminal: Terminal, front: str = "") -> None:
+    """Ends a run that gave `rows`."""
+    if any(row.status != "skipped" for row in rows):
+        # Loaded again: matrix.yaml may have been edited meanwhile.
+        report(Project.load(project.matrix.path, project.results), terminal, front=front)
+        for command in compare_commands(project, rows, command_line(project)):
+            terminal.say(f"Compare: {command}", "bold")
+    elif not any(row.error == INSTALLED for row in rows):
+        reasons = list(dict.fromkeys(row.error for row in rows))
+        terminal.say(f"Nothing ran: {reasons[0] if len(reasons) == 1 else 'every session was skipped'}", "warning")

@@ -1,0 +1,174 @@
+"""Runs sessions, stores their results, and shows the matrix."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from zeromatrix.base import interrupts
+from zeromatrix.base.errors import Exit, UsageError
+from zeromatrix.base.log import Log
+from zeromatrix.base.records import Result, Row, exit_code
+from zeromatrix.base.secrets import mask
+from zeromatrix.cells.definition import Definitions
+from zeromatrix.cells.project import Project
+from zeromatrix.cells.sessions import Session, Task
+from zeromatrix.matrix import requirements
+from zeromatrix.matrix.requirements import Requirement
+from zeromatrix.pages import summary
+from zeromatrix.pages.console import Terminal, on_github
+from zeromatrix.probing.task import INSTALLED, Installing, TaskRun
+from zeromatrix.store import runs
+from zeromatrix.store.merge import merge
+
+
+@dataclass(frozen=True)
+class Options:
+    workloads: Sequence[str] = ()
+    swaps: Sequence[str] = ()
+    trial: Literal["with", "bisect"] = "with"
+    refresh: bool = False
+    install_only: bool = False
+    no_install: bool = False
+    resume: bool = False
+    # Whether a missing device is an error rather than a skip.
+    required: bool = False
+    # Set in a Slurm job, whose submitter looks for this id and names the cause of an interrupt itself.
+    run_id: str = ""
+    started: float = field(default_factory=time.time)
+
+    @property
+    def requirements(self) -> list[Requirement]:
+        try:
+            return [requirements.parse(text) for text in self.swaps]
+        except ValueError as error:
+            raise UsageError(f"--with: {error}") from None
+
+
+@dataclass(frozen=True)
+class Plan:
+    session: Session
+    tasks: list[Task]
+    # With --resume, the rows that need no new run.
+    kept: list[Row]
+
+
+def plan(project: Project, sessions: Sequence[Session], options: Options) -> list[Plan]:
+    project.check_workloads(options.workloads)
+    definitions = Definitions(project)
+    present = merge(project).results if options.resume else {}
+    plans = []
+    for session in (definitions.trial(each, options.requirements, options.trial) for each in sessions):
+        tasks = project.tasks(session, options.workloads)
+        if not tasks:
+            raise UsageError("every workload has `default: false`; name one with --workload")
+        rows = {task.name: present[task.key].row for task in tasks if task.key in present}
+        done = {
+            task.name: row
+            for task in tasks
+            if (row := rows.get(task.name))
+            and row.status not in ("error", "skipped")
+            and row.definition == definitions.of(task)
+        }
+        plans.append(Plan(session, [task for task in tasks if task.name not in done], list(done.values())))
+    return plans
+
+
+def run_plan(project: Project, planned: Plan, options: Options, terminal: Terminal) -> list[Row]:
+    """Runs one session and stores it as one run folder."""
+    for row in planned.kept:
+        terminal.say(f"{row.key}: {row.status} in an earlier run", row.status)
+    start, log = runs.Start(id=options.run_id or runs.new_id()), Log()
+    installing = Installing(options.install_only, options.no_install, options.started if options.refresh else 0)
+    results, reports = [], {}
+    for task in planned.tasks:
+        if interrupts.requested():
+            break
+        with terminal.progress(str(task.key)) as progress:
+            running = TaskRun(project, task, installing, log, progress)
+            result = running.run()
+        if result.row.status == "skipped" and options.required and result.row.error != INSTALLED:
+            result = result._replace(row=result.row.changed(status="error", phase="install"))
+        if options.run_id and interrupts.requested():
+            break
+        results.append(result)
+        reports[task.name] = {**running.report, "with": [mask(text) for text in options.swaps]}
+        say_result(terminal, result)
+    measured = [result for result in results if result.row.status != "skipped"]
+    if measured and on_github():
+        terminal.folded(f"Log of {planned.session.name}", log.text())
+    stored = store(project, start, measured, reports, log, terminal) if measured else []
+    return [*planned.kept, *stored, *(result.row for result in results if result.row.status == "skipped")]
+
+
+def store(
+    project: Project,
+    start: runs.Start,
+    results: Sequence[Result],
+    reports: dict[str, Any],
+    log: Log,
+    terminal: Terminal,
+) -> list[Row]:
+    try:
+        return [result.row for result in runs.write(project.results, start, results, reports, log.text())]
+    except OSError as error:
+        cause = f"the result could not be stored in {project.results}: {error.strerror}"
+        terminal.say(f"{results[0].row.key.session}: error: {cause}", "error")
+        return [
+            result.row.changed(status="failed" if result.row.status == "failed" else "error", error=cause)
+            for result in results
+        ]
+
+
+def say_result(terminal: Terminal, result: Result) -> None:
+    row = result.row
+    if row.status == "skipped":
+        terminal.say(f"{row.key}: {row.error if row.error == INSTALLED else f'skipped: {row.error}'}", "skipped")
+        return
+    seconds = "" if row.seconds is None else f" ({row.seconds:.0f} s)"
+    terminal.say(f"{row.key}: {summary.cell_text(result)}{seconds}{f': {row.error}' if row.error else ''}", row.status)
+
+
+def run_all(project: Project, plans: Sequence[Plan], options: Options, terminal: Terminal, jobs: int = 1) -> list[Row]:
+    with interrupts.deferred(), ThreadPoolExecutor(jobs) as pool:
+        futures = [pool.submit(run_plan, project, planned, options, terminal) for planned in plans]
+        return [row for future in futures for row in future.result()]
+
+
+def install_first(
+    project: Project, plans: Sequence[Plan], options: Options, terminal: Terminal, jobs: int
+) -> tuple[list[Plan], list[Row]]:
+    """Builds the environments; gives the plans that are left to run, and the rows of the builds that failed."""
+    rows = run_all(project, plans, replace(options, install_only=True), terminal, jobs)
+    kept = {row.key for planned in plans for row in planned.kept}
+    failed = {row.key: row for row in rows if row.status != "skipped" and row.key not in kept}
+    return [replace(each, tasks=[task for task in each.tasks if task.key not in failed]) for each in plans], list(
+        failed.values()
+    )
+
+
+def outcome(rows: Sequence[Row], options: Options) -> Exit:
+    if options.install_only and any(row.error == INSTALLED for row in rows):
+        rows = [row.changed(status="passed") if row.error == INSTALLED else row for row in rows]
+    return exit_code(rows)
+
+
+def compare_commands(project: Project, rows: Sequence[Row], command: str) -> list[str]:
+    """After `--with`: compares each trial with its stack, on what was tried."""
+    commands = []
+    tried = [row for row in rows if row.trial and row.status != "skipped"]
+    for accelerator, name in dict.fromkeys(row.key[:2] for row in tried):
+        base = name.partition("+")[0]
+        own = [row for row in tried if row.key[:2] == (accelerator, name)]
+        prefix = f"{accelerator}/" if sum(stack.name == base for stack in project.stacks) > 1 else ""
+        words = ["compare", prefix + base, prefix + name]
+        sessions = [each for each in project.sessions if each.key("")[:2] == (accelerator, base) and not each.suite]
+        stages, workloads = {row.stage for row in own}, {row.workload for row in own}
+        if None not in stages and stages != {each.stage for each in sessions}:
+            words += [f"--stage={stage}" for stage in sorted(stage or 0 for stage in stages)]
+        if workloads != {name for name, workload in project.matrix.workloads.items() if workload.default}:
+            words += [f"--workload={workload}" for workload in sorted(workloads)]
+        commands.append(f"{command} {shlex.join(words)}")
+    return commands

@@ -1,0 +1,180 @@
+"""Sends sessions to Slurm, a job each, and gathers what they store in the shared results folder."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from zeromatrix.actions.run import Options, Plan, say_result, store
+from zeromatrix.base import interrupts
+from zeromatrix.base.errors import CouldNotTell
+from zeromatrix.base.files import cache_folder
+from zeromatrix.base.log import Log
+from zeromatrix.base.process import last_line
+from zeromatrix.base.records import Result, Row
+from zeromatrix.base.text import one_line
+from zeromatrix.cells.definition import Definitions
+from zeromatrix.cells.project import Project
+from zeromatrix.pages.console import Terminal
+from zeromatrix.probing.task import described
+from zeromatrix.store import runs
+
+ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+    "LOST",
+}
+FIRST_POLL, SLOWEST_POLL = 0.5, 10.0
+# How long the controller may be silent, and how long a network file system may take to show a new folder.
+OUTAGE_SECONDS, VISIBLE_SECONDS = 600, 60
+
+
+@dataclass
+class Job:
+    plan: Plan
+    start: runs.Start = field(default_factory=runs.Start)
+    id: str = ""
+    state: str = "PENDING"
+    reason: str = ""
+
+
+def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
+    # In a session of its own: Ctrl-C must not end sbatch between submitting a job and naming it.
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True)
+
+
+def sbatch_arguments(project: Project, job: Job, options: Options) -> list[str]:
+    session, tasks = job.plan.session, job.plan.tasks
+    stack = session.stack
+    devices = max(task.devices for task in tasks)
+    settings = {
+        "job-name": session.name,
+        "output": str(_output(project, job)).replace("%", "%%"),
+        "nodes": 1,
+        "cpus-per-task": max(task.ranks for task in tasks),
+        "partition": stack.section_setting("slurm", "partition"),
+        "gres": stack.section_setting(
+            "slurm", "gres", devices and stack.accelerator.gres and f"{stack.accelerator.gres}:{devices}"
+        ),
+        "time": stack.section_setting("slurm", "time"),
+    }
+    command = ["env", f"ZEROMATRIX_CACHE={cache_folder()}", sys.executable, "-m", "zeromatrix"]
+    command += ["--matrix", str(project.matrix.path), "--results", str(project.results), "run"]
+    command += [session.key(session.suite)._replace(stack=(stack.base or stack).name).session, "--run-id", job.start.id]
+    command += [f"--workload={task.name}" for task in tasks if task.workload] + [
+        f"--with={text}" for text in options.swaps
+    ]
+    flags = {"--no-install": options.no_install, "--refresh": options.refresh}
+    command += [flag for flag, given in flags.items() if given]
+    return [
+        *("sbatch", "--parsable", "--no-requeue"),
+        *(f"--{name}={value}" for name, value in settings.items() if value),
+        *stack.section_setting("slurm", "options", []),
+        f"--wrap=exec {shlex.join(command)}",
+    ]
+
+
+def _output(project: Project, job: Job) -> Path:
+    return project.results / "runs" / f".slurm-{job.start.id}.log"
+
+
+def run_on_slurm(project: Project, plans: Sequence[Plan], options: Options, terminal: Terminal) -> list[Row]:
+    if not shutil.which("sbatch"):
+        raise CouldNotTell("sbatch is not on PATH; run this on a login node of the cluster")
+    (project.results / "runs").mkdir(parents=True, exist_ok=True)
+    rows = [row for planned in plans for row in planned.kept]
+    waiting: list[Job] = []
+    try:
+        with terminal.progress("Slurm") as progress:
+            for job in (Job(planned) for planned in plans if planned.tasks):
+                interrupts.check()
+                submitted = _slurm(*sbatch_arguments(project, job, options))
+                if submitted.returncode:
+                    rows += _gather(project, job, f"Slurm refused the job: {submitted.stderr}", terminal)
+                    continue
+                job.id = last_line(submitted.stdout).partition(";")[0]
+                waiting.append(job)
+                terminal.say(f"{job.plan.session.name}: submitted as job {job.id}")
+            pause, answered = FIRST_POLL, time.monotonic()
+            while waiting:
+                interrupts.pause(pause)
+                pause = min(pause * 1.1, SLOWEST_POLL)
+                if _poll(waiting):
+                    answered = time.monotonic()
+                elif time.monotonic() - answered > OUTAGE_SECONDS:
+                    raise CouldNotTell(f"Slurm has not answered for {OUTAGE_SECONDS} s")
+                for job in [job for job in waiting if job.state in ENDED]:
+                    waiting.remove(job)
+                    reason = f" ({job.reason})" if job.reason not in ("", "None") else ""
+                    rows += _gather(project, job, f"Slurm job {job.id} ended as {job.state}{reason}", terminal)
+                states = Counter(
+                    f"{job.state.lower()} ({job.reason})" if job.state == "PENDING" else job.state.lower()
+                    for job in waiting
+                )
+                progress(", ".join(f"{count} {state}" for state, count in sorted(states.items())) or "done")
+    except CouldNotTell as stop:
+        cause = str(stop)
+    else:
+        return rows
+    finally:
+        if waiting:
+            _slurm("scancel", *(job.id for job in waiting))
+    return rows + [
+        row for job in waiting for row in _gather(project, job, f"Slurm job {job.id} was cancelled: {cause}", terminal)
+    ]
+
+
+def _poll(jobs: Sequence[Job]) -> bool:
+    """Whether Slurm answered. Not by job id: squeue fails for one that it has forgotten."""
+    listed = _slurm("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r")
+    if listed.returncode:
+        return False
+    states = {line.split("|")[0]: line.split("|", 2)[1:] for line in listed.stdout.splitlines() if line.count("|") >= 2}
+    for job in jobs:
+        job.state, job.reason = states.get(job.id, ("LOST", "Slurm no longer knows it"))
+    return True
+
+
+def _stored(project: Project, job: Job) -> list[Result]:
+    deadline = time.monotonic() + (VISIBLE_SECONDS if job.state == "COMPLETED" else 0)
+    while not (folders := list((project.results / "runs").glob(f"[0-9]*-{job.start.id}"))):
+        if time.monotonic() > deadline or interrupts.requested():
+            return []
+        time.sleep(1)
+    run = runs.read(folders[0])
+    return [run.result(row) for row in run.rows] if isinstance(run, runs.Run) else []
+
+
+def _gather(project: Project, job: Job, cause: str, terminal: Terminal) -> list[Row]:
+    """What the job stored, and an `error` row for each task that it didn't."""
+    results = _stored(project, job)
+    log, output = Log(), _output(project, job)
+    if output.exists():
+        log.write(output.read_text(errors="replace"))
+        if job.state == "FAILED":
+            cause += f": {last_line(log.text())}"
+    log.write(cause)
+    definitions, done = Definitions(project), {result.row.workload for result in results}
+    lost = [
+        described(Result(Row.of(task.key, "error", error=one_line(cause))), task, definitions)
+        for task in job.plan.tasks
+        if task.name not in done
+    ]
+    for result in (*results, *lost):
+        say_result(terminal, result)
+    rows = [result.row for result in results] + (store(project, runs.Start(), lost, {}, log, terminal) if lost else [])
+    output.unlink(missing_ok=True)
+    return rows

@@ -1,0 +1,91 @@
+"""Runs one command and outlives all that it starts. A script, started by process.py.
+
+The job arrives as one line of JSON on standard input, and each further line is a signal number to pass on.
+When that pipe closes, as it does even if zeromatrix is killed, every descendant is killed.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+
+PR_SET_CHILD_SUBREAPER = 36
+CANNOT_START = 126
+
+
+def kill_descendants() -> None:
+    while True:
+        try:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+        except ChildProcessError:
+            return
+        import psutil  # only now: most commands leave nothing behind
+
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        os.waitpid(-1, 0)
+
+
+def raise_open_files(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if wanted > hard:
+        print(f"zeromatrix: open_files is {wanted}, but the hard limit here is {hard}", flush=True)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
+
+
+def read_line() -> bytes:
+    line = b""
+    while not line.endswith(b"\n") and (more := os.read(0, 1 << 16)):
+        line += more
+    return line
+
+
+def main() -> None:
+    # Orphans now come to this process rather than to init, even those that left the process group.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    line = read_line()
+    if not line.endswith(b"\n"):
+        return
+    job = json.loads(line)
+    if job["open_files"]:
+        raise_open_files(job["open_files"])
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    try:
+        child = subprocess.Popen(
+            job["command"], env=job["variables"], cwd=job["folder"], stdin=subprocess.DEVNULL, start_new_session=True
+        )
+    except OSError as error:
+        print(f"zeromatrix: can't start {job['command'][0]}: {error.strerror}", flush=True)
+        sys.exit(CANNOT_START)
+    while child.poll() is None:
+        if woken in select.select([0, woken], [], [])[0]:
+            if set(os.read(woken, 256)) - {signal.SIGCHLD}:
+                break
+        elif order := read_line():
+            child.send_signal(int(order))
+        else:
+            break
+    code = -signal.SIGTERM if child.returncode is None else child.returncode
+    kill_descendants()
+    if code < 0:  # die as the child did
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    sys.exit(code)
+
+
+if __name__ == "__main__":
+    sys.path = [entry for entry in sys.path if os.path.realpath(entry) != os.path.dirname(os.path.realpath(__file__))]
+    main()

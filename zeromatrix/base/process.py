@@ -1,0 +1,122 @@
+"""The one way to start a program that may run long, hang or leave children."""
+
+import contextlib
+import json
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from zeromatrix.base import interrupts
+from zeromatrix.base.errors import CouldNotTell
+from zeromatrix.base.log import Log
+
+GUARD = Path(__file__).with_name("guard.py")
+CHUNK = 1 << 16
+
+
+class Process:
+    """Leaving the `with` block ends the program and every descendant."""
+
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        variables: Mapping[str, str],
+        log: Log,
+        *,
+        folder: Path | None = None,
+        open_files: int | None = None,
+        prefix: str = "",
+    ) -> None:
+        words = [str(word) for word in command]
+        log.write(f"{prefix}$ {shlex.join(words)}")
+        self.output = Log()
+        self._log, self._prefix = log, prefix
+        self._guard = subprocess.Popen(
+            [sys.executable, GUARD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+        job = {
+            "command": words,
+            "variables": dict(variables),
+            "folder": folder and str(folder),
+            "open_files": open_files,
+        }
+        self._send(json.dumps(job))
+
+    def _send(self, line: str) -> None:
+        assert self._guard.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._guard.stdin.write(f"{line}\n".encode())
+
+    def _read(self) -> None:
+        assert self._guard.stdout is not None
+        pending = b""
+        with self._guard.stdout as pipe:
+            while chunk := pipe.read(CHUNK):
+                # Whole lines only, so that ranks don't interleave and no password is cut in two.
+                lines, _, pending = (pending + chunk).rpartition(b"\n")
+                if len(pending) > CHUNK:
+                    lines, pending = lines + b"\n" + pending, b""
+                self._keep(lines)
+        self._keep(pending)
+
+    def _keep(self, lines: bytes) -> None:
+        if lines:
+            text = lines.decode(errors="replace")
+            self.output.write(text)
+            self._log.write(self._prefix + text.replace("\n", f"\n{self._prefix}"))
+
+    def poll(self) -> int | None:
+        """The exit code, negative for a signal; None while it runs."""
+        return self._guard.poll()
+
+    def drain(self) -> None:
+        """After the exit, waits until `output` is whole."""
+        self._reader.join(5)
+
+    def send_signal(self, number: signal.Signals) -> None:
+        self._send(str(int(number)))
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._guard.stdin is not None
+        self._guard.stdin.close()
+        # A process stuck in a driver can't be killed; its guard stays and keeps trying.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._guard.wait(30)
+        self.drain()
+
+
+def run(
+    command: Sequence[str | Path],
+    variables: Mapping[str, str],
+    log: Log,
+    *,
+    folder: Path | None = None,
+    timeout: float = 7200,
+) -> tuple[int, str]:
+    """Runs to the end; gives the exit code and the masked output."""
+    deadline = time.monotonic() + timeout
+    with Process(command, variables, log, folder=folder) as process:
+        while (code := process.poll()) is None:
+            if time.monotonic() > deadline:
+                raise CouldNotTell(f"{Path(command[0]).name} did not finish in {timeout:g} s")
+            interrupts.pause(0.01)
+    return code, process.output.text()
+
+
+def last_line(output: str) -> str:
+    return next((line.strip() for line in reversed(output.splitlines()) if line.strip()), "")

@@ -1,0 +1,34 @@
+"""Keeps outside text from being read as a terminal code, Markdown or a formula."""
+
+import re
+
+from zeromatrix.base.secrets import mask
+
+CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
+LINE_LENGTH = 500
+
+
+def printable(text: str) -> str:
+    return mask(CONTROL.sub("", text))
+
+
+def one_line(text: str) -> str:
+    line = " ".join(printable(text).split())
+    return line if len(line) <= LINE_LENGTH else line[: LINE_LENGTH - 3] + "..."
+
+
+def markdown(text: object) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~#$@:])", r"\\\1", one_line(str(text)))
+
+
+def to_spreadsheet(text: str) -> str:
+    return f"'{text}" if text.startswith(FORMULA_START) else text
+
+
+def from_spreadsheet(text: str) -> str:
+    return text[1:] if text.startswith("'") and text[1:].startswith(FORMULA_START) else text
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

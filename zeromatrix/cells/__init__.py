@@ -1,0 +1,1 @@
+"""Step 2: the matrix expanded into stacks, sessions and tasks."""

@@ -1,0 +1,90 @@
+"""A matrix with its results folder: which sessions there are, and which a name selects."""
+
+import fnmatch
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from zeromatrix.base.accelerators import ACCELERATORS
+from zeromatrix.base.errors import UsageError, suggest
+from zeromatrix.cells.sessions import Session, Task
+from zeromatrix.cells.stacks import Stack, steps_of
+from zeromatrix.matrix import requirements
+from zeromatrix.matrix.load import DEFAULT_STAGES, Matrix, load
+
+SWAP_VARIABLE = "ZEROMATRIX_SWAP"
+
+
+@dataclass(frozen=True)
+class Project:
+    matrix: Matrix
+    results: Path
+
+    @classmethod
+    def load(cls, matrix: Path | str = "matrix.yaml", results: Path | str | None = None) -> "Project":
+        loaded = load(Path(matrix))
+        folder = Path(results).resolve() if results else loaded.root / "results"
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"{folder}: the results folder is a file")
+        return cls(loaded, folder)
+
+    @property
+    def root(self) -> Path:
+        return self.matrix.root
+
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        file, stacks = self.matrix.file, []
+        for accelerator, section in file.accelerators.items():
+            for name, written in section.stacks.items():
+                stack = Stack(ACCELERATORS[accelerator], name, (written, section, file), steps_of(written.install))
+                if os.environ.get(SWAP_VARIABLE) == "1" and (swaps := stack.section_setting("ci", "swap")):
+                    stack = stack.swapped([requirements.parse(text) for text in swaps], self.root)
+                stacks.append(stack)
+        return stacks
+
+    @cached_property
+    def sessions(self) -> list[Session]:
+        any_marked = any(stack.levels[0].default for stack in self.stacks)
+        sessions = []
+        for stack in self.stacks:
+            default = stack.levels[0].default or not any_marked
+            stages = sorted(set(stack.setting("stages", DEFAULT_STAGES)))
+            sessions += [Session(stack, stage, default=default) for stage in stages]
+            sessions += [
+                Session(stack, suite=suite) for suite in (["unit", "ops"] if stack.setting("unit") else ["ops"])
+            ]
+        return sessions
+
+    def select(self, names: Sequence[str]) -> list[Session]:
+        """A name is a session, a family or a pattern with `*`; no name selects the default cells."""
+        if not names:
+            return [session for session in self.sessions if session.default]
+        by_name: dict[str, list[Session]] = {}
+        for session in self.sessions:
+            by_name.setdefault(session.family, []).append(session)
+            by_name[session.name] = [session]
+        chosen: dict[str, Session] = {}
+        for name in names:
+            matches = fnmatch.filter(by_name, name) if "*" in name else [name] if name in by_name else []
+            if not matches:
+                raise UsageError(f"no session {name!r}{suggest(name, by_name)}")
+            chosen |= {session.name: session for match in matches for session in by_name[match]}
+        return list(chosen.values())
+
+    def check_workloads(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.matrix.workloads:
+                raise UsageError(f"no workload {name!r}{suggest(name, self.matrix.workloads)}")
+
+    def tasks(self, session: Session, workloads: Sequence[str] = ()) -> list[Task]:
+        if session.suite:
+            task = Task(self.matrix, session, session.suite)
+            if session.suite == "ops" and session.stack.accelerator.hip:
+                hipify = replace(task, name="hipify")
+                return [hipify] if task.ops.only == [] else [hipify, task]
+            return [task]
+        names = workloads or [name for name, workload in self.matrix.workloads.items() if workload.default]
+        return [Task(self.matrix, session, name) for name in dict.fromkeys(names)]

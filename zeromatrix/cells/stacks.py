@@ -1,0 +1,106 @@
+"""A stack, with the levels of matrix.yaml above it resolved."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from zeromatrix.base.accelerators import Accelerator
+from zeromatrix.base.errors import UsageError
+from zeromatrix.base.files import digest
+from zeromatrix.base.secrets import mask, without_credentials
+from zeromatrix.matrix import requirements, schema
+from zeromatrix.matrix.requirements import Requirement
+
+
+@dataclass(frozen=True)
+class Package:
+    requirement: Requirement
+    index: str | None = None
+    no_deps: bool = False
+
+
+Steps = tuple[tuple[Package, ...], ...]
+
+
+def steps_of(entries: Sequence[schema.Entry]) -> Steps:
+    """Entries outside any `then` are the first step, wherever they stand."""
+    first: list[Package] = []
+    later: list[tuple[Package, ...]] = []
+    for entry in entries:
+        if isinstance(entry, schema.Then):
+            later += steps_of(entry.then)
+        elif isinstance(entry, schema.Group):
+            first += [Package(requirements.parse(text), entry.index, entry.no_deps) for text in entry.packages]
+        else:
+            first.append(Package(requirements.parse(entry)))
+    return tuple(step for step in (tuple(first), *later) if step)
+
+
+@dataclass(frozen=True)
+class Stack:
+    accelerator: Accelerator
+    name: str
+    levels: tuple[schema.Stack, schema.AcceleratorSection, schema.MatrixFile]
+    steps: Steps
+    trial: Literal["", "with", "bisect"] = ""
+    base: "Stack | None" = None
+
+    @property
+    def inherit(self) -> list[Requirement] | None:
+        stated = self.levels[0].inherit
+        return None if stated is None else [requirements.parse(text) for text in stated]
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        return nearest(self.levels, key, default)
+
+    def section_setting(self, section: str, key: str, default: Any = None) -> Any:
+        """`ci` and `slurm` merge key by key."""
+        return nearest([getattr(level, section) for level in self.levels], key, default)
+
+    def find(self, name: str, root: Path) -> Package | None:
+        named = [package for step in self.steps for package in step if package.requirement.package(root) == name]
+        return named[-1] if named else None
+
+    def swapped(self, swaps: Sequence[Requirement], root: Path) -> "Stack":
+        """Each takes the place of the package of its name, or else joins the last step."""
+        steps = [list(step) for step in self.steps] or [[]]
+        for swap in swaps:
+            name = swap.package(root)
+            if any(stated.name == name for stated in self.inherit or []):
+                raise UsageError(f"{self.name} inherits {name} from the host, so {swap.text!r} can't replace it")
+            places = [
+                (step, at)
+                for step in steps
+                for at, package in enumerate(step)
+                if package.requirement.package(root) == name
+            ]
+            for step, at in places:
+                step[at] = replace(step[at], requirement=swap, index=None if swap.location else step[at].index)
+            if not places:
+                steps[-1].append(Package(swap))
+        return replace(self, steps=tuple(tuple(step) for step in steps))
+
+    def tried_with(
+        self, swaps: Sequence[Requirement], root: Path, trial: Literal["with", "bisect"], content: str = ""
+    ) -> "Stack":
+        """A stack named `STACK+PACKAGE-VERSION`; `content` tells states of a local checkout apart."""
+        labels = sorted(f"{swap.package(root)}-{_version_label(swap, content)}" for swap in swaps)
+        return replace(self.swapped(swaps, root), name="+".join([self.name, *labels]), trial=trial, base=self)
+
+
+def _version_label(requirement: Requirement, content: str) -> str:
+    if requirement.pin:
+        return requirement.pin
+    if requirement.git:
+        ref = requirement.git[1]
+        return ref[:10] if re.fullmatch("[0-9a-f]{40}", ref) else re.sub(r"[^\w.]+", "-", mask(ref))
+    if requirement.location:
+        return digest(content if requirement.path else without_credentials(requirement.url))[:8]
+    words = {"<=": "le", ">=": "ge", "!=": "ne", "~=": "near", "==": "", "<": "lt", ">": "gt", "*": "x", ",": "-"}
+    return re.sub(r"[<>!~=]=|[<>*,]", lambda found: words[found[0]], requirement.specifier) or "latest"
+
+
+def nearest(levels: Sequence[object], key: str, default: Any = None) -> Any:
+    return next((value for level in levels if (value := getattr(level, key, None)) is not None), default)

@@ -1,0 +1,1 @@
+"""The CI job matrix, and the GitHub Actions workflow that runs it."""

@@ -1,0 +1,264 @@
+"""The GitHub Actions workflow. It is built as data, so that the user's text is always quoted as YAML needs."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from zeromatrix.base.errors import UsageError
+from zeromatrix.base.files import digest
+from zeromatrix.base.secrets import VARIABLE
+from zeromatrix.cells.project import SWAP_VARIABLE, Project
+from zeromatrix.ci.jobs import Job, jobs, own_files
+from zeromatrix.matrix.schema import Workflow, python_specifier
+
+PATH = Path(".github/workflows/zeromatrix.yml")
+HEADER = "# Written by `zeromatrix ci --write`. Change matrix.yaml and run that again, rather than editing this file.\n"
+MAX_JOBS = 256
+PYTHONS = ("3.11", "3.12", "3.10", "3.13", "3.14", "3.9")
+CHECKOUT = {"uses": "actions/checkout@v5", "with": {"persist-credentials": False}}
+NOT_A_FORK = (
+    "(github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)"
+)
+ON_MAIN = (
+    "github.event_name == 'schedule' || "
+    "(github.event_name == 'workflow_dispatch' && github.ref_name == github.event.repository.default_branch)"
+)
+PLAN = """\
+options=()
+if [ "$GITHUB_EVENT_NAME" = pull_request ]; then options+=(--changed-since HEAD^); fi
+if [ "$FORK" = true ]; then options+=(--hosted-only); fi
+{zeromatrix} ci --github-output "${{options[@]}}"
+"""
+ISSUE = """\
+title="Nightly zeromatrix run failed"
+body="The nightly matrix failed: $GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID"
+first="map(select(.title == \\"$title\\"))[0].number // empty"
+number=$(gh issue list --state open --search "in:title $title" --json number,title --jq "$first")
+if [ -n "$number" ]; then
+  gh issue comment "$number" --body "$body"
+else
+  gh issue create --title "$title" --body "$body"
+fi
+"""
+
+Step = dict[str, Any]
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style="|" if "\n" in data else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+class _Writer:
+    def __init__(self, project: Project, root: Path, install: str) -> None:
+        self.project, self.root = project, root
+        self.matrix, self.results = (os.path.relpath(path, root) for path in (project.matrix.path, project.results))
+        if self.results.startswith(".."):
+            raise UsageError(f"a workflow needs its results folder inside the repository, not {project.results}")
+        options = ["--matrix", self.matrix] * (self.matrix != "matrix.yaml")
+        options += ["--results", self.results] * (project.results != project.root / "results")
+        self.zeromatrix = " ".join(['"$RUNNER_TEMP/zeromatrix/bin/zeromatrix"', *map(shlex.quote, options)])
+        self.install = {
+            "name": "Install zeromatrix",
+            "run": 'python3 -m venv "$RUNNER_TEMP/zeromatrix"\n'
+            f'"$RUNNER_TEMP/zeromatrix/bin/python" -m pip install {shlex.quote(install)}\n',
+        }
+
+    def plan(self) -> dict[str, Any]:
+        return {
+            "runs-on": "ubuntu-latest",
+            "outputs": {name: f"${{{{ steps.plan.outputs.{name} }}}}" for name in ("jobs", "sessions")},
+            "steps": [
+                {**CHECKOUT, "with": {"persist-credentials": False, "fetch-depth": 2}},
+                self.install,
+                {
+                    "name": "Choose the jobs",
+                    "id": "plan",
+                    "env": {"FORK": f"${{{{ !{NOT_A_FORK} }}}}"},
+                    "run": PLAN.format(zeromatrix=self.zeromatrix),
+                },
+            ],
+        }
+
+    def stack(self, job: Job) -> dict[str, Any]:
+        steps: list[Step] = []
+        if setup := job.setting("setup"):
+            steps.append({"name": "Set up", "run": "\n".join(setup) + "\n"})
+        steps.append(CHECKOUT)
+        if job.container:  # the checkout belongs to the runner's user, and the container runs as another
+            trust = 'if command -v git; then git config --global --add safe.directory "$GITHUB_WORKSPACE"; fi\n'
+            steps.append({"name": "Trust the checkout", "run": trust})
+        elif not job.self_hosted:
+            wanted = python_specifier(job.stack.setting("python", "3"))
+            version = next(
+                (each for each in PYTHONS if wanted.contains(f"{each}.99")), str(job.stack.setting("python"))
+            )
+            # The last one listed becomes python3, and zeromatrix needs 3.10.
+            steps.append(
+                {
+                    "uses": "actions/setup-python@v6",
+                    "with": {"python-version": "3.9\n3.11" if version == "3.9" else version},
+                }
+            )
+        steps.append(self.install)
+        if job.container or not job.self_hosted:  # a bare self-hosted runner keeps its cache folder
+            key = f"zeromatrix-{job.name}-${{{{ hashFiles({_quoted(self.matrix)}) }}}}"
+            steps.append(
+                {
+                    "name": "Cache the environments",
+                    "uses": "actions/cache@v4",
+                    "with": {"path": "~/.cache/zeromatrix/envs", "key": key},
+                }
+            )
+        run: Step = {"name": "Run", "run": f"{self.zeromatrix} run -j auto {shlex.join(job.sessions)}\n"}
+        if secrets := self._secrets(job):
+            run["env"] = {name: f"${{{{ secrets.{name} }}}}" for name in secrets}
+        upload = {"name": f"results-{job.name}", "path": f"{self.results}/runs", "overwrite": True}
+        steps += [
+            run,
+            {"name": "Upload the results", "if": "always()", "uses": "actions/upload-artifact@v4", "with": upload},
+        ]
+        chosen = f"contains(fromJSON(needs.plan.outputs.jobs), '{job.name}')"
+        return {
+            "name": job.name,
+            "needs": "plan",
+            "if": f"{chosen} && {NOT_A_FORK}" if job.self_hosted else chosen,
+            "runs-on": job.runs_on,
+            **({"container": job.container} if job.container else {}),
+            "timeout-minutes": job.setting("timeout_minutes", 180),
+            "steps": steps,
+        }
+
+    def _secrets(self, job: Job) -> list[str]:
+        """The variables in the addresses that the job installs from."""
+        tasks = [task for session in self.project.select(job.sessions) for task in self.project.tasks(session)]
+        packages = [package for task in tasks for step in task.steps for package in step]
+        addresses = [
+            self.project.matrix.file.indexes[each.index].url if each.index else each.requirement.url
+            for each in packages
+        ]
+        return sorted({name for address in addresses for name in VARIABLE.findall(address)})
+
+    def _on_sessions(self, command: str) -> str:
+        return f'read -ra sessions <<< "$SESSIONS"\n{self.zeromatrix} {command} "${{sessions[@]}}"\n'
+
+    def merge(self, needs: list[str]) -> dict[str, Any]:
+        runs, history = f"{self.results}/runs", "${{ runner.temp }}/history"
+        cache = {"path": history, "key": "zeromatrix-history-${{ github.run_id }}-${{ github.run_attempt }}"}
+        keep = (
+            f'mkdir -p "$RUNNER_TEMP/history" {shlex.quote(runs)}\ncp -r {shlex.quote(runs)} "$RUNNER_TEMP/history/"\n'
+        )
+        always, on_main = "${{ !cancelled() }}", f"${{{{ !cancelled() && ({ON_MAIN}) }}}}"
+        return {
+            "needs": ["plan", *needs],
+            "if": "${{ !cancelled() && needs.plan.result == 'success' && needs.plan.outputs.sessions != '' }}",
+            "runs-on": "ubuntu-latest",
+            "env": {"SESSIONS": "${{ needs.plan.outputs.sessions }}"},
+            "outputs": {"page": "${{ steps.page.outcome }}"},
+            "steps": [
+                CHECKOUT,
+                self.install,
+                {
+                    "uses": "actions/download-artifact@v5",
+                    "with": {"pattern": "results-*", "path": runs, "merge-multiple": True},
+                },
+                {"uses": "actions/cache/restore@v4", "with": {**cache, "restore-keys": "zeromatrix-history-"}},
+                {
+                    "name": "Merge",
+                    "run": self._on_sessions('report --history "$RUNNER_TEMP/history"'),
+                },
+                {
+                    "name": "Check against the baseline",
+                    "if": always,
+                    "run": self._on_sessions("check"),
+                },
+                {
+                    "name": "Upload the matrix",
+                    "if": always,
+                    "uses": "actions/upload-artifact@v4",
+                    "with": {"name": "matrix", "path": self.results, "overwrite": True},
+                },
+                {"name": "Add the runs to the history", "if": on_main, "run": keep},
+                {"if": on_main, "uses": "actions/cache/save@v4", "with": cache},
+                {
+                    "id": "page",
+                    "if": on_main,
+                    "uses": "actions/upload-pages-artifact@v4",
+                    "with": {"path": self.results},
+                },
+            ],
+        }
+
+
+def _publish() -> dict[str, Any]:
+    """Apart from the merge, so that no job with write access runs the repository's code."""
+    return {
+        "needs": "merge",
+        "if": f"${{{{ !cancelled() && ({ON_MAIN}) }}}}",
+        "runs-on": "ubuntu-latest",
+        "permissions": {"pages": "write", "id-token": "write", "issues": "write"},
+        "environment": {"name": "github-pages", "url": "${{ steps.deploy.outputs.page_url }}"},
+        "steps": [
+            {
+                "name": "Open or update the nightly issue",
+                "if": "github.event_name == 'schedule' && needs.merge.result != 'success'",
+                "env": {"GH_TOKEN": "${{ github.token }}", "GH_REPO": "${{ github.repository }}"},
+                "run": ISSUE,
+            },
+            {
+                "name": "Publish the page",
+                "id": "deploy",
+                "if": "${{ !cancelled() && needs.merge.outputs.page == 'success' }}",
+                "uses": "actions/deploy-pages@v4",
+            },
+        ],
+    }
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def render(project: Project, root: Path, install: str) -> str:
+    """`root` is the top of the repository that the workflow will run in."""
+    writer, stack_jobs = _Writer(project, root, install), jobs(project)
+    if not 0 < len(stack_jobs) <= MAX_JOBS - 3:
+        raise UsageError(f"a workflow takes 1 to {MAX_JOBS - 3} stacks, not {len(stack_jobs)}; see ci.accelerators")
+    by_id: dict[str, Job] = {}
+    for job in stack_jobs:
+        name = re.sub(r"\.", "_", job.name)
+        by_id[f"{name}-{digest(job.name)[:4]}" if name in by_id else name] = job
+    filters = [job.setting("paths") for job in stack_jobs]
+    # The union; the plan job applies each accelerator's own filter, with its exclusions.
+    paths = [path for patterns in filters for path in patterns or [] if not path.startswith("!")]
+    workflow = {
+        "name": "zeromatrix",
+        "on": {
+            "workflow_dispatch": {},
+            "schedule": [{"cron": (project.matrix.file.ci or Workflow()).schedule}],
+            "pull_request": {}
+            if None in filters
+            else {"paths": list(dict.fromkeys([*paths, *own_files(project, root)]))},
+        },
+        "concurrency": {"group": "${{ github.workflow }}-${{ github.ref }}", "cancel-in-progress": True},
+        "permissions": {"contents": "read"},
+        "defaults": {"run": {"shell": "bash"}},
+        **({"env": {SWAP_VARIABLE: "1"}} if any(job.setting("swap") for job in stack_jobs) else {}),
+        "jobs": {
+            "plan": writer.plan(),
+            **{name: writer.stack(job) for name, job in by_id.items()},
+            "merge": writer.merge(list(by_id)),
+            "publish": _publish(),
+        },
+    }
+    return HEADER + yaml.dump(workflow, Dumper=_Dumper, sort_keys=False, width=1000, allow_unicode=True)

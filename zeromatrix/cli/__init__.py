@@ -1,0 +1,71 @@
+"""The `zeromatrix` command. Each module imports its action when called, so that `list` stays quick."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from zeromatrix import __version__
+from zeromatrix.base.errors import Exit, ZeromatrixError
+from zeromatrix.cli import running, setup, verdicts
+from zeromatrix.cli.common import Paths, complain
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "list": running.list_sessions,
+    "run": running.run,
+    "report": running.report,
+    "compare": verdicts.compare,
+    "check": verdicts.check,
+    "accept": verdicts.accept,
+    "bisect": verdicts.bisect,
+    "doctor": setup.doctor,
+    "ci": setup.ci,
+    "init": setup.init,
+    "schema": setup.schema,
+    "clean": setup.clean,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"zeromatrix {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    context: typer.Context,
+    matrix: Annotated[Path, typer.Option(metavar="FILE", help="The matrix file.")] = Path("matrix.yaml"),
+    results: Annotated[Path | None, typer.Option(metavar="DIR", help="By default results/ beside the matrix.")] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """On which stacks does DeepSpeed ZeRO with torch.compile work, and is an upgrade safe?
+
+    Exit codes: 0 passed or go, 1 a failure or no-go, 2 bad usage or config, 3 could not tell or nothing ran,
+    130 interrupted.
+
+    Example: zeromatrix run cpu-zero3
+    """
+    context.obj = Paths(matrix, results)
+
+
+def main() -> None:
+    try:
+        app(prog_name="zeromatrix")
+    except ZeromatrixError as error:
+        complain(str(error))
+        sys.exit(error.exit_code)
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(Exit.UNKNOWN)
+    except Exception:  # a bug of ours keeps its traceback, but exit code 1 would read as a verdict
+        traceback.print_exc()
+        sys.exit(Exit.UNKNOWN)

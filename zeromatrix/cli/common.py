@@ -1,0 +1,46 @@
+"""What the commands share."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from zeromatrix.cells.project import Project
+
+if TYPE_CHECKING:
+    from zeromatrix.pages.console import Terminal
+
+Names = Annotated[
+    list[str] | None, typer.Argument(metavar="[NAME]...", help="Sessions or families; * matches any text.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+Workloads = Annotated[
+    list[str] | None, typer.Option("--workload", metavar="NAME", help="Only this workload; repeatable.")
+]
+
+
+@dataclass(frozen=True)
+class Paths:
+    matrix: Path
+    results: Path | None
+
+
+def load_project(context: typer.Context) -> Project:
+    return Project.load(context.obj.matrix, context.obj.results)
+
+
+def open_terminal(to_stderr: bool = False) -> "Terminal":
+    from zeromatrix.pages.console import Terminal
+
+    return Terminal(to_stderr)
+
+
+def complain(message: str) -> None:
+    open_terminal(to_stderr=True).say(f"zeromatrix: {message}", "failed")
+
+
+def print_json(value: object) -> None:
+    # Escaped so that a CI log can't read a `##[command]` into it; the JSON means the same.
+    print(json.dumps(value, indent=1).replace("##[", "#\\u0023["))

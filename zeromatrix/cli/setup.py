@@ -1,0 +1,160 @@
+"""doctor, ci, init, schema and clean."""
+
+import json
+import os
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from zeromatrix.base.errors import UsageError
+from zeromatrix.base.files import cache_folder, shown, write_whole
+from zeromatrix.base.text import counted
+from zeromatrix.cells.project import Project
+from zeromatrix.cli.common import Json, Names, load_project, open_terminal, print_json
+
+
+def doctor(context: typer.Context, names: Names = None, as_json: Json = False) -> None:
+    """Say what this machine can run and how to mend the rest, without downloading anything.
+
+    Example: zeromatrix doctor xpu-zero3
+    """
+    project = load_project(context)
+    from zeromatrix.actions import doctor
+
+    found = doctor.diagnose(project, names or [])
+    if as_json:
+        print_json([asdict(each) for each in found])
+    else:
+        open_terminal().table(
+            ["what", "status", "detail"], [[each.subject, (each.status,) * 2, each.text] for each in found]
+        )
+    raise typer.Exit(doctor.exit_code(found))
+
+
+def ci(
+    context: typer.Context,
+    write: Annotated[bool, typer.Option("--write", help="Write .github/workflows/zeromatrix.yml.")] = False,
+    changed_since: Annotated[
+        str | None, typer.Option(metavar="REF", help="Only jobs whose paths have changed.")
+    ] = None,
+    hosted_only: Annotated[bool, typer.Option("--hosted-only", help="Leave out self-hosted jobs.")] = False,
+    github_output: Annotated[bool, typer.Option("--github-output", help="Also set the step's outputs.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The job matrix is always JSON.")] = False,
+) -> None:
+    """Print the CI job matrix as JSON, or write a GitHub Actions workflow.
+
+    Example: zeromatrix ci --write
+    """
+    project = load_project(context)
+    from zeromatrix.ci import jobs
+
+    if write:
+        _write_workflow(project, as_json)
+        return
+    chosen = [job for job in jobs.jobs(project) if not (hosted_only and job.self_hosted)]
+    chosen = jobs.changed_since(project, chosen, changed_since) if changed_since else chosen
+    print_json({"include": [job.as_json() for job in chosen]})
+    if github_output:
+        if "GITHUB_OUTPUT" not in os.environ:
+            raise UsageError("--github-output needs GITHUB_OUTPUT, which GitHub Actions sets")
+        with open(os.environ["GITHUB_OUTPUT"], "a", encoding="utf-8") as file:
+            print(f"jobs={json.dumps([job.name for job in chosen])}", file=file)
+            print(f"sessions={' '.join(name for job in chosen for name in job.sessions)}", file=file)
+
+
+def _write_workflow(project: Project, as_json: bool) -> None:
+    from zeromatrix.ci import jobs, origin, workflow
+
+    root, terminal = jobs.repository(project), open_terminal(as_json)
+    stated = project.matrix.file.ci and project.matrix.file.ci.install
+    install = origin.Origin(stated, True) if stated else origin.origin(root)
+    path = root / workflow.PATH
+    if path.exists() and not path.read_bytes().startswith(b"# Written by `zeromatrix ci"):
+        raise UsageError(f"{shown(path)} was not written by zeromatrix; move it away first")
+    write_whole(path, workflow.render(project, root, install.requirement))
+    terminal.say(f"Wrote {shown(path)}")
+    if not install.portable:
+        advice = "set ci.install in matrix.yaml to a git or wheel URL that the runners can reach"
+        terminal.say(
+            f"warning: it installs zeromatrix from {install.requirement}, on this machine; {advice}", "warning"
+        )
+    if as_json:
+        print_json({"workflow": str(path)})
+
+
+def init(context: typer.Context) -> None:
+    """Write a commented matrix.yaml and a noxfile. Files that exist are left alone.
+
+    Example: zeromatrix init && nox
+    """
+    from zeromatrix.actions.init import init
+
+    terminal = open_terminal()
+    for path, written in init(context.obj.matrix).items():
+        terminal.say(f"Wrote {path}" if written else f"Kept {path}, which exists")
+        if not written and path.name == "noxfile.py" and b"zeromatrix" not in path.read_bytes():
+            terminal.say("  Add to it:\n    from zeromatrix.sessions import register\n    register(__file__)")
+    terminal.say("Next: `zeromatrix doctor` says what can run here, and `nox` runs it.")
+
+
+def schema() -> None:
+    """Print the JSON schema of matrix.yaml, for editors.
+
+    Example: zeromatrix schema > matrix.schema.json
+    """
+    from zeromatrix.actions.init import json_schema
+
+    print(json_schema(), end="")
+
+
+def clean(
+    context: typer.Context,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Remove every idle environment, and the downloads.")
+    ] = False,
+    older_than: Annotated[
+        float | None, typer.Option(metavar="DAYS", min=0, help="Remove environments idle for this long.")
+    ] = None,
+    keep_runs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Remove all but each row's newest N runs.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the cache's disk use, and free it on request. An environment in use is never removed.
+
+    Example: zeromatrix clean --older-than 30 --keep-runs 20
+    """
+    from zeromatrix.actions import clean
+    from zeromatrix.pages.publish import publish
+
+    terminal, pruned = open_terminal(as_json), []
+    if keep_runs:
+        project = load_project(context)
+        pruned = clean.prune_runs(project, keep_runs)
+        publish(project)
+        terminal.say(f"Removed {counted(len(pruned), 'run folder')}.")
+    removing = everything or older_than is not None
+    before = clean.disk_use(cache_folder())
+    entries = clean.environments(0 if everything else older_than)
+    if everything:
+        clean.free_downloads(any(entry.state == "in use" for entry in entries))
+    after = clean.disk_use(cache_folder()) if removing else before
+    if entries:
+        rows = [
+            [each.key, each.stack, f"{each.idle_days:.0f}", f"{each.size / 2**30:.2f}", each.state] for each in entries
+        ]
+        terminal.table(["environment", "stack", "idle days", "GB", "state"], rows)
+    freed = (
+        f"{max(0, before - after) / 2**30:.2f} GB were freed" if removing else "free it with --older-than DAYS or --all"
+    )
+    terminal.say(f"{cache_folder()} takes {after / 2**30:.2f} GB; {freed}.")
+    if as_json:
+        print_json(
+            {
+                "cache": str(cache_folder()),
+                "bytes": after,
+                "environments": [asdict(each) for each in entries],
+                "removed_runs": pruned,
+            }
+        )

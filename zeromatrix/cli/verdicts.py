@@ -1,0 +1,187 @@
+"""compare, check, accept and bisect."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from zeromatrix.base import interrupts
+from zeromatrix.base.errors import Exit, Interrupted, UsageError
+from zeromatrix.base.files import shown
+from zeromatrix.base.text import counted
+from zeromatrix.cli.common import Json, Names, Workloads, load_project, open_terminal, print_json
+
+if TYPE_CHECKING:
+    from zeromatrix.actions.bisect import Bisection
+    from zeromatrix.pages.console import Terminal
+    from zeromatrix.verdict.rules import Verdict
+
+Side = Annotated[str, typer.Argument(help="STACK, ACCELERATOR/STACK or a results folder.")]
+
+
+def _as_json(verdict: "Verdict") -> dict[str, Any]:
+    return {
+        "verdict": verdict.outcome,
+        "findings": [
+            {"level": finding.level, **(finding.key._asdict() if finding.key else {}), "text": finding.text}
+            for finding in verdict.findings
+        ],
+        "rows": [
+            {
+                name: side and side.row.model_dump(exclude={"base_definition"})
+                for name, side in (("old", pair.old), ("new", pair.new))
+            }
+            for pair in verdict.pairs
+        ],
+    }
+
+
+def compare(
+    context: typer.Context,
+    old: Side,
+    new: Side,
+    stages: Annotated[
+        list[int] | None, typer.Option("--stage", min=0, max=3, help="Only this stage; repeatable.")
+    ] = None,
+    workloads: Workloads = None,
+    as_json: Json = False,
+) -> None:
+    """Say go, no-go or could-not-tell for the step from OLD to NEW, and why.
+
+    Example: zeromatrix compare torch2.3 torch2.13
+    """
+    from zeromatrix.pages import github
+    from zeromatrix.pages.terminal import show_figures, show_findings
+    from zeromatrix.verdict.compare import compare
+
+    comparison = compare(old, new, lambda: load_project(context), stages or [], workloads or [])
+    verdict, terminal = comparison.verdict, open_terminal(as_json)
+    show_figures(terminal, verdict)
+    if comparison.packages:
+        terminal.table(["package", old, new], [[cell or "-" for cell in change] for change in comparison.packages])
+        terminal.say()
+    show_findings(terminal, verdict)
+    github.show_verdict(terminal, verdict, context.obj.matrix.resolve().parent)
+    terminal.say(f"Verdict: {verdict.outcome} from {old} to {new}", verdict.outcome)
+    if as_json:
+        packages = [dict(zip(("name", "old", "new"), change, strict=True)) for change in comparison.packages]
+        print_json({**_as_json(verdict), "packages": packages})
+    raise typer.Exit(verdict.exit_code)
+
+
+def check(context: typer.Context, names: Names = None, as_json: Json = False) -> None:
+    """Hold the results to results/baseline.csv; with names, only those sessions.
+
+    Example: zeromatrix check cpu-zero3
+    """
+    project = load_project(context)
+    from zeromatrix.actions.report import command_line
+    from zeromatrix.pages import github
+    from zeromatrix.pages.terminal import show_findings
+    from zeromatrix.verdict.check import baseline_path, check
+
+    verdict, terminal = check(project, names or []), open_terminal(as_json)
+    show_findings(terminal, verdict)
+    github.show_verdict(terminal, verdict, project.root)
+    accept = f"{command_line(project)} {shlex.join(['accept', *(names or [])])}"
+    if not baseline_path(project).exists():
+        terminal.say(f"There is no baseline yet; write one with: {accept}")
+    elif any(finding.level == "gain" for finding in verdict.findings) or any(
+        pair.old is None for pair in verdict.pairs
+    ):
+        terminal.say(f"To accept the gains and any new rows: {accept}")
+    terminal.say(
+        f"Verdict: {verdict.outcome} for {counted(len(verdict.pairs), 'row')} against the baseline", verdict.outcome
+    )
+    if as_json:
+        print_json(_as_json(verdict))
+    raise typer.Exit(verdict.exit_code)
+
+
+def accept(context: typer.Context, names: Names = None, as_json: Json = False) -> None:
+    """Write the present results to results/baseline.csv; with names, only those sessions.
+
+    Example: zeromatrix accept
+    """
+    project = load_project(context)
+    from zeromatrix.verdict.check import accept, baseline_path
+
+    accepted, terminal = accept(project, names or []), open_terminal(as_json)
+    for key in accepted.dropped:
+        terminal.say(f"Dropped {key}: matrix.yaml no longer defines it.")
+    kept = f", and kept {len(accepted.kept)} that did not run here" if accepted.kept else ""
+    terminal.say(f"Accepted {counted(len(accepted.written), 'row')} into {shown(baseline_path(project))}{kept}.")
+    if as_json:
+        print_json({name: [key._asdict() for key in keys] for name, keys in vars(accepted).items()})
+
+
+def bisect(
+    context: typer.Context,
+    cell: Annotated[str, typer.Argument(help="One session.")],
+    package: Annotated[str, typer.Argument(help="A package, or the path of its checkout.")],
+    good: Annotated[str, typer.Argument(help="A version or commit that is good.")],
+    bad: Annotated[str, typer.Argument(help="A version or commit that is bad.")],
+    scan: Annotated[bool, typer.Option("--scan", help="Run every version, and print the ladder.")] = False,
+    repo: Annotated[Path | None, typer.Option(metavar="DIR", help="Walk the commits of this checkout.")] = None,
+    workloads: Workloads = None,
+    as_json: Json = False,
+) -> None:
+    """Find the first version of PACKAGE that shows BAD's symptom, with the rest of the stack held fixed.
+
+    Example: zeromatrix bisect 'cpu-zero2(torch2.3)' deepspeed 0.17.4 0.18.2
+    """
+    project = load_project(context)
+    sessions = project.select([cell])
+    if len(sessions) > 1:
+        raise UsageError(f"{cell} is {len(sessions)} sessions; name one, such as {sessions[0].name!r}")
+    project.check_workloads(workloads or [])
+    from zeromatrix.actions import bisect
+    from zeromatrix.pages.publish import publish
+
+    terminal = open_terminal(as_json)
+    with interrupts.deferred():
+        versions = bisect.candidates(project, sessions[0], package, good, bad, repo)
+        terminal.say(f"{counted(len(versions), 'version')} from {versions[0].label} to {versions[-1].label}")
+        try:
+            found = bisect.search(versions, bisect.measurer(project, sessions[0], workloads or [], terminal), scan)
+        except Interrupted as interrupt:
+            raise Interrupted(f"{interrupt}; the same command goes on from what was measured") from None
+        finally:
+            publish(project)
+    _show_bisection(terminal, package, found)
+    if as_json:
+        ladder = [
+            {
+                "version": rung.version,
+                "judgement": rung.judgement,
+                "why": rung.why,
+                "rows": [each.row.model_dump() for each in rung.results],
+            }
+            for rung in found.ladder
+        ]
+        answer = {name: getattr(found, name) for name in ("first_bad", "last_good", "not_judged", "problem")}
+        print_json({**answer, "ladder": ladder})
+    raise typer.Exit(Exit.UNKNOWN if found.problem else Exit.PASSED)
+
+
+def _show_bisection(terminal: "Terminal", package: str, found: "Bisection") -> None:
+    from zeromatrix.pages.summary import cell_text
+
+    terminal.say()
+    terminal.table(
+        [package, "judgement", "result"],
+        [[rung.version, (rung.judgement,) * 2, "; ".join(map(cell_text, rung.results))] for rung in found.ladder],
+    )
+    terminal.say()
+    for rung in found.ladder:
+        if rung.judgement == "not judged":
+            terminal.say(f"{rung.version} could not be judged: {rung.why}", "not judged")
+    if found.problem:
+        terminal.say(f"No answer: {found.problem}", "could-not-tell")
+        return
+    why = next(rung.why for rung in found.ladder if rung.version == found.first_bad)
+    terminal.say(f"Last good: {found.last_good}", "good")
+    terminal.say(f"First bad: {found.first_bad}: {why}", "bad")
+    if found.suspects:
+        terminal.say(f"The fault may already be in {', '.join(found.suspects)}.")

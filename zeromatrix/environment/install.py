@@ -1,0 +1,186 @@
+"""Builds one environment from its recipe, step by step."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.version import InvalidVersion, Version
+
+from zeromatrix.base.errors import StackFault
+from zeromatrix.base.git import git
+from zeromatrix.base.log import Log
+from zeromatrix.base.secrets import without_credentials
+from zeromatrix.cells import sources
+from zeromatrix.cells.stacks import Package
+from zeromatrix.environment import indexes, pythons, uv
+from zeromatrix.environment.recipe import Recipe
+from zeromatrix.matrix import requirements
+
+# DeepSpeed imports setuptools without declaring it.
+UNDECLARED = Package(requirements.parse("setuptools"))
+
+
+def site_packages(folder: Path) -> Path:
+    return next(folder.glob("lib/*/site-packages"), folder / "missing")
+
+
+class Builder:
+    def __init__(self, recipe: Recipe, folder: Path, scratch: Path, log: Log, refresh: bool) -> None:
+        self._recipe, self._folder, self._scratch, self._log, self._refresh = recipe, folder, scratch, log, refresh
+        self._python = folder / "bin" / "python"
+        self._held: dict[str, str] = {}
+        self._ranges: list[str] = []
+        self._copies = 0
+
+    def build(self) -> dict[str, str]:
+        """Gives every installed version."""
+        recipe, variables = self._recipe, self._recipe.site.variables
+        uv.run(
+            ["venv", "--no-project", "--python", recipe.site.python.path, self._folder],
+            variables,
+            self._log,
+            self._scratch,
+        )
+        steps = [list(step) for step in recipe.steps] or [[]]
+        if any(package.requirement.package(recipe.root) == "deepspeed" for step in steps for package in step):
+            steps[-1].append(UNDECLARED)
+        with self._host_packages():
+            for step in filter(None, steps):
+                self._install([package for package in step if not package.no_deps])
+                self._install([package for package in step if package.no_deps], "--no-deps")
+                self._hold(step)
+        versions = {name: found.version for name, found in pythons.installed(self._python, variables).items()}
+        self._check(versions)
+        return versions
+
+    @contextmanager
+    def _host_packages(self) -> Iterator[None]:
+        """uv doesn't see a host's packages and would install its own torch, so it is shown empty stand-ins."""
+        host = self._recipe.site.host
+        if host is None:
+            yield
+            return
+        kept = {"torch", *(need.name for need in self._recipe.inherit)} & host.versions.keys()
+        self._held |= {name: host.versions[name] for name in kept}
+        tied = {package.requirement.name for step in self._recipe.steps for package in step if package.index}
+        stand_ins = []
+        for name, version in host.versions.items():
+            if _is_version(version) and (name in kept or name not in tied):
+                info = site_packages(self._folder) / f"{name.replace('-', '_')}-{Version(version)}.dist-info"
+                info.mkdir()
+                (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+                (info / "STAND_IN").touch()
+                (info / "RECORD").write_text(
+                    "".join(f"{info.name}/{file},,\n" for file in ("METADATA", "STAND_IN", "RECORD"))
+                )
+                stand_ins.append((name, info))
+        yield
+        for name, info in stand_ins:
+            if (info / "STAND_IN").exists():
+                shutil.rmtree(info)
+            elif name in kept:
+                raise StackFault(f"{name} comes from the host, and the stack's requirements would replace it")
+        # Not --system-site-packages: the host may be a virtual environment itself.
+        lines = [f"import site; site.addsitedir({site!a})\n" for site in host.sites]
+        (site_packages(self._folder) / "zeromatrix-host.pth").write_text("".join(lines))
+
+    def _install(self, packages: Sequence[Package], *options: str) -> None:
+        if not packages:
+            return
+        variables = dict(self._recipe.site.variables)
+        tied = [package for package in packages if package.index]
+        project = ["[project]", 'name = "zeromatrix-stack"', 'version = "0"']
+        project += [f"dependencies = {json.dumps([package.requirement.text for package in tied])}", "[tool.uv.sources]"]
+        names = {index: f"tied{at}" for at, index in enumerate(self._recipe.indexes)}
+        ties = {package.requirement.name: package.index for package in tied if package.index}
+        project += [f'"{name}" = {{ index = "{names[index]}" }}' for name, index in ties.items()]
+        for index in dict.fromkeys(ties.values()):
+            url, flat = self._recipe.indexes[index]
+            parts = urlsplit(indexes.complete(url, f"the index {index}"))
+            if parts.username:
+                variables[f"UV_INDEX_{names[index].upper()}_USERNAME"] = unquote(parts.username)
+                variables[f"UV_INDEX_{names[index].upper()}_PASSWORD"] = unquote(parts.password or "")
+            project += ["[[tool.uv.index]]", f'name = "{names[index]}"', f"url = {_toml(without_credentials(url))}"]
+            project += ["explicit = true", f'format = "{"flat" if flat else "simple"}"']
+        # A held package is declared free of dependencies: a later step may need other versions of them.
+        held = [
+            f'[[dependency-metadata]]\nname = "{name}"\nversion = "{version}"' for name, version in self._held.items()
+        ]
+        files = {
+            "pyproject.toml": project,
+            "requirements.txt": [self._line(package) for package in packages if not package.index],
+            "constraints.txt": [*self._ranges, *(f"{name}=={version}" for name, version in self._held.items())],
+            "uv.toml": held,
+        }
+        for name, lines in files.items():
+            (self._scratch / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        self._log.write(f"installing {', '.join(package.requirement.text for package in packages)}")
+        inputs = [f"--requirements={name}" for name in ("pyproject.toml", "requirements.txt") if files[name]]
+        arguments = ["pip", "install", f"--python={self._python}", *inputs, "--constraints=constraints.txt", *options]
+        uv.run([*arguments, *(["--refresh"] if self._refresh else [])], variables, self._log, self._scratch)
+
+    def _line(self, package: Package) -> str:
+        wanted = package.requirement
+        if not wanted.location:
+            return wanted.text
+        url = (
+            indexes.complete(wanted.url, wanted.text)
+            if wanted.url
+            else self._copied(wanted.local(self._recipe.root)).as_uri()
+        )
+        if wanted.name or wanted.extras:
+            return f"{wanted.package(self._recipe.root)}{wanted.extras} @ {url}"
+        return url
+
+    def _copied(self, checkout: Path) -> Path:
+        """A build writes into its source tree, and uv would reuse a wheel of the same path."""
+        if not checkout.is_dir():
+            return checkout
+        self._copies += 1
+        copy = self._scratch / f"checkout{self._copies}" / checkout.name
+        copy.mkdir(parents=True)
+        for name in sources.checkout_files(checkout, self._recipe.not_source):
+            source, target = checkout / name, copy / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if source.is_symlink() and not source.resolve().is_relative_to(checkout):
+                target.symlink_to(source.resolve())
+            else:
+                shutil.copy(source, target, follow_symlinks=False)
+        if (checkout / ".git").exists():  # for builds that take their version from git
+            (copy / ".git").write_text(
+                f"gitdir: {git(checkout, 'rev-parse', '--absolute-git-dir')}\n", encoding="utf-8"
+            )
+        return copy
+
+    def _hold(self, step: Sequence[Package]) -> None:
+        installed = pythons.installed(self._python, self._recipe.site.variables)
+        pinned = {package.requirement.name for package in step if package.requirement.pin or package.index}
+        for name, found in installed.items():
+            if self._held.get(name, found.version) != found.version:
+                raise StackFault(f"a later step replaced {name} {self._held[name]} with {found.version}")
+            if name in pinned or found.direct:
+                self._held[name] = found.version
+        ranges = [package.requirement for package in step if package.requirement.specifier and not package.index]
+        self._ranges += [f"{wanted.name}{wanted.specifier}" for wanted in ranges if not wanted.marker]
+
+    def _check(self, versions: dict[str, str]) -> None:
+        wanted = [package.requirement for step in self._recipe.steps for package in step]
+        for need in (*wanted, *self._recipe.inherit):
+            found = versions.get(need.name)
+            if need.name and not need.marker and not (found and need.allows(found)):
+                raise StackFault(f"the stack asks for {need.text}, but {found or 'none'} is installed")
+
+
+def _toml(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _is_version(text: str) -> bool:
+    try:
+        Version(text)
+    except (InvalidVersion, TypeError):
+        return False
+    return True

@@ -1,0 +1,159 @@
+"""Finds the interpreter of a stack, and asks an interpreter what it has installed."""
+
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+from platformdirs import user_data_path
+
+from zeromatrix.base.errors import CouldNotTell, Unavailable
+from zeromatrix.base.process import last_line
+from zeromatrix.cells.stacks import Stack
+from zeromatrix.matrix.schema import python_specifier
+
+OLDEST = Version("3.9")
+HOST_VARIABLE = "ZEROMATRIX_HOST_PYTHON"
+ASK_VERSION = "import json, sys; print(json.dumps('.'.join(map(str, sys.version_info[:3]))))"
+ASK_PACKAGES = """
+import sys
+sys.path[:] = filter(None, sys.path)
+import json, os, site
+from importlib import metadata
+sites = ([site.getusersitepackages()] if site.ENABLE_USER_SITE else []) + site.getsitepackages()
+print(json.dumps({
+    "sites": [path for path in sites if os.path.isdir(path)],
+    "packages": [
+        [meta["Name"], meta["Version"], bool(found.read_text("direct_url.json"))]
+        for found in metadata.distributions() for meta in [found.metadata] if meta and meta["Name"]
+    ],
+}))
+"""
+
+
+@dataclass(frozen=True)
+class Installed:
+    version: str
+    direct: bool
+
+
+@dataclass(frozen=True)
+class Python:
+    path: Path
+    version: str
+
+
+@dataclass(frozen=True)
+class Host:
+    python: Python
+    sites: list[str]
+    versions: dict[str, str]
+
+
+def _ask(python: Path, code: str, variables: Mapping[str, str], *flags: str) -> Any:
+    try:
+        done = subprocess.run(
+            [python, "-B", *flags, "-c", code],
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        return json.loads(last_line(done.stdout))
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None
+
+
+def _python_at(path: Path) -> Python | None:
+    version = _ask(path, ASK_VERSION, os.environ, "-E", "-S")
+    return Python(path, version) if version else None
+
+
+def _read_packages(python: Path, variables: Mapping[str, str]) -> tuple[list[str], dict[str, Installed]]:
+    answer = _ask(python, ASK_PACKAGES, variables)
+    if answer is None:
+        raise CouldNotTell(f"{python} can't list its packages")
+    # Reversed, so that the one first on sys.path stays.
+    packages = {canonicalize_name(name): Installed(*facts) for name, *facts in reversed(answer["packages"])}
+    return answer["sites"], dict(sorted(packages.items()))
+
+
+def installed(python: Path, variables: Mapping[str, str]) -> dict[str, Installed]:
+    return _read_packages(python, variables)[1]
+
+
+def _on_path(variables: Mapping[str, str]) -> Iterator[Path]:
+    for folder in filter(None, variables.get("PATH", "").split(os.pathsep)):
+        if Path(folder).name != "shims":  # a shim of an inactive version fails; pyenv's folder is searched instead
+            yield from sorted(
+                path for path in Path(folder).glob("python3*") if re.fullmatch(r"python3(\.\d+)?", path.name)
+            )
+
+
+def _managed() -> Iterator[Path]:
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser() / "versions"
+    uv = Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or user_data_path("uv") / "python")
+    for folder in (pyenv, uv):
+        yield from sorted(folder.glob("*/bin/python3"))
+
+
+def _running() -> Python:
+    path = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+    return Python(path, ".".join(map(str, sys.version_info[:3])))
+
+
+@functools.cache
+def _others() -> list[Python]:
+    paths = dict.fromkeys(path.resolve() for path in (*_on_path(os.environ), *_managed()))
+    return [python for python in map(_python_at, paths) if python and Version(python.version) >= OLDEST]
+
+
+def find(wanted: str | None) -> Python:
+    """The one that runs zeromatrix if it fits, else the newest that does."""
+    if wanted is None or _running().version in python_specifier(wanted):
+        return _running()
+    fitting = [python for python in _others() if python.version in python_specifier(wanted)]
+    if not fitting:
+        found = ", ".join(sorted({python.version for python in (_running(), *_others())}, key=Version))
+        raise CouldNotTell(f"no Python {wanted} (found {found}); install one, as with `uv python install '{wanted}'`")
+    return max(fitting, key=lambda python: Version(python.version))
+
+
+def find_host(stack: Stack, variables: Mapping[str, str]) -> Host:
+    """The first Python of this machine that has what an inheriting stack states."""
+    chosen = os.environ.get(HOST_VARIABLE)
+    # Not resolved: a virtual environment's python is a link to another, with other packages.
+    paths = [Path(chosen).absolute()] if chosen else [*_on_path(variables), Path(sys.executable), _running().path]
+    wanted, stated = stack.setting("python"), stack.inherit or []
+    objections: list[tuple[bool, str]] = []
+    for path in {(path.parent.resolve(), path.resolve()): path for path in paths}.values():
+        python = _python_at(path)
+        if python is None or Version(python.version) < OLDEST:
+            continue
+        sites, packages = _read_packages(path, variables)
+        unmet = [need for need in stated if need.name not in packages or not need.allows(packages[need.name].version)]
+        if unmet:
+            found = packages.get(unmet[0].name)
+            has = f"{unmet[0].name} {found.version}" if found else f"no {unmet[0].name}"
+            objections.append((found is None, f"{has}, not {unmet[0].text}" if found else has))
+        elif wanted and python.version not in python_specifier(wanted):
+            objections.append((False, f"Python {python.version}, not {wanted}"))
+        else:
+            return Host(python, sites, {name: package.version for name, package in packages.items()})
+    cause = min(objections)[1] if objections else f"no usable Python{f' at {HOST_VARIABLE}' if chosen else ''}"
+    raise Unavailable(f"the host has {cause}; {image_advice(stack)}")
+
+
+def image_advice(stack: Stack) -> str:
+    image = stack.setting("image") or stack.section_setting("ci", "image")
+    stated = ", ".join(need.text for need in stack.inherit or []) or "it"
+    return f"run it in the image {image}" if image else f"run it in an image that has {stated}"

@@ -1,0 +1,94 @@
+"""What an environment is made of, with branches resolved and checkouts hashed."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from zeromatrix.base.errors import CouldNotTell
+from zeromatrix.base.files import digest
+from zeromatrix.base.log import Log
+from zeromatrix.base.secrets import expand, remember_address, without_credentials
+from zeromatrix.cells.definition import Definitions
+from zeromatrix.cells.sessions import Task
+from zeromatrix.cells.stacks import Package, Steps
+from zeromatrix.environment import indexes, pythons, remotes
+from zeromatrix.environment.pythons import Host, Python
+from zeromatrix.environment.variables import host_variables
+from zeromatrix.matrix.requirements import Requirement
+
+LAYOUT = 1
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a stack finds on this machine."""
+
+    variables: dict[str, str]
+    python: Python
+    host: Host | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    label: str
+    root: Path
+    site: Site
+    inherit: list[Requirement]
+    steps: Steps
+    indexes: dict[str, tuple[str, bool]]
+    contents: dict[str, str]
+    not_source: list[Path]
+
+    @property
+    def key(self) -> str:
+        host, python = self.site.host, self.site.python
+        steps = [sorted(map(self._identity, step)) for step in self.steps]
+        inherited = host and [host.sites, host.versions, [need.name for need in self.inherit]]
+        return digest([LAYOUT, str(python.path), python.version, steps, inherited])
+
+    def _identity(self, package: Package) -> str:
+        wanted = package.requirement
+        where = self.contents[wanted.path] if wanted.path else without_credentials(wanted.url)
+        index = without_credentials(self.indexes[package.index][0]) if package.index else ""
+        return digest([wanted.name, wanted.extras, wanted.specifier, wanted.marker, where, index, package.no_deps])
+
+
+def find_site(task: Task, to_run: bool = True) -> Site:
+    variables = host_variables(task.stack, task.matrix.root, to_run)
+    if task.stack.inherit is None:
+        return Site(variables, pythons.find(task.stack.setting("python")), None)
+    host = pythons.find_host(task.stack, variables)
+    return Site(variables, host.python, host)
+
+
+def make_recipe(task: Task, site: Site, definitions: Definitions, log: Log, reuse: bool) -> Recipe:
+    matrix = task.matrix
+    steps = tuple(tuple(_resolved(package, log, reuse) for package in step) for step in task.steps)
+    packages = [package for step in steps for package in step]
+    paths = {wanted.path: wanted.local(matrix.root) for package in packages if (wanted := package.requirement).path}
+    for written, path in paths.items():
+        if not path.exists():
+            raise CouldNotTell(f"the requirement {written} does not exist, relative to {matrix.path.name}")
+    return Recipe(
+        label=f"{task.stack.accelerator.name}/{task.stack.name}",
+        root=matrix.root,
+        site=site,
+        inherit=task.stack.inherit or [],
+        steps=steps,
+        indexes={
+            name: (indexes.address(matrix, name), matrix.file.indexes[name].flat)
+            for package in packages
+            if (name := package.index)
+        },
+        contents={written: definitions.content(path) for written, path in paths.items()},
+        not_source=definitions.not_source,
+    )
+
+
+def _resolved(package: Package, log: Log, reuse: bool) -> Package:
+    wanted = replace(package.requirement, url=expand(package.requirement.url))
+    remember_address(wanted.url)
+    if wanted.git:
+        address, ref = wanted.git
+        commit = remotes.commit_of(indexes.complete(address, wanted.text), ref, log, reuse)
+        wanted = replace(wanted, url=f"git+{address}@{commit}{''.join(wanted.url.partition('#')[1:])}")
+    return replace(package, requirement=wanted)

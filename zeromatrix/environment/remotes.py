@@ -1,0 +1,36 @@
+"""Resolves a git ref to a commit, and remembers it for runs without network."""
+
+import json
+import re
+
+from zeromatrix.base import process
+from zeromatrix.base.errors import CouldNotTell, StackFault
+from zeromatrix.base.files import cache_folder, digest, read_json, write_whole
+from zeromatrix.base.git import git_variables
+from zeromatrix.base.log import Log
+from zeromatrix.base.secrets import without_credentials
+
+
+def commit_of(address: str, ref: str, log: Log, reuse: bool) -> str:
+    if re.fullmatch("[0-9a-f]{40}", ref):
+        return ref
+    public = without_credentials(address)
+    memo = cache_folder() / "refs" / f"{digest([public, ref])}.json"
+    if reuse and (commit := read_json(memo).get("commit")):
+        return str(commit)
+    abbreviated = re.fullmatch("[0-9a-f]{7,39}", ref)
+    if abbreviated and read_json(memo).get("commit") == ref:
+        return ref
+    code, output = process.run(
+        ["git", "ls-remote", "--", address, ref, f"{ref}^{{}}"], git_variables(), log, timeout=300
+    )
+    if code:
+        cause = next((line for line in output.splitlines() if line.startswith("fatal")), process.last_line(output))
+        raise CouldNotTell(f"{public} can't be reached: {cause}")
+    found = {name: commit for commit, name in re.findall(r"^([0-9a-f]{40})\t(.+)$", output, re.MULTILINE)}
+    names = (f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"refs/heads/{ref}", ref)
+    commit = next((found[name] for name in names if name in found), ref if abbreviated else None)
+    if commit is None:
+        raise StackFault(f"{public} has no branch or tag {ref!r}")
+    write_whole(memo, json.dumps({"commit": commit}))
+    return commit

@@ -1,0 +1,119 @@
+"""The cache of built environments.
+
+envs/KEY/ready.json names the folder beside it that was built to the end. A rebuild goes into a new folder,
+so an interrupted build is never used and a failed one loses nothing.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from zeromatrix.base import locks
+from zeromatrix.base.files import cache_folder, digest, read_json, write_whole
+from zeromatrix.base.log import Log
+from zeromatrix.environment.install import Builder, site_packages
+from zeromatrix.environment.recipe import Recipe, Site
+
+
+@dataclass(frozen=True)
+class Environment:
+    folder: Path
+    site: Site
+    versions: dict[str, str]
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    @contextlib.contextmanager
+    def build_cache(self, purpose: str) -> Iterator["BuildCache"]:
+        """A folder for compilers, ours alone. One whose last user was killed may hold locks and half files."""
+        number = 0
+        while (lock := locks.try_lock(self.folder / "caches" / f"{purpose}{number}.lock")) is None:
+            number += 1
+        try:
+            yield BuildCache(self.folder / "caches" / f"{purpose}{number}")
+        finally:
+            lock.release()
+
+
+class BuildCache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._unfinished = folder / "unfinished"
+        if self._unfinished.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._unfinished.touch()
+
+    def finished(self) -> None:
+        self._unfinished.unlink(missing_ok=True)
+
+
+def homes() -> list[Path]:
+    return sorted(path for path in (cache_folder() / "envs").glob("*") if path.is_dir())
+
+
+def build_lock(home: Path) -> Path:
+    return home.with_suffix(".lock")
+
+
+def in_use(folder: Path) -> bool:
+    """Ask only while holding the build lock."""
+    for mark in (folder / "users").glob("*"):
+        if locks.is_held(mark):
+            return True
+        mark.unlink(missing_ok=True)
+    return False
+
+
+def _listing(folder: Path) -> str:
+    return digest(sorted(path.name for path in site_packages(folder).glob("*.*-info")))
+
+
+@contextlib.contextmanager
+def provide(recipe: Recipe, log: Log, progress: Callable[[str], None], built_since: float = 0) -> Iterator[Environment]:
+    """One built before `built_since` is resolved and built anew."""
+    home = cache_folder() / "envs" / recipe.key
+    with locks.locked(build_lock(home), lambda: progress("waiting for another run's install")):
+        ready = read_json(home / "ready.json")
+        folder = home / ready.get("folder", "none")
+        intact = (folder / "bin" / "python").exists() and ready.get("listing") == _listing(folder)
+        if intact and ready["built"] >= built_since:
+            log.write(f"reusing the environment {home.name}")
+            (home / "ready.json").touch()  # `clean` goes by last use
+        else:
+            progress("installing")
+            folder = home / secrets.token_hex(3)
+            versions = _build(recipe, folder, log, refresh=built_since > 0)
+            ready = {"folder": folder.name, "label": recipe.label, "built": time.time(), "versions": versions}
+            write_whole(home / "ready.json", json.dumps({**ready, "listing": _listing(folder)}))
+        for other in home.iterdir():
+            if other.is_dir() and other != folder and not in_use(other):
+                shutil.rmtree(other, ignore_errors=True)
+        mark = folder / "users" / secrets.token_hex(6)
+        lock = locks.try_lock(mark)
+    assert lock is not None
+    try:
+        yield Environment(folder, recipe.site, ready["versions"])
+    finally:
+        mark.unlink(missing_ok=True)
+        lock.release()
+
+
+def _build(recipe: Recipe, folder: Path, log: Log, refresh: bool) -> dict[str, str]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with locks.scratch_folder() as scratch:
+            return Builder(recipe, folder, scratch, log, refresh).build()
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.rmdir(folder.parent)
+        raise

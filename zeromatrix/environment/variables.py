@@ -1,0 +1,52 @@
+"""The environment variables that a stack's processes get."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from zeromatrix.base.errors import CouldNotTell, Unavailable
+from zeromatrix.base.process import last_line
+from zeromatrix.base.secrets import expand
+from zeromatrix.cells.stacks import Stack
+from zeromatrix.environment.pythons import image_advice
+
+# These change what is measured, so they count only where matrix.yaml sets them.
+MEASUREMENT_PREFIXES = ("TORCHDYNAMO_", "TORCH_DYNAMO_", "TORCH_COMPILE", "TORCH_LOGS", "TORCHINDUCTOR_", "PYTEST_")
+NEVER_PASSED = {
+    *("DS_ACCELERATOR", "VIRTUAL_ENV", "OMP_NUM_THREADS", "PYTHONHOME", "PYTHONOPTIMIZE", "PYTHONDONTWRITEBYTECODE"),
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+}
+
+
+def host_variables(stack: Stack, root: Path, to_run: bool = True) -> dict[str, str]:
+    """The user's variables after the stack's set-up script, less what must not leak in."""
+    # Installing needs the script only to find a host's packages.
+    sourced = stack.setting("setup_script") and (to_run or stack.inherit is not None)
+    variables = _sourced(stack, root) if sourced else dict(os.environ)
+    dropped = (*MEASUREMENT_PREFIXES, *(["PYTHON"] if stack.inherit is None else []))
+    kept = {
+        name: value for name, value in variables.items() if name not in NEVER_PASSED and not name.startswith(dropped)
+    }
+    return kept if stack.inherit is not None else {**kept, "PYTHONNOUSERSITE": "1"}
+
+
+def _sourced(stack: Stack, root: Path) -> dict[str, str]:
+    script = root / Path(expand(stack.setting("setup_script"))).expanduser()
+    if not script.is_file():
+        raise Unavailable(f"the set-up script {script} is missing; {image_advice(stack)}")
+    # No arguments may reach the script; oneAPI's reads them, and returns 3 where it has run before.
+    shell = 'source "$0" >&2 || [ -n "$SETVARS_COMPLETED" ] || exit 1; exec env -0'
+    try:
+        done = subprocess.run(["bash", "-c", shell, script], stdin=subprocess.DEVNULL, capture_output=True, timeout=300)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CouldNotTell(f"the set-up script {script} could not run: {error}") from error
+    if done.returncode or not done.stdout:
+        raise CouldNotTell(f"the set-up script {script} failed: {last_line(done.stderr.decode(errors='replace'))}")
+    return dict(entry.partition("=")[::2] for entry in os.fsdecode(done.stdout).split("\0") if entry)
+
+
+def with_settings(variables: Mapping[str, str], settings: Mapping[str, str | None]) -> dict[str, str]:
+    """matrix.yaml's `env` on top of `variables`; null unsets."""
+    merged = {**variables, **{name: value and expand(value, variables) for name, value in settings.items()}}
+    return {name: value for name, value in merged.items() if value is not None}

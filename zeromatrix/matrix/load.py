@@ -1,0 +1,152 @@
+"""Loads matrix.yaml, or says in one message where it is wrong."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from zeromatrix.base.errors import UsageError, suggest
+from zeromatrix.matrix import ds_config, requirements
+from zeromatrix.matrix.schema import UNION_TAGS, Entry, Group, MatrixFile, Shared, Then, Workload
+from zeromatrix.matrix.yaml_lines import Document, Location
+
+BUILTIN_WORKLOADS = ("mlp", "transformer")
+DEFAULT_STAGES = [2, 3]
+MAX_CELLS = 10_000
+EXPECTED = {
+    "string_type": "text",
+    "string_too_short": "some text",
+    "dict_type": "a mapping of keys to values",
+    "model_type": "a mapping of keys to values",
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "float_parsing": "a number",
+    "bool_parsing": "true or false",
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    path: Path
+    file: MatrixFile
+    workloads: dict[str, Workload]
+    ds_configs: dict[str, dict[str, Any]]
+
+    @property
+    def root(self) -> Path:
+        return self.path.parent
+
+
+def load(path: Path) -> Matrix:
+    if not path.exists():
+        raise UsageError(f"{path}: no such file; `zeromatrix init` writes one, and --matrix names another")
+    document = Document(path)
+    try:
+        file = MatrixFile.model_validate(document.data)
+    except ValidationError as error:
+        raise _explained(document, error.errors()[0]) from None
+    workloads = dict(file.workloads or {"mlp": Workload()})
+    for name in BUILTIN_WORKLOADS:
+        workloads.setdefault(name, Workload(default=False))
+    root = path.absolute().parent.resolve()
+    configs = {name: _check_workload(document, root, name, workload) for name, workload in workloads.items()}
+    _check_references(document, file, workloads)
+    return Matrix(root / path.name, file, workloads, configs)
+
+
+def _explained(document: Document, error: ErrorDetails) -> UsageError:
+    location = tuple(part for part in error["loc"] if part not in UNION_TAGS)
+    context, value = error.get("ctx", {}), error["input"]
+    if error["type"] == "unknown_key":
+        return document.error((*location, context["key"]), error["msg"])
+    if error["type"] == "value_error":
+        message = str(context["error"])
+    elif error["type"] == "missing":
+        message = "this key is required"
+    elif error["type"] == "literal_error":
+        spelt_out = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}.get(str(value), str(value))
+        message = f"{value!r} is not valid{suggest(spelt_out, re.findall(r'[a-z0-9]{3,}', context['expected']))}"
+    elif error["type"] in EXPECTED:
+        message = f"expected {EXPECTED[error['type']]}, found {'nothing' if value is None else repr(value)[:80]}"
+    else:
+        message = f"{repr(value)[:80]} is not valid: {error['msg'].lower()}"
+    return document.error(location, message)
+
+
+def _check_workload(document: Document, root: Path, name: str, workload: Workload) -> dict[str, Any]:
+    """Gives the workload's own DeepSpeed config."""
+    here = ("workloads", name)
+    if workload.module is None and name not in BUILTIN_WORKLOADS:
+        raise document.error(here, f"{name!r} has no `module` and is not built in{suggest(name, BUILTIN_WORKLOADS)}")
+    for key, file in (("module", workload.module), ("ds_config", workload.ds_config)):
+        if file and not (root / file).is_file():
+            beside = [
+                str(Path(file).with_name(other.name)) for other in (root / file).parent.glob(f"*{Path(file).suffix}")
+            ]
+            raise document.error((*here, key), f"no file {file!r}{suggest(file, beside) if beside else ''}")
+    if workload.ds_config is None:
+        return {}
+    config = ds_config.read(root / workload.ds_config)
+    stated = ds_config.stated_dtype(config)
+    if stated and workload.dtype and stated != workload.dtype:
+        raise document.error(
+            (*here, "dtype"), f"{workload.dtype!r} contradicts {workload.ds_config}, which sets {stated}"
+        )
+    return config
+
+
+def _levels(file: MatrixFile) -> Iterator[tuple[Location, Shared, list[str]]]:
+    """Each section that can hold shared keys, with the stacks under it."""
+    yield (), file, [name for section in file.accelerators.values() for name in section.stacks]
+    for accelerator, section in file.accelerators.items():
+        yield ("accelerators", accelerator), section, list(section.stacks)
+        for name, stack in section.stacks.items():
+            yield ("accelerators", accelerator, "stacks", name), stack, [name]
+
+
+def _check_references(document: Document, file: MatrixFile, workloads: dict[str, Workload]) -> None:
+    for name, workload in workloads.items():
+        _check_install(document, file, ("workloads", name, "install"), workload.install)
+    for here, level, stacks in _levels(file):
+        if level.unit:
+            _check_install(document, file, (*here, "unit", "install"), level.unit.install)
+        for at, known in enumerate(level.known_failures or []):
+            for key, value, valid in (("stack", known.stack, stacks), ("workload", known.workload, list(workloads))):
+                if value and value not in valid:
+                    raise document.error(
+                        (*here, "known_failures", at, key), f"no {key} {value!r}{suggest(value, valid)}"
+                    )
+    cells = 0
+    for accelerator, section in file.accelerators.items():
+        for name, stack in section.stacks.items():
+            here = ("accelerators", accelerator, "stacks", name)
+            if not stack.install and stack.inherit is None:
+                raise document.error(here, "a stack needs `install` or `inherit`")
+            _check_install(document, file, (*here, "install"), stack.install)
+            _check_named(document, (*here, "inherit"), stack.inherit or [], "inherited")
+            chosen = [level.stages for level in (stack, section, file) if level.stages is not None]
+            cells += len(set(chosen[0] if chosen else DEFAULT_STAGES))
+    if cells > MAX_CELLS:
+        raise document.error(("accelerators",), f"{cells} cells, more than the limit of {MAX_CELLS}")
+
+
+def _check_install(document: Document, file: MatrixFile, here: Location, entries: Sequence[Entry]) -> None:
+    for at, entry in enumerate(entries):
+        if isinstance(entry, Then):
+            _check_install(document, file, (*here, at, "then"), entry.then)
+        elif isinstance(entry, Group) and entry.index:
+            if entry.index not in file.indexes:
+                raise document.error(
+                    (*here, at, "index"), f"no index {entry.index!r}{suggest(entry.index, file.indexes)}"
+                )
+            _check_named(document, (*here, at, "packages"), entry.packages, "tied to an index")
+
+
+def _check_named(document: Document, here: Location, texts: Sequence[str], use: str) -> None:
+    for at, text in enumerate(texts):
+        if requirements.parse(text).location:
+            raise document.error((*here, at), f"{text!r} is an address or a path, so it can't be {use}")

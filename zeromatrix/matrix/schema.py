@@ -1,0 +1,287 @@
+"""The keys of matrix.yaml. Every value arrives as text, and pydantic gives it its type."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    GetJsonSchemaHandler,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    Tag,
+    WithJsonSchema,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from zeromatrix.base.accelerators import ACCELERATORS
+from zeromatrix.base.errors import suggest
+from zeromatrix.matrix import requirements
+
+NAME = r"[a-z][a-z0-9._-]*"
+# They stand in pydantic's error locations, but not in the file.
+UNION_TAGS = ("<requirement>", "<group>", "<step>", "[key]")
+T = TypeVar("T")
+
+
+class _OneOrMany:
+    def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core)
+        return {"anyOf": [schema, schema["items"]]}
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(NAME, value) or len(value) > 64:
+        nearest = re.sub(r"[^a-z0-9._-]+", "-", value.lower())[:64]
+        hint = f"; did you mean {nearest!r}?" if re.fullmatch(NAME, nearest) else ""
+        raise ValueError(f"the name {value!r} must match {NAME} and have at most 64 characters{hint}")
+    return value
+
+
+def _accelerator(value: str) -> str:
+    if value.lower() not in ACCELERATORS:
+        raise ValueError(f"unknown accelerator {value!r}{suggest(value, ACCELERATORS)}")
+    return value.lower()
+
+
+def _stage(value: int) -> int:
+    if not 0 <= value <= 3:
+        raise ValueError(f"{value} is not a ZeRO stage; choose from 0, 1, 2, 3")
+    return value
+
+
+def _requirement(value: str) -> str:
+    return requirements.parse(value).text
+
+
+def _variable(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", value):
+        raise ValueError(f"{value!r} is not the name of an environment variable")
+    return value
+
+
+def python_specifier(value: str) -> SpecifierSet:
+    if re.fullmatch(r"\d+(\.\d+){0,2}", value):
+        return SpecifierSet(f"=={value}.*")
+    try:
+        return SpecifierSet(value)
+    except InvalidSpecifier as error:
+        raise ValueError(f"{value!r} is neither a version such as 3.11 nor a specifier such as >=3.10") from error
+
+
+def _python(value: str) -> str:
+    python_specifier(value)
+    return value
+
+
+def _version(value: int) -> int:
+    if value != 1:
+        raise ValueError(f"version {value} is not known to this zeromatrix, which reads version 1")
+    return value
+
+
+Many = Annotated[list[T], _OneOrMany(), BeforeValidator(_listed)]
+Text = Annotated[str, StringConstraints(min_length=1)]
+Name = Annotated[str, AfterValidator(_name), WithJsonSchema({"type": "string", "pattern": f"^{NAME}$"})]
+AcceleratorName = Annotated[str, AfterValidator(_accelerator), WithJsonSchema({"enum": list(ACCELERATORS)})]
+Stage = Annotated[int, AfterValidator(_stage), WithJsonSchema({"enum": [0, 1, 2, 3]})]
+RequirementText = Annotated[str, AfterValidator(_requirement)]
+Python = Annotated[str, AfterValidator(_python), WithJsonSchema({"type": ["string", "number"]})]
+Scalar = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]
+Env = dict[Annotated[str, AfterValidator(_variable)], Scalar | None]
+Dtype = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_lower)]
+Limit = Annotated[PositiveFloat, Field(allow_inf_nan=False)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        """Turns a value that is not a mapping into one, where the section has a short form."""
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, data: Any) -> Any:
+        data = {} if data is None else data if isinstance(data, dict) else cls.shorthand(data)
+        if not isinstance(data, dict):
+            return data
+        tidy = {}
+        for key, value in data.items():
+            name = key.lower()
+            if name.startswith("x-"):  # a place for anchors
+                continue
+            if name not in cls.model_fields:
+                given = f" (set to {value!r})" if isinstance(value, str) else ""
+                text = f"unknown key {key!r}{given}{suggest(key, cls.model_fields)}"
+                raise PydanticCustomError("unknown_key", "{text}", {"key": key, "text": text})
+            if value is not None:
+                tidy[name] = value
+        return tidy
+
+
+class Index(Section):
+    url: Text = Field(description="Its address; ${VAR} is expanded.")
+    flat: bool = Field(False, description="A find-links page or folder rather than an index.")
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {"url": value}
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"anyOf": [{"type": "string"}, handler(core)]}
+
+
+class Group(Section):
+    packages: Many[RequirementText]
+    index: Text | None = Field(None, description="These packages come from that index and from no other.")
+    no_deps: bool = Field(False, description="Install them without their dependencies.")
+
+
+def _entry_kind(value: Any) -> str:
+    if not isinstance(value, dict):
+        return "<requirement>"
+    return "<step>" if "then" in map(str.lower, value) else "<group>"
+
+
+class Then(Section):
+    then: "Many[Entry]" = Field(description="A later step, which never replaces what an earlier one pinned.")
+
+
+Entry = Annotated[
+    Annotated[RequirementText, Tag("<requirement>")]
+    | Annotated[Group, Tag("<group>")]
+    | Annotated[Then, Tag("<step>")],
+    Discriminator(_entry_kind),
+]
+
+
+class KnownFailure(Section):
+    reason: Text = Field(description="Why it fails, such as a link to the bug.")
+    error: Text = Field(description="Text that the error must contain.")
+    stack: Text | None = None
+    stage: Many[Stage] | None = None
+    workload: Text | None = None
+    test: Text | None = Field(None, description="A test id; * matches any text.")
+    op: Text | None = Field(None, description="An op, or a file of the hipify step; * matches any text.")
+
+
+class Unit(Section):
+    paths: Many[Text] = Field([], description="Files, folders or patterns under tests/unit.")
+    keywords: Many[Text] = Field([], description="pytest -k expressions, joined by `or`.")
+    source: Text | None = Field(None, description="A checkout or git URL; by default DeepSpeed's own.")
+    ref: Scalar | None = Field(None, description="By default the tag of the installed version.")
+    install: Many[Entry] = Field(["pytest>=7.2,<8.4"], description="Added to the stack for the tests.")
+    env: Env = {}
+    ranks: PositiveInt | None = Field(None, description="Devices that the tests get; by default the stack's ranks.")
+    timeout: Limit = Field(600, description="Seconds for each test.")
+
+
+class Ops(Section):
+    only: Many[Text] | None = Field(None, description="By default every compatible op.")
+    timeout: Limit = Field(1800, description="Seconds for each op.")
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {} if _lower(value) == "all" else {"only": value}
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"anyOf": [{"type": ["string", "array"], "items": {"type": "string"}}, handler(core)]}
+
+
+class Runner(Section):
+    runs_on: Many[Text] | None = Field(None, description="Runner labels.")
+    image: Text | None = Field(None, description="Container image; by default the stack's `image`.")
+    options: Text | None = Field(None, description="Container options.")
+    setup: Many[Text] | None = Field(None, description="Shell commands that run first, such as apt-get.")
+    paths: Many[Text] | None = Field(None, description="A pull request runs these jobs only if it touches one.")
+    swap: Many[RequirementText] | None = Field(None, description="Requirements that replace the stack's in CI.")
+    timeout_minutes: PositiveInt | None = None
+
+
+class Workflow(Runner):
+    install: Text | None = Field(None, description="The pip requirement that installs zeromatrix.")
+    accelerators: Many[AcceleratorName] | None = Field(None, description="By default all of them.")
+    schedule: Text = Field("0 0 * * *", description="The nightly's cron line, in UTC.")
+
+
+class Slurm(Section):
+    partition: Text | None = None
+    gres: Text | None = Field(None, description="By default gpu:RANKS on xpu, cuda and rocm.")
+    time: Scalar | None = Field(None, description="The time limit, as sbatch spells it.")
+    options: Many[Text] | None = Field(None, description="Further arguments of sbatch.")
+
+
+class Training(Section):
+    """Keys that can stand at every level, down to a workload."""
+
+    ranks: Annotated[int, Field(gt=0, le=256)] | None = None
+    backend: Annotated[Text, BeforeValidator(_lower)] | None = Field(None, description="torch.compile's backend.")
+    dtype: Dtype | None = None
+    steps: PositiveInt | None = None
+    timeout: Limit | None = Field(None, description="Seconds for one workload, numerics check included.")
+    numerics: bool | None = Field(None, description="Whether to check the weight update against plain torch.")
+    tolerance: Limit | None = Field(None, description="The largest weight_error that passes.")
+    env: Env = Field({}, description="null unsets.")
+
+
+class Shared(Training):
+    """Keys that can stand at the top, on an accelerator and on a stack."""
+
+    stages: Many[Stage] | None = None
+    python: Python | None = Field(None, description="A version or a specifier.")
+    setup_script: Text | None = Field(None, description="A shell script to source first, such as oneAPI's.")
+    open_files: PositiveInt | None = Field(None, description="Raises the open-file limit.")
+    image: Text | None = Field(None, description="The container image that has what the stack needs.")
+    known_failures: Many[KnownFailure] | None = None
+    unit: Unit | None = None
+    ops: Ops | None = None
+    slurm: Slurm | None = None
+
+
+class Workload(Training):
+    module: Text | None = Field(None, description="Defines model() and batch(); relative to this file.")
+    ds_config: Text | None = Field(None, description="A DeepSpeed config; the cell sets its stage.")
+    files: Many[Text] = Field([], description="Further files that the result depends on; patterns are allowed.")
+    install: Many[Entry] = Field([], description="Added to each stack for this workload.")
+    default: bool = Field(True, description="If false, it runs only with --workload.")
+
+
+class Stack(Shared):
+    install: Many[Entry] = []
+    inherit: Many[RequirementText] | None = Field(None, description="Use the host's packages; it must have these.")
+    default: bool = Field(False, description="Whether a bare `nox` runs it.")
+    ci: Runner | None = None
+
+
+class AcceleratorSection(Shared):
+    stacks: dict[Name, Stack] = {}
+    ci: Runner | None = None
+
+
+class MatrixFile(Shared):
+    model_config = ConfigDict(title="zeromatrix matrix.yaml")
+
+    version: Annotated[int, AfterValidator(_version), WithJsonSchema({"const": 1})] = 1
+    indexes: dict[Name, Index] = {}
+    workloads: dict[Name, Workload] = {}
+    accelerators: dict[AcceleratorName, AcceleratorSection]
+    ci: Workflow | None = None

@@ -1,0 +1,131 @@
+"""All terminal output: plain in CI, and never read as markup or as a workflow command."""
+
+import os
+import re
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from zeromatrix.base.text import one_line, printable
+
+STYLES = {
+    **dict.fromkeys(("passed", "go", "gain", "good", "ok"), "green"),
+    **dict.fromkeys(("failed", "no-go", "bad", "problem"), "bold red"),
+    **dict.fromkeys(("xfailed", "warning"), "yellow"),
+    **dict.fromkeys(("error", "could-not-tell", "not judged"), "magenta"),
+    **dict.fromkeys(("skipped", "change"), "dim"),
+}
+WORKFLOW_COMMAND = re.compile(r"^\s*::|##\[", re.MULTILINE)
+# In a log, a step that says nothing new is mentioned again this often.
+QUIET_SECONDS = 60
+
+
+def in_ci() -> bool:
+    return os.environ.get("CI", "").lower() not in ("", "0", "false", "no")
+
+
+def on_github() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+class Terminal:
+    def __init__(self, to_stderr: bool = False) -> None:
+        stream = sys.stderr if to_stderr else sys.stdout
+        self.plain = in_ci() or on_github() or not stream.isatty()
+        self._console = Console(
+            file=stream,
+            force_terminal=not self.plain,
+            width=400 if self.plain else None,
+            highlight=False,
+            markup=False,
+            emoji=False,
+        )
+        self._lock = threading.RLock()
+        self._live = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+        )
+
+    def say(self, text: str = "", style: str = "") -> None:
+        text = printable(text)
+        if on_github() and WORKFLOW_COMMAND.search(text):
+            token = secrets.token_hex(8)
+            text = f"::stop-commands::{token}\n{text}\n::{token}::"
+        self.raw(text, style)
+
+    def raw(self, text: str, style: str = "") -> None:
+        encoding = self._console.encoding
+        text = text.encode(encoding, "backslashreplace").decode(encoding)
+        with self._lock:
+            if self.plain:
+                print(text, file=self._console.file, flush=True)
+            else:
+                self._console.print(Text(text, STYLES.get(style, style)), soft_wrap=True)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str | tuple[str, str]]]) -> None:
+        """A cell is text, or text and style."""
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for name in header:
+            table.add_column(Text(one_line(name)), overflow="fold")
+        for row in rows:
+            cells = [(cell, "") if isinstance(cell, str) else cell for cell in row]
+            table.add_row(*(Text(one_line(text), STYLES.get(style, style)) for text, style in cells))
+        if not self.plain:
+            self._console.print(table)
+            return
+        table.box = box.MARKDOWN
+        with self._console.capture() as captured:
+            self._console.print(table)
+        self.say("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+    def folded(self, title: str, text: str) -> None:
+        with self._lock:
+            self.raw(f"::group::{one_line(title)}")
+            self.say(text.rstrip("\n"))
+            self.raw("::endgroup::")
+
+    @contextmanager
+    def progress(self, name: str) -> Iterator[Callable[[str], None]]:
+        if self.plain:
+            yield self._plain_progress(name)
+            return
+        with self._lock:
+            self._live.start()
+            task = self._live.add_task(name)
+        try:
+            yield lambda doing: self._live.update(task, description=one_line(f"{name}: {doing}"))
+        finally:
+            with self._lock:
+                self._live.remove_task(task)
+                if not self._live.tasks:
+                    self._live.stop()
+
+    def _plain_progress(self, name: str) -> Callable[[str], None]:
+        said: dict[str, float] = {}
+
+        def update(doing: str) -> None:
+            # One line for all the imports, all the steps or all the tests.
+            kind = (
+                "test"
+                if "::" in doing
+                else doing.partition(" ")[0]
+                if doing.startswith(("step", "import", "start"))
+                else doing
+            )
+            if time.monotonic() - said.get(kind, float("-inf")) > QUIET_SECONDS:
+                said[kind] = time.monotonic()
+                self.say(f"{name}: {one_line(doing)}")
+
+        return update

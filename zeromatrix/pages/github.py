@@ -1,0 +1,51 @@
+"""The step summary and the annotations of a GitHub Actions job."""
+
+import os
+from pathlib import Path
+
+from zeromatrix.base.records import Break
+from zeromatrix.base.text import one_line
+from zeromatrix.pages import markdown, summary
+from zeromatrix.pages.console import Terminal, on_github
+from zeromatrix.store.merge import Merged
+from zeromatrix.verdict.rules import Verdict
+
+SUMMARY_LIMIT = 1 << 20
+
+
+def add_summary(text: str) -> None:
+    if name := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with open(name, "ab") as file:
+            file.write(markdown.within(f"{text}\n", SUMMARY_LIMIT - file.tell()).encode())
+
+
+def _escaped(text: str, special: str = "%") -> str:
+    return "".join(f"%{ord(character):02X}" if character in special else character for character in one_line(text))
+
+
+def _annotate(terminal: Terminal, level: str, title: str, message: str, root: Path, place: Break | None = None) -> None:
+    properties = {"title": title}
+    if place:
+        workspace = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
+        properties = {"file": os.path.relpath(root / place.file, workspace), "line": str(place.line), **properties}
+    listed = ",".join(f"{name}={_escaped(value, '%:,')}" for name, value in properties.items())
+    terminal.raw(f"::{level} {listed}::{_escaped(message)}")
+
+
+def show_matrix(terminal: Terminal, merged: Merged, root: Path) -> None:
+    add_summary(markdown.render(merged))
+    if not on_github():
+        return
+    results = summary.shown_results(merged)
+    for row in (result.row for result in results if result.row.status in ("failed", "error")):
+        _annotate(terminal, "error", f"{row.key} {row.status}", row.error, root)
+    own = {(found.file, found.line): found for _, found in summary.ranked_breaks(results) if found.owner == "user"}
+    for found in own.values():
+        _annotate(terminal, "warning", "Graph break", found.reason, root, found)
+
+
+def show_verdict(terminal: Terminal, verdict: Verdict, root: Path) -> None:
+    add_summary(markdown.render_verdict(verdict))
+    if on_github():
+        for found in {found for finding in verdict.findings if finding.level == "no-go" for found in finding.breaks}:
+            _annotate(terminal, "error", "New graph break", found.reason, root, found)

@@ -1,0 +1,65 @@
+"""index.html: one file with no script and nothing to load."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zeromatrix.base.records import Break, Result
+from zeromatrix.pages import badges, chart, summary, templates
+from zeromatrix.store.merge import Merged
+
+# The page holds the end of each log, and links to the whole.
+LOG_BYTES, ALL_LOGS_BYTES = 64 << 10, 4 << 20
+SYMBOLS = {"passed": "✓", "failed": "✗", "xfailed": "≈", "error": "!", "skipped": "–"}
+OWNERS = ("user", "deepspeed", "torch", "ipex", "other")
+
+
+@dataclass(frozen=True)
+class Detail:
+    result: Result
+    breaks_by_owner: dict[str, list[Break]]
+    recompiles: list[Break]
+    environment: dict[str, Any]
+    log: str
+    chart: chart.Chart | None
+
+
+def _log_end(path: Path | None, size: int) -> str:
+    if path is None or not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        cut = file.seek(max(0, path.stat().st_size - size))
+        return ("[...]\n" if cut else "") + file.read().decode(errors="replace")
+
+
+def render(merged: Merged) -> str:
+    results = summary.shown_results(merged)
+    log_size = min(LOG_BYTES, ALL_LOGS_BYTES // max(1, len(results)))
+    details = []
+    for result in results:
+        ranked = [found for _, found in summary.ranked_breaks([result])]
+        history = merged.history.get(result.row.key)
+        details.append(
+            Detail(
+                result,
+                {owner: own for owner in OWNERS if (own := [found for found in ranked if found.owner == owner])},
+                [found for found in result.breaks if found.kind == "recompile"],
+                merged.environment(result.row),
+                _log_end(merged.log(result.row), log_size),
+                chart.chart(history) if history else None,
+            )
+        )
+    return (
+        templates.environment()
+        .get_template("index.html")
+        .render(
+            grid=summary.grid(merged),
+            details=details,
+            unreadable=merged.unreadable,
+            newest=max((result.row.started for result in results), default=""),
+            summary=summary,
+            geometry=chart,
+            slug=badges.slug,
+            symbols=SYMBOLS,
+        )
+    )

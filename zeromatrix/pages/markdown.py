@@ -1,0 +1,80 @@
+"""matrix.md, which is also the step summary of a CI job."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from zeromatrix.base.records import Result
+from zeromatrix.base.text import counted, markdown
+from zeromatrix.pages import summary
+from zeromatrix.store.merge import Merged
+from zeromatrix.verdict.rules import Verdict
+
+CUT = "\n\nThe rest is cut to fit GitHub's size limit; the results folder has all of it.\n"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    yield f"| {' | '.join(header)} |"
+    yield f"|{'---|' * len(header)}"
+    yield from (f"| {' | '.join(map(markdown, row))} |" for row in rows)
+    yield ""
+
+
+def render(merged: Merged) -> str:
+    grid, results = summary.grid(merged), summary.shown_results(merged)
+    lines = ["## ZeRO + torch.compile", ""]
+    cells = [
+        [
+            line.stack,
+            line.workload,
+            *(summary.cell_text(line.cells[name]) if name in line.cells else "" for name in grid.columns),
+        ]
+        for line in grid.lines
+    ]
+    lines += _table(["stack", "workload", *grid.columns], cells) if cells else ["Nothing has run yet.", ""]
+    if cells and grid.stacks_not_run:
+        lines += [f"Not run: {counted(grid.stacks_not_run, 'more stack')}.", ""]
+    if problems := [*_problems(results), *(("results", "unreadable", folder) for folder in merged.unreadable)]:
+        lines += ["### Failures and warnings", "", *_table(["where", "status", "cause"], problems)]
+    breaks = summary.ranked_breaks(results)
+    for stage in sorted({key.stage or 0 for key, _ in breaks}):
+        rows = [
+            (
+                f"{key.accelerator}/{key.stack}",
+                key.workload,
+                found.reason,
+                found.count,
+                found.kind,
+                found.owner,
+                f"{found.file}:{found.line}",
+            )
+            for key, found in breaks
+            if key.stage == stage
+        ]
+        lines += [
+            f"### ZeRO-{stage} graph breaks",
+            "",
+            *_table(["stack", "workload", "reason", "count", "kind", "owner", "line"], rows),
+        ]
+    return "\n".join(lines)
+
+
+def _problems(results: Iterable[Result]) -> Iterator[tuple[object, str, object]]:
+    for row, _, items in results:
+        if row.error:
+            yield row.key, row.status, row.error
+        yield from ((row.key, "warning", warning) for warning in summary.warnings(row))
+        yield from ((item.name, item.status, item.error) for item in items if item.status in ("failed", "error"))
+
+
+def render_verdict(verdict: Verdict) -> str:
+    rows = [(finding.level, finding.key or "", finding.text) for finding in verdict.findings]
+    return "\n".join(
+        [f"## Verdict: {verdict.outcome}", "", *(_table(["finding", "where", "what"], rows) if rows else [])]
+    )
+
+
+def within(text: str, size: int) -> str:
+    """Whole lines of `text`, in at most `size` bytes."""
+    data = text.encode()
+    if len(data) <= size:
+        return text
+    return data[: size - len(CUT)].rpartition(b"\n")[0].decode() + CUT if size > len(CUT) else ""

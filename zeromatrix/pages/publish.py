@@ -1,0 +1,47 @@
+"""Merges the run folders and writes every derived file."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from zeromatrix.base.files import write_whole
+from zeromatrix.cells.project import Project
+from zeromatrix.cells.sessions import Session
+from zeromatrix.pages import badges, html, junit, markdown, tables
+from zeromatrix.store.merge import Merged, add_history, merge
+
+
+@contextlib.contextmanager
+def _one_writer(folder: Path) -> Iterator[None]:
+    """So that a slow merge can't overwrite a later one. Locking the folder itself leaves no file in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # NFS refuses; each file is still written whole
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def publish(project: Project, expected: Sequence[Session] = (), history: Path | None = None) -> Merged:
+    with _one_writer(project.results):
+        merged = merge(project, expected)
+        if history:
+            add_history(merged, history)
+        files = tables.render(merged) | badges.render(merged)
+        files |= {
+            "matrix.md": markdown.render(merged),
+            "junit.xml": junit.render(merged),
+            "index.html": html.render(merged),
+        }
+        for name, text in files.items():
+            path = project.results / name
+            if not path.is_file() or path.read_bytes() != text.encode(errors="backslashreplace"):
+                write_whole(path, text)
+        for badge in (project.results / "badges").glob("*"):
+            if badge.suffix in (".svg", ".json") and f"badges/{badge.name}" not in files:
+                badge.unlink()
+    return merged

@@ -1,0 +1,1 @@
+"""Step 4: runs the probe in an environment, and turns what it wrote into results."""

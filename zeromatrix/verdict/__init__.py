@@ -1,0 +1,1 @@
+"""Step 6: go, no-go or could-not-tell."""

@@ -1,0 +1,65 @@
+"""`accept` and `check`: the present results against the committed baseline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from zeromatrix.base.errors import CouldNotTell, StackFault
+from zeromatrix.base.records import Key
+from zeromatrix.cells.project import Project
+from zeromatrix.store.merge import Merged, merge
+from zeromatrix.verdict import baseline
+from zeromatrix.verdict.rules import Facts, Pair, Verdict, judge
+
+
+def baseline_path(project: Project) -> Path:
+    return project.results / "baseline.csv"
+
+
+def _sides(
+    project: Project, merged: Merged, names: Sequence[str]
+) -> tuple[dict[Key, Facts], dict[Key, Facts], set[str]]:
+    path = baseline_path(project)
+    chosen = {session.name for session in project.select(names)} if names else set()
+    present = {
+        key: Facts.of(result)
+        for key, result in merged.results.items()
+        if not result.row.trial and result.row.status != "skipped" and (not names or key.session in chosen)
+    }
+    return baseline.read(path) if path.exists() else {}, present, chosen
+
+
+def check(project: Project, names: Sequence[str] = ()) -> Verdict:
+    """Named sessions must have a result, and the baseline's other rows are left out."""
+    merged = merge(project, project.select(names) if names else ())
+    accepted, present, chosen = _sides(project, merged, names)
+    keys = present.keys() | {key for key in accepted if not names or key.session in chosen}
+    pairs = [Pair(key, accepted.get(key), present.get(key)) for key in sorted(keys, key=lambda key: key.order)]
+    return judge(pairs, ("the baseline", "this matrix"), merged.doubts([facts.row for facts in present.values()]))
+
+
+@dataclass(frozen=True)
+class Accepted:
+    written: list[Key]
+    kept: list[Key]
+    dropped: list[Key]
+
+
+def accept(project: Project, names: Sequence[str] = ()) -> Accepted:
+    merged = merge(project)
+    accepted, present, _ = _sides(project, merged, names)
+    rows = [facts.row for facts in present.values()]
+    if refused := [row for row in rows if row.status in ("failed", "error")]:
+        listing = "".join(f"\n  {row.key}: {row.status}: {row.error}" for row in refused)
+        error = StackFault if any(row.status == "failed" for row in refused) else CouldNotTell
+        raise error(f"nothing was accepted; rerun these, list them as known failures, or name other sessions:{listing}")
+    if doubts := merged.doubts(rows):
+        raise CouldNotTell(f"nothing was accepted: {doubts[0]}")
+    if not present:
+        raise CouldNotTell("nothing was accepted: no cell has run")
+    defined = {
+        task.key for session in project.sessions for task in project.tasks(session, list(project.matrix.workloads))
+    }
+    kept = {key: facts for key, facts in accepted.items() if key in defined and key not in present}
+    baseline.write(baseline_path(project), kept | present)
+    return Accepted(list(present), list(kept), [key for key in accepted if key not in defined])
