@@ -31,7 +31,7 @@ x-selection-by-path: &by-path
     - runtime/zero/test_zero_config.py
     - runtime/zero/test_zero_tiled.py
     - runtime/zero/test_zeropp.py
-  install: ["pytest>=7.2,<8.4", transformers<5]
+  install: ["pytest>=7.2,<8.4", tabulate, transformers<5]
 
 accelerators:
   cpu:
@@ -67,7 +67,7 @@ accelerators:
         install: [deepspeed==0.14.4, numpy<2]
         unit:
           <<: *by-path
-          install: ["pytest>=7.2,<8.4", transformers<4.46]
+          install: ["pytest>=7.2,<8.4", tabulate, transformers<4.46]
       ipex2.3:
         python: "3.10"              # the Triton wheel is built for no other
         image: intel/oneapi-basekit:2024.2.1-0-devel-ubuntu22.04
@@ -139,6 +139,7 @@ accelerators:
     unit:
       install:
         - "pytest>=7.2,<8.4"
+        - tabulate
         - {packages: [mup], no_deps: true}      # its torchvision would ask for another torch
       keywords:
         - test_accelerator.py
@@ -190,7 +191,7 @@ accelerators:
     stacks:
       gaudi1.18: &gaudi-1-18
         image: vault.habana.ai/gaudi-docker/1.18.0/ubuntu22.04/habanalabs/pytorch-installer-2.4.0:latest
-        inherit: [torch==2.4.*, habana-torch-plugin==1.18.*]
+        inherit: [torch==2.4.*, habana-torch-plugin]
         install:
           - deepspeed==0.15.3
           - &transformers transformers @ git+https://github.com/huggingface/transformers.git@6c3f168b3
@@ -201,7 +202,7 @@ accelerators:
           - *transformers
       gaudi1.22: &gaudi-1-22
         image: vault.habana.ai/gaudi-docker/1.22.0/ubuntu22.04/habanalabs/pytorch-installer-2.7.1:latest
-        inherit: [torch==2.7.*, habana-torch-plugin==1.22.*]
+        inherit: [torch==2.7.*, habana-torch-plugin]
         install: [deepspeed==0.17.4, *transformers]
       gaudi1.22-fork:
         <<: *gaudi-1-22

@@ -1,22 +1,20 @@
 """Builds one environment from its recipe, step by step."""
 
-import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from packaging.version import InvalidVersion, Version
 
 from zeromatrix.base.errors import StackFault
 from zeromatrix.base.git import git
 from zeromatrix.base.log import Log
-from zeromatrix.base.secrets import without_credentials
 from zeromatrix.cells import sources
 from zeromatrix.cells.stacks import Package
 from zeromatrix.environment import indexes, pythons, uv
 from zeromatrix.environment.recipe import Recipe
+from zeromatrix.environment.ties import Ties
 from zeromatrix.matrix import requirements
 
 # DeepSpeed imports setuptools without declaring it.
@@ -90,30 +88,17 @@ class Builder:
     def _install(self, packages: Sequence[Package], *options: str) -> None:
         if not packages:
             return
-        variables = dict(self._recipe.site.variables)
-        tied = [package for package in packages if package.index]
-        project = ["[project]", 'name = "zeromatrix-stack"', 'version = "0"']
-        project += [f"dependencies = {json.dumps([package.requirement.text for package in tied])}", "[tool.uv.sources]"]
-        names = {index: f"tied{at}" for at, index in enumerate(self._recipe.indexes)}
-        ties = {package.requirement.name: package.index for package in tied if package.index}
-        project += [f'"{name}" = {{ index = "{names[index]}" }}' for name, index in ties.items()]
-        for index in dict.fromkeys(ties.values()):
-            url, flat = self._recipe.indexes[index]
-            parts = urlsplit(indexes.complete(url, f"the index {index}"))
-            if parts.username:
-                variables[f"UV_INDEX_{names[index].upper()}_USERNAME"] = unquote(parts.username)
-                variables[f"UV_INDEX_{names[index].upper()}_PASSWORD"] = unquote(parts.password or "")
-            project += ["[[tool.uv.index]]", f'name = "{names[index]}"', f"url = {_toml(without_credentials(url))}"]
-            project += ["explicit = true", f'format = "{"flat" if flat else "simple"}"']
+        ties = Ties([package for package in packages if package.index], self._recipe.indexes)
+        variables = {**self._recipe.site.variables, **ties.credentials()}
         # A held package is declared free of dependencies: a later step may need other versions of them.
         held = [
             f'[[dependency-metadata]]\nname = "{name}"\nversion = "{version}"' for name, version in self._held.items()
         ]
         files = {
-            "pyproject.toml": project,
+            "pyproject.toml": ties.pyproject(),
             "requirements.txt": [self._line(package) for package in packages if not package.index],
             "constraints.txt": [*self._ranges, *(f"{name}=={version}" for name, version in self._held.items())],
-            "uv.toml": held,
+            "uv.toml": [*held, *ties.tables("index")],  # uv names a refusing index only if it stands here too
         }
         for name, lines in files.items():
             (self._scratch / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -172,10 +157,6 @@ class Builder:
             found = versions.get(need.name)
             if need.name and not need.marker and not (found and need.allows(found)):
                 raise StackFault(f"the stack asks for {need.text}, but {found or 'none'} is installed")
-
-
-def _toml(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _is_version(text: str) -> bool:

@@ -11,6 +11,10 @@ from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import without_credentials
 
 
+def git_error(output: str) -> str:
+    return next((line for line in output.splitlines() if "fatal: " in line), process.last_line(output))
+
+
 def commit_of(address: str, ref: str, log: Log, reuse: bool) -> str:
     if re.fullmatch("[0-9a-f]{40}", ref):
         return ref
@@ -25,8 +29,7 @@ def commit_of(address: str, ref: str, log: Log, reuse: bool) -> str:
         ["git", "ls-remote", "--", address, ref, f"{ref}^{{}}"], git_variables(), log, timeout=300
     )
     if code:
-        cause = next((line for line in output.splitlines() if line.startswith("fatal")), process.last_line(output))
-        raise CouldNotTell(f"{public} can't be reached: {cause}")
+        raise CouldNotTell(f"{public} can't be reached: {git_error(output)}")
     found = {name: commit for commit, name in re.findall(r"^([0-9a-f]{40})\t(.+)$", output, re.MULTILINE)}
     names = (f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"refs/heads/{ref}", ref)
     commit = next((found[name] for name in names if name in found), ref if abbreviated else None)

@@ -19,12 +19,13 @@ USER_SETTINGS = re.compile(
     r"|KEYRING_PROVIDER|OFFLINE|LINK_MODE|CONCURRENT_.*)"
 )
 NOT_THE_STACK = re.compile(
-    r"No space left|quota exceeded|Failed to fetch|Request failed|error sending request|could not be queried"
+    r"No space left|quota exceeded|Failed to fetch|response body|Request failed|error sending request|could not be queried"
     r"|lack of valid authentication|\b40[13] (Unauthorized|Forbidden)|HTTP status|network (was|is) disabled"
     r"|connection (reset|closed|refused)|timed out|Git operation failed|Failed to extract"
     r"|command '[^']*(cc|\+\+)' failed: No such file|Permission denied",
     re.IGNORECASE,
 )
+NOT_LISTED = re.compile(r"not found in the package registry|there (is|are) no versions? of|only .* available")
 THE_STACK = re.compile(
     r"No solution found|Failed to build|build backend returned an error|conflicting (URLs|indexes)"
     r"|is incompatible with|not compatible with|does not appear to be a Python project"
@@ -55,6 +56,13 @@ def run(arguments: Sequence[str | Path], base: Mapping[str, str], log: Log, fold
     code, output = process.run(command, variables, log, folder=folder)
     if code == 0:
         return
+    if NOT_LISTED.search(output):
+        # In best-match mode uv takes an index that refuses us for one that lacks the package; this mode tells.
+        _, again = process.run(
+            [*command, "--dry-run"], {**variables, "UV_INDEX_STRATEGY": "first-index"}, log, folder=folder
+        )
+        if refusal := re.search(r"hint: (An index .*\b40[13]\b.*)", again):
+            raise CouldNotTell(refusal[1])
     start = re.search(r"^\s*(error:|×)", output, re.MULTILINE)
     report = output[start.start() :] if start else output
     cause = " ".join(re.sub(r"[×╰├│─▶]|^\s*(error|cause|Caused by):", " ", report, flags=re.MULTILINE).split())

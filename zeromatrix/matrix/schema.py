@@ -109,7 +109,9 @@ Limit = Annotated[PositiveFloat, Field(allow_inf_nan=False)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, json_schema_extra={"patternProperties": {"^x-": {}}}
+    )
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:

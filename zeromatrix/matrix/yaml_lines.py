@@ -27,6 +27,8 @@ class Document:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             source = "".join(text.split("\n")[line - 1 : line])
             hint = " (indent with spaces, not tabs)" if "\t" in source else ""
+            if "nesting depth" in str(error.problem):  # libyaml's own limit, met while it reads ahead
+                raise self._error_at(line, (), f"nested deeper than the limit of {MAX_DEPTH}") from error
             context = f"{error.context}, " if error.context else ""
             raise UsageError(f"{path}:{line}: not valid YAML: {context}{error.problem}{hint}") from error
         except yaml.YAMLError as error:

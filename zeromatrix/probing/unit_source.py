@@ -61,7 +61,7 @@ def _fetched(address: str, ref: str, log: Log, reuse: bool) -> Path:
             ):
                 code, output = process.run(["git", *arguments], git_variables(), log)
                 if code:
-                    raise CouldNotTell(f"the tests at {ref} can't be fetched: {process.last_line(output)}")
+                    raise CouldNotTell(f"the tests at {ref} can't be fetched: {remotes.git_error(output)}")
             shutil.rmtree(clone / ".git")
             clone.rename(folder)
     return folder

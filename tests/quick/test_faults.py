@@ -1,0 +1,108 @@
+"""Faults that need no real stack; tests/real/test_faults.py has the others."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.machine import environments
+from tests.support.stored import store
+from tests.support.workspace import finish, wait_for
+
+
+@pytest.fixture
+def tiny(work, index):
+    index.add("torch", "1.0", code="raise ImportError('tiny')")
+    work.matrix({"one": ["torch"]})
+    return work
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_an_interrupted_build_is_never_reused(tiny, index, number):
+    store(tiny, "cpu-zero2(one)")
+    before, index.fault = tiny.stored_bytes(), "stall"
+    running = tiny.start("run")
+    assert index.stalled.wait(120)
+    os.kill(running.pid, number)
+    finish(running, -number if number == signal.SIGKILL else 130)
+    wait_for(lambda: not tiny.processes(), 30)
+    assert environments() == [] and before.items() <= tiny.stored_bytes().items()
+    if number != signal.SIGKILL:
+        assert (tiny.row()["status"], tiny.row()["phase"]) == ("error", "install") and "interrupted" in tiny.row()[
+            "error"
+        ]
+
+    index.fault = None
+    assert "installing" in tiny.run("run", expect=1).out
+    ((folder, _),) = environments()
+    assert [path for path in folder.parent.iterdir() if path.is_dir()] == [folder]
+    assert not [path for path in (folder.parents[2] / "scratch").iterdir() if path.is_dir()]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", folder], capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def fill(disk):
+    with pytest.raises(OSError, match="No space left"):
+        (disk / "filler").write_bytes(bytes(8 << 20))
+
+
+def test_a_full_results_disk(tiny, small_disk):
+    tiny.results.symlink_to(small_disk)
+    tiny.run("run", expect=1)
+    before = {path: path.read_bytes() for path in small_disk.rglob("*") if path.is_file()}
+    fill(small_disk)
+    assert "could not be stored" in (out := tiny.run("run", expect=1).text) and "No space left on device" in out
+    (small_disk / "filler").unlink()
+    assert {path: path.read_bytes() for path in small_disk.rglob("*") if path.is_file()} == before
+    tiny.run("run", expect=1)
+    assert len(tiny.runs()) == 2
+
+
+def test_a_full_cache_disk(tiny, small_disk):
+    cache = {"ZEROMATRIX_CACHE": str(small_disk / "cache")}
+    fill(small_disk)
+    tiny.run("run", expect=3, env=cache)
+    assert "No space left on device" in tiny.row()["error"]
+    (small_disk / "filler").unlink()
+    tiny.run("run", expect=1, env=cache)
+    assert tiny.row()["error"] == "ImportError: tiny"
+
+
+def test_a_deleted_base_interpreter(tiny, tmp_path):
+    """The stack's Python is gone, and its environment's link with it."""
+    link = tmp_path / "pythons/python3"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", link.parent], check=True)
+    host = {"ZEROMATRIX_HOST_PYTHON": str(link.parent / "bin/python")}
+    tiny.matrix({"one": {"inherit": [], "install": ["torch"]}})
+    tiny.run("run", expect=1, env=host)
+    (link.parent / "bin/python").unlink()
+    assert "no usable Python at ZEROMATRIX_HOST_PYTHON" in tiny.run("run", expect=3, env=host).out
+
+
+def test_resume_runs_only_what_lacks_a_result(tiny):
+    tiny.matrix({"one": ["torch"]}, stages=[0, 1, 2, 3])
+    store(tiny, "cpu-zero0(one)")
+    store(tiny, "cpu-zero1(one)", "error")
+    store(tiny, "cpu-zero2(one)", definition="older")
+    tiny.run("run", "--resume", expect=1)
+    assert [row["status"] for row in tiny.csv()] == ["passed", "failed", "failed", "failed"]
+    before = tiny.runs()
+    tiny.run("run", "--resume", expect=1)
+    assert tiny.runs() == before
+
+
+def test_one_failing_cell_does_not_stop_the_others_under_nox(tiny):
+    tiny.matrix({"one": ["torch"], "two": ["nothing"]}, stages=[2, 3])
+    out = tiny.nox("-s", "cpu-zero2", "cpu-zero3(one)", "report", expect=1).out
+    assert [row["phase"] for row in tiny.csv()] == ["import", "import", "install", ""]
+    assert out.count("| workload |") == 1 and "rerun: nox -s 'cpu-zero2(two)'" in out

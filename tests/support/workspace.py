@@ -1,0 +1,136 @@
+"""A project folder, and the real commands run in it."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import yaml
+
+from zeromatrix.cells.project import Project
+
+ROOT = Path(__file__).resolve().parents[2]
+SHIPPED = yaml.safe_load((ROOT / "matrix.yaml").read_text())
+MARK = "STARTED_BY_TEST"
+
+
+@dataclass
+class Done:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Workspace:
+    def __init__(self, folder):
+        self.folder = folder
+        self.results = folder / "results"
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return path
+
+    def matrix(self, stacks, accelerator="cpu", **top):
+        """`stacks` maps a name to its install list, or to all its keys."""
+        stacks = {name: {"install": stack} if isinstance(stack, list) else stack for name, stack in stacks.items()}
+        document = {"stages": [2], "backend": "eager", **top, "accelerators": {accelerator: {"stacks": stacks}}}
+        self.write("matrix.yaml", yaml.safe_dump(document, sort_keys=False))
+        self.write("noxfile.py", "from zeromatrix.sessions import register\nregister(__file__)\n")
+
+    @property
+    def project(self):
+        return Project.load(self.folder / "matrix.yaml")
+
+    def start(self, *words, module="zeromatrix", env=None, **options):
+        return subprocess.Popen(
+            [sys.executable, "-m", module, *map(str, words)],
+            cwd=self.folder,
+            env={**os.environ, MARK: str(self.folder), **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            **options,
+        )
+
+    def run(self, *words, expect=0, **options):
+        return finish(self.start(*words, **options), expect)
+
+    def nox(self, *words, **options):
+        return self.run(*words, module="nox", **options)
+
+    def csv(self, name="matrix.csv"):
+        with (self.results / name).open(newline="", encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+
+    def row(self, file="matrix.csv", **key):
+        (found,) = [row for row in self.csv(file) if all(row[name] == str(value) for name, value in key.items())]
+        return found
+
+    def runs(self):
+        return sorted((self.results / "runs").glob("*"))
+
+    def stored_bytes(self):
+        return {path: path.read_bytes() for run in self.runs() for path in run.iterdir()}
+
+    def processes(self):
+        """All that this workspace's commands started and that still runs."""
+        found = []
+        for process in psutil.process_iter(["environ"]):
+            if (process.info["environ"] or {}).get(MARK) == str(self.folder):
+                found.append(process)
+        return found
+
+
+def finish(process, expect=0):
+    try:
+        out, err = process.communicate(timeout=3000)
+    finally:
+        process.kill()
+    done = Done(process.returncode, out, err)
+    assert done.code == expect, done.text
+    assert "::group::" in done.text or "Traceback" not in done.text, done.text
+    return done
+
+
+def wait_for(condition, seconds=900):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def git(folder, *arguments):
+    return subprocess.run(["git", "-C", folder, *arguments], check=True, capture_output=True, text=True).stdout.strip()
+
+
+def commit(folder, message="change"):
+    if not (folder / ".git").exists():
+        git(folder, "init", "--quiet", "--initial-branch=main")
+    git(folder, "add", "--all")
+    git(folder, "commit", "--quiet", "--allow-empty", "--message", message)
+    return git(folder, "rev-parse", "HEAD")
+
+
+def shipped_stack(name):
+    stack = SHIPPED["accelerators"]["cpu"]["stacks"][name]
+    return {"python": stack["python"], "install": list(stack["install"])}

@@ -1,0 +1,53 @@
+"""Ties packages to an index. In uv only a project file can do that, so one is written for each step."""
+
+import json
+from collections.abc import Mapping, Sequence
+from urllib.parse import unquote, urlsplit
+
+from zeromatrix.base.secrets import without_credentials
+from zeromatrix.cells.stacks import Package
+from zeromatrix.environment import indexes
+
+
+class Ties:
+    def __init__(self, packages: Sequence[Package], addresses: Mapping[str, tuple[str, bool]]) -> None:
+        """`addresses` gives each index's URL, and whether it is flat."""
+        self._requirements = [package.requirement.text for package in packages]
+        used = {package.requirement.name: package.index for package in packages if package.index}
+        # Plain names, as they become part of a variable's name.
+        names = {index: f"tied{at}" for at, index in enumerate(dict.fromkeys(used.values()))}
+        self._sources = {package: names[index] for package, index in used.items()}
+        self._indexes = {
+            name: (indexes.complete(addresses[index][0], f"the index {index}"), addresses[index][1])
+            for index, name in names.items()
+        }
+
+    def credentials(self) -> dict[str, str]:
+        """As variables, so that no file holds them."""
+        variables = {}
+        for name, (url, _) in self._indexes.items():
+            parts = urlsplit(url)
+            if parts.username:
+                variables[f"UV_INDEX_{name.upper()}_USERNAME"] = unquote(parts.username)
+                variables[f"UV_INDEX_{name.upper()}_PASSWORD"] = unquote(parts.password or "")
+        return variables
+
+    def tables(self, heading: str) -> list[str]:
+        return [
+            f'[[{heading}]]\nname = "{name}"\nurl = {_toml(without_credentials(url))}\n'
+            f'explicit = true\nformat = "{"flat" if flat else "simple"}"'
+            for name, (url, flat) in self._indexes.items()
+        ]
+
+    def pyproject(self) -> list[str]:
+        return [
+            '[project]\nname = "the-stack"\nversion = "0"',
+            f"dependencies = {_toml(self._requirements)}",
+            "[tool.uv.sources]",
+            *(f'"{package}" = {{ index = "{name}" }}' for package, name in self._sources.items()),
+            *self.tables("tool.uv.index"),
+        ]
+
+
+def _toml(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
