@@ -24,12 +24,12 @@ SETTLED_STEPS = 3
 def run(job: Job, workload: Workload) -> None:
     recorder = Recorder()
     recorder.install()
+    gc.freeze()  # all that the imports made; the model, which must be freed, comes after
     job.publish(doing="starting the engine")
     trainer = engine.start(workload.model(), job["ds_config"], job["backend"])
     prove_placement(job, trainer)
 
     traced, seconds, losses = [], [], []
-    gc.disable()  # a collection can invalidate Dynamo's guards: have them at fixed points
     for step in range(job["steps"]):
         job.publish(phase="train", doing=f"step {step + 1} of {job['steps']}")
         batch = workload.batch(1 + step * job["ranks"] + job.rank)
@@ -40,8 +40,7 @@ def run(job: Job, workload: Workload) -> None:
         losses.append(loss.item())  # also waits for the device
         seconds.append(time.perf_counter() - start)
         traced.append(recorder.traces > traces)
-        gc.collect()
-    gc.enable()
+        gc.collect(0)
 
     rows = breaks.rows(recorder.events, Path(job["root"]), Path(job["module"]), job["builtin"])
     figures = {

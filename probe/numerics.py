@@ -37,8 +37,8 @@ class Mismatch(NamedTuple):
 
 def run(job: Job, workload: Workload) -> None:
     job.publish(doing="checking numerics")
-    gc.collect()
     torch._dynamo.reset()
+    gc.collect()  # the measured engine
     if job["backend"] == "inductor":
         import torch._inductor.config as inductor
 
@@ -73,6 +73,7 @@ def _check(job: Job, workload: Workload, device: torch.device) -> None:
     if math.isfinite(found.overall):
         job.measured(weight_error=round(found.overall, 6))
     job.publish(doing="checking numerics without compile")
+    gc.enable()
     try:
         uncompiled = _under_zero(job, workload, plan, expected, None)
         blame = "also wrong without compile" if uncompiled.exceeds(tolerance) else "right without compile"
@@ -126,6 +127,7 @@ def _under_zero(job: Job, workload: Workload, plan: Plan, expected: Weights, bac
     for micro_step in range(reference.STEPS * reference.ACCUMULATION):
         trainer.backward(plan.loss(workload, trainer, trainer.device, micro_step, job.rank))
         trainer.step()
+        gc.collect(0)
     masters, stale = {}, {}
     for name, parameter in parameters.items():
         masters[name] = _master(trainer, name, parameter).detach().float().cpu().clone()

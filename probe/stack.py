@@ -18,7 +18,8 @@ IPEX = "intel_extension_for_pytorch"
 
 
 def import_stack(job: Job) -> None:
-    # Collecting while torch's modules load takes a third of the import time and frees nothing.
+    # Collecting while torch's modules load takes a third of the time and frees nothing.
+    # It also invalidates Dynamo's guards, so the measurement collects only at fixed points.
     gc.disable()
     job.publish(phase="import", doing="importing torch")
     import torch
@@ -36,8 +37,6 @@ def import_stack(job: Job) -> None:
     import deepspeed
 
     job.measured(deepspeed=deepspeed.__version__)
-    gc.freeze()
-    gc.enable()
 
 
 def _require_devices(job: Job, torch: Any) -> None:

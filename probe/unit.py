@@ -27,6 +27,9 @@ def run(job: Job) -> None:
     job.publish(doing="collecting the tests")
     os.chdir(job["tests"])
     del os.environ["RANK"]  # the tests start ranks of their own
+    if job["accelerator"]["device_type"] != "cpu":
+        # Without it the tests count the machine's devices themselves, and on Gaudi take them all.
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(job["ranks"]))))
     arguments = ["--continue-on-collection-errors", "-p", "no:cacheprovider", "-p", "no:randomly", "--rootdir", "."]
     if job["keywords"]:
         arguments += ["-k", " or ".join(f"({term})" for term in job["keywords"])]

@@ -1,10 +1,13 @@
 """Runs sessions, stores their results, and shows the matrix."""
 
+import importlib
 import shlex
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from zeromatrix.base import interrupts
@@ -42,9 +45,11 @@ class Options:
     @property
     def requirements(self) -> list[Requirement]:
         try:
-            return [requirements.parse(text) for text in self.swaps]
+            parsed = [requirements.parse(text) for text in self.swaps]
         except ValueError as error:
             raise UsageError(f"--with: {error}") from None
+        # On a command line, a path is relative to the working folder rather than to matrix.yaml.
+        return [replace(each, path=str(each.local(Path.cwd()))) if each.path else each for each in parsed]
 
 
 @dataclass(frozen=True)
@@ -133,8 +138,13 @@ def say_result(terminal: Terminal, result: Result) -> None:
 
 def run_all(project: Project, plans: Sequence[Plan], options: Options, terminal: Terminal, jobs: int = 1) -> list[Row]:
     with interrupts.deferred(), ThreadPoolExecutor(jobs) as pool:
+        # The merge's slowest import, done while the first cell runs.
+        preload = threading.Timer(1, importlib.import_module, ["pandas"])
+        preload.start()
         futures = [pool.submit(run_plan, project, planned, options, terminal) for planned in plans]
-        return [row for future in futures for row in future.result()]
+        rows = [row for future in futures for row in future.result()]
+    preload.cancel()
+    return rows
 
 
 def install_first(

@@ -117,7 +117,7 @@ class _Writer:
                 {
                     "name": "Cache the environments",
                     "uses": "actions/cache@v4",
-                    "with": {"path": "~/.cache/zeromatrix/envs", "key": key},
+                    "with": {"path": "~/.cache/zeromatrix", "key": key},
                 }
             )
         run: Step = {"name": "Run", "run": f"{self.zeromatrix} run -j auto {shlex.join(job.sessions)}\n"}

@@ -1,5 +1,7 @@
 """The `zeromatrix` command. Each module imports its action when called, so that `list` stays quick."""
 
+import atexit
+import gc
 import sys
 import traceback
 from collections.abc import Callable
@@ -58,6 +60,7 @@ def _options(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # spares the last collection, a tenth of a second
     try:
         app(prog_name="zeromatrix")
     except ZeromatrixError as error:

@@ -19,7 +19,8 @@ USER_SETTINGS = re.compile(
     r"|KEYRING_PROVIDER|OFFLINE|LINK_MODE|CONCURRENT_.*)"
 )
 NOT_THE_STACK = re.compile(
-    r"No space left|quota exceeded|Failed to fetch|response body|Request failed|error sending request|could not be queried"
+    r"No space left|quota exceeded|Failed to fetch|response body|Request failed|error sending request"
+    r"|could not be queried"
     r"|lack of valid authentication|\b40[13] (Unauthorized|Forbidden)|HTTP status|network (was|is) disabled"
     r"|connection (reset|closed|refused)|timed out|Git operation failed|Failed to extract"
     r"|command '[^']*(cc|\+\+)' failed: No such file|Permission denied",

@@ -68,8 +68,7 @@ class TaskRun:
             row = Row.of(task.key, "failed" if isinstance(error, StackFault) else "error")
             result = Result(row.changed(phase=self._phase, error=one_line(str(error))))
         if result.row.status in ("passed", "failed") and Definitions(self._project).of(task) != definition:
-            changed = result.row.changed(status="error", phase=self._phase, error="its files changed while it ran")
-            result = Result(changed)
+            result = Result(Row.of(task.key, "error", phase=self._phase, error="its files changed while it ran"))
         if result.row.status != "skipped":
             result = result._replace(row=result.row.changed(seconds=round(time.monotonic() - start, 1)))
         result = described(result, task, self._definitions)
