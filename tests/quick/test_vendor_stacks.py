@@ -41,10 +41,11 @@ VENDOR_WHEELS = {
 }
 HOSTS = {
     "xpu/ipex2.1": {"torch": "2.1.0.post0+cxx11.abi", IPEX: "2.1.20+xpu"},
-    **dict.fromkeys(
-        ("hpu/gaudi1.18", "hpu/gaudi1.18-fork"), {"torch": "2.4.0a0+git74cd574", "habana-torch-plugin": "1.18.0"}
-    ),
-    **dict.fromkeys(("hpu/gaudi1.22", "hpu/gaudi1.22-fork"), {"torch": "2.7.1+hpu", "habana-torch-plugin": "1.22.0"}),
+    **{
+        f"hpu/gaudi{release}{fork}": {"torch": torch, "habana-torch-plugin": release}
+        for release, torch in (("1.18", "2.4.0a0+git74cd574"), ("1.22", "2.7.1+hpu"))
+        for fork in ("", "-fork")
+    },
 }
 EXPECTED = {
     "xpu/ipex2.1": {"deepspeed": "0.14.4", "numpy": "1.26"},
@@ -161,7 +162,11 @@ def test_the_hosts_torch_is_never_replaced(work, index, tmp_path):
 
 
 def test_a_set_up_script_is_sourced_and_a_missing_one_skips(work, index):
-    report = 'import os, resource\nraise ImportError(f\'{os.environ["FROM_SCRIPT"]} {os.environ["BOTH"]} {resource.getrlimit(7)[0]}\')'
+    report = """
+import os, resource
+limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+raise ImportError(f"{os.environ['FROM_SCRIPT']} {os.environ['BOTH']} {limit}")
+"""
     index.add("torch", "1.0", code=report)
     work.matrix(
         {

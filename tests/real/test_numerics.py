@@ -15,7 +15,9 @@ LAST_MICRO_STEP_ONLY = (
     ENGINE
     + """
 backward = Engine.backward
-Engine.backward = lambda self, loss: backward(self, loss * self.gradient_accumulation_steps() * self.is_gradient_accumulation_boundary())
+def last_only(self, loss):
+    return backward(self, loss * self.gradient_accumulation_steps() * self.is_gradient_accumulation_boundary())
+Engine.backward = last_only
 """
 )
 ONE_SMALL_TENSOR = (

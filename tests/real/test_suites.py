@@ -112,7 +112,8 @@ def test_cpu_adam_is_built_and_a_killed_build_does_not_hang_the_next(real):
 def test_an_op_that_does_not_compile_gives_the_compilers_first_error(real):
     compiler = real.folder.parent / "c++"
     compiler.write_text(
-        '#!/bin/sh\ncase "$*" in *" -c "*) echo "/src/a.cpp:7:1: error: planted"; echo "a.cpp:9:1: error: second"; exit 1;; esac\nexec c++ "$@"\n'
+        '#!/bin/sh\ncase "$*" in *" -c "*) echo "/src/a.cpp:7:1: error: planted"; '
+        'echo "a.cpp:9:1: error: second"; exit 1;; esac\nexec c++ "$@"\n'
     )
     compiler.chmod(0o755)
     real.matrix({"one": shipped_stack("torch2.13")}, ops=["fused_adam", "cpu_adma"], env={"CXX": str(compiler)})

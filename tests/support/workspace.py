@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 
 from zeromatrix.cells.project import Project
@@ -134,3 +136,8 @@ def commit(folder, message="change"):
 def shipped_stack(name):
     stack = SHIPPED["accelerators"]["cpu"]["stacks"][name]
     return {"python": stack["python"], "install": list(stack["install"])}
+
+
+def tool(name):
+    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    return path or pytest.skip(f"{name} is not installed; .ci/run installs it")

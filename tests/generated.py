@@ -1,0 +1,24 @@
+"""The committed files that come from the code. `nox -s generate` writes them, and a test holds them current."""
+
+from pathlib import Path
+
+from zeromatrix.actions.init import json_schema
+from zeromatrix.base.files import write_whole
+from zeromatrix.cells.project import Project
+from zeromatrix.ci import workflow
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def generated():
+    own, example = (Project.load(folder / "matrix.yaml") for folder in (ROOT, ROOT / "examples/deepspeed"))
+    return {
+        ROOT / "matrix.schema.json": json_schema(),
+        own.root / workflow.PATH: workflow.render(own, own.root, "."),
+        example.root / workflow.PATH: workflow.render(example, example.root, example.matrix.file.ci.install),
+    }
+
+
+if __name__ == "__main__":
+    for path, text in generated().items():
+        write_whole(path, text)

@@ -1,0 +1,137 @@
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+from junitparser import JUnitXml
+from markdown_it import MarkdownIt
+from playwright.sync_api import sync_playwright
+
+from tests.support.stored import a_break, store
+from tests.support.workspace import tool
+
+NASTY = "=1+1 <script>alert(1)</script> a|b `c` ::error::d ##[error]e [bold]f [g](h)"
+FILE = "=a|<b>,c.py"
+
+
+@pytest.fixture
+def reported(work):
+    work.matrix({"one": ["torch"]}, stages=[1, 2, 3])
+    for day, version in enumerate(["0.17", "0.17", "0.18"], 1):
+        breaks = [
+            a_break(12, reason=NASTY, file=FILE, source=f"print('{NASTY}')"),
+            a_break(7, "deepspeed", "runtime/x.py", count=6),
+        ]
+        store(work, "cpu-zero3(one)", breaks=breaks, deepspeed=version, started=f"2026-01-0{day}T00:00:00.000000Z")
+    store(work, "cpu-zero2(one)", "failed", phase="train", error=NASTY, log=f"::error::from the log\n</pre>{NASTY}")
+    github = {
+        "CI": "true",
+        "GITHUB_ACTIONS": "true",
+        "GITHUB_WORKSPACE": str(work.folder),
+        "GITHUB_STEP_SUMMARY": str(work.folder / "summary"),
+    }
+    work.log = work.run("report", expect=1, env=github).out
+    return work
+
+
+def commands(log):
+    """The workflow commands that GitHub's runner would act on."""
+    found, stopped = [], None
+    for line in map(str.strip, log.splitlines()):
+        if stopped:
+            stopped = None if line == f"::{stopped}::" else stopped
+        elif line.startswith("::stop-commands::"):
+            stopped = line.rpartition(":")[2]
+        elif line.startswith("::") or "##[" in line:
+            found.append(line)
+    return found
+
+
+def test_text_stays_text_in_the_log(reported):
+    error, warning = commands(reported.log)
+    assert error == f"::error title=cpu-zero2(one) mlp failed::{NASTY}"
+    assert warning == f"::warning file==a|<b>%2Cc.py,line=12,title=Graph break::{NASTY}"
+    assert f"cause: {NASTY}" in reported.log and "\x1b" not in reported.log
+
+
+def test_a_folded_log_cannot_issue_commands(work, index):
+    index.add("torch", "1.0", code="print('::error::planted\\n::endgroup::')\nraise ImportError('x')")
+    work.matrix({"one": ["torch"]})
+    log = work.run("run", expect=1, env={"GITHUB_ACTIONS": "true"}).out
+    assert "::error::planted" in log
+    assert [re.match(r"::\w+", line)[0] for line in commands(log)] == ["::group", "::endgroup", "::error"]
+
+
+def test_text_stays_text_in_the_summary(reported):
+    tokens = MarkdownIt("commonmark").enable("table").parse((reported.folder / "summary").read_text())
+    inline = [token.children for token in tokens if token.type == "inline"]
+    assert {child.type for children in inline for child in children} == {"text"}
+    texts = ["".join(child.content for child in children) for children in inline]
+    assert texts.count(NASTY) == 2 and {f"{FILE}:12", "ZeRO-3 graph breaks", "runtime/x.py:7", "6"} <= set(texts)
+
+
+def test_the_summary_stays_within_githubs_limit(work):
+    work.matrix({"one": ["torch"]})
+    store(work, "cpu-zero2(one)", breaks=[a_break(line, reason="é" * 300) for line in range(3000)])
+    work.run("report", env={"GITHUB_STEP_SUMMARY": str(work.folder / "summary")})
+    summary = (work.folder / "summary").read_bytes()
+    assert len(summary) <= 1 << 20 and b"3000 breaks" in summary and b"The rest is cut" in summary
+
+
+def test_text_stays_text_in_a_spreadsheet(reported):
+    assert reported.row(stage=2)["error"] == f"'{NASTY}"
+    assert reported.row("breaks.csv", owner="user")["file"] == f"'{FILE}"
+    tables = [path.read_text() for path in reported.results.rglob("*.csv")]
+    assert not [text for text in tables if re.search(r'(^|,)"?=', text, re.MULTILINE)]
+
+
+def test_badges_and_junit(reported):
+    badges = {
+        stage: json.loads((reported.results / f"badges/cpu-one-zero{stage}-mlp.json").read_text())
+        for stage in (1, 2, 3)
+    }
+    assert [badge["message"] for badge in badges.values()] == ["not run", "failed", "2"]
+    assert badges[3] == {"schemaVersion": 1, "label": "ZeRO-3 graph breaks", "message": "2", "color": "2e7d32"}
+    assert (
+        ElementTree.parse(reported.results / "badges/cpu-one-zero3-mlp.svg").getroot()[0].text
+        == "ZeRO-3 graph breaks: 2"
+    )
+    (suite,) = JUnitXml.fromfile(str(reported.results / "junit.xml"))
+    assert (suite.tests, suite.failures, next(iter(suite)).result[0].message) == (2, 1, NASTY)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "width", "background"), [("light", 1200, "rgb(255, 255, 255)"), ("dark", 360, "rgb(13, 17, 23)")]
+)
+def test_a_browser_goes_from_the_matrix_to_a_breaks_source_line(reported, scheme, width, background):
+    address = (reported.results / "index.html").as_uri()
+    with sync_playwright() as playwright:
+        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=flags)
+        page = browser.new_page(color_scheme=scheme, viewport={"width": width, "height": 700})
+        complaints, requests = [], []
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda what: complaints.append(what))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address)
+
+        assert [" ".join(text.split()) for text in page.locator(".matrix td").all_inner_texts()] == [
+            "– not run",
+            "✗ failed in train",
+            "✓ passed 2 breaks",
+        ]
+        source = page.locator("pre.source").first
+        assert not source.is_visible()
+        page.get_by_role("link", name="passed 2 breaks").click()
+        assert source.is_visible() and source.inner_text() == f"print('{NASTY}')"
+        shown = page.locator("section:target")
+        assert f"{FILE}:12" in shown.inner_text() and "deepspeed 0.17 → 0.18" in shown.inner_text()
+        assert (shown.locator("circle").count(), shown.locator("line.version").count()) == (3, 1)
+
+        page.get_by_role("link", name="failed in train").click()
+        shown.get_by_text("Log", exact=True).click()
+        assert f"</pre>{NASTY}" in shown.inner_text()
+        assert page.evaluate("getComputedStyle(document.body).backgroundColor") == background
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert (page.locator("script").count(), complaints, requests) == (0, [], [address])
+        browser.close()

@@ -1,0 +1,54 @@
+"""Installed outside the checkout, as a user would."""
+
+import csv
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.workspace import ROOT, commit
+from zeromatrix.ci.workflow import PATH
+
+pytestmark = pytest.mark.real
+
+
+def sh(folder, *command):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.full)])
+def test_init_and_nox_run_a_real_cell_in_an_empty_folder(tmp_path, origin):
+    source, empty, programs = tmp_path / "source", tmp_path / "mon projé", tmp_path / "venv/bin"
+    for name in ("zeromatrix", "probe"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    sh(tmp_path, sys.executable, "-m", "venv", programs.parent)
+    if origin == "wheel":
+        sh(tmp_path, programs / "pip", "wheel", "--no-deps", source)
+        requirement = str(next(tmp_path.glob("zeromatrix-*.whl")))
+    else:
+        requirement = f"git+{source.as_uri()}@{commit(source)}"
+    sh(tmp_path, programs / "pip", "install", "--no-compile", requirement)
+    shutil.rmtree(source)
+    assert not list(programs.parent.glob("lib/*/site-packages/probe"))
+
+    empty.mkdir()
+    sh(empty, programs / "zeromatrix", "init")
+    sh(empty, programs / "nox", *(["-s", "cpu-zero2"] if origin == "wheel" else []))
+    with (empty / "results/matrix.csv").open() as file:
+        assert [row["status"] for row in csv.DictReader(file)] == [
+            "passed",
+            "skipped" if origin == "wheel" else "passed",
+        ]
+    sh(empty, programs / "zeromatrix", "ci", "--write")
+    assert f"pip install {requirement}\n" in (empty / PATH).read_text()
+
+    sh(tmp_path, programs / "pip", "uninstall", "--yes", "zeromatrix")
+    assert (
+        f"pip install {requirement}"
+        in subprocess.run([programs / "nox"], cwd=empty, capture_output=True, text=True).stderr
+    )
