@@ -61,14 +61,14 @@ def register(noxfile: str | Path, matrix: str | Path = "matrix.yaml", results: s
     @nox.session(name="report", venv_backend="none", default=False)
     def report(session: nox.Session) -> None:
         """Merge the run folders and show the matrix."""
-        from zeromatrix.actions.report import report, report_exit_code
-        from zeromatrix.pages.console import Terminal
+        from zeromatrix.actions.report import report_exit_code
+        from zeromatrix.pages.publish import publish
 
         try:
-            merged = report(project, Terminal(), front=_command(Path(noxfile).resolve()))
+            merged = publish(project)
         except (ZeromatrixError, OSError) as error:
             session.error(printable(str(error)))
-        _append([REPORTED])
+        _append([REPORTED])  # the table is printed once, at the end
         if report_exit_code(merged) != Exit.PASSED:
             session.error("the matrix has a failure or an error, or is empty")
 
@@ -147,18 +147,14 @@ def _finish(project: Project, ledger: Path, noxfile: Path, pid: int) -> None:
         return
     lines = ledger.read_text("utf-8").split("\n")[:-1]
     ledger.unlink()
-    if not lines or lines[-1] == REPORTED:
+    if not lines:
         return
     from zeromatrix.actions.report import finish
     from zeromatrix.pages.console import Terminal
 
+    rows = [Row.model_validate_json(line) for line in lines if line != REPORTED]
     try:
-        finish(
-            project,
-            [Row.model_validate_json(line) for line in lines if line != REPORTED],
-            Terminal(),
-            _command(noxfile),
-        )
+        finish(project, rows, Terminal(), _command(noxfile), show_anyway=REPORTED in lines)
     except (ZeromatrixError, OSError) as error:
         Terminal(to_stderr=True).say(f"zeromatrix: the matrix could not be written: {error}")
         os._exit(Exit.UNKNOWN)

@@ -103,6 +103,13 @@ def test_resume_runs_only_what_lacks_a_result(tiny):
 
 def test_one_failing_cell_does_not_stop_the_others_under_nox(tiny):
     tiny.matrix({"one": ["torch"], "two": ["nothing"]}, stages=[2, 3])
-    out = tiny.nox("-s", "cpu-zero2", "cpu-zero3(one)", "report", expect=1).out
+    out = tiny.nox("-s", "cpu-zero2", "report", "cpu-zero3(one)", expect=1).out
     assert [row["phase"] for row in tiny.csv()] == ["import", "import", "install", ""]
     assert out.count("| workload |") == 1 and "rerun: nox -s 'cpu-zero2(two)'" in out
+
+
+def test_a_closed_pipe_loses_no_result(tiny):
+    with tiny.start("run") as running:
+        running.stdout.close()
+        assert (running.stderr.read(), running.wait()) == ("", 1)
+    assert tiny.row()["error"] == "ImportError: tiny"

@@ -43,7 +43,7 @@ def test_a_tied_package_comes_from_its_index_alone(work, index, vendor, monkeypa
     (tmp_path / decoy).write_bytes(data)
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     url = {"address": vendor.with_password(QUOTED), "variable": vendor.with_password("${PW}"), "netrc": vendor.url}
-    monkeypatch.setenv("PW", QUOTED)
+    monkeypatch.setenv("PW", PASSWORD)
     if by == "netrc":
         monkeypatch.setenv("NETRC", str(work.write("netrc", f"machine 127.0.0.1 login user password {PASSWORD}")))
     if by == "override":

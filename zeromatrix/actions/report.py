@@ -45,13 +45,16 @@ def report_exit_code(merged: Merged) -> Exit:
     return Exit.UNKNOWN if code == Exit.PASSED and merged.doubts(rows) else code
 
 
-def finish(project: Project, rows: Sequence[Row], terminal: Terminal, front: str = "") -> None:
+def finish(
+    project: Project, rows: Sequence[Row], terminal: Terminal, front: str = "", show_anyway: bool = False
+) -> None:
     """Ends a run that gave `rows`."""
-    if any(row.status != "skipped" for row in rows):
+    ran = any(row.status != "skipped" for row in rows)
+    if ran or show_anyway:
         # Loaded again: matrix.yaml may have been edited meanwhile.
         report(Project.load(project.matrix.path, project.results), terminal, front=front)
-        for command in compare_commands(project, rows, command_line(project)):
-            terminal.say(f"Compare: {command}", "bold")
-    elif not any(row.error == INSTALLED for row in rows):
-        reasons = list(dict.fromkeys(row.error for row in rows))
+    for command in compare_commands(project, rows, command_line(project)):
+        terminal.say(f"Compare: {command}", "bold")
+    reasons = list(dict.fromkeys(row.error for row in rows))
+    if reasons and not ran and INSTALLED not in reasons:
         terminal.say(f"Nothing ran: {reasons[0] if len(reasons) == 1 else 'every session was skipped'}", "warning")

@@ -14,7 +14,7 @@ import signal
 import subprocess
 import sys
 
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 CANNOT_START = 126
 
 
@@ -49,7 +49,8 @@ def read_line() -> bytes:
 
 def main() -> None:
     # Orphans now come to this process rather than to init, even those that left the process group.
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    prctl = ctypes.CDLL(None).prctl
+    prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     line = read_line()
     if not line.endswith(b"\n"):
         return
@@ -63,7 +64,12 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     try:
         child = subprocess.Popen(
-            job["command"], env=job["variables"], cwd=job["folder"], stdin=subprocess.DEVNULL, start_new_session=True
+            job["command"],
+            env=job["variables"],
+            cwd=job["folder"],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0),  # in case the guard itself is killed
         )
     except OSError as error:
         print(f"zeromatrix: can't start {job['command'][0]}: {error.strerror}", flush=True)

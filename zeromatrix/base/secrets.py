@@ -14,6 +14,7 @@ SECRET_NAME = re.compile(r"TOKEN|PASS|SECRET|KEY|CREDENTIAL", re.IGNORECASE)
 USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
 # Masking a shorter word everywhere would shred the text; inside an address any length is masked.
 SHORTEST = 4
+TOKEN_LENGTH = 16
 
 _known: set[str] = set()
 
@@ -46,6 +47,24 @@ def expand(text: str, variables: Mapping[str, str] = os.environ) -> str:
         return variables.get(match[1]) or match[0]
 
     return VARIABLE.sub(value, text)
+
+
+def expand_address(address: str) -> str:
+    """As `expand`, but a value before the `@` is quoted, and a long word elsewhere is taken for a token."""
+    login = USER_INFO.search(address)
+
+    def value(match: re.Match[str]) -> str:
+        text = expand(match[0])
+        if text == match[0]:
+            return text
+        in_login = login is not None and login.start() <= match.start() < login.end()
+        if in_login or (len(text) >= TOKEN_LENGTH and "/" not in text):
+            remember(text)
+        return quote(text, safe="%:") if in_login else text
+
+    expanded = VARIABLE.sub(value, address)
+    remember_address(expanded)
+    return expanded
 
 
 def without_credentials(address: str) -> str:

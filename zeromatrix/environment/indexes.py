@@ -14,7 +14,7 @@ from packaging.version import Version
 from zeromatrix.base import process
 from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.log import Log
-from zeromatrix.base.secrets import VARIABLE, expand, remember_address
+from zeromatrix.base.secrets import VARIABLE, expand_address, remember_address
 from zeromatrix.matrix.load import Matrix
 
 PIP = [sys.executable, "-m", "pip"]
@@ -26,15 +26,13 @@ def override_variable(index: str) -> str:
 
 def address(matrix: Matrix, index: str) -> str:
     """May still hold an unset `${VAR}`: an environment that is already built needs no password."""
-    url = expand(os.environ.get(override_variable(index)) or matrix.file.indexes[index].url)
-    remember_address(url)
+    url = expand_address(os.environ.get(override_variable(index)) or matrix.file.indexes[index].url)
     return url if "://" in url or VARIABLE.search(url) else (matrix.root / Path(url).expanduser()).as_uri()
 
 
 def complete(url: str, owner: str) -> str:
     if unset := VARIABLE.search(url):
         raise CouldNotTell(f"{owner} needs the environment variable {unset[1]}, which is not set")
-    remember_address(url)
     return url
 
 

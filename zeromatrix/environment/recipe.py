@@ -6,7 +6,7 @@ from pathlib import Path
 from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
-from zeromatrix.base.secrets import expand, remember_address, without_credentials
+from zeromatrix.base.secrets import expand_address, without_credentials
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.sessions import Task
 from zeromatrix.cells.stacks import Package, Steps
@@ -85,8 +85,7 @@ def make_recipe(task: Task, site: Site, definitions: Definitions, log: Log, reus
 
 
 def _resolved(package: Package, log: Log, reuse: bool) -> Package:
-    wanted = replace(package.requirement, url=expand(package.requirement.url))
-    remember_address(wanted.url)
+    wanted = replace(package.requirement, url=expand_address(package.requirement.url))
     if wanted.git:
         address, ref = wanted.git
         commit = remotes.commit_of(indexes.complete(address, wanted.text), ref, log, reuse)

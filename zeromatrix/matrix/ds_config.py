@@ -49,7 +49,9 @@ def read(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(read_user_text(path, MAX_MB), object_pairs_hook=unique)
     except json.JSONDecodeError as error:
-        raise UsageError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from error
+        found = repr(error.doc[error.pos :].partition("\n")[0][:40]) if error.doc[error.pos :] else "the end"
+        hint = "JSON has no comments and no trailing commas"
+        raise UsageError(f"{path}:{error.lineno}: not valid JSON: {error.msg}, at {found}; {hint}") from error
     except (RecursionError, ValueError) as error:
         raise UsageError(f"{path}: nested deeper than the limit of {MAX_DEPTH}, or a number is too long") from error
     if not isinstance(config, dict):
@@ -79,7 +81,7 @@ def _filled(value: Any, location: tuple[str, ...], path: Path) -> Any:
         return {key: item for key, item in items.items() if item is not DEEPSPEED_DEFAULT}
     if isinstance(value, list):
         return [_filled(item, (*location, str(at)), path) for at, item in enumerate(value)]
-    if isinstance(value, str) and value.lower() == "auto":
+    if isinstance(value, str) and value.strip().lower() == "auto":
         if (name := ".".join(location)) not in AUTO:
             raise UsageError(f'{path}: {name} is "auto", which zeromatrix can\'t fill in; give it a value')
         return AUTO[name]

@@ -7,6 +7,7 @@ import yaml
 
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import read_user_text
+from zeromatrix.base.secrets import mask
 
 MAX_MB, MAX_DEPTH, MAX_VALUES = 1, 32, 200_000
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -26,7 +27,7 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             source = "".join(text.split("\n")[line - 1 : line])
-            hint = " (indent with spaces, not tabs)" if "\t" in source else ""
+            hint = " (indent with spaces, not tabs)" if "\t" in source else f", at {mask(source.strip())[:80]!r}"
             if "nesting depth" in str(error.problem):  # libyaml's own limit, met while it reads ahead
                 raise self._error_at(line, (), f"nested deeper than the limit of {MAX_DEPTH}") from error
             context = f"{error.context}, " if error.context else ""

@@ -69,10 +69,14 @@ class Terminal:
         encoding = self._console.encoding
         text = text.encode(encoding, "backslashreplace").decode(encoding)
         with self._lock:
-            if self.plain:
-                print(text, file=self._console.file, flush=True)
-            else:
-                self._console.print(Text(text, STYLES.get(style, style)), soft_wrap=True)
+            try:
+                if self.plain:
+                    print(text, file=self._console.file, flush=True)
+                else:
+                    self._console.print(Text(text, STYLES.get(style, style)), soft_wrap=True)
+            except OSError:  # a closed pipe or terminal must not cost a result
+                with open(os.devnull, "w") as nowhere:
+                    os.dup2(nowhere.fileno(), self._console.file.fileno())
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str | tuple[str, str]]]) -> None:
         """A cell is text, or text and style."""

@@ -18,10 +18,10 @@ GRACE_SECONDS = 10
 PHASES = ("import", "init", "train", "numerics")
 # What the other ranks say when one is gone.
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|DistNetworkError", re.I)
-MACHINE_FAULT = re.compile(
+NOT_THE_STACK = re.compile(
     r"No space left on device|Disk quota exceeded|address already in use|EADDRINUSE|InvalidCxxCompiler"
     r"|No working C\+\+ compiler|Failed to find C compiler|Command '\['which', '[^']*'\]' returned"
-    r"|Python\.h: No such file|can't allocate memory|^MemoryError|zeromatrix: can't start",
+    r"|Python\.h: No such file|can't allocate memory|^MemoryError|zeromatrix: can't start|InvalidBackend",
     re.IGNORECASE,
 )
 # IPEX prints the cause and then dies of something else, or of nothing.
@@ -91,7 +91,7 @@ def _ending(job: Job, states: list[dict[str, Any]], codes: list[int | None]) -> 
             status, error = "failed", mismatch[0]
         elif re.search("Compile|Error building", error) and (fault := MISSING_HEADERS.search(output)):
             error = fault[0]
-        if MACHINE_FAULT.search(error):
+        if NOT_THE_STACK.search(error):
             status = "error"
         error = f"rank {rank}: {error}" if rank else error
         order = (bool(LOST_PEER.search(error)), state.get("ended", float("inf")))

@@ -10,7 +10,7 @@ from zeromatrix.base.errors import CouldNotTell, StackFault
 from zeromatrix.base.files import cache_folder, digest
 from zeromatrix.base.git import git_variables
 from zeromatrix.base.log import Log
-from zeromatrix.base.secrets import expand, without_credentials
+from zeromatrix.base.secrets import expand_address, without_credentials
 from zeromatrix.cells.definition import is_address
 from zeromatrix.cells.sessions import Task
 from zeromatrix.environment import indexes, remotes
@@ -27,7 +27,7 @@ def checkout(task: Task, installed: str | None, log: Log, reuse: bool) -> Path:
         source, ref = package.requirement.git[0], ref or package.requirement.git[1]
     elif source is None and package and package.requirement.path and package.requirement.local(root).is_dir():
         source = package.requirement.path
-    source = indexes.complete(expand(source or UPSTREAM), "unit.source").removeprefix("git+")
+    source = indexes.complete(expand_address(source or UPSTREAM), "unit.source").removeprefix("git+")
     if not is_address(source):
         folder = (root / Path(source).expanduser()).resolve()
     elif ref is None and installed is None:
