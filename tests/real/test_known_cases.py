@@ -113,9 +113,8 @@ def test_planted_breaks_have_the_right_count_and_line(real, stack):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_frame_given_up_at_the_recompile_limit_shows_as_skipped(real, stack):
-    top = "torch._dynamo.config.cache_size_limit = 2\nclass Tag:\n    text = ''"
-    batch = "Tag.text += 'x'\ntorch._dynamo.config.cache_size_limit = 2"
-    plant(real, module(top=top, forward="x = x * (Tag.text == 'never')+ x", batch=batch), stack, numerics=False)
+    batch = "global tag\ntag += 'x'\ntorch._dynamo.config.cache_size_limit = 2"
+    plant(real, module(top="tag = ''", forward="x = x * (tag == 'never') + x", batch=batch), stack, numerics=False)
     real.run("run")
     skipped = [row["reason"] for row in real.csv("breaks.csv") if row["kind"] == "skipped_frame"]
     assert any("limit" in reason for reason in skipped), skipped

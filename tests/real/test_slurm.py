@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -83,3 +84,10 @@ def test_a_job_gets_its_gpus_and_needs_no_index_after_installing_first(work, ind
         machine.put(f"dev/nvidia{number}")
     work.run("run", "--slurm", "--install-first", expect=1)
     assert work.row()["error"].endswith("ImportError: 0,1")
+
+
+def test_a_job_that_slurm_has_forgotten_is_an_error(work):
+    work.matrix({"one": ["torch"]}, slurm={"partition": "closed"})
+    work.write("bin/squeue", "#!/bin/sh\n").chmod(0o755)
+    work.run("run", "--slurm", expect=3, env={"PATH": f"{work.folder / 'bin'}:{os.environ['PATH']}"})
+    assert "ended as LOST" in work.row()["error"]

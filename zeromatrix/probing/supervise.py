@@ -60,6 +60,7 @@ def supervise(job: Job, timeout: float, progress: Callable[[str], None], test_ti
             progress(states[0].get("doing", "starting"))
             interrupts.pause(0.02)
         except Interrupted as interrupt:
+            states = job.states()
             return Ending("error", _slowest(states).get("phase", "import"), str(interrupt), states)
 
 
