@@ -128,6 +128,17 @@ def test_a_later_step_fits_itself_to_the_earlier_pins(work, index):
     assert newest_versions() == {"torch": "1.0", "vision": "1.0"}
 
 
+def test_a_workloads_requirement_is_added_to_the_stack_and_can_be_swapped(work, index):
+    index.add("torch", "1.0")
+    index.add("models", "1.0", ["torch"])
+    index.add("models", "2.0", ["torch"])
+    work.matrix({"one": ["torch==1.0"]}, workloads={"mlp": {"install": "models==1.0"}})
+    install(work)
+    assert newest_versions() == {"torch": "1.0", "models": "1.0"}
+    install(work, "--with", "models==2.0")
+    assert newest_versions() == {"torch": "1.0", "models": "2.0"}
+
+
 def test_pips_indexes_count_and_its_constraints_do_not(work, index, monkeypatch):
     index.add("torch", "1.0")
     with Index() as extra:

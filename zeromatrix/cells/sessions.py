@@ -86,7 +86,11 @@ class Task:
     @property
     def steps(self) -> Steps:
         own = self.workload or self.unit
-        return self.stack.steps + steps_of(own.install if own else [])
+        added = [
+            tuple(each for each in step if each.requirement.package(self.matrix.root) not in self.stack.swapped_names)
+            for step in steps_of(own.install if own else [])
+        ]
+        return (*self.stack.steps, *filter(None, added))
 
     @property
     def module(self) -> Path:

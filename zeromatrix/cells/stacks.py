@@ -46,6 +46,8 @@ class Stack:
     steps: Steps
     trial: Literal["", "with", "bisect"] = ""
     base: "Stack | None" = None
+    # Swapped in: these also replace the package of their name in a workload's or suite's `install`.
+    swapped_names: frozenset[str] = frozenset()
 
     @property
     def inherit(self) -> list[Requirement] | None:
@@ -80,7 +82,8 @@ class Stack:
                 step[at] = replace(step[at], requirement=swap, index=None if swap.location else step[at].index)
             if not places:
                 steps[-1].append(Package(swap))
-        return replace(self, steps=tuple(tuple(step) for step in steps))
+        names = self.swapped_names | {swap.package(root) for swap in swaps}
+        return replace(self, steps=tuple(tuple(step) for step in steps), swapped_names=names)
 
     def tried_with(
         self, swaps: Sequence[Requirement], root: Path, trial: Literal["with", "bisect"], content: str = ""

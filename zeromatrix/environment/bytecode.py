@@ -21,7 +21,10 @@ def share(environment: Environment) -> None:
         return
     target = site_packages(environment.folder)
     donors = [site_packages(found.parent) for home in homes() for found in home.glob(f"*/{MARK}")]
-    donors = sorted((donor for donor in donors if donor.parent.name == target.parent.name), key=_age)
+    # The newest has what it was given and what it compiled itself.
+    donors = sorted(
+        (donor for donor in donors if donor.parent.name == target.parent.name), key=_first_used, reverse=True
+    )
     for package in filter(Path.is_dir, target.iterdir()):
         init = Path(package.name, "__init__.py")
         with contextlib.suppress(OSError):  # `clean` may be removing the donor
@@ -32,7 +35,7 @@ def share(environment: Environment) -> None:
     mark.touch()
 
 
-def _age(donor: Path) -> float:
+def _first_used(donor: Path) -> float:
     try:
         return (donor.parents[2] / MARK).stat().st_mtime
     except OSError:

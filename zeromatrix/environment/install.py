@@ -52,6 +52,7 @@ class Builder:
                 self._hold(step)
         versions = {name: found.version for name, found in pythons.installed(self._python, variables).items()}
         self._check(versions)
+        uv.drop_built_sources()
         return versions
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -31,6 +32,14 @@ THE_STACK = re.compile(
     r"No solution found|Failed to build|build backend returned an error|conflicting (URLs|indexes)"
     r"|is incompatible with|not compatible with|does not appear to be a Python project"
 )
+
+
+def drop_built_sources() -> None:
+    """uv keeps each unpacked sdist after building it, twice the size of DeepSpeed itself, and can do without."""
+    # Only where the wheel fits every Python, so that no other build can be using the sources.
+    for index in ("pypi", "index/*"):
+        for wheel in list((cache_folder() / "uv").glob(f"sdists-*/{index}/*/*/*/*-py3-none-any.whl")):
+            shutil.rmtree(wheel.with_name("src"), ignore_errors=True)
 
 
 def run(arguments: Sequence[str | Path], base: Mapping[str, str], log: Log, folder: Path) -> None:
