@@ -154,9 +154,8 @@ def install_first(
     rows = run_all(project, plans, replace(options, install_only=True), terminal, jobs)
     kept = {row.key for planned in plans for row in planned.kept}
     failed = {row.key: row for row in rows if row.status != "skipped" and row.key not in kept}
-    return [replace(each, tasks=[task for task in each.tasks if task.key not in failed]) for each in plans], list(
-        failed.values()
-    )
+    left = [replace(each, tasks=[task for task in each.tasks if task.key not in failed]) for each in plans]
+    return left, list(failed.values())
 
 
 def outcome(rows: Sequence[Row], options: Options) -> Exit:
