@@ -1,0 +1,3 @@
+from parts import layer
+
+model, batch = layer.model, layer.batch

@@ -1,0 +1,233 @@
+# yaml-language-server: $schema=matrix.schema.json
+# The keys are described in docs/matrix.md; docs/accelerators.md says which stacks have run on hardware.
+version: 1
+stages: [2, 3]
+
+indexes:
+  intel-xpu: https://pytorch-extension.intel.com/release-whl/stable/xpu/us/
+  pytorch-xpu: https://download.pytorch.org/whl/xpu
+  pytorch-xpu-nightly: https://download.pytorch.org/whl/nightly/xpu
+  pytorch-cuda: https://download.pytorch.org/whl/cu130
+  pytorch-rocm: https://download.pytorch.org/whl/rocm7.1
+  # For Habana's extras, such as habana-media-loader. Gaudi's torch is on no index: only the image has it.
+  habana: https://vault.habana.ai/artifactory/api/pypi/gaudi-python/simple
+
+workloads:
+  mlp: {}
+  transformer: {default: false}     # nox -- --workload transformer
+
+ci:
+  accelerators: [cpu]               # this project has no runner with an accelerator
+
+x-selection-by-path: &by-path
+  paths:
+    - accelerator/*
+    - autotuning/*
+    - checkpoint/test_reshape_checkpoint.py
+    - launcher/test_ds_arguments.py
+    - launcher/test_run.py
+    - runtime/test_ds_config_model.py
+    - runtime/pipe/test_pipe_schedule.py
+    - runtime/zero/test_zero_config.py
+    - runtime/zero/test_zero_tiled.py
+    - runtime/zero/test_zeropp.py
+  install: ["pytest>=7.2,<8.4", tabulate, transformers<5]
+
+accelerators:
+  cpu:
+    stacks:
+      torch2.13:
+        default: true
+        python: ">=3.10,<3.14"
+        install: [torch==2.13.0, deepspeed==0.20.3]
+        ops: [cpu_adam]
+        unit: *by-path
+      ipex2.8:
+        default: true
+        python: ">=3.10,<3.14"
+        install: [torch==2.8.0, intel-extension-for-pytorch==2.8.0, deepspeed==0.18.6]
+        unit: *by-path
+      torch2.3:
+        python: ">=3.10,<3.13"
+        install: [torch==2.3.1, deepspeed==0.15.1, numpy<2]
+
+  xpu:
+    ranks: 2
+    backend: inductor
+    python: ">=3.10,<3.13"
+    env: {FI_HMEM: system}
+    open_files: 1048575
+    unit: *by-path
+    stacks:
+      ipex2.1:
+        stages: []                  # too old for engine.compile(); it is here for its unit suite
+        python: ">=3.9,<3.12"
+        image: intel/intel-extension-for-pytorch:2.1.20-xpu
+        inherit: [torch==2.1.*, intel-extension-for-pytorch==2.1.20+xpu]
+        install: [deepspeed==0.14.4, numpy<2]
+        unit:
+          <<: *by-path
+          install: ["pytest>=7.2,<8.4", tabulate, transformers<4.46]
+      ipex2.3:
+        python: "3.10"              # the Triton wheel is built for no other
+        image: intel/oneapi-basekit:2024.2.1-0-devel-ubuntu22.04
+        setup_script: /opt/intel/oneapi/setvars.sh
+        install:
+          - index: intel-xpu
+            packages:
+              - torch==2.3.1+cxx11.abi
+              - intel-extension-for-pytorch==2.3.110+xpu
+              - oneccl_bind_pt==2.3.100+xpu
+          - https://github.com/intel/intel-xpu-backend-for-triton/releases/download/v3.0.0b2/triton_xpu-3.0.0b2-cp310-cp310-linux_x86_64.whl
+          - deepspeed==0.15.3
+          - numpy<2
+      ipex2.5:
+        image: intel/oneapi-basekit:2025.0.1-0-devel-ubuntu24.04
+        setup_script: /opt/intel/oneapi/setvars.sh
+        install:
+          - index: intel-xpu
+            packages:
+              - torch==2.5.1+cxx11.abi
+              - intel-extension-for-pytorch==2.5.10+xpu
+              - oneccl_bind_pt==2.5.0+xpu
+          - index: pytorch-xpu-nightly
+            packages: [pytorch-triton-xpu==3.1.0+91b14bf559]
+          - deepspeed==0.16.4
+      ipex2.6:
+        image: intel/oneapi-basekit:2025.0.1-0-devel-ubuntu24.04
+        install:
+          - index: pytorch-xpu
+            packages: [torch==2.6.0+xpu, pytorch-triton-xpu==3.2.0]
+          - then:                   # torch and IPEX pin different SYCL runtimes, so they can't be resolved together
+              - index: intel-xpu
+                packages: [intel-extension-for-pytorch==2.6.10+xpu, oneccl_bind_pt==2.6.0+xpu]
+              - deepspeed==0.16.4
+      ipex2.7:
+        image: intel/oneapi-basekit:2025.0.2-0-devel-ubuntu22.04
+        unit: &by-path-over-tcp
+          <<: *by-path
+          env: {FI_PROVIDER: tcp, I_MPI_SHM: "off"}
+        install:
+          - index: pytorch-xpu
+            packages: [torch==2.7.0+xpu, pytorch-triton-xpu==3.3.0]
+          - then:
+              - index: intel-xpu
+                packages: [intel-extension-for-pytorch==2.7.10+xpu, oneccl_bind_pt==2.7.0+xpu]
+              - deepspeed==0.16.8
+      ipex2.8:
+        unit: *by-path-over-tcp
+        install:
+          - index: pytorch-xpu
+            packages: [torch==2.8.0+xpu, pytorch-triton-xpu==3.4.0]
+          - then:
+              - index: intel-xpu
+                packages: [intel-extension-for-pytorch==2.8.10+xpu, oneccl_bind_pt==2.8.0+xpu]
+              - deepspeed==0.16.9
+      torch2.10:                    # native XPU support, which replaces IPEX
+        python: ">=3.10,<3.15"
+        image: intel/oneapi-basekit:2025.0.2-0-devel-ubuntu22.04
+        unit: *by-path-over-tcp
+        install:
+          - index: pytorch-xpu
+            packages: [torch==2.10.0+xpu, triton-xpu==3.6.0]
+          - deepspeed==0.18.7
+
+  hpu:
+    ranks: 2
+    backend: hpu_backend
+    env: {PT_HPU_LAZY_MODE: 0, TORCHINDUCTOR_COMPILE_THREADS: 1, TORCH_CUDA_ARCH_LIST: null}
+    unit:
+      install:
+        - "pytest>=7.2,<8.4"
+        - tabulate
+        - {packages: [mup], no_deps: true}      # its torchvision would ask for another torch
+      keywords:
+        - test_accelerator.py
+        - test_autotuning.py
+        - test_compression.py
+        - test_dist.py
+        - test_elastic.py
+        - test_ds_arguments.py
+        - test_run.py
+        - test_multinode_runner.py
+        - test_moe_tp.py
+        - test_monitor.py
+        - test_reshape_checkpoint.py
+        - test_shared_weights.py
+        - test_sparse.py
+        - test_tag_validation.py
+        - test_pipe_module.py
+        - test_get_optim_files.py
+        - test_groups.py
+        - test_partition_balanced.py
+        - test_coalesced_collectives.py
+        - test_activation_checkpointing_non_reentrant.py
+        - test_activation_checkpointing.py
+        - test_data.py
+        - test_ds_config_model.py
+        - test_mup_optimizers.py
+        - test_runtime_utils.py
+        - test_pipe_schedule.py
+        - test_topology.py
+        - test_csr.py
+        - test_partition.py
+        - test_ignore_unused_parameters.py
+        - test_zero_config.py
+        - test_zero_context_ancestry.py
+        - test_zero_dynamic_class.py
+        - test_zero_nesting_init.py
+        - test_zeropp.py
+        - test_zero_optimizer.py and (TestSaveTensorClone or TestZeRONonDistributed)
+        - test_latest_checkpoint.py and test_missing_latest
+        - test_flops_profiler.py and test_flops_profiler_in_inference
+        - test_adamw.py and TestAdamConfigs
+        - test_ds_config_dict.py and (TestBasicConfig or TestBatchConfig)
+        - test_pld.py and test_pld_schedule
+        - test_ds_initialize.py and (TestClientOptimizer or TestClientLrScheduler)
+        - test_fp16.py and (TestZeroEmptyGrad or TestZeroAllowUntestedOptimizer)
+        - test_bf16.py and TestZeroDtypeCocktail
+        - test_zero_context.py and not TestSerialContext
+        - test_zero.py and TestZero3ParamPartitioningLargeParam
+    stacks:
+      gaudi1.18: &gaudi-1-18
+        image: vault.habana.ai/gaudi-docker/1.18.0/ubuntu22.04/habanalabs/pytorch-installer-2.4.0:latest
+        inherit: [torch==2.4.*, habana-torch-plugin]
+        install:
+          - deepspeed==0.15.3
+          - &transformers transformers @ git+https://github.com/huggingface/transformers.git@6c3f168b3
+      gaudi1.18-fork:
+        <<: *gaudi-1-18
+        install:
+          - deepspeed @ git+https://github.com/HabanaAI/DeepSpeed.git@1.18.0
+          - *transformers
+      gaudi1.22: &gaudi-1-22
+        image: vault.habana.ai/gaudi-docker/1.22.0/ubuntu22.04/habanalabs/pytorch-installer-2.7.1:latest
+        inherit: [torch==2.7.*, habana-torch-plugin]
+        install: [deepspeed==0.17.4, *transformers]
+      gaudi1.22-fork:
+        <<: *gaudi-1-22
+        install:
+          - deepspeed @ git+https://github.com/HabanaAI/DeepSpeed.git@1.22.0
+          - *transformers
+
+  cuda:
+    backend: inductor
+    unit: *by-path
+    stacks:
+      torch2.13-cu130:
+        python: ">=3.10,<3.14"
+        install:
+          - index: pytorch-cuda
+            packages: [torch==2.13.0+cu130]
+          - deepspeed==0.20.3
+
+  rocm:
+    backend: inductor
+    unit: *by-path
+    stacks:
+      torch2.10-rocm7.1:
+        python: ">=3.10,<3.14"
+        install:
+          - index: pytorch-rocm
+            packages: [torch==2.10.0+rocm7.1, triton-rocm==3.6.0]
+          - deepspeed==0.20.3
