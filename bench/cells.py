@@ -9,11 +9,10 @@ from pathlib import Path
 from bench.timing import STACK, ZEROMATRIX, Figure, medians, timed, write_matrix
 from zeromatrix.actions.clean import disk_use
 from zeromatrix.base.log import Log
-from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
-from zeromatrix.cells.sessions import probe_folder
-from zeromatrix.environment import store
+from zeromatrix.environment import cache
 from zeromatrix.environment.recipe import find_site, make_recipe
+from zeromatrix.tasks.task import probe_folder
 
 STAGES = (2, 3)
 IPEX_STACK = ["torch==2.8.0", "intel-extension-for-pytorch==2.8.0", "deepspeed==0.18.6"]
@@ -64,8 +63,8 @@ def recipe(folder: Path) -> Iterator[Figure]:
 
 def _python_of(project: Project) -> Path:
     task = project.tasks(project.sessions[0])[0]
-    recipe = make_recipe(task, find_site(task), Definitions(project), Log(), reuse=True)
-    with store.provide(recipe, Log(), lambda _: None) as environment:
+    recipe = make_recipe(task, find_site(task), project.contents(), Log(), reuse=True)
+    with cache.provide(recipe, Log(), lambda _: None) as environment:
         return environment.python
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.timing import STACK, ZEROMATRIX, Figure, medians, timed, write_matrix
-from zeromatrix.base.records import Break, Result, Row
+from zeromatrix.actions.task_run import described
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
-from zeromatrix.probing.task import described
+from zeromatrix.model.records import Break, Result, Row
 from zeromatrix.store import runs
 
 

@@ -12,7 +12,7 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from .verdicts import CouldNotTell
+from .stops import CouldNotTell
 
 RECOMPILE_LIMIT = 100
 # A frame without tensor work is passed over, not given up.

@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from .job import Job
-from .verdicts import StackFault
+from .stops import StackFault
 
 SOURCE_SUFFIXES = {".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp"}
 INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)

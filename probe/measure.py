@@ -15,7 +15,7 @@ from . import breaks, canary, engine
 from .dynamo import Recorder, own_counts, unreadable
 from .job import Job
 from .stack import prove_placement
-from .verdicts import CouldNotTell, StackFault
+from .stops import CouldNotTell, StackFault
 from .workload import Workload
 
 SETTLED_STEPS = 3

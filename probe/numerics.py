@@ -16,7 +16,7 @@ from . import engine, reference
 from .dropout import functional_dropout_off
 from .job import Job
 from .reference import Plan, Weights, difference, norm
-from .verdicts import CouldNotTell, StackFault, Stop, describe
+from .stops import CouldNotTell, StackFault, Stop, describe
 from .workload import Workload
 
 # A small tensor can be all wrong without moving the overall error, so each has a loose limit too.

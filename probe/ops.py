@@ -9,7 +9,7 @@ from typing import Any
 
 from .job import Job
 from .stack import DsReport, import_stack
-from .verdicts import describe
+from .stops import describe
 
 
 def run(job: Job) -> None:

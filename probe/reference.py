@@ -9,7 +9,7 @@ import torch
 
 from .dropout import without_dropout
 from .engine import trainable
-from .verdicts import CouldNotTell
+from .stops import CouldNotTell
 from .workload import Workload, moved, seed
 
 Weights = dict[str, torch.Tensor]

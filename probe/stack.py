@@ -12,7 +12,7 @@ import traceback
 from typing import Any
 
 from .job import Job
-from .verdicts import StackFault
+from .stops import StackFault
 
 IPEX = "intel_extension_for_pytorch"
 

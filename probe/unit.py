@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 from .job import Job
 from .stack import DsReport, import_stack
-from .verdicts import CouldNotTell
+from .stops import CouldNotTell
 
 NOT_XML = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 PYTEST_RAN = (0, 1, 5)  # passed, failed, nothing selected

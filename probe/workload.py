@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .verdicts import CouldNotTell, describe
+from .stops import CouldNotTell, describe
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

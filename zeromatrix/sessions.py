@@ -18,10 +18,10 @@ import nox
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Exit, UsageError, ZeromatrixError
 from zeromatrix.base.files import shown
-from zeromatrix.base.records import Row
 from zeromatrix.base.text import printable
 from zeromatrix.cells.project import Project
-from zeromatrix.cells.sessions import Session
+from zeromatrix.model.records import Row
+from zeromatrix.tasks.task import Session
 
 # Under `nox -j` each session runs in a nox of its own; these tell it about the one that started it.
 LEDGER, STARTED, NAMED = "ZEROMATRIX_NOX_LEDGER", "ZEROMATRIX_NOX_STARTED", "ZEROMATRIX_NOX_NAMED"
@@ -101,7 +101,7 @@ def _sessions_named() -> bool:
 
 def _run(project: Project, cell: Session, session: nox.Session) -> None:
     from zeromatrix.actions import run
-    from zeromatrix.pages.console import Terminal, in_ci
+    from zeromatrix.pages.terminal import Terminal, in_ci
 
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--workload", dest="workloads", action="append", default=[])
@@ -150,7 +150,7 @@ def _finish(project: Project, ledger: Path, noxfile: Path, pid: int) -> None:
     if not lines:
         return
     from zeromatrix.actions.report import finish
-    from zeromatrix.pages.console import Terminal
+    from zeromatrix.pages.terminal import Terminal
 
     rows = [Row.model_validate_json(line) for line in lines if line != REPORTED]
     try:

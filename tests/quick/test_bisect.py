@@ -7,7 +7,7 @@ from tests.support.stored import a_break, outcomes
 from tests.support.workspace import commit
 from zeromatrix.actions.bisect import Candidate, candidates, search
 from zeromatrix.base.errors import UsageError
-from zeromatrix.base.records import Key, Result, Row
+from zeromatrix.model.records import Key, Result, Row
 
 KEY, SUITE = Key("cpu", "one", 2, "mlp"), Key("cpu", "one", None, "unit")
 RESULTS = {

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import machine
 from tests.support.workspace import ROOT, finish
-from zeromatrix.base.accelerators import ACCELERATORS
 from zeromatrix.environment.indexes import override_variable
+from zeromatrix.model.accelerators import ACCELERATORS
 
 
 def devices(name, **variables):

@@ -99,7 +99,7 @@ def test_files_as_people_save_them(work, saved):
     clean = definitions(work)
     (work.folder / "matrix.yaml").write_bytes(saved)
     assert definitions(work) == clean
-    assert work.project.stacks[0].setting("python") == "3.10"
+    assert work.project.stacks[0].settings.python == "3.10"
 
 
 def many_stacks(count):

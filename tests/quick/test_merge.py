@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.stored import a_break, outcomes, store
 from tests.support.workspace import Workspace
-from zeromatrix.base.records import Break, from_csv, to_csv
+from zeromatrix.model.records import Break, from_csv, to_csv
 from zeromatrix.store.merge import as_stored, merge
 from zeromatrix.verdict import baseline
 from zeromatrix.verdict.rules import Facts, Pair, judge

@@ -130,7 +130,7 @@ def vendors(work, index, monkeypatch, tmp_path):
 def test_it_installs_its_exact_pins_without_a_device(work, vendors, tmp_path, name):
     stack = STACKS[name]
     try:
-        python = pythons.find(stack.setting("python")).path
+        python = pythons.find(stack.settings.python).path
     except CouldNotTell as missing:
         pytest.skip(str(missing))
     host = {"ZEROMATRIX_HOST_PYTHON": make_host(tmp_path / "image", HOSTS[name], python)} if name in HOSTS else {}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support.stored import a_break, outcomes, store
 from zeromatrix.base.errors import UsageError
-from zeromatrix.base.records import Key, Result, Row, breaking_lines
+from zeromatrix.model.records import Key, Result, Row, breaking_lines
 from zeromatrix.verdict import baseline
 from zeromatrix.verdict.rules import Facts, Pair, judge
 

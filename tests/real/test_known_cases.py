@@ -11,8 +11,7 @@ from tests.support import machine
 from tests.support.models import marked_lines, module, plant
 from tests.support.workspace import shipped_stack
 from zeromatrix.base.log import Log
-from zeromatrix.cells.definition import Definitions
-from zeromatrix.environment import store
+from zeromatrix.environment import cache
 from zeromatrix.environment.install import site_packages
 from zeromatrix.environment.recipe import find_site, make_recipe
 
@@ -166,7 +165,7 @@ def test_an_inheriting_stack_runs_on_the_hosts_torch_and_leaves_it_unchanged(rea
     project = real.project
     task = project.tasks(project.sessions[0])[0]
     site = find_site(task)
-    with store.provide(make_recipe(task, site, Definitions(project), Log(), True), Log(), print) as built:
+    with cache.provide(make_recipe(task, site, project.contents(), Log(), True), Log(), print) as built:
         subprocess.run([site.python.path, "-m", "venv", "--without-pip", host], check=True)
         left_out = shutil.ignore_patterns("deepspeed*", "__pycache__")
         shutil.copytree(

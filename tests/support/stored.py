@@ -1,9 +1,9 @@
 """Run folders made without running, for the steps after the probe."""
 
-from zeromatrix.base.records import Break, Item, Result, Row, breaking_lines
+from zeromatrix.actions.task_run import described
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.matrix import requirements
-from zeromatrix.probing.task import described
+from zeromatrix.model.records import Break, Item, Result, Row, breaking_lines
 from zeromatrix.store import runs
 
 

@@ -12,14 +12,14 @@ from zeromatrix.actions.run import Options, plan, run_plan
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell, UsageError, suggest
 from zeromatrix.base.git import git
-from zeromatrix.base.records import Result
 from zeromatrix.cells.project import Project
-from zeromatrix.cells.sessions import Session
 from zeromatrix.environment import indexes
 from zeromatrix.environment.recipe import find_site
 from zeromatrix.matrix import requirements
-from zeromatrix.pages.console import Terminal
+from zeromatrix.model.records import Result
+from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import merge
+from zeromatrix.tasks.task import Session
 from zeromatrix.verdict.rules import WORKING, Facts, Pair, judge
 
 Judgement = Literal["good", "bad", "not judged"]

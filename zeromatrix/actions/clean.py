@@ -11,7 +11,7 @@ from zeromatrix.base import locks
 from zeromatrix.base.files import cache_folder, read_json
 from zeromatrix.base.log import Log
 from zeromatrix.cells.project import Project
-from zeromatrix.environment import store, uv
+from zeromatrix.environment import cache, uv
 from zeromatrix.store import runs
 from zeromatrix.store.merge import merge
 
@@ -47,13 +47,13 @@ def environments(remove_after_days: float | None = None) -> list[Entry]:
     """Lists them, and removes those idle for that long."""
     entries = []
     seen: set[int] = set()
-    for home in store.homes():
+    for home in cache.homes():
         ready = home / "ready.json"
         idle = (time.time() - ready.stat().st_mtime) / DAY if ready.exists() else float("inf")
         label, size = read_json(ready).get("label", "(unfinished)"), disk_use(home, seen)
-        lock = locks.try_lock(store.build_lock(home))
+        lock = locks.try_lock(cache.build_lock(home))
         try:
-            state = "in use" if lock is None or any(store.in_use(folder) for folder in _folders(home)) else "idle"
+            state = "in use" if lock is None or any(cache.in_use(folder) for folder in _folders(home)) else "idle"
             if state == "idle" and remove_after_days is not None and idle >= remove_after_days:
                 ready.unlink(missing_ok=True)  # first: a half-removed environment must not look ready
                 shutil.rmtree(home)

@@ -10,9 +10,9 @@ from typing import Literal
 from zeromatrix.base.errors import CouldNotTell, Exit, Unavailable
 from zeromatrix.base.files import cache_folder
 from zeromatrix.cells.project import Project
-from zeromatrix.cells.sessions import Session, Task
 from zeromatrix.environment import compatibility, indexes, leases
 from zeromatrix.environment.recipe import find_site
+from zeromatrix.tasks.task import Session, Task
 
 # A CUDA build of torch with its libraries, which is what the default index serves.
 GB_FOR_A_STACK = 7

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from zeromatrix.actions.run import compare_commands
+from zeromatrix.actions.task_run import INSTALLED
 from zeromatrix.base.errors import Exit
 from zeromatrix.base.files import shown
-from zeromatrix.base.records import Row, exit_code
 from zeromatrix.cells.project import Project
+from zeromatrix.model.records import Row, exit_code
 from zeromatrix.pages import github
-from zeromatrix.pages.console import Terminal
-from zeromatrix.pages.terminal import show_matrix
-from zeromatrix.probing.task import INSTALLED
+from zeromatrix.pages.screens import show_matrix
+from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import Merged
 
 

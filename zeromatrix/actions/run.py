@@ -10,21 +10,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from zeromatrix.actions.task_run import INSTALLED, Installing, TaskRun
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Exit, UsageError
 from zeromatrix.base.log import Log
-from zeromatrix.base.records import Result, Row, exit_code
 from zeromatrix.base.secrets import mask
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
-from zeromatrix.cells.sessions import Session, Task
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.requirements import Requirement
+from zeromatrix.model.records import Result, Row, exit_code
 from zeromatrix.pages import summary
-from zeromatrix.pages.console import Terminal, on_github
-from zeromatrix.probing.task import INSTALLED, Installing, TaskRun
+from zeromatrix.pages.terminal import Terminal, on_github
 from zeromatrix.store import runs
 from zeromatrix.store.merge import merge
+from zeromatrix.tasks.task import Session, Task
 
 
 @dataclass(frozen=True)

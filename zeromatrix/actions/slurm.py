@@ -12,17 +12,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from zeromatrix.actions.run import Options, Plan, say_result, store
+from zeromatrix.actions.task_run import described
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.files import cache_folder
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import last_line
-from zeromatrix.base.records import Result, Row
 from zeromatrix.base.text import one_line
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
-from zeromatrix.pages.console import Terminal
-from zeromatrix.probing.task import described
+from zeromatrix.model.records import Result, Row
+from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store import runs
 
 ENDED = {
@@ -43,7 +43,7 @@ OUTAGE_SECONDS, VISIBLE_SECONDS = 600, 60
 
 
 @dataclass
-class Job:
+class Submission:
     plan: Plan
     start: runs.Start = field(default_factory=runs.Start)
     id: str = ""
@@ -56,20 +56,18 @@ def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True)
 
 
-def sbatch_arguments(project: Project, job: Job, options: Options) -> list[str]:
+def sbatch_arguments(project: Project, job: Submission, options: Options) -> list[str]:
     session, tasks = job.plan.session, job.plan.tasks
-    stack = session.stack
+    stack, slurm = session.stack, session.stack.slurm
     devices = max(task.devices for task in tasks)
     settings = {
         "job-name": session.name,
         "output": str(_output(project, job)).replace("%", "%%"),
         "nodes": 1,
         "cpus-per-task": max(task.ranks for task in tasks),
-        "partition": stack.section_setting("slurm", "partition"),
-        "gres": stack.section_setting(
-            "slurm", "gres", devices and stack.accelerator.gres and f"{stack.accelerator.gres}:{devices}"
-        ),
-        "time": stack.section_setting("slurm", "time"),
+        "partition": slurm.partition,
+        "gres": slurm.gres or (devices and stack.accelerator.gres and f"{stack.accelerator.gres}:{devices}"),
+        "time": slurm.time,
     }
     command = ["env", f"ZEROMATRIX_CACHE={cache_folder()}", sys.executable, "-m", "zeromatrix"]
     command += ["--matrix", str(project.matrix.path), "--results", str(project.results), "run"]
@@ -82,12 +80,12 @@ def sbatch_arguments(project: Project, job: Job, options: Options) -> list[str]:
     return [
         *("sbatch", "--parsable", "--no-requeue"),
         *(f"--{name}={value}" for name, value in settings.items() if value),
-        *stack.section_setting("slurm", "options", []),
+        *(slurm.options or []),
         f"--wrap=exec {shlex.join(command)}",
     ]
 
 
-def _output(project: Project, job: Job) -> Path:
+def _output(project: Project, job: Submission) -> Path:
     return project.results / "runs" / f".slurm-{job.start.id}.log"
 
 
@@ -96,10 +94,10 @@ def run_on_slurm(project: Project, plans: Sequence[Plan], options: Options, term
         raise CouldNotTell("sbatch is not on PATH; run this on a login node of the cluster")
     (project.results / "runs").mkdir(parents=True, exist_ok=True)
     rows = [row for planned in plans for row in planned.kept]
-    waiting: list[Job] = []
+    waiting: list[Submission] = []
     try:
         with terminal.progress("Slurm") as progress:
-            for job in (Job(planned) for planned in plans if planned.tasks):
+            for job in (Submission(planned) for planned in plans if planned.tasks):
                 interrupts.check()
                 submitted = _slurm(*sbatch_arguments(project, job, options))
                 if submitted.returncode:
@@ -137,7 +135,7 @@ def run_on_slurm(project: Project, plans: Sequence[Plan], options: Options, term
     ]
 
 
-def _poll(jobs: Sequence[Job]) -> bool:
+def _poll(jobs: Sequence[Submission]) -> bool:
     """Whether Slurm answered. Not by job id: squeue fails for one that it has forgotten."""
     listed = _slurm("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r")
     if listed.returncode:
@@ -148,7 +146,7 @@ def _poll(jobs: Sequence[Job]) -> bool:
     return True
 
 
-def _stored(project: Project, job: Job) -> list[Result]:
+def _stored(project: Project, job: Submission) -> list[Result]:
     deadline = time.monotonic() + (VISIBLE_SECONDS if job.state == "COMPLETED" else 0)
     while not (folders := list((project.results / "runs").glob(f"[0-9]*-{job.start.id}"))):
         if time.monotonic() > deadline or interrupts.requested():
@@ -158,7 +156,7 @@ def _stored(project: Project, job: Job) -> list[Result]:
     return [run.result(row) for row in run.rows] if isinstance(run, runs.Run) else []
 
 
-def _gather(project: Project, job: Job, cause: str, terminal: Terminal) -> list[Row]:
+def _gather(project: Project, job: Submission, cause: str, terminal: Terminal) -> list[Row]:
     """What the job stored, and an `error` row for each task that it didn't."""
     results = _stored(project, job)
     log, output = Log(), _output(project, job)

@@ -1,1 +1,1 @@
-"""Parts that every step uses."""
+"""Utilities that know nothing of stacks or training."""

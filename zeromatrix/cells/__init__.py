@@ -1,1 +1,1 @@
-"""Step 2: the matrix expanded into stacks, sessions and tasks."""
+"""A matrix expanded into its sessions and tasks, and what each row depends on."""

@@ -9,18 +9,14 @@ from typing import Any, Literal
 
 from zeromatrix.base.files import digest
 from zeromatrix.base.secrets import SECRET_NAME, without_credentials
-from zeromatrix.cells import sources
 from zeromatrix.cells.project import Project
-from zeromatrix.cells.sessions import Session, Task
-from zeromatrix.cells.stacks import Package
-from zeromatrix.matrix.requirements import Requirement
+from zeromatrix.matrix.requirements import Requirement, is_address
+from zeromatrix.tasks import sources
+from zeromatrix.tasks.stack import Package
+from zeromatrix.tasks.task import Session, Task
 
 # Raise it when the probe measures differently, so that older rows go out of date.
 MEASUREMENT = 1
-
-
-def is_address(source: str) -> bool:
-    return "://" in source or source.startswith("git@")
 
 
 class Definitions:
@@ -28,17 +24,8 @@ class Definitions:
 
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._contents: dict[Path, str] = {}
+        self.contents = project.contents()
         self._workloads: dict[str, dict[str, str]] = {}
-
-    @property
-    def not_source(self) -> list[Path]:
-        return [self._project.matrix.path, self._project.results, self._project.root / "results"]
-
-    def content(self, path: Path) -> str:
-        if path not in self._contents:
-            self._contents[path] = sources.content_digest(path, self.not_source)
-        return self._contents[path]
 
     def of(self, task: Task) -> str:
         stack = task.stack
@@ -50,7 +37,7 @@ class Definitions:
             "install": [sorted(map(self._package, step)) for step in task.steps],
             "inherit": stack.levels[0].inherit,
             "env": {name: value and _without_secret(name, value) for name, value in task.env.items()},
-            **{key: stack.setting(key) for key in ("python", "setup_script", "open_files")},
+            **{key: getattr(stack.settings, key) for key in ("python", "setup_script", "open_files")},
         }
         return digest([facts, self._own_facts(task)])
 
@@ -60,7 +47,7 @@ class Definitions:
         if task.unit:
             source = task.unit.source
             if source:
-                source = without_credentials(source) if is_address(source) else self.content(self.local(source))
+                source = without_credentials(source) if is_address(source) else self.contents.of(self.local(source))
             unit = task.unit
             return {
                 "paths": unit.paths,
@@ -76,7 +63,7 @@ class Definitions:
 
     def _package(self, package: Package) -> str:
         wanted = package.requirement
-        where = self.content(self.local(wanted.path)) if wanted.path else without_credentials(wanted.url)
+        where = self.contents.of(self.local(wanted.path)) if wanted.path else without_credentials(wanted.url)
         index = self._project.matrix.file.indexes[package.index] if package.index else None
         tie = [without_credentials(index.url), index.flat] if index else None
         return digest([wanted.name, wanted.extras, wanted.specifier, wanted.marker, where, tie, package.no_deps])
@@ -93,7 +80,7 @@ class Definitions:
             }
             base = root if task.workload.module else task.module.parent
             self._workloads[task.name] = {
-                os.path.relpath(file, base if file.is_relative_to(base) else task.module.parent): self.content(file)
+                os.path.relpath(file, base if file.is_relative_to(base) else task.module.parent): self.contents.of(file)
                 for file in files
             }
         return self._workloads[task.name]
@@ -104,7 +91,7 @@ class Definitions:
         """`session` on its stack with some requirements swapped."""
         if not swaps:
             return session
-        content = "".join(self.content(self.local(swap.path)) for swap in swaps if swap.path)
+        content = "".join(self.contents.of(self.local(swap.path)) for swap in swaps if swap.path)
         return replace(session, stack=session.stack.tried_with(swaps, self._project.root, kind, content))
 
     def of_base(self, task: Task) -> str:

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from zeromatrix.base.records import Item, Result, Row
 from zeromatrix.base.text import counted, one_line
-from zeromatrix.cells.stacks import Stack
 from zeromatrix.matrix.schema import KnownFailure
+from zeromatrix.model.records import Item, Result, Row
+from zeromatrix.tasks.stack import Stack
 
 NOW_PASSES = "passes, but is listed as a known failure"
 
@@ -15,7 +15,7 @@ NOW_PASSES = "passes, but is listed as a known failure"
 def judged(result: Result, stack: Stack) -> Result:
     """Starts from what was measured, so that editing the list needs no new run."""
     name = (stack.base or stack).name
-    known = [entry for entry in stack.setting("known_failures", []) if entry.stack in (None, name)]
+    known = [entry for entry in stack.settings.known_failures or [] if entry.stack in (None, name)]
     row = result.row
     notes = [note for note in row.note.split("; ") if note and "known failure" not in note]
     if row.stage is None:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from zeromatrix.base.accelerators import ACCELERATORS
 from zeromatrix.base.errors import UsageError, suggest
-from zeromatrix.cells.sessions import Session, Task
-from zeromatrix.cells.stacks import Stack, steps_of
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.load import DEFAULT_STAGES, Matrix, load
+from zeromatrix.model.accelerators import ACCELERATORS
+from zeromatrix.tasks.sources import Contents
+from zeromatrix.tasks.stack import Stack, steps_of
+from zeromatrix.tasks.task import Session, Task
 
 SWAP_VARIABLE = "ZEROMATRIX_SWAP"
 
@@ -34,13 +35,16 @@ class Project:
     def root(self) -> Path:
         return self.matrix.root
 
+    def contents(self) -> Contents:
+        return Contents(self.root, [self.matrix.path, self.results, self.root / "results"])
+
     @cached_property
     def stacks(self) -> list[Stack]:
         file, stacks = self.matrix.file, []
         for accelerator, section in file.accelerators.items():
             for name, written in section.stacks.items():
                 stack = Stack(ACCELERATORS[accelerator], name, (written, section, file), steps_of(written.install))
-                if os.environ.get(SWAP_VARIABLE) == "1" and (swaps := stack.section_setting("ci", "swap")):
+                if os.environ.get(SWAP_VARIABLE) == "1" and (swaps := stack.ci.swap):
                     stack = stack.swapped([requirements.parse(text) for text in swaps], self.root)
                 stacks.append(stack)
         return stacks
@@ -51,11 +55,9 @@ class Project:
         sessions = []
         for stack in self.stacks:
             default = stack.levels[0].default or not any_marked
-            stages = sorted(set(stack.setting("stages", DEFAULT_STAGES)))
+            stages = sorted(set(DEFAULT_STAGES if stack.settings.stages is None else stack.settings.stages))
             sessions += [Session(stack, stage, default=default) for stage in stages]
-            sessions += [
-                Session(stack, suite=suite) for suite in (["unit", "ops"] if stack.setting("unit") else ["ops"])
-            ]
+            sessions += [Session(stack, suite=suite) for suite in (["unit", "ops"] if stack.settings.unit else ["ops"])]
         return sessions
 
     def select(self, names: Sequence[str]) -> list[Session]:

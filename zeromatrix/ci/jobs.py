@@ -8,14 +8,14 @@ from typing import Any
 
 from zeromatrix.base.git import git, top_level
 from zeromatrix.cells.project import Project
-from zeromatrix.cells.sessions import Session
-from zeromatrix.cells.stacks import Stack
+from zeromatrix.tasks.stack import Stack
+from zeromatrix.tasks.task import Session
 
 HOSTED = re.compile(r"ubuntu-(latest|slim|\d\d\.\d\d)(-arm)?")
 
 
 @dataclass(frozen=True)
-class Job:
+class StackJob:
     stack: Stack
     sessions: list[str]
 
@@ -23,12 +23,9 @@ class Job:
     def name(self) -> str:
         return f"{self.stack.accelerator.name}-{self.stack.name}"
 
-    def setting(self, key: str, default: Any = None) -> Any:
-        return self.stack.section_setting("ci", key, default)
-
     @property
     def runs_on(self) -> list[str]:
-        return list(self.setting("runs_on", self.stack.accelerator.runner_labels))
+        return list(self.stack.ci.runs_on or self.stack.accelerator.runner_labels)
 
     @property
     def self_hosted(self) -> bool:
@@ -37,7 +34,7 @@ class Job:
 
     @property
     def container(self) -> dict[str, str] | None:
-        image, options = self.setting("image") or self.stack.setting("image"), self.setting("options")
+        image, options = self.stack.ci.image or self.stack.settings.image, self.stack.ci.options
         return {"image": image, **({"options": options} if options else {})} if image else None
 
     def as_json(self) -> dict[str, Any]:
@@ -48,7 +45,7 @@ class Job:
             "sessions": self.sessions,
             "runs_on": self.runs_on,
             "container": self.container,
-            "setup": self.setting("setup", []),
+            "setup": self.stack.ci.setup or [],
         }
 
 
@@ -56,21 +53,21 @@ def repository(project: Project) -> Path:
     return top_level(project.root) or project.root
 
 
-def jobs(project: Project) -> list[Job]:
+def jobs(project: Project) -> list[StackJob]:
     """A stack's cells, and the suites that matrix.yaml gives it."""
     workflow = project.matrix.file.ci
-    found: dict[tuple[str, str], Job] = {}
+    found: dict[tuple[str, str], StackJob] = {}
     for session in project.sessions:
         stack = session.stack
         if _in_ci(session) and (
             not workflow or workflow.accelerators is None or stack.accelerator.name in workflow.accelerators
         ):
-            found.setdefault((stack.accelerator.name, stack.name), Job(stack, [])).sessions.append(session.name)
+            found.setdefault((stack.accelerator.name, stack.name), StackJob(stack, [])).sessions.append(session.name)
     return list(found.values())
 
 
 def _in_ci(session: Session) -> bool:
-    return not session.suite or session.stack.setting(session.suite) is not None
+    return not session.suite or getattr(session.stack.settings, session.suite) is not None
 
 
 def own_files(project: Project, root: Path) -> list[str]:
@@ -101,13 +98,13 @@ def touches(patterns: Sequence[str], path: str) -> bool:
     return matched
 
 
-def changed_since(project: Project, candidates: Sequence[Job], base: str) -> list[Job]:
+def changed_since(project: Project, candidates: Sequence[StackJob], base: str) -> list[StackJob]:
     root = repository(project)
     changed = git(root, "diff", "--name-only", "--no-renames", "-z", "--end-of-options", base, "HEAD").split("\0")
     own = own_files(project, root)
     return [
         job
         for job in candidates
-        if job.setting("paths") is None
-        or any(touches([*job.setting("paths"), *own], path) for path in filter(None, changed))
+        if job.stack.ci.paths is None
+        or any(touches([*job.stack.ci.paths, *own], path) for path in filter(None, changed))
     ]

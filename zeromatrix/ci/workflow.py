@@ -12,7 +12,7 @@ from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import digest
 from zeromatrix.base.secrets import VARIABLE
 from zeromatrix.cells.project import SWAP_VARIABLE, Project
-from zeromatrix.ci.jobs import Job, jobs, own_files
+from zeromatrix.ci.jobs import StackJob, jobs, own_files
 from zeromatrix.matrix.schema import Workflow, python_specifier
 
 PATH = Path(".github/workflows/zeromatrix.yml")
@@ -90,19 +90,17 @@ class _Writer:
             ],
         }
 
-    def stack(self, job: Job) -> dict[str, Any]:
+    def stack(self, job: StackJob) -> dict[str, Any]:
         steps: list[Step] = []
-        if setup := job.setting("setup"):
+        if setup := job.stack.ci.setup:
             steps.append({"name": "Set up", "run": "\n".join(setup) + "\n"})
         steps.append(CHECKOUT)
         if job.container:  # the checkout belongs to the runner's user, and the container runs as another
             trust = 'if command -v git; then git config --global --add safe.directory "$GITHUB_WORKSPACE"; fi\n'
             steps.append({"name": "Trust the checkout", "run": trust})
         elif not job.self_hosted:
-            wanted = python_specifier(job.stack.setting("python", "3"))
-            version = next(
-                (each for each in PYTHONS if wanted.contains(f"{each}.99")), str(job.stack.setting("python"))
-            )
+            wanted = python_specifier(job.stack.settings.python or "3")
+            version = next((each for each in PYTHONS if wanted.contains(f"{each}.99")), str(job.stack.settings.python))
             # The last one listed becomes python3, and zeromatrix needs 3.10.
             steps.append(
                 {
@@ -135,11 +133,11 @@ class _Writer:
             "if": f"{chosen} && {NOT_A_FORK}" if job.self_hosted else chosen,
             "runs-on": job.runs_on,
             **({"container": job.container} if job.container else {}),
-            "timeout-minutes": job.setting("timeout_minutes", 180),
+            "timeout-minutes": job.stack.ci.timeout_minutes or 180,
             "steps": steps,
         }
 
-    def _secrets(self, job: Job) -> list[str]:
+    def _secrets(self, job: StackJob) -> list[str]:
         """The variables in the addresses that the job installs from."""
         tasks = [task for session in self.project.select(job.sessions) for task in self.project.tasks(session)]
         packages = [package for task in tasks for step in task.steps for package in step]
@@ -234,11 +232,11 @@ def render(project: Project, root: Path, install: str) -> str:
     writer, stack_jobs = _Writer(project, root, install), jobs(project)
     if not 0 < len(stack_jobs) <= MAX_JOBS - 3:
         raise UsageError(f"a workflow takes 1 to {MAX_JOBS - 3} stacks, not {len(stack_jobs)}; see ci.accelerators")
-    by_id: dict[str, Job] = {}
+    by_id: dict[str, StackJob] = {}
     for job in stack_jobs:
         name = re.sub(r"\.", "_", job.name)
         by_id[f"{name}-{digest(job.name)[:4]}" if name in by_id else name] = job
-    filters = [job.setting("paths") for job in stack_jobs]
+    filters = [job.stack.ci.paths for job in stack_jobs]
     # The union; the plan job applies each accelerator's own filter, with its exclusions.
     paths = [path for patterns in filters for path in patterns or [] if not path.startswith("!")]
     workflow = {
@@ -253,7 +251,7 @@ def render(project: Project, root: Path, install: str) -> str:
         "concurrency": {"group": "${{ github.workflow }}-${{ github.ref }}", "cancel-in-progress": True},
         "permissions": {"contents": "read"},
         "defaults": {"run": {"shell": "bash"}},
-        **({"env": {SWAP_VARIABLE: "1"}} if any(job.setting("swap") for job in stack_jobs) else {}),
+        **({"env": {SWAP_VARIABLE: "1"}} if any(job.stack.ci.swap for job in stack_jobs) else {}),
         "jobs": {
             "plan": writer.plan(),
             **{name: writer.stack(job) for name, job in by_id.items()},

@@ -10,7 +10,7 @@ import typer
 from zeromatrix.cells.project import Project
 
 if TYPE_CHECKING:
-    from zeromatrix.pages.console import Terminal
+    from zeromatrix.pages.terminal import Terminal
 
 Names = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME]...", help="Sessions or families; * matches any text.")
@@ -32,7 +32,7 @@ def load_project(context: typer.Context) -> Project:
 
 
 def open_terminal(to_stderr: bool = False) -> "Terminal":
-    from zeromatrix.pages.console import Terminal
+    from zeromatrix.pages.terminal import Terminal
 
     return Terminal(to_stderr)
 

@@ -9,8 +9,8 @@ import typer
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Exit, UsageError
-from zeromatrix.base.records import Row
 from zeromatrix.cli.common import Json, Names, Workloads, complain, load_project, open_terminal, print_json
+from zeromatrix.model.records import Row
 
 
 def list_sessions(context: typer.Context, names: Names = None, as_json: Json = False) -> None:
@@ -77,10 +77,11 @@ def run(
     if install_first and not slurm:
         raise UsageError("--install-first goes with --slurm; to build and not run, use --install-only")
     from zeromatrix.actions import report, run
-    from zeromatrix.pages import console, tables
+    from zeromatrix.pages import tables
+    from zeromatrix.pages.terminal import in_ci
 
     terminal = open_terminal(as_json)
-    required = bool(run_id or (names and console.in_ci()))
+    required = bool(run_id or (names and in_ci()))
     options = run.Options(
         workloads or [],
         swaps or [],

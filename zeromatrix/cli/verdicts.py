@@ -14,7 +14,7 @@ from zeromatrix.cli.common import Json, Names, Workloads, load_project, open_ter
 
 if TYPE_CHECKING:
     from zeromatrix.actions.bisect import Bisection
-    from zeromatrix.pages.console import Terminal
+    from zeromatrix.pages.terminal import Terminal
     from zeromatrix.verdict.rules import Verdict
 
 Side = Annotated[str, typer.Argument(help="STACK, ACCELERATOR/STACK or a results folder.")]
@@ -52,7 +52,7 @@ def compare(
     Example: zeromatrix compare torch2.3 torch2.13
     """
     from zeromatrix.pages import github
-    from zeromatrix.pages.terminal import show_figures, show_findings
+    from zeromatrix.pages.screens import show_figures, show_findings
     from zeromatrix.verdict.compare import compare
 
     comparison = compare(old, new, lambda: load_project(context), stages or [], workloads or [])
@@ -78,7 +78,7 @@ def check(context: typer.Context, names: Names = None, as_json: Json = False) ->
     project = load_project(context)
     from zeromatrix.actions.report import command_line
     from zeromatrix.pages import github
-    from zeromatrix.pages.terminal import show_findings
+    from zeromatrix.pages.screens import show_findings
     from zeromatrix.verdict.check import baseline_path, check
 
     verdict, terminal = check(project, names or []), open_terminal(as_json)

@@ -8,8 +8,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from zeromatrix.environment.cache import Environment, homes
 from zeromatrix.environment.install import site_packages
-from zeromatrix.environment.store import Environment, homes
 
 MARK = "bytecode-shared"
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from zeromatrix.cells.stacks import Stack
+from zeromatrix.tasks.stack import Stack
 
 IPEX, ONECCL = "intel-extension-for-pytorch", "oneccl-bind-pt"
 DEEPSPEED_WITHOUT_IPEX = Version("0.18.7")

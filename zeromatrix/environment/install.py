@@ -10,12 +10,12 @@ from packaging.version import InvalidVersion, Version
 from zeromatrix.base.errors import StackFault
 from zeromatrix.base.git import git
 from zeromatrix.base.log import Log
-from zeromatrix.cells import sources
-from zeromatrix.cells.stacks import Package
 from zeromatrix.environment import indexes, pythons, uv
 from zeromatrix.environment.recipe import Recipe
 from zeromatrix.environment.ties import Ties
 from zeromatrix.matrix import requirements
+from zeromatrix.tasks import sources
+from zeromatrix.tasks.stack import Package
 
 # DeepSpeed imports setuptools without declaring it.
 UNDECLARED = Package(requirements.parse("setuptools"))

@@ -13,8 +13,8 @@ import psutil
 from zeromatrix.base import interrupts, locks
 from zeromatrix.base.errors import Unavailable
 from zeromatrix.base.files import cache_folder
-from zeromatrix.cells.sessions import Task
 from zeromatrix.environment.variables import with_settings
+from zeromatrix.tasks.task import Task
 
 MEMORY_PER_RANK = 2 << 30
 

@@ -17,8 +17,8 @@ from platformdirs import user_data_path
 
 from zeromatrix.base.errors import CouldNotTell, Unavailable
 from zeromatrix.base.process import last_line
-from zeromatrix.cells.stacks import Stack
 from zeromatrix.matrix.schema import python_specifier
+from zeromatrix.tasks.stack import Stack
 
 OLDEST = Version("3.9")
 HOST_VARIABLE = "ZEROMATRIX_HOST_PYTHON"
@@ -133,7 +133,7 @@ def find_host(stack: Stack, variables: Mapping[str, str]) -> Host:
     chosen = os.environ.get(HOST_VARIABLE)
     # Not resolved: a virtual environment's python is a link to another, with other packages.
     paths = [Path(chosen).absolute()] if chosen else [*_on_path(variables), Path(sys.executable), _running().path]
-    wanted, stated = stack.setting("python"), stack.inherit or []
+    wanted, stated = stack.settings.python, stack.inherit or []
     objections: list[tuple[bool, str]] = []
     for path in {(path.parent.resolve(), path.resolve()): path for path in paths}.values():
         python = _python_at(path)
@@ -154,6 +154,6 @@ def find_host(stack: Stack, variables: Mapping[str, str]) -> Host:
 
 
 def image_advice(stack: Stack) -> str:
-    image = stack.setting("image") or stack.section_setting("ci", "image")
+    image = stack.settings.image or stack.ci.image
     stated = ", ".join(need.text for need in stack.inherit or []) or "it"
     return f"run it in the image {image}" if image else f"run it in an image that has {stated}"

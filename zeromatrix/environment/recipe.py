@@ -7,13 +7,13 @@ from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import expand_address, without_credentials
-from zeromatrix.cells.definition import Definitions
-from zeromatrix.cells.sessions import Task
-from zeromatrix.cells.stacks import Package, Steps
 from zeromatrix.environment import indexes, pythons, remotes
 from zeromatrix.environment.pythons import Host, Python
 from zeromatrix.environment.variables import host_variables
 from zeromatrix.matrix.requirements import Requirement
+from zeromatrix.tasks.sources import Contents
+from zeromatrix.tasks.stack import Package, Steps
+from zeromatrix.tasks.task import Task
 
 LAYOUT = 1
 
@@ -55,12 +55,12 @@ class Recipe:
 def find_site(task: Task, to_run: bool = True) -> Site:
     variables = host_variables(task.stack, task.matrix.root, to_run)
     if task.stack.inherit is None:
-        return Site(variables, pythons.find(task.stack.setting("python")), None)
+        return Site(variables, pythons.find(task.stack.settings.python), None)
     host = pythons.find_host(task.stack, variables)
     return Site(variables, host.python, host)
 
 
-def make_recipe(task: Task, site: Site, definitions: Definitions, log: Log, reuse: bool) -> Recipe:
+def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: bool) -> Recipe:
     matrix = task.matrix
     steps = tuple(tuple(_resolved(package, log, reuse) for package in step) for step in task.steps)
     packages = [package for step in steps for package in step]
@@ -79,8 +79,8 @@ def make_recipe(task: Task, site: Site, definitions: Definitions, log: Log, reus
             for package in packages
             if (name := package.index)
         },
-        contents={written: definitions.content(path) for written, path in paths.items()},
-        not_source=definitions.not_source,
+        contents={written: contents.of(path) for written, path in paths.items()},
+        not_source=contents.not_source,
     )
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zeromatrix.base.accelerators import Accelerator, tool_output
 from zeromatrix.base.text import printable
+from zeromatrix.model.accelerators import Accelerator, tool_output
 
 
 def machine_report(accelerator: Accelerator, variables: Mapping[str, str]) -> dict[str, Any]:

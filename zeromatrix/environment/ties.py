@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import unquote, urlsplit
 
 from zeromatrix.base.secrets import without_credentials
-from zeromatrix.cells.stacks import Package
 from zeromatrix.environment import indexes
+from zeromatrix.tasks.stack import Package
 
 
 class Ties:

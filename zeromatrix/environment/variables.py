@@ -8,8 +8,8 @@ from pathlib import Path
 from zeromatrix.base.errors import CouldNotTell, Unavailable
 from zeromatrix.base.process import last_line
 from zeromatrix.base.secrets import expand
-from zeromatrix.cells.stacks import Stack
 from zeromatrix.environment.pythons import image_advice
+from zeromatrix.tasks.stack import Stack
 
 # These change what is measured, so they count only where matrix.yaml sets them.
 MEASUREMENT_PREFIXES = ("TORCHDYNAMO_", "TORCH_DYNAMO_", "TORCH_COMPILE", "TORCH_LOGS", "TORCHINDUCTOR_", "PYTEST_")
@@ -22,8 +22,8 @@ NEVER_PASSED = {
 def host_variables(stack: Stack, root: Path, to_run: bool = True) -> dict[str, str]:
     """The user's variables after the stack's set-up script, less what must not leak in."""
     # Installing needs the script only to find a host's packages.
-    sourced = stack.setting("setup_script") and (to_run or stack.inherit is not None)
-    variables = _sourced(stack, root) if sourced else dict(os.environ)
+    script = stack.setup_script(root) if to_run or stack.inherit is not None else None
+    variables = _sourced(stack, script) if script else dict(os.environ)
     dropped = (*MEASUREMENT_PREFIXES, *(["PYTHON"] if stack.inherit is None else []))
     kept = {
         name: value for name, value in variables.items() if name not in NEVER_PASSED and not name.startswith(dropped)
@@ -31,8 +31,7 @@ def host_variables(stack: Stack, root: Path, to_run: bool = True) -> dict[str, s
     return kept if stack.inherit is not None else {**kept, "PYTHONNOUSERSITE": "1"}
 
 
-def _sourced(stack: Stack, root: Path) -> dict[str, str]:
-    script = root / Path(expand(stack.setting("setup_script"))).expanduser()
+def _sourced(stack: Stack, script: Path) -> dict[str, str]:
     if not script.is_file():
         raise Unavailable(f"the set-up script {script} is missing; {image_advice(stack)}")
     # No arguments may reach the script; oneAPI's reads them, and returns 3 where it has run before.

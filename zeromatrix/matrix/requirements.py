@@ -73,6 +73,10 @@ class Requirement:
         return SpecifierSet(self.specifier).contains(version, prereleases=True)
 
 
+def is_address(source: str) -> bool:
+    return "://" in source or source.startswith("git@")
+
+
 @functools.cache
 def parse(text: str) -> Requirement:
     """Raises ValueError with the cause."""

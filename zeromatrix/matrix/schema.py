@@ -21,9 +21,9 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from zeromatrix.base.accelerators import ACCELERATORS
 from zeromatrix.base.errors import suggest
 from zeromatrix.matrix import requirements
+from zeromatrix.model.accelerators import ACCELERATORS
 
 NAME = r"[a-z][a-z0-9._-]*"
 # They stand in pydantic's error locations, but not in the file.

@@ -2,7 +2,7 @@
 
 import json
 
-from zeromatrix.base.records import Key, Result
+from zeromatrix.model.records import Key, Result
 from zeromatrix.pages import summary, templates
 from zeromatrix.store.merge import Merged
 

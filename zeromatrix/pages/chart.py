@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from zeromatrix.base.records import Row
+from zeromatrix.model.records import Row
 
 RUNS_SHOWN = 30
 WIDTH, LEFT, RIGHT, TOP, BOTTOM, UNMEASURED = 480, 44, 20, 34, 110, 128

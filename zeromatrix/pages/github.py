@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from zeromatrix.base.records import Break
 from zeromatrix.base.text import one_line
+from zeromatrix.model.records import Break
 from zeromatrix.pages import markdown, summary
-from zeromatrix.pages.console import Terminal, on_github
+from zeromatrix.pages.terminal import Terminal, on_github
 from zeromatrix.store.merge import Merged
 from zeromatrix.verdict.rules import Verdict
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zeromatrix.base.records import Break, Result
+from zeromatrix.model.records import Break, Result
 from zeromatrix.pages import badges, chart, summary, templates
 from zeromatrix.store.merge import Merged
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from zeromatrix.base.records import Result
 from zeromatrix.base.text import counted, markdown
+from zeromatrix.model.records import Result
 from zeromatrix.pages import summary
 from zeromatrix.store.merge import Merged
 from zeromatrix.verdict.rules import Verdict

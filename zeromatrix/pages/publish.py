@@ -8,9 +8,9 @@ from pathlib import Path
 
 from zeromatrix.base.files import write_whole
 from zeromatrix.cells.project import Project
-from zeromatrix.cells.sessions import Session
 from zeromatrix.pages import badges, html, junit, markdown, tables
 from zeromatrix.store.merge import Merged, add_history, merge
+from zeromatrix.tasks.task import Session
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from zeromatrix.base.records import Break, Key, Result, Row
 from zeromatrix.base.text import counted
 from zeromatrix.cells.known_failures import tally
+from zeromatrix.model.records import Break, Key, Result, Row
 from zeromatrix.store.merge import MISSING, OUT_OF_DATE, Merged
 
 

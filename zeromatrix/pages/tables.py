@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from zeromatrix.base.records import Key, Row, csv_field
+from zeromatrix.model.records import Key, Row, csv_field
 from zeromatrix.store.merge import Merged
 
 MATRIX_COLUMNS = [name for name in Row.model_fields if name != "base_definition"]

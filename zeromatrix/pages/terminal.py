@@ -1,101 +1,135 @@
-"""The matrix and a verdict, as the terminal shows them."""
+"""All terminal output: plain in CI, and never read as markup or as a workflow command."""
 
-from collections.abc import Sequence
+import os
+import re
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from zeromatrix.base.files import shown
-from zeromatrix.base.records import Result, Row
-from zeromatrix.base.text import counted
-from zeromatrix.pages import summary
-from zeromatrix.pages.console import Terminal
-from zeromatrix.store.merge import Merged
-from zeromatrix.verdict.rules import Facts, Verdict
+from rich import box
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
 
-TOP_BREAKS, ITEMS_SHOWN, REASON_WIDTH = 8, 20, 110
-FIGURES = {
-    "status": "status",
-    "breaks": "breaks",
-    "dynamo_breaks": "dynamo_breaks",
-    "graphs": "graphs",
-    "weight_error": "weight error",
-    "compile_seconds": "compile s",
-    "step_seconds": "step s",
-    "peak_memory_mb": "peak MB",
+from zeromatrix.base.text import one_line, printable
+
+STYLES = {
+    **dict.fromkeys(("passed", "go", "gain", "good", "ok"), "green"),
+    **dict.fromkeys(("failed", "no-go", "bad", "problem"), "bold red"),
+    **dict.fromkeys(("xfailed", "warning"), "yellow"),
+    **dict.fromkeys(("error", "could-not-tell", "not judged"), "magenta"),
+    **dict.fromkeys(("skipped", "change"), "dim"),
 }
+WORKFLOW_COMMAND = re.compile(r"^\s*::|##\[", re.MULTILINE)
+# In a log, a step that says nothing new is mentioned again this often.
+QUIET_SECONDS = 60
 
 
-def show_matrix(terminal: Terminal, merged: Merged, command: str, default_workloads: Sequence[str]) -> None:
-    grid, results = summary.grid(merged), summary.shown_results(merged)
-    for folder in merged.unreadable:
-        terminal.say(f"warning: {folder}", "warning")
-    if not results:
-        terminal.say("Nothing has run yet.")
-        return
-    terminal.say()
-    terminal.table(
-        ["stack", "workload", *grid.columns],
-        ([line.stack, line.workload, *(_cell(line.cells.get(name)) for name in grid.columns)] for line in grid.lines),
-    )
-    if grid.stacks_not_run:
-        terminal.say(f"Not run: {counted(grid.stacks_not_run, 'more stack')}.", "skipped")
-    _show_breaks(terminal, results)
-    if notes := [f"warning: {result.row.key}: {text}" for result in results for text in summary.warnings(result.row)]:
-        terminal.say("\n" + "\n".join(notes), "warning")
-    for row, _, items in (result for result in results if result.row.status in ("failed", "error")):
-        terminal.say(f"\n{row.key}: {row.status}{f' in {row.phase}' if row.phase else ''}", row.status)
-        causes = [f"{item.name}: {item.error}" for item in items if item.status in ("failed", "error")]
-        causes = [row.error, *causes] if row.phase or not causes else causes
-        for cause in causes[:ITEMS_SHOWN] + ([f"and {len(causes) - ITEMS_SHOWN} more"] if causes[ITEMS_SHOWN:] else []):
-            terminal.say(f"  cause: {cause}")
-        if log := merged.log(row):
-            terminal.say(f"  log:   {shown(log)}")
-        terminal.say(f"  rerun: {summary.rerun_command(merged, row, command, default_workloads)}")
-    terminal.say(f"\nResults: {shown(merged.folder / 'matrix.csv')}, {shown(merged.folder / 'index.html')}")
+def in_ci() -> bool:
+    return os.environ.get("CI", "").lower() not in ("", "0", "false", "no")
 
 
-def _cell(result: Result | None) -> tuple[str, str]:
-    if result is None:
-        return "", ""
-    unsettled = result.row.status == "passed" and result.row.settled is False
-    return summary.cell_text(result), "warning" if unsettled else result.row.status
+def on_github() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
-def _show_breaks(terminal: Terminal, results: Sequence[Result]) -> None:
-    ranked = summary.ranked_breaks(results)
-    if ranked:
-        terminal.say("\nTop graph breaks", "bold")
-    for key, found in ranked[:TOP_BREAKS]:
-        skipped = ", frame skipped" if found.kind == "skipped_frame" else ""
-        reason = found.reason if len(found.reason) <= REASON_WIDTH else f"{found.reason[: REASON_WIDTH - 3]}..."
-        terminal.say(f"{found.count:4}x {found.file}:{found.line} ({found.owner}{skipped}) in {key}")
-        terminal.say(f"      {reason}", "dim")
+class Terminal:
+    def __init__(self, to_stderr: bool = False) -> None:
+        stream = sys.stderr if to_stderr else sys.stdout
+        self.plain = in_ci() or on_github() or not stream.isatty()
+        self._console = Console(
+            file=stream,
+            force_terminal=not self.plain,
+            width=400 if self.plain else None,
+            highlight=False,
+            markup=False,
+            emoji=False,
+        )
+        self._lock = threading.RLock()
+        self._live = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+        )
 
+    def say(self, text: str = "", style: str = "") -> None:
+        text = printable(text)
+        if on_github() and WORKFLOW_COMMAND.search(text):
+            token = secrets.token_hex(8)
+            text = f"::stop-commands::{token}\n{text}\n::{token}::"
+        self.raw(text, style)
 
-def _figure(row: Row | None, name: str) -> str:
-    value = getattr(row, name, None)
-    return "-" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
+    def raw(self, text: str, style: str = "") -> None:
+        encoding = self._console.encoding
+        text = text.encode(encoding, "backslashreplace").decode(encoding)
+        with self._lock:
+            try:
+                if self.plain:
+                    print(text, file=self._console.file, flush=True)
+                else:
+                    self._console.print(Text(text, STYLES.get(style, style)), soft_wrap=True)
+            except OSError:  # a closed pipe or terminal must not cost a result
+                with open(os.devnull, "w") as nowhere:
+                    os.dup2(nowhere.fileno(), self._console.file.fileno())
 
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str | tuple[str, str]]]) -> None:
+        """A cell is text, or text and style."""
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for name in header:
+            table.add_column(Text(one_line(name)), overflow="fold")
+        for row in rows:
+            cells = [(cell, "") if isinstance(cell, str) else cell for cell in row]
+            table.add_row(*(Text(one_line(text), STYLES.get(style, style)) for text, style in cells))
+        if not self.plain:
+            self._console.print(table)
+            return
+        table.box = box.MARKDOWN
+        with self._console.capture() as captured:
+            self._console.print(table)
+        self.say("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
-def _change(old: Facts | None, new: Facts | None, name: str) -> str:
-    was, now = (_figure(side.row if side else None, name) for side in (old, new))
-    return now if was == now else f"{was} -> {now}"
+    def folded(self, title: str, text: str) -> None:
+        with self._lock:
+            self.raw(f"::group::{one_line(title)}")
+            self.say(text.rstrip("\n"))
+            self.raw("::endgroup::")
 
+    @contextmanager
+    def progress(self, name: str) -> Iterator[Callable[[str], None]]:
+        if self.plain:
+            yield self._plain_progress(name)
+            return
+        with self._lock:
+            self._live.start()
+            task = self._live.add_task(name)
+        try:
+            yield lambda doing: self._live.update(task, description=one_line(f"{name}: {doing}"))
+        finally:
+            with self._lock:
+                self._live.remove_task(task)
+                if not self._live.tasks:
+                    self._live.stop()
 
-def show_figures(terminal: Terminal, verdict: Verdict) -> None:
-    if verdict.pairs:
-        whole = len({pair.key[:2] for pair in verdict.pairs if pair.new}) > 1
-        names = [
-            str(pair.key) if whole else f"{pair.key.column} {pair.key.workload * (pair.key.stage is not None)}"
-            for pair in verdict.pairs
-        ]
-        rows = [
-            [name, *(_change(pair.old, pair.new, figure) for figure in FIGURES)]
-            for name, pair in zip(names, verdict.pairs, strict=True)
-        ]
-        terminal.table(["row", *FIGURES.values()], rows)
-        terminal.say()
+    def _plain_progress(self, name: str) -> Callable[[str], None]:
+        said: dict[str, float] = {}
 
+        def update(doing: str) -> None:
+            # One line for all the imports, all the steps or all the tests.
+            kind = (
+                "test"
+                if "::" in doing
+                else doing.partition(" ")[0]
+                if doing.startswith(("step", "import", "start"))
+                else doing
+            )
+            if time.monotonic() - said.get(kind, float("-inf")) > QUIET_SECONDS:
+                said[kind] = time.monotonic()
+                self.say(f"{name}: {one_line(doing)}")
 
-def show_findings(terminal: Terminal, verdict: Verdict) -> None:
-    order = ("no-go", "could-not-tell", "gain", "change")
-    for finding in sorted(verdict.findings, key=lambda finding: order.index(finding.level)):
-        terminal.say(f"{finding.level}: {f'{finding.key}: ' if finding.key else ''}{finding.text}", finding.level)
+        return update

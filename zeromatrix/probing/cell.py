@@ -3,17 +3,17 @@
 import re
 from typing import Any
 
-from zeromatrix.base.records import Break, Result, Row, breaking_lines
 from zeromatrix.base.text import one_line
-from zeromatrix.probing.bench import Bench
+from zeromatrix.model.records import Break, Result, Row, breaking_lines
+from zeromatrix.probing.rig import Rig
 from zeromatrix.probing.supervise import Ending, supervise
 
 VERSIONS = {"torch": "torch", "deepspeed": "deepspeed", "ipex": "intel-extension-for-pytorch"}
 HIGHEST = ("dynamo_breaks", "graphs", "compile_seconds", "step_seconds", "peak_memory_mb")
 
 
-def run(bench: Bench) -> Result:
-    task = bench.task
+def run(rig: Rig) -> Result:
+    task = rig.task
     assert task.workload is not None
     settings = {
         **task.training,
@@ -23,13 +23,13 @@ def run(bench: Bench) -> Result:
         "builtin": task.workload.module is None,
         "root": str(task.matrix.root),
     }
-    with bench.environment.build_cache("cell") as cache:
-        with bench.start(settings, cache.folder, task.ranks, distributed=True) as job:
-            ending = supervise(job, task.training["timeout"], bench.progress)
+    with rig.environment.build_cache("cell") as cache:
+        with rig.start(settings, cache.folder, task.ranks, distributed=True) as job:
+            ending = supervise(job, task.training["timeout"], rig.progress)
         if ending.orderly and ending.status != "error":
             cache.finished()
 
-    row = row_of(bench, ending)
+    row = row_of(rig, ending)
     figures = [state.get("figures", {}) for state in ending.states]
     if not all("graphs" in each for each in figures):
         return Result(row)
@@ -47,13 +47,13 @@ def run(bench: Bench) -> Result:
     return Result(row, breaks)
 
 
-def row_of(bench: Bench, ending: Ending) -> Row:
+def row_of(rig: Rig, ending: Ending) -> Row:
     """The row for how a job ended, with the versions that it really imported."""
     figures = ending.states[0].get("figures", {})
     facts = {name: str(figures[name]) for name in (*VERSIONS, "device") if name in figures}
-    row = Row.of(bench.task.key, ending.status, phase=ending.phase, error=ending.error, **facts)
+    row = Row.of(rig.task.key, ending.status, phase=ending.phase, error=ending.error, **facts)
     for column, package in VERSIONS.items():
-        ran, installed = facts.get(column), bench.environment.versions.get(package)
+        ran, installed = facts.get(column), rig.environment.versions.get(package)
         if ran and installed and _release(ran) != _release(installed):
             error = f"{package} {ran} was imported in place of the installed {installed}; check PYTHONPATH"
             return row.changed(status="error", phase="import", error=error)

@@ -8,10 +8,10 @@ from typing import Any
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import suggest
-from zeromatrix.base.records import Item, Result
 from zeromatrix.base.text import one_line
-from zeromatrix.probing.bench import Bench
+from zeromatrix.model.records import Item, Result
 from zeromatrix.probing.cell import row_of
+from zeromatrix.probing.rig import Rig
 from zeromatrix.probing.supervise import Ending, supervise
 
 COMPILER_ERROR = re.compile(
@@ -19,42 +19,42 @@ COMPILER_ERROR = re.compile(
 )
 
 
-def _job(bench: Bench, settings: dict[str, Any]) -> tuple[Ending, str]:
-    with bench.environment.build_cache("ops") as cache:
-        with bench.start(settings, cache.folder) as job:
-            ending = supervise(job, bench.task.ops.timeout, bench.progress)
+def _job(rig: Rig, settings: dict[str, Any]) -> tuple[Ending, str]:
+    with rig.environment.build_cache("ops") as cache:
+        with rig.start(settings, cache.folder) as job:
+            ending = supervise(job, rig.task.ops.timeout, rig.progress)
         if ending.orderly:
             cache.finished()
     return ending, job.processes[0].output.text()
 
 
-def run(bench: Bench) -> Result:
-    listing, _ = _job(bench, {"task": "ops", "op": ""})
-    row = row_of(bench, listing)
+def run(rig: Rig) -> Result:
+    listing, _ = _job(rig, {"task": "ops", "op": ""})
+    row = row_of(rig, listing)
     if row.status != "passed":
         return Result(row)
-    compiler = bench.variables(bench.scratch).get("CXX", "c++").split()[0]
-    if not shutil.which(compiler, path=bench.environment.site.variables.get("PATH", os.defpath)):
+    compiler = rig.variables(rig.scratch).get("CXX", "c++").split()[0]
+    if not shutil.which(compiler, path=rig.environment.site.variables.get("PATH", os.defpath)):
         return Result(row.changed(status="error", phase="init", error=f"no C++ compiler: {compiler} is not on PATH"))
     objections: dict[str, str] = listing.states[0]["ops"]
-    names = list(dict.fromkeys(sorted(objections) if bench.task.ops.only is None else bench.task.ops.only))
+    names = list(dict.fromkeys(sorted(objections) if rig.task.ops.only is None else rig.task.ops.only))
     if not names:
         return Result(row.changed(status="error", phase="init", error="there is no op to build"))
     items: list[Item] = []
     for name in names:
         if interrupts.requested():
             return Result(row.changed(status="error", phase="init", error=interrupts.reason()), items=items)
-        items.append(_build(bench, name, objections))
+        items.append(_build(rig, name, objections))
     return Result(row, items=items)
 
 
-def _build(bench: Bench, name: str, objections: dict[str, str]) -> Item:
+def _build(rig: Rig, name: str, objections: dict[str, str]) -> Item:
     if name not in objections:
         return Item(workload="ops", name=name, status="error", error=f"no such op here{suggest(name, objections)}")
     if objections[name]:
         return Item(workload="ops", name=name, status="incompatible", error=one_line(objections[name]))
     start = time.monotonic()
-    ending, output = _job(bench, {"task": "ops", "op": name})
+    ending, output = _job(rig, {"task": "ops", "op": name})
     first = COMPILER_ERROR.search(output) if ending.status == "failed" and ending.orderly else None
     return Item(
         workload="ops",
@@ -65,10 +65,10 @@ def _build(bench: Bench, name: str, objections: dict[str, str]) -> Item:
     )
 
 
-def hipify(bench: Bench) -> Result:
-    ending, _ = _job(bench, {"task": "hipify"})
+def hipify(rig: Rig) -> Result:
+    ending, _ = _job(rig, {"task": "hipify"})
     items = [
         Item(workload="hipify", name=name, status="failed" if problem else "passed", error=one_line(problem))
         for name, problem in ending.states[0].get("files", {}).items()
     ]
-    return Result(row_of(bench, ending).changed(deepspeed=bench.environment.versions.get("deepspeed", "")), items=items)
+    return Result(row_of(rig, ending).changed(deepspeed=rig.environment.versions.get("deepspeed", "")), items=items)

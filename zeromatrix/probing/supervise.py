@@ -10,9 +10,9 @@ from typing import Any
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Interrupted
 from zeromatrix.base.process import last_line
-from zeromatrix.base.records import Status
 from zeromatrix.base.text import one_line
-from zeromatrix.probing.bench import Job
+from zeromatrix.model.records import Status
+from zeromatrix.probing.rig import Ranks
 
 GRACE_SECONDS = 10
 PHASES = ("import", "init", "train", "numerics")
@@ -39,7 +39,7 @@ class Ending:
     orderly: bool = False
 
 
-def supervise(job: Job, timeout: float, progress: Callable[[str], None], test_timeout: float = 0) -> Ending:
+def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], test_timeout: float = 0) -> Ending:
     """With `test_timeout`, that limit takes over at the first test and starts again at each."""
     deadline, decided_at, test = time.monotonic() + timeout, None, None
     while True:
@@ -69,7 +69,7 @@ def _slowest(states: list[dict[str, Any]]) -> dict[str, Any]:
     return min(unfinished, key=lambda state: (PHASES.index(state.get("phase", "import")), state.get("beat", 0)))
 
 
-def _timed_out(job: Job, states: list[dict[str, Any]], timeout: float) -> Ending:
+def _timed_out(job: Ranks, states: list[dict[str, Any]], timeout: float) -> Ending:
     for process in job.processes:
         process.send_signal(signal.SIGUSR1)
     time.sleep(0.3)  # for the stack dumps to reach the log
@@ -78,7 +78,7 @@ def _timed_out(job: Job, states: list[dict[str, Any]], timeout: float) -> Ending
     return Ending("failed", state.get("phase", "import"), error, states)
 
 
-def _ending(job: Job, states: list[dict[str, Any]], codes: list[int | None]) -> Ending:
+def _ending(job: Ranks, states: list[dict[str, Any]], codes: list[int | None]) -> Ending:
     causes = []
     for rank, (state, code) in enumerate(zip(states, codes, strict=True)):
         if state.get("status") == "passed" or (code is None and "status" not in state):

@@ -9,11 +9,11 @@ from junitparser import JUnitXml, Skipped
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.files import read_json
-from zeromatrix.base.records import Item, Result, Row
 from zeromatrix.base.text import one_line
 from zeromatrix.matrix.schema import Unit
-from zeromatrix.probing.bench import Bench
+from zeromatrix.model.records import Item, Result, Row
 from zeromatrix.probing.cell import row_of
+from zeromatrix.probing.rig import Rig
 from zeromatrix.probing.supervise import supervise
 from zeromatrix.probing.unit_source import version_note
 
@@ -22,25 +22,25 @@ START_TIMEOUT = 600
 ONE_FILE = re.compile(r"\(*\s*(\w+\.py)\s*(\)*|and\s+(\([^()]*\)|(not\s+)?\w+)\s*\)*)")
 
 
-def run(bench: Bench, source: Path) -> Result:
-    unit = bench.task.unit
+def run(rig: Rig, source: Path) -> Result:
+    unit = rig.task.unit
     assert unit is not None
     # A copy of tests/ alone: beside a deepspeed/ folder they would import that, not the installed one.
-    tests = bench.scratch / "source" / "tests"
+    tests = rig.scratch / "source" / "tests"
     shutil.copytree(
         source / "tests", tests, ignore=shutil.ignore_patterns("__pycache__"), ignore_dangling_symlinks=True
     )
-    with bench.environment.build_cache("unit") as cache:
-        with bench.start({"task": "unit", "check_stack": True}, cache.folder) as job:
-            row = row_of(bench, supervise(job, START_TIMEOUT, bench.progress))
+    with rig.environment.build_cache("unit") as cache:
+        with rig.start({"task": "unit", "check_stack": True}, cache.folder) as job:
+            row = row_of(rig, supervise(job, START_TIMEOUT, rig.progress))
         cache.finished()
     if row.status != "passed":
         return Result(row)
-    row = row.changed(note=version_note(source, bench.environment.versions.get("deepspeed")))
-    return _run_selection(bench, unit, tests, row)
+    row = row.changed(note=version_note(source, rig.environment.versions.get("deepspeed")))
+    return _run_selection(rig, unit, tests, row)
 
 
-def _run_selection(bench: Bench, unit: Unit, tests: Path, row: Row) -> Result:
+def _run_selection(rig: Rig, unit: Unit, tests: Path, row: Row) -> Result:
     targets = {entry: _expand(tests, entry) for entry in unit.paths}
     paths = _narrowed(
         tests, [path for found in targets.values() for path in found] if targets else ["unit"], unit.keywords
@@ -49,9 +49,9 @@ def _run_selection(bench: Bench, unit: Unit, tests: Path, row: Row) -> Result:
     selection = {"tests": [], "idle_keywords": unit.keywords}
     while paths:
         settings = {"task": "unit", "check_stack": False, "tests": str(tests), "keywords": unit.keywords}
-        with bench.environment.build_cache("unit") as cache:
-            with bench.start({**settings, "paths": paths, "done": list(items)}, cache.folder) as job:
-                ending = supervise(job, START_TIMEOUT, bench.progress, unit.timeout)
+        with rig.environment.build_cache("unit") as cache:
+            with rig.start({**settings, "paths": paths, "done": list(items)}, cache.folder) as job:
+                ending = supervise(job, START_TIMEOUT, rig.progress, unit.timeout)
             if ending.orderly:
                 cache.finished()
         items |= {item.name: item for file in sorted(job.folder.glob("case*.xml")) for item in _read_junit(file)}

@@ -11,9 +11,9 @@ from zeromatrix.base.files import cache_folder, digest
 from zeromatrix.base.git import git_variables
 from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import expand_address, without_credentials
-from zeromatrix.cells.definition import is_address
-from zeromatrix.cells.sessions import Task
 from zeromatrix.environment import indexes, remotes
+from zeromatrix.matrix.requirements import is_address
+from zeromatrix.tasks.task import Task
 
 UPSTREAM = "https://github.com/deepspeedai/DeepSpeed.git"
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from zeromatrix.base.files import read_json
-from zeromatrix.base.records import Key, Result, Row
 from zeromatrix.cells import known_failures
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
-from zeromatrix.cells.sessions import Session, Task
+from zeromatrix.model.records import Key, Result, Row
 from zeromatrix.store import runs
 from zeromatrix.store.runs import Run, Unreadable
+from zeromatrix.tasks.task import Session, Task
 
 OUT_OF_DATE = "out of date: its definition has changed since it last ran"
 MISSING = "missing: its job left no result"

@@ -14,8 +14,8 @@ from typing import Any
 
 from zeromatrix import __version__
 from zeromatrix.base.files import read_json
-from zeromatrix.base.records import Break, Item, Record, Result, Row, from_csv, to_csv
 from zeromatrix.base.text import one_line
+from zeromatrix.model.records import Break, Item, Record, Result, Row, from_csv, to_csv
 
 FORMAT = 1
 TABLES: dict[str, type[Record]] = {"rows.csv": Row, "breaks.csv": Break, "items.csv": Item}

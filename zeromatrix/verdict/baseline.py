@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from zeromatrix.base.errors import UsageError, suggest
 from zeromatrix.base.files import read_user_text, write_whole
-from zeromatrix.base.records import Item, Key, Row, to_csv
 from zeromatrix.base.text import from_spreadsheet
+from zeromatrix.model.records import Item, Key, Row, to_csv
 from zeromatrix.verdict.rules import SETTINGS, Facts, Place
 
 FORMAT = 1

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeromatrix.base.errors import CouldNotTell, StackFault
-from zeromatrix.base.records import Key
 from zeromatrix.cells.project import Project
+from zeromatrix.model.records import Key
 from zeromatrix.store.merge import Merged, merge
 from zeromatrix.verdict import baseline
 from zeromatrix.verdict.rules import Facts, Pair, Verdict, judge

@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 
 from zeromatrix.base.errors import UsageError, suggest
-from zeromatrix.base.records import Key, Result, Row
 from zeromatrix.cells.project import Project
+from zeromatrix.model.records import Key, Result, Row
 from zeromatrix.store.merge import OUT_OF_DATE, Merged, as_stored, merge
 from zeromatrix.verdict.rules import Facts, Pair, Verdict, judge
 

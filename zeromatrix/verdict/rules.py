@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from zeromatrix.base.errors import Exit
-from zeromatrix.base.records import Break, Key, Result, Row
 from zeromatrix.base.text import counted
+from zeromatrix.model.records import Break, Key, Result, Row
 
 Level = Literal["no-go", "could-not-tell", "gain", "change"]
 SETTINGS = ("ranks", "backend", "dtype", "steps")

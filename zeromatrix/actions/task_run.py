@@ -9,18 +9,18 @@ from typing import Any
 from zeromatrix.base import interrupts, locks
 from zeromatrix.base.errors import CouldNotTell, StackFault, Unavailable
 from zeromatrix.base.log import Log
-from zeromatrix.base.records import Result, Row
 from zeromatrix.base.text import one_line
 from zeromatrix.cells import known_failures
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
-from zeromatrix.cells.sessions import Task
-from zeromatrix.environment import bytecode, compatibility, leases, store
+from zeromatrix.environment import bytecode, cache, compatibility, leases
 from zeromatrix.environment.recipe import find_site, make_recipe
 from zeromatrix.environment.report import machine_report
 from zeromatrix.environment.variables import with_settings
+from zeromatrix.model.records import Result, Row
 from zeromatrix.probing import cell, ops, unit, unit_source
-from zeromatrix.probing.bench import Bench
+from zeromatrix.probing.rig import Rig
+from zeromatrix.tasks.task import Task
 
 INSTALLED = "installed, not run"
 
@@ -85,9 +85,9 @@ class TaskRun:
         for conflict in compatibility.conflicts(task.stack, task.matrix.root):
             log.write(f"warning: {conflict}")
         self.report |= {"python": site.python.version, **machine_report(task.stack.accelerator, site.variables)}
-        recipe = make_recipe(task, site, self._definitions, log, installing.reuse)
+        recipe = make_recipe(task, site, self._definitions.contents, log, installing.reuse)
         with ExitStack() as held:
-            environment = held.enter_context(store.provide(recipe, log, self._progress, installing.refresh_since))
+            environment = held.enter_context(cache.provide(recipe, log, self._progress, installing.refresh_since))
             self.report["packages"] = environment.versions
             deepspeed = environment.versions.get("deepspeed")
             tests = unit_source.checkout(task, deepspeed, log, installing.reuse) if task.unit else None
@@ -98,9 +98,9 @@ class TaskRun:
             mine = held.enter_context(leases.lease(task, devices, self._progress))
             self.report |= {"devices_found": devices, "devices_used": mine}
             scratch = held.enter_context(locks.scratch_folder())
-            bench = Bench(task, environment, mine, scratch, log, self._progress, self.report)
+            rig = Rig(task, environment, mine, scratch, log, self._progress, self.report)
             if task.workload:
-                return cell.run(bench)
+                return cell.run(rig)
             if tests:
-                return unit.run(bench, tests)
-            return ops.hipify(bench) if task.name == "hipify" else ops.run(bench)
+                return unit.run(rig, tests)
+            return ops.hipify(rig) if task.name == "hipify" else ops.run(rig)

@@ -14,13 +14,13 @@ from zeromatrix.base.files import read_json
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process
 from zeromatrix.base.text import printable
-from zeromatrix.cells.sessions import Task, probe_folder
-from zeromatrix.environment.store import Environment
+from zeromatrix.environment.cache import Environment
 from zeromatrix.environment.variables import with_settings
+from zeromatrix.tasks.task import Task, probe_folder
 
 
 @dataclass(frozen=True)
-class Job:
+class Ranks:
     """The ranks of one probe job."""
 
     folder: Path
@@ -31,7 +31,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Bench:
+class Rig:
     task: Task
     environment: Environment
     devices: list[str]
@@ -66,7 +66,9 @@ class Bench:
         return accelerator.restrict(with_settings({**base, **ours}, self.task.env), self.devices)
 
     @contextmanager
-    def start(self, settings: dict[str, Any], cache: Path, ranks: int = 1, distributed: bool = False) -> Iterator[Job]:
+    def start(
+        self, settings: dict[str, Any], cache: Path, ranks: int = 1, distributed: bool = False
+    ) -> Iterator[Ranks]:
         folder = Path(mkdtemp(dir=self.scratch))
         stack = self.task.stack
         job = {"accelerator": stack.accelerator.for_probe(), "ranks": self.task.ranks, **settings}
@@ -84,13 +86,13 @@ class Bench:
                             {**variables, "RANK": str(rank), **({"LOCAL_RANK": str(rank)} if distributed else {})},
                             self.log,
                             folder=self.task.matrix.root if distributed else folder,
-                            open_files=stack.setting("open_files"),
+                            open_files=stack.settings.open_files,
                             prefix=f"[rank {rank}] " if ranks > 1 else "",
                         )
                     )
                     for rank in range(ranks)
                 ]
-                yield Job(folder, processes)
+                yield Ranks(folder, processes)
         finally:
             if (folder / "ds_report.txt").exists():
                 self.report["ds_report"] = printable((folder / "ds_report.txt").read_text("utf-8", "replace"))

@@ -3,15 +3,16 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
-from zeromatrix.base.accelerators import Accelerator
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import digest
-from zeromatrix.base.secrets import mask, without_credentials
+from zeromatrix.base.secrets import expand, mask, without_credentials
 from zeromatrix.matrix import requirements, schema
 from zeromatrix.matrix.requirements import Requirement
+from zeromatrix.model.accelerators import Accelerator
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,21 @@ class Stack:
         stated = self.levels[0].inherit
         return None if stated is None else [requirements.parse(text) for text in stated]
 
-    def setting(self, key: str, default: Any = None) -> Any:
-        return nearest(self.levels, key, default)
+    @cached_property
+    def settings(self) -> schema.Shared:
+        return merged(schema.Shared, self.levels)
 
-    def section_setting(self, section: str, key: str, default: Any = None) -> Any:
-        """`ci` and `slurm` merge key by key."""
-        return nearest([getattr(level, section) for level in self.levels], key, default)
+    @cached_property
+    def ci(self) -> schema.Runner:
+        return merged(schema.Runner, [level.ci for level in self.levels])
+
+    @cached_property
+    def slurm(self) -> schema.Slurm:
+        return merged(schema.Slurm, [level.slurm for level in self.levels])
+
+    def setup_script(self, root: Path) -> Path | None:
+        written = self.settings.setup_script
+        return root / Path(expand(written)).expanduser() if written else None
 
     def find(self, name: str, root: Path) -> Package | None:
         named = [package for step in self.steps for package in step if package.requirement.package(root) == name]
@@ -103,6 +113,19 @@ def _version_label(requirement: Requirement, content: str) -> str:
         return digest(content if requirement.path else without_credentials(requirement.url))[:8]
     words = {"<=": "le", ">=": "ge", "!=": "ne", "~=": "near", "==": "", "<": "lt", ">": "gt", "*": "x", ",": "-"}
     return re.sub(r"[<>!~=]=|[<>*,]", lambda found: words[found[0]], requirement.specifier) or "latest"
+
+
+S = TypeVar("S", bound=schema.Section)
+
+
+def merged(section: type[S], levels: Sequence[schema.Section | None]) -> S:
+    """Each key from the first level that has it; mappings such as `env` merge entry by entry."""
+    values: dict[str, Any] = {}
+    for level in filter(None, reversed(levels)):
+        for key in level.model_fields_set & section.model_fields.keys():
+            value = getattr(level, key)
+            values[key] = {**values.get(key, {}), **value} if isinstance(value, dict) else value
+    return cast(S, section.model_construct(**values))
 
 
 def nearest(levels: Sequence[object], key: str, default: Any = None) -> Any:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import zeromatrix
-from zeromatrix.base.records import Key
-from zeromatrix.cells.stacks import Stack, Steps, nearest, steps_of
 from zeromatrix.matrix import ds_config, schema
 from zeromatrix.matrix.load import Matrix
+from zeromatrix.model.records import Key
+from zeromatrix.tasks.stack import Stack, Steps, nearest, steps_of
 
 TOLERANCES = {"bf16": 0.05, "fp16": 0.05, "fp32": 0.005}
 DEFAULT_STEPS, DEFAULT_TIMEOUT = 8, 1800
@@ -61,11 +61,11 @@ class Task:
 
     @property
     def unit(self) -> schema.Unit | None:
-        return self.stack.setting("unit") if self.session.suite == "unit" else None
+        return self.stack.settings.unit if self.session.suite == "unit" else None
 
     @property
     def ops(self) -> schema.Ops:
-        return self.stack.setting("ops") or schema.Ops()
+        return self.stack.settings.ops or schema.Ops()
 
     @property
     def _levels(self) -> list[object]:

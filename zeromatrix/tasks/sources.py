@@ -98,3 +98,18 @@ def _import_targets(file: Path, folder: Path) -> Iterator[Path]:
         for name in names:
             parts = [part for part in name.split(".") if part.isidentifier()]
             yield from (start.joinpath(*parts[:length]) for length in range(1, len(parts) + 1))
+
+
+class Contents:
+    """Digests of files and checkouts. Each is read once, so make a new one wherever they may have changed."""
+
+    def __init__(self, root: Path, not_source: list[Path]) -> None:
+        self.root, self.not_source = root, not_source
+        self._digests: dict[Path, str] = {}
+
+    def of(self, path: Path | str) -> str:
+        """`path` may be relative to matrix.yaml."""
+        path = self.root / Path(path).expanduser()
+        if path not in self._digests:
+            self._digests[path] = content_digest(path.resolve() if path.exists() else path, self.not_source)
+        return self._digests[path]
