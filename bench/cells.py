@@ -8,11 +8,11 @@ from pathlib import Path
 
 from bench.timing import STACK, ZEROMATRIX, Figure, medians, timed, write_matrix
 from zeromatrix.actions.clean import disk_use
+from zeromatrix.base.files import probe_folder
 from zeromatrix.base.log import Log
 from zeromatrix.cells.project import Project
 from zeromatrix.environment import cache
 from zeromatrix.environment.recipe import find_site, make_recipe
-from zeromatrix.tasks.task import probe_folder
 
 STAGES = (2, 3)
 IPEX_STACK = ["torch==2.8.0", "intel-extension-for-pytorch==2.8.0", "deepspeed==0.18.6"]

@@ -16,7 +16,7 @@ def main() -> None:
     assert spec is not None and spec.loader is not None
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[PACKAGE])
-    importlib.import_module(f"{PACKAGE}.job").main(sys.argv[1])
+    importlib.import_module(f"{PACKAGE}.main").main(sys.argv[1])
 
 
 if __name__ == "__main__":

@@ -7,55 +7,58 @@ import gc
 import importlib
 import importlib.util
 import os
+import resource
 import sys
 import traceback
 from typing import Any
 
-from .job import Job
-from .stops import StackFault
+from .protocol import Job, TrainingJob
+from .reporter import Reporter
+from .stops import StackFault, blaming_the_stack
 
 IPEX = "intel_extension_for_pytorch"
 
 
-def import_stack(job: Job) -> None:
+def import_stack(job: Job, reporter: Reporter) -> None:
+    def load(module: str, label: str, column: str = "") -> Any:
+        reporter.publish(phase="import", doing=f"importing {label}")
+        with blaming_the_stack():
+            loaded = importlib.import_module(module)
+            facts = {column: str(loaded.__version__)} if column else {}
+        reporter.publish(facts=facts)
+        return loaded
+
     # Collecting while torch's modules load takes a third of the time and frees nothing.
     # It also invalidates Dynamo's guards, so the measurement collects only at fixed points.
     gc.disable()
-    job.publish(phase="import", doing="importing torch")
-    import torch
-
-    job.measured(torch=str(torch.__version__))
+    torch = load("torch", "torch", "torch")
     # DeepSpeed leaves an installed IPEX unimported on CPU, which would test nothing of it.
     if importlib.util.find_spec(IPEX):
-        job.publish(doing="importing IPEX")
-        job.measured(ipex=importlib.import_module(IPEX).__version__)
-    for module in job["accelerator"]["imports"]:
-        job.publish(doing=f"importing {module}")
-        importlib.import_module(module)
-    _require_devices(job, torch)
-    job.publish(doing="importing deepspeed")
-    import deepspeed
-
-    job.measured(deepspeed=deepspeed.__version__)
+        load(IPEX, "IPEX", "ipex")
+    for module in job.accelerator.imports:
+        load(module, module)
+    _require_devices(job, reporter, torch)
+    load("deepspeed", "deepspeed", "deepspeed")
 
 
-def _require_devices(job: Job, torch: Any) -> None:
-    wanted = job["accelerator"]
-    if wanted["device_type"] == "cpu":
+def _require_devices(job: Job, reporter: Reporter, torch: Any) -> None:
+    wanted = job.accelerator
+    if wanted.device_type == "cpu":
         return
-    module = getattr(torch, wanted["device_type"], None)
-    count = module.device_count() if module and module.is_available() else 0
-    job.publish(devices_seen=count)
+    module = getattr(torch, wanted.device_type, None)
+    with blaming_the_stack():
+        count = module.device_count() if module and module.is_available() else 0
+    reporter.publish(devices_seen=count)
     if count == 0:
         raise StackFault(
-            f"torch {torch.__version__} sees no {wanted['name']} device, "
-            f"so the cell would be running on CPU instead of {wanted['name']}",
+            f"torch {torch.__version__} sees no {wanted.name} device, "
+            f"so the cell would be running on CPU instead of {wanted.name}",
             phase="init",
         )
-    if count < job["ranks"]:
-        raise StackFault(f"torch sees {count} {wanted['name']} device(s) for {job['ranks']} ranks", phase="init")
-    if bool(getattr(torch.version, "hip", None)) != wanted["hip"]:
-        raise StackFault(f"torch {torch.__version__} is not a {wanted['name']} build", phase="init")
+    if count < job.ranks:
+        raise StackFault(f"torch sees {count} {wanted.name} device(s) for {job.ranks} ranks", phase="init")
+    if bool(getattr(torch.version, "hip", None)) != wanted.hip:
+        raise StackFault(f"torch {torch.__version__} is not a {wanted.name} build", phase="init")
 
 
 def start_distributed() -> None:
@@ -65,40 +68,49 @@ def start_distributed() -> None:
     # Newer releases fill the table on first use, by running compilers: lend them one for the start.
     lent = "__compatible_ops__" not in vars(deepspeed.ops)
     vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed()
+    with blaming_the_stack():
+        deepspeed.init_distributed()
     if lent:
         del deepspeed.ops.__compatible_ops__
 
 
-def prove_placement(job: Job, engine: Any) -> None:
+def prove_placement(job: TrainingJob, reporter: Reporter, engine: Any) -> None:
     import torch
     from deepspeed.accelerator import get_accelerator
 
-    wanted = job["accelerator"]
+    wanted = job.accelerator
     devices = sorted({parameter.device.type for parameter in engine.module.parameters()})
-    job.measured(device="+".join(devices))
-    checks = [
-        ("DeepSpeed's accelerator", get_accelerator()._name, [wanted["deepspeed_name"]]),
-        ("the communication backend", str(torch.distributed.get_backend()), wanted["comm_backends"]),
-        ("the world size", torch.distributed.get_world_size(), [job["ranks"]]),
-        ("the ZeRO stage", int(engine.zero_optimization_stage()), [job["stage"]]),
-        ("the engine's device", engine.device.type, [wanted["device_type"]]),
+    reporter.publish(facts={"device": "+".join(devices)})
+    checks: list[tuple[str, Any, list[Any]]] = [
+        ("DeepSpeed's accelerator", get_accelerator()._name, [wanted.device_type]),
+        ("the communication backend", str(torch.distributed.get_backend()), wanted.comm_backends),
+        ("the world size", torch.distributed.get_world_size(), [job.ranks]),
+        ("the ZeRO stage", int(engine.zero_optimization_stage()), [job.stage]),
+        ("the engine's device", engine.device.type, [wanted.device_type]),
     ]
-    checks += [("the parameters' device", device, [wanted["device_type"]]) for device in devices]
+    checks += [("the parameters' device", device, [wanted.device_type]) for device in devices]
     for what, found, allowed in checks:
         if found not in allowed:
             raise StackFault(f"{what} is {found}, not {' or '.join(map(str, allowed))}")
 
 
+def peak_memory_mb() -> int:
+    from deepspeed.accelerator import get_accelerator
+
+    if get_accelerator()._name == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    return int(get_accelerator().max_memory_allocated()) >> 20
+
+
 class DsReport:
     """Writes `ds_report` beside the job file; on CPU from a fork, while the cell trains."""
 
-    def __init__(self, job: Job) -> None:
-        self._path = job.folder / "ds_report.txt"
+    def __init__(self, job: Job, reporter: Reporter) -> None:
+        self._path = reporter.folder / "ds_report.txt"
         self._child = 0
-        if job.rank != 0:
+        if reporter.rank != 0:
             return
-        if job["accelerator"]["device_type"] != "cpu":  # device runtimes don't survive a fork
+        if job.accelerator.device_type != "cpu":  # device runtimes don't survive a fork
             self._write()
             return
         self._child = os.fork()

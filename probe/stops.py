@@ -1,13 +1,19 @@
-"""The ways a task ends early, and the one line that says why."""
+"""The ways a task ends early, who is to blame, and the one line that says why."""
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
+
+MACHINE_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EADDRINUSE}
 
 
 class Stop(Exception):
-    status = "error"
+    status: Literal["failed", "error"] = "error"
 
     def __init__(self, message: str, phase: str = "") -> None:
         super().__init__(message)
@@ -22,16 +28,47 @@ class StackFault(Stop):
     status = "failed"
 
 
+@contextlib.contextmanager
+def blaming_the_stack() -> Iterator[None]:
+    """Stands around each call into the stack or the workload. An exception anywhere else is the probe's own."""
+    try:
+        yield
+    except Stop:
+        raise
+    except BaseException as error:  # SystemExit too: libraries call exit()
+        raise (CouldNotTell if is_the_machine(error) else StackFault)(describe(error)) from error
+
+
+def is_the_machine(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in MACHINE_ERRNOS)
+
+
+def as_stop(error: BaseException) -> Stop:
+    if isinstance(error, Stop):
+        return error
+    if is_the_machine(error):
+        return CouldNotTell(describe(error))
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_the_probe(frame.filename)]
+    where = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+    return CouldNotTell(f"zeromatrix's probe failed{where}: {describe(error)}")
+
+
+def is_the_probe(path: str) -> bool:
+    return Path(path).is_relative_to(Path(__file__).parent)
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         frames = traceback.extract_tb(error.__traceback__)
         callers = [frame for frame in frames if "_sitebuiltins" not in frame.filename]
         where = "/".join(Path(callers[-1].filename).parts[-2:])
         return f"SystemExit: exit({error.code!r}) called at {where}:{callers[-1].lineno}"
+    if isinstance(error, Stop):
+        return str(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if not lines:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f"at {Path(frames[-1].filename).name}:{frames[-1].lineno}: {frames[-1].line}"]
+        last = traceback.extract_tb(error.__traceback__)[-1:]
+        lines = [f"at {Path(frame.filename).name}:{frame.lineno}: {frame.line}" for frame in last] or ["no message"]
     # Dynamo's wrappers open with "backend='inductor' raised:" and give the cause on the next line.
     text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
     return f"{type(error).__name__}: {text}"

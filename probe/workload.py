@@ -28,36 +28,17 @@ def seed(value: int) -> None:
         sys.modules["numpy"].random.seed(value)
 
 
-class _SourceOnly(machinery.SourceFileLoader):
-    """Bytecode would litter the user's folder, and can miss an edit made within the same second."""
-
-    def get_code(self, fullname: str) -> Any:
-        return self.source_to_code(self.get_data(self.path), self.path)
-
-
-def _make_importable(folder: Path) -> None:
-    def finder(entry: str) -> machinery.FileFinder:
-        if not Path(entry).is_relative_to(folder) or "site-packages" in entry:
-            raise ImportError(entry)
-        return machinery.FileFinder(
-            entry, (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES), (_SourceOnly, [".py"])
-        )
-
-    sys.path_hooks.insert(0, finder)
-    sys.path.insert(0, str(folder))
-
-
 class Workload:
     def __init__(self, path: str, dtype: str, builtin: bool) -> None:
         self.dtype = DTYPES[dtype]
         self._file = Path(path)
         self._handed_out: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         if not builtin:
-            _make_importable(self._file.parent)
+            sys.path.insert(0, str(self._file.parent))
         taken = self._file.stem in sys.modules
         name = "zeromatrix_workload" if builtin or taken or "." in self._file.stem else self._file.stem
         try:
-            spec = importlib.util.spec_from_loader(name, _SourceOnly(name, path))
+            spec = importlib.util.spec_from_loader(name, machinery.SourceFileLoader(name, path))
             assert spec is not None and spec.loader is not None
             self._module = sys.modules[name] = importlib.util.module_from_spec(spec)
             seed(0)

@@ -79,10 +79,7 @@ def _register_family(project: Project, family: str, members: Sequence[Session]) 
     def run(session: nox.Session, stack: str) -> None:
         _run(project, by_stack[stack], session)
 
-    first = members[0]
-    run.__doc__ = {"unit": "DeepSpeed's unit tests.", "ops": "DeepSpeed's JIT ops."}.get(
-        first.suite, f"ZeRO-{first.stage} with torch.compile."
-    )
+    run.__doc__ = members[0].description
     nox.session(name=family, venv_backend="none", allow_parallel=True, default=False)(
         nox.parametrize("stack", list(by_stack), ids=list(by_stack))(run)
     )

@@ -16,11 +16,11 @@ OWN = {
 def training(work, data, **workload):
     (work.folder / "ds.json").write_bytes(data if isinstance(data, bytes) else json.dumps(data).encode())
     work.matrix({"one": ["a"]}, workloads={"mlp": {"ds_config": "ds.json", **workload}})
-    return work.project.tasks(work.project.sessions[0])[0].training
+    return work.project.tasks(work.project.sessions[0])[0]
 
 
 def test_the_cell_sets_the_stage_and_fills_in_auto(work):
-    assert training(work, OWN)["ds_config"] == {
+    assert training(work, OWN).ds_config == {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "bf16": {"enabled": True},
@@ -34,12 +34,12 @@ def test_the_cell_sets_the_stage_and_fills_in_auto(work):
     ("own", "dtype"), [({"fp16": {"enabled": True}}, "fp16"), ({"bf16": {"enabled": False}}, "fp32"), ({}, "bf16")]
 )
 def test_the_config_gives_the_dtype(work, own, dtype):
-    assert training(work, own)["dtype"] == dtype
+    assert training(work, own).dtype == dtype
 
 
 def test_saved_on_windows_and_in_other_case(work):
     text = json.dumps(OWN, indent=1).replace("\n", "\r\n").replace("auto", "Auto").replace("fp16", "FP16")
-    assert training(work, text.encode("utf-8-sig")) == training(work, OWN)
+    assert training(work, text.encode("utf-8-sig")).ds_config == training(work, OWN).ds_config
 
 
 @pytest.mark.parametrize(

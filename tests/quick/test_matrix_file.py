@@ -149,7 +149,7 @@ def test_the_nearest_level_wins_env_merges_and_lists_replace(work):
     project = work.project
     assert [session.name for session in project.sessions] == ["cpu-zero3(one)", "cpu-ops(one)", "cpu-ops(suites)"]
     (task,) = project.tasks(project.sessions[0])
-    assert (task.training["backend"], task.training["steps"]) == ("workload", 5)
+    assert (task.backend, task.measured_steps) == ("workload", 5)
     assert task.env == {"A": None, "B": "accelerator", "C": "workload"}
 
 

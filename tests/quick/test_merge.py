@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from tests.support.stored import a_break, outcomes, store
 from tests.support.workspace import Workspace
-from zeromatrix.model.records import Break, from_csv, to_csv
+from zeromatrix.model.csv_text import from_csv, to_csv
+from zeromatrix.model.records import Break
 from zeromatrix.store.merge import as_stored, merge
 from zeromatrix.verdict import baseline
-from zeromatrix.verdict.rules import Facts, Pair, judge
+from zeromatrix.verdict.facts import Facts
+from zeromatrix.verdict.rules import Pair, judge
 
 CELL = "cpu-zero2(one)"
 CONTRACT = [
@@ -145,7 +147,7 @@ def test_text_survives_a_stored_table(text):
 
 def newer_format(folder):
     manifest = json.loads((folder / "run.json").read_text())
-    (folder / "run.json").write_text(json.dumps({**manifest, "format": 2}))
+    (folder / "run.json").write_text(json.dumps({**manifest, "format": 3}))
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.stored import a_break, outcomes, store
+from tests.support.stored import a_break, a_check, outcomes, store
 from zeromatrix.base.errors import UsageError
 from zeromatrix.model.records import Key, Result, Row, breaking_lines
 from zeromatrix.verdict import baseline
-from zeromatrix.verdict.rules import Facts, Pair, judge
+from zeromatrix.verdict.facts import Facts
+from zeromatrix.verdict.rules import Pair, judge
 
 KEY = Key("cpu", "one", 2, "mlp")
 OLD, NEW = "cpu-zero2(old)", "cpu-zero2(new)"
@@ -20,7 +21,8 @@ LIBRARY = {"owner": "deepspeed", "file": "runtime/engine.py"}
 def facts(status="passed", lines=(), key=KEY, **fields):
     figures = {"breaks": len(breaking_lines(lines)), "settled": True, "weight_error": 0.0} if status == "passed" else {}
     settings = {"ranks": 1, "backend": "eager", "dtype": "bf16", "steps": 8}
-    return Facts.of(Result(Row.of(key, status, **{**settings, **figures, **fields}), lines))
+    row = Row.of(key, status, **{**settings, **figures, **fields})
+    return Facts.of(Result(row, lines, checks=[] if row.weight_error is None else [a_check("numerics")]))
 
 
 def outcome(old, new):
@@ -207,12 +209,12 @@ def test_a_baseline_saved_from_a_spreadsheet(accepted, save):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("\n1,", "\n2,", "upgrade zeromatrix"),
+        ("\n2,", "\n3,", "upgrade zeromatrix"),
         ("settled", "setled", "needs one column 'settled'"),
         ("true", "WAHR", ":2: settled: 'wahr' is not valid"),
         ("passed,2,", "passed,,", ":2: breaks is empty"),
         ("passed", "failed", "can't be in a baseline"),
-        ("item\n", "item\n<<<<<<< HEAD\n", ":2: an unresolved merge conflict"),
+        ("imports\n", "imports\n<<<<<<< HEAD\n", ":2: an unresolved merge conflict"),
         ("accelerator", "", "no header line"),
     ],
 )

@@ -3,7 +3,8 @@
 from zeromatrix.actions.task_run import described
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.matrix import requirements
-from zeromatrix.model.records import Break, Item, Result, Row, breaking_lines
+from zeromatrix.model.protocol import CHECKS
+from zeromatrix.model.records import Break, Check, Item, Result, Row, breaking_lines
 from zeromatrix.store import runs
 
 
@@ -17,6 +18,13 @@ def a_break(line, owner="user", file="mine.py", function="forward", **fields):
         **fields,
     }
     return Break(owner=owner, file=file, function=function, line=line, **fields)
+
+
+def a_check(name, status="passed", **fields):
+    wrong = {"detail": f"{name} is off", "phase": CHECKS[name].phase} if status == "failed" else {}
+    return Check(
+        **{"workload": "mlp", "name": name, "status": status, "version": CHECKS[name].version, **wrong, **fields}
+    )
 
 
 def outcomes(suite="unit", **statuses):
@@ -34,6 +42,8 @@ def store(
     workload=None,
     breaks=(),
     items=(),
+    checks=None,
+    inputs=(),
     swaps=(),
     packages=None,
     started=None,
@@ -44,9 +54,13 @@ def store(
     definitions = Definitions(project)
     chosen = definitions.trial(project.select([session])[0], [requirements.parse(text) for text in swaps])
     task = project.tasks(chosen, [workload] if workload else [])[0]
-    if status == "passed" and task.workload:
-        fields = {"breaks": len(breaking_lines(breaks)), "settled": True, "weight_error": 0.003, **fields}
-    result = described(Result(Row.of(task.key, status), breaks, items), task, definitions)
-    result = result._replace(row=result.row.changed(**fields))
+    if status == "passed" and not task.key.is_suite:
+        measured = {"breaks": len(breaking_lines(breaks)), "graphs": 1, "settled": True, "optimizer_steps": 8}
+        fields = {**measured, "weight_error": 0.003, **fields}
+        checks = (
+            [a_check(name, workload=task.name) for name, on in task.checks.items() if on] if checks is None else checks
+        )
+    result = Result(Row.of(task.key, status), breaks, items, checks or (), inputs)
+    result = described(result, task, definitions).with_row(**fields)
     report = {task.name: {"packages": packages or {"torch": "2.0"}, "with": list(swaps)}}
     return runs.write(work.results, runs.Start(started or runs.now()), [result], report, log)[0].row

@@ -20,7 +20,8 @@ from zeromatrix.model.records import Result
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import merge
 from zeromatrix.tasks.task import Session
-from zeromatrix.verdict.rules import WORKING, Facts, Pair, judge
+from zeromatrix.verdict.facts import Facts
+from zeromatrix.verdict.rules import WORKING, Pair, judge
 
 Judgement = Literal["good", "bad", "not judged"]
 Symptom = tuple[str, tuple[str, ...]]
@@ -200,7 +201,7 @@ def _judge(good: Sequence[Result], results: Sequence[Result], symptoms: dict[Sym
     shown = _all_symptoms(good, results)
     if same := [text for symptom, text in shown.items() if symptom in symptoms]:
         return "bad", same[0]
-    for row, _, items in results:
+    for row, items in ((result.row, result.items) for result in results):
         sought = [symptom for workload, symptom in symptoms if workload == row.workload]
         tests = {symptom[1] for symptom in sought if symptom[0] == "item"}
         if tests and not row.phase:

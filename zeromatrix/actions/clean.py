@@ -82,10 +82,10 @@ def prune_runs(project: Project, keep: int) -> list[str]:
     """Keeps each row's newest `keep` runs, every run that the matrix shows, and any that it can't read."""
     merged = merge(project)
     wanted = {row.run for row in merged.rows} | {row.run for rows in merged.history.values() for row in rows[-keep:]}
-    removed = sorted(merged.locations.keys() - wanted)
+    removed = sorted(merged.runs.keys() - wanted)
     for name in removed:
         # Renamed first, so that no merge sees a half-removed folder.
-        shutil.rmtree(merged.locations[name].rename(project.results / "runs" / f"{runs.PARTIAL}{name}"))
+        shutil.rmtree(merged.runs[name].folder.rename(project.results / "runs" / f"{runs.PARTIAL}{name}"))
     for partial in (project.results / "runs").glob(f"{runs.PARTIAL}*"):
         if time.time() - partial.stat().st_mtime > DAY:
             shutil.rmtree(partial, ignore_errors=True)

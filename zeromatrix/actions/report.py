@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from zeromatrix.actions.run import compare_commands
-from zeromatrix.actions.task_run import INSTALLED
 from zeromatrix.base.errors import Exit
 from zeromatrix.base.files import shown
 from zeromatrix.cells.project import Project
-from zeromatrix.model.records import Row, exit_code
+from zeromatrix.model.records import Absence, Row, exit_code
 from zeromatrix.pages import github
 from zeromatrix.pages.screens import show_matrix
 from zeromatrix.pages.terminal import Terminal
@@ -32,17 +31,14 @@ def report(
     from zeromatrix.pages.publish import publish  # a run that skips everything needs none of it
 
     merged = publish(project, project.select(expected) if expected else (), history)
-    defaults = [name for name, workload in project.matrix.workloads.items() if workload.default]
-    show_matrix(terminal, merged, front or command_line(project), defaults)
+    show_matrix(terminal, merged, front or command_line(project), project.default_workloads)
     github.show_matrix(terminal, merged, project.root)
     return merged
 
 
 def report_exit_code(merged: Merged) -> Exit:
     """Trials are experiments: they don't decide."""
-    rows = [row for row in merged.rows if not row.trial]
-    code = exit_code(rows)
-    return Exit.UNKNOWN if code == Exit.PASSED and merged.doubts(rows) else code
+    return exit_code(row for row in merged.rows if not row.trial)
 
 
 def finish(
@@ -56,5 +52,5 @@ def finish(
     for command in compare_commands(project, rows, command_line(project)):
         terminal.say(f"Compare: {command}", "bold")
     reasons = list(dict.fromkeys(row.error for row in rows))
-    if reasons and not ran and INSTALLED not in reasons:
+    if reasons and not ran and not any(row.absence is Absence.INSTALLED for row in rows):
         terminal.say(f"Nothing ran: {reasons[0] if len(reasons) == 1 else 'every session was skipped'}", "warning")

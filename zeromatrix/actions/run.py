@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from zeromatrix.actions.task_run import INSTALLED, Installing, TaskRun
+from zeromatrix.actions.task_run import Installing, TaskRun
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Exit, UsageError
 from zeromatrix.base.log import Log
@@ -19,10 +19,10 @@ from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.requirements import Requirement
-from zeromatrix.model.records import Result, Row, exit_code
+from zeromatrix.model.records import Absence, Result, Row, exit_code
 from zeromatrix.pages import summary
 from zeromatrix.pages.terminal import Terminal, on_github
-from zeromatrix.store import runs
+from zeromatrix.store import losses, runs
 from zeromatrix.store.merge import merge
 from zeromatrix.tasks.task import Session, Task
 
@@ -85,7 +85,7 @@ def run_plan(project: Project, planned: Plan, options: Options, terminal: Termin
     """Runs one session and stores it as one run folder."""
     for row in planned.kept:
         terminal.say(f"{row.key}: {row.status} in an earlier run", row.status)
-    start, log = runs.Start(id=options.run_id or runs.new_id()), Log()
+    start, log = runs.Start.beginning(project.results, options.run_id), Log()
     installing = Installing(options.install_only, options.no_install, options.started if options.refresh else 0)
     results, reports = [], {}
     for task in planned.tasks:
@@ -94,8 +94,8 @@ def run_plan(project: Project, planned: Plan, options: Options, terminal: Termin
         with terminal.progress(str(task.key)) as progress:
             running = TaskRun(project, task, installing, log, progress)
             result = running.run()
-        if result.row.status == "skipped" and options.required and result.row.error != INSTALLED:
-            result = result._replace(row=result.row.changed(status="error", phase="install"))
+        if result.row.status == "skipped" and options.required and not result.row.absence:
+            result = result.with_row(status="error", phase="install")
         if options.run_id and interrupts.requested():
             break
         results.append(result)
@@ -117,23 +117,34 @@ def store(
     terminal: Terminal,
 ) -> list[Row]:
     try:
-        return [result.row for result in runs.write(project.results, start, results, reports, log.text())]
+        stored = runs.write(project.results, start, results, reports, log.text())
     except OSError as error:
+        for result in results:
+            losses.mark(project.results, result.row.key, losses.Loss(start.time, error.strerror or str(error)))
         cause = f"the result could not be stored in {project.results}: {error.strerror}"
         terminal.say(f"{results[0].row.key.session}: error: {cause}", "error")
         return [
             result.row.changed(status="failed" if result.row.status == "failed" else "error", error=cause)
             for result in results
         ]
+    for result in stored:
+        losses.clear(project.results, result.row.key)
+    return [result.row for result in stored]
 
 
 def say_result(terminal: Terminal, result: Result) -> None:
     row = result.row
     if row.status == "skipped":
-        terminal.say(f"{row.key}: {row.error if row.error == INSTALLED else f'skipped: {row.error}'}", "skipped")
+        terminal.say(
+            f"{row.key}: {row.error if row.absence is Absence.INSTALLED else f'skipped: {row.error}'}", "skipped"
+        )
         return
     seconds = "" if row.seconds is None else f" ({row.seconds:.0f} s)"
-    terminal.say(f"{row.key}: {summary.cell_text(result)}{seconds}{f': {row.error}' if row.error else ''}", row.status)
+    cause = row.error or (row.compile_error if row.graphs == 0 else "")
+    unchecked = f"; not checked: {', '.join(row.not_checked.split())}" if summary.not_checked(result) else ""
+    terminal.say(
+        f"{row.key}: {summary.cell_text(result)}{seconds}{f': {cause}' if cause else ''}{unchecked}", row.status
+    )
 
 
 def run_all(project: Project, plans: Sequence[Plan], options: Options, terminal: Terminal, jobs: int = 1) -> list[Row]:
@@ -159,8 +170,8 @@ def install_first(
 
 
 def outcome(rows: Sequence[Row], options: Options) -> Exit:
-    if options.install_only and any(row.error == INSTALLED for row in rows):
-        rows = [row.changed(status="passed") if row.error == INSTALLED else row for row in rows]
+    if options.install_only and any(row.absence is Absence.INSTALLED for row in rows):
+        rows = [row.changed(status="passed") if row.absence is Absence.INSTALLED else row for row in rows]
     return exit_code(rows)
 
 
@@ -168,16 +179,15 @@ def compare_commands(project: Project, rows: Sequence[Row], command: str) -> lis
     """After `--with`: compares each trial with its stack, on what was tried."""
     commands = []
     tried = [row for row in rows if row.trial and row.status != "skipped"]
-    for accelerator, name in dict.fromkeys(row.key[:2] for row in tried):
-        base = name.partition("+")[0]
-        own = [row for row in tried if row.key[:2] == (accelerator, name)]
-        prefix = f"{accelerator}/" if sum(stack.name == base for stack in project.stacks) > 1 else ""
-        words = ["compare", prefix + base, prefix + name]
-        sessions = [each for each in project.sessions if each.key("")[:2] == (accelerator, base) and not each.suite]
+    for stack, base in {row.key.stack_id: row.base_key.stack_id for row in tried}.items():
+        own = [row for row in tried if row.key.stack_id == stack]
+        ambiguous = sum(each.name == base.name for each in project.stacks) > 1
+        words = ["compare", *(str(each) if ambiguous else each.name for each in (base, stack))]
+        cells = [each for each in project.sessions if each.stack.id == base and not each.suite]
         stages, workloads = {row.stage for row in own}, {row.workload for row in own}
-        if None not in stages and stages != {each.stage for each in sessions}:
+        if None not in stages and stages != {each.stage for each in cells}:
             words += [f"--stage={stage}" for stage in sorted(stage or 0 for stage in stages)]
-        if workloads != {name for name, workload in project.matrix.workloads.items() if workload.default}:
+        if workloads != set(project.default_workloads):
             words += [f"--workload={workload}" for workload in sorted(workloads)]
         commands.append(f"{command} {shlex.join(words)}")
     return commands

@@ -71,8 +71,8 @@ def sbatch_arguments(project: Project, job: Submission, options: Options) -> lis
     }
     command = ["env", f"ZEROMATRIX_CACHE={cache_folder()}", sys.executable, "-m", "zeromatrix"]
     command += ["--matrix", str(project.matrix.path), "--results", str(project.results), "run"]
-    command += [session.key(session.suite)._replace(stack=(stack.base or stack).name).session, "--run-id", job.start.id]
-    command += [f"--workload={task.name}" for task in tasks if task.workload] + [
+    command += [session.base.name, "--run-id", job.start.id]
+    command += [f"--workload={task.name}" for task in tasks if not session.suite] + [
         f"--with={text}" for text in options.swaps
     ]
     flags = {"--no-install": options.no_install, "--refresh": options.refresh}

@@ -3,26 +3,24 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from zeromatrix.base import interrupts, locks
 from zeromatrix.base.errors import CouldNotTell, StackFault, Unavailable
 from zeromatrix.base.log import Log
 from zeromatrix.base.text import one_line
-from zeromatrix.cells import known_failures
+from zeromatrix.cells import inputs
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
 from zeromatrix.environment import bytecode, cache, compatibility, leases
 from zeromatrix.environment.recipe import find_site, make_recipe
 from zeromatrix.environment.report import machine_report
 from zeromatrix.environment.variables import with_settings
-from zeromatrix.model.records import Result, Row
-from zeromatrix.probing import cell, ops, unit, unit_source
+from zeromatrix.model.records import Absence, Input, Result, Row
 from zeromatrix.probing.rig import Rig
+from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
-
-INSTALLED = "installed, not run"
 
 
 @dataclass(frozen=True)
@@ -35,15 +33,16 @@ class Installing:
 
 def described(result: Result, task: Task, definitions: Definitions) -> Result:
     """Adds what the row is a measurement of."""
-    settings = {name: task.training[name] for name in ("backend", "dtype", "steps")} if task.workload else {}
-    row = result.row.changed(
-        **settings,
+    row = task.described(result.row).changed(
+        kind=task.kind,
         ranks=task.ranks,
         definition=definitions.of(task),
         base_definition=definitions.of_base(task),
         trial=task.stack.trial,
+        base_stack=task.stack.base.name if task.stack.base else "",
     )
-    return known_failures.judged(result._replace(row=row), task.stack)
+    own = [each.input for each in inputs.present(task.base(), definitions.contents)]
+    return task.judged(result._replace(row=row, inputs=[*own, *result.inputs]))
 
 
 class TaskRun:
@@ -54,12 +53,13 @@ class TaskRun:
         self._log, self._progress = log, progress
         self._definitions = Definitions(project)
         self._phase = "install"
+        self._inputs: list[Input] = []
         self.report: dict[str, Any] = {}
 
     def run(self) -> Result:
         task, start = self._task, time.monotonic()
         self._log.write(f"=== {task.key} ===")
-        definition = self._definitions.of(task)
+        before = described(Result(Row.of(task.key, "skipped")), task, self._definitions)
         try:
             result = self._measure()
         except Unavailable as reason:
@@ -67,13 +67,19 @@ class TaskRun:
         except (StackFault, CouldNotTell, OSError) as error:
             row = Row.of(task.key, "failed" if isinstance(error, StackFault) else "error")
             result = Result(row.changed(phase=self._phase, error=one_line(str(error))))
-        if result.row.status in ("passed", "failed") and Definitions(self._project).of(task) != definition:
+        result = result._replace(inputs=[*self._inputs, *result.inputs])
+        if result.row.status in ("passed", "failed") and self._changed_since(before, result):
             result = Result(Row.of(task.key, "error", phase=self._phase, error="its files changed while it ran"))
         if result.row.status != "skipped":
-            result = result._replace(row=result.row.changed(seconds=round(time.monotonic() - start, 1)))
+            result = result.with_row(seconds=round(time.monotonic() - start, 1))
         result = described(result, task, self._definitions)
         self._log.write(f"=== {task.key}: {result.row.status} {result.row.error}".rstrip())
         return result
+
+    def _changed_since(self, before: Result, result: Result) -> bool:
+        task, now = replace(self._task), Definitions(self._project)  # a copy, which looks for its files afresh
+        read = [*before.inputs, *result.inputs]
+        return now.of(task) != before.row.definition or bool(inputs.changed(task.base(), read, now.contents))
 
     def _measure(self) -> Result:
         task, installing, log = self._task, self._installing, self._log
@@ -86,21 +92,17 @@ class TaskRun:
             log.write(f"warning: {conflict}")
         self.report |= {"python": site.python.version, **machine_report(task.stack.accelerator, site.variables)}
         recipe = make_recipe(task, site, self._definitions.contents, log, installing.reuse)
+        sourced = {path: self._definitions.contents.of(path) for path in site.sourced}
+        self._inputs = [*recipe.commits, *file_inputs(task.name, task.matrix.root, sourced)]
         with ExitStack() as held:
             environment = held.enter_context(cache.provide(recipe, log, self._progress, installing.refresh_since))
             self.report["packages"] = environment.versions
-            deepspeed = environment.versions.get("deepspeed")
-            tests = unit_source.checkout(task, deepspeed, log, installing.reuse) if task.unit else None
+            prepared = task.prepare(environment.versions, log, installing.reuse)
             if installing.only:
-                return Result(Row.of(task.key, "skipped", error=INSTALLED))
+                return Result(Row.of(task.key, "skipped", error=Absence.INSTALLED.value, absence=Absence.INSTALLED))
             self._phase = "import"
             bytecode.share(environment)
             mine = held.enter_context(leases.lease(task, devices, self._progress))
             self.report |= {"devices_found": devices, "devices_used": mine}
             scratch = held.enter_context(locks.scratch_folder())
-            rig = Rig(task, environment, mine, scratch, log, self._progress, self.report)
-            if task.workload:
-                return cell.run(rig)
-            if tests:
-                return unit.run(rig, tests)
-            return ops.hipify(rig) if task.name == "hipify" else ops.run(rig)
+            return task.run(Rig(task, environment, mine, scratch, log, self._progress, prepared, self.report))

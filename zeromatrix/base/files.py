@@ -13,6 +13,11 @@ from platformdirs import user_cache_path
 from zeromatrix.base.errors import UsageError
 
 
+def probe_folder() -> Path:
+    package = Path(__file__).resolve().parents[1]
+    return package / "_probe" if (package / "_probe").is_dir() else package.parent / "probe"
+
+
 def cache_folder() -> Path:
     chosen = os.environ.get("ZEROMATRIX_CACHE")
     return Path(chosen).expanduser().absolute() if chosen else user_cache_path("zeromatrix")

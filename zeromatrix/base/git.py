@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 
 from zeromatrix.base.errors import CouldNotTell
@@ -30,3 +31,18 @@ def git(folder: Path, *arguments: str) -> str:
 
 def top_level(folder: Path) -> Path | None:
     return next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), None)
+
+
+def repository(folder: Path) -> Path:
+    """The top of the project that `folder` lies in."""
+    return top_level(folder) or folder
+
+
+def ignored(folder: Path, paths: Iterable[Path]) -> set[Path]:
+    """Those of `paths` that the repository of `folder` ignores."""
+    top = top_level(folder)
+    inside = [str(path) for path in paths if top and path.is_relative_to(top)]
+    if not inside:
+        return set()
+    listed = git(folder, "ls-files", "-z", "--full-name", "--others", "--ignored", "--exclude-standard", "--", *inside)
+    return {repository(folder) / name for name in listed.split("\0") if name}

@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import functools
+import hashlib
 import netrc
 import os
 import re
@@ -10,13 +12,30 @@ from urllib.parse import quote, unquote, urlsplit
 
 MASK = "****"
 VARIABLE = re.compile(r"\$\{(\w+)\}")
-SECRET_NAME = re.compile(r"TOKEN|PASS|SECRET|KEY|CREDENTIAL", re.IGNORECASE)
+# By its last word: HF_TOKEN is one, TOKENIZER_PATH and KEY_FILE are not.
+SECRET_NAME = re.compile(r"(TOKEN|PASS(WORD|WD|PHRASE)?|SECRET|KEY|CREDENTIAL)S?_?\d*$", re.IGNORECASE)
+# Masking can afford to be too eager.
+MAYBE_SECRET_NAME = re.compile(r"TOKEN(?!IZ)|PASS|SECRET|KEY|CREDENTIAL", re.IGNORECASE)
 USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
 # Masking a shorter word everywhere would shred the text; inside an address any length is masked.
 SHORTEST = 4
 TOKEN_LENGTH = 16
 
 _known: set[str] = set()
+
+
+def names_a_secret(name: str) -> bool:
+    return SECRET_NAME.search(name) is not None
+
+
+def is_secret(name: str, value: str) -> bool:
+    return names_a_secret(name) and len(value) >= TOKEN_LENGTH
+
+
+@functools.cache
+def slow_digest(name: str, value: str) -> str:
+    """For a value that may be a password: salted, and slow to guess at."""
+    return hashlib.pbkdf2_hmac("sha256", os.fsencode(value), f"zeromatrix {name}".encode(), 100_000).hex()[:16]
 
 
 def remember(secret: str) -> None:
@@ -28,7 +47,9 @@ def remember_address(address: str) -> None:
     """Notes the password that `address` holds, or that netrc has for its host."""
     with contextlib.suppress(ValueError):
         parts = urlsplit(address)
-        secret = parts.password or (parts.username if parts.scheme.endswith(("http", "https")) else "") or ""
+        # A long name without a password is a token; a short one is a user's name, and may be any common word.
+        name = parts.username or ""
+        secret = parts.password or (name if len(name) >= TOKEN_LENGTH else "")
         remember(secret)
         remember(unquote(secret))
         if parts.password:
@@ -42,7 +63,7 @@ def expand(text: str, variables: Mapping[str, str] = os.environ) -> str:
     """Fills in each `${VAR}` that is set, and leaves the others as they stand."""
 
     def value(match: re.Match[str]) -> str:
-        if SECRET_NAME.search(match[1]):
+        if MAYBE_SECRET_NAME.search(match[1]):
             remember(variables.get(match[1], ""))
         return variables.get(match[1]) or match[0]
 
@@ -72,6 +93,11 @@ def without_credentials(address: str) -> str:
 
 
 def mask(text: str) -> str:
+    """For free text alone: a secret may be a word that also names a stack, a file or an owner."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
+    return mask_addresses(text)
+
+
+def mask_addresses(text: str) -> str:
     return USER_INFO.sub(f"{MASK}@", text) if "://" in text else text

@@ -2,24 +2,34 @@
 
 import re
 
-from zeromatrix.base.secrets import mask
+from zeromatrix.base.secrets import mask, mask_addresses
 
 CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 LINE_LENGTH = 500
 
 
+def displayed(text: str) -> str:
+    """For what is shown: its free text has been masked already, and its names must stay as they are."""
+    return mask_addresses(CONTROL.sub("", text))
+
+
+def displayed_line(text: str) -> str:
+    line = " ".join(displayed(text).split())
+    return line if len(line) <= LINE_LENGTH else line[: LINE_LENGTH - 3] + "..."
+
+
 def printable(text: str) -> str:
+    """For free text, such as a program's output or an exception's message."""
     return mask(CONTROL.sub("", text))
 
 
 def one_line(text: str) -> str:
-    line = " ".join(printable(text).split())
-    return line if len(line) <= LINE_LENGTH else line[: LINE_LENGTH - 3] + "..."
+    return displayed_line(printable(text))
 
 
 def markdown(text: object) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~#$@:])", r"\\\1", one_line(str(text)))
+    return re.sub(r"([\\`*_\[\]<>|&~#$@:])", r"\\\1", displayed_line(str(text)))
 
 
 def to_spreadsheet(text: str) -> str:

@@ -3,13 +3,14 @@
 import fnmatch
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from zeromatrix.base.errors import UsageError, suggest
+from zeromatrix.kinds import KINDS
 from zeromatrix.matrix import requirements
-from zeromatrix.matrix.load import DEFAULT_STAGES, Matrix, load
+from zeromatrix.matrix.load import Matrix, load
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack, steps_of
@@ -52,13 +53,13 @@ class Project:
     @cached_property
     def sessions(self) -> list[Session]:
         any_marked = any(stack.levels[0].default for stack in self.stacks)
-        sessions = []
-        for stack in self.stacks:
-            default = stack.levels[0].default or not any_marked
-            stages = sorted(set(DEFAULT_STAGES if stack.settings.stages is None else stack.settings.stages))
-            sessions += [Session(stack, stage, default=default) for stage in stages]
-            sessions += [Session(stack, suite=suite) for suite in (["unit", "ops"] if stack.settings.unit else ["ops"])]
-        return sessions
+        found = {
+            session.name: session
+            for stack in self.stacks
+            for kind in KINDS.values()
+            for session in kind.sessions(stack, stack.levels[0].default or not any_marked)
+        }
+        return list(found.values())
 
     def select(self, names: Sequence[str]) -> list[Session]:
         """A name is a session, a family or a pattern with `*`; no name selects the default cells."""
@@ -82,11 +83,14 @@ class Project:
                 raise UsageError(f"no workload {name!r}{suggest(name, self.matrix.workloads)}")
 
     def tasks(self, session: Session, workloads: Sequence[str] = ()) -> list[Task]:
-        if session.suite:
-            task = Task(self.matrix, session, session.suite)
-            if session.suite == "ops" and session.stack.accelerator.hip:
-                hipify = replace(task, name="hipify")
-                return [hipify] if task.ops.only == [] else [hipify, task]
-            return [task]
-        names = workloads or [name for name, workload in self.matrix.workloads.items() if workload.default]
-        return [Task(self.matrix, session, name) for name in dict.fromkeys(names)]
+        names = list(dict.fromkeys(workloads or self.default_workloads))
+        tasks = [task for kind in KINDS.values() for task in kind.tasks(self.matrix, session, names)]
+        return tasks if session.suite else sorted(tasks, key=lambda task: names.index(task.name))
+
+    def all_tasks(self) -> list[Task]:
+        """Also those of the workloads that run only when named."""
+        return [task for session in self.sessions for task in self.tasks(session, list(self.matrix.workloads))]
+
+    @property
+    def default_workloads(self) -> list[str]:
+        return [name for name, workload in self.matrix.workloads.items() if workload.default]

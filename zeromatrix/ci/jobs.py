@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zeromatrix.base.git import git, top_level
+from zeromatrix.base.git import git, repository
 from zeromatrix.cells.project import Project
+from zeromatrix.model.records import StackId
+from zeromatrix.store import runs
+from zeromatrix.store.merge import merge
 from zeromatrix.tasks.stack import Stack
-from zeromatrix.tasks.task import Session
+from zeromatrix.verdict import baseline
+from zeromatrix.verdict.facts import Facts
 
 HOSTED = re.compile(r"ubuntu-(latest|slim|\d\d\.\d\d)(-arm)?")
 
@@ -49,40 +53,38 @@ class StackJob:
         }
 
 
-def repository(project: Project) -> Path:
-    return top_level(project.root) or project.root
-
-
 def jobs(project: Project) -> list[StackJob]:
     """A stack's cells, and the suites that matrix.yaml gives it."""
     workflow = project.matrix.file.ci
-    found: dict[tuple[str, str], StackJob] = {}
+    found: dict[StackId, StackJob] = {}
     for session in project.sessions:
         stack = session.stack
-        if _in_ci(session) and (
+        if session.in_ci and (
             not workflow or workflow.accelerators is None or stack.accelerator.name in workflow.accelerators
         ):
-            found.setdefault((stack.accelerator.name, stack.name), StackJob(stack, [])).sessions.append(session.name)
+            found.setdefault(stack.id, StackJob(stack, [])).sessions.append(session.name)
     return list(found.values())
-
-
-def _in_ci(session: Session) -> bool:
-    return not session.suite or getattr(session.stack.settings, session.suite) is not None
 
 
 def own_files(project: Project, root: Path) -> list[str]:
     """A change to one of these concerns every job."""
-    workloads = project.matrix.workloads.values()
-    named = [name for workload in workloads for name in (workload.module, workload.ds_config, *workload.files) if name]
-    paths = [
-        project.matrix.path,
-        project.results / "baseline.csv",
-        *((project.root / name).resolve() for name in named),
+    contents, workloads = project.contents(), project.matrix.workloads.values()
+    paths = {project.root / name for each in workloads for name in (each.ds_config, *each.files) if name}
+    listed = set(paths)
+    paths |= {script for stack in project.stacks if (script := stack.own_setup_script(project.root))}
+    paths |= {
+        file for task in {task.name: task for task in project.all_tasks()}.values() for file in task.code(contents)
+    }
+    # What the probe really imported. A fresh checkout has no runs, so the baseline keeps that too.
+    known = [
+        *baseline.accepted(project).values(),
+        *map(Facts.of, merge(project).results.values() if runs.folders(project.results) else ()),
     ]
-    return [
-        ".github/workflows/zeromatrix.yml",
-        *(path.relative_to(root).as_posix() for path in paths if path.is_relative_to(root)),
-    ]
+    paths |= {project.root / name for facts in known for name in facts.files}
+    patterns = {path / "**" if path in listed and path.is_dir() else path for path in paths}
+    inside = [path.resolve() for path in (project.matrix.path, baseline.path_of(project), *sorted(patterns))]
+    names = [path.relative_to(root).as_posix() for path in inside if path.is_relative_to(root)]
+    return list(dict.fromkeys([".github/workflows/zeromatrix.yml", *names]))
 
 
 def touches(patterns: Sequence[str], path: str) -> bool:
@@ -99,7 +101,7 @@ def touches(patterns: Sequence[str], path: str) -> bool:
 
 
 def changed_since(project: Project, candidates: Sequence[StackJob], base: str) -> list[StackJob]:
-    root = repository(project)
+    root = repository(project.root)
     changed = git(root, "diff", "--name-only", "--no-renames", "-z", "--end-of-options", base, "HEAD").split("\0")
     own = own_files(project, root)
     return [

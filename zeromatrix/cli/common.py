@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from zeromatrix.base.text import printable
 from zeromatrix.cells.project import Project
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def open_terminal(to_stderr: bool = False) -> "Terminal":
 
 
 def complain(message: str) -> None:
-    open_terminal(to_stderr=True).say(f"zeromatrix: {message}", "failed")
+    open_terminal(to_stderr=True).say(f"zeromatrix: {printable(message)}", "failed")
 
 
 def print_json(value: object) -> None:

@@ -77,7 +77,6 @@ def run(
     if install_first and not slurm:
         raise UsageError("--install-first goes with --slurm; to build and not run, use --install-only")
     from zeromatrix.actions import report, run
-    from zeromatrix.pages import tables
     from zeromatrix.pages.terminal import in_ci
 
     terminal = open_terminal(as_json)
@@ -113,7 +112,7 @@ def run(
             complain(f"the matrix could not be written: {error}")
             code = code or Exit.UNKNOWN
     if as_json:
-        print_json([row.model_dump(include=set(tables.MATRIX_COLUMNS)) for row in rows])
+        print_json([row.public() for row in rows])
     raise typer.Exit(code)
 
 
@@ -129,9 +128,8 @@ def report(
     """
     project = load_project(context)
     from zeromatrix.actions import report
-    from zeromatrix.pages import tables
 
     merged = report.report(project, open_terminal(as_json), names or [], history)
     if as_json:
-        print_json([row.model_dump(include=set(tables.MATRIX_COLUMNS)) for row in merged.rows])
+        print_json([row.public() for row in merged.rows])
     raise typer.Exit(report.report_exit_code(merged))

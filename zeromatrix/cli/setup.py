@@ -9,7 +9,8 @@ import typer
 
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import cache_folder, shown, write_whole
-from zeromatrix.base.text import counted
+from zeromatrix.base.git import repository
+from zeromatrix.base.text import counted, one_line
 from zeromatrix.cells.project import Project
 from zeromatrix.cli.common import Json, Names, load_project, open_terminal, print_json
 
@@ -27,7 +28,7 @@ def doctor(context: typer.Context, names: Names = None, as_json: Json = False) -
         print_json([asdict(each) for each in found])
     else:
         open_terminal().table(
-            ["what", "status", "detail"], [[each.subject, (each.status,) * 2, each.text] for each in found]
+            ["what", "status", "detail"], [[each.subject, (each.status,) * 2, one_line(each.text)] for each in found]
         )
     raise typer.Exit(doctor.exit_code(found))
 
@@ -64,9 +65,9 @@ def ci(
 
 
 def _write_workflow(project: Project, as_json: bool) -> None:
-    from zeromatrix.ci import jobs, origin, workflow
+    from zeromatrix.ci import origin, workflow
 
-    root, terminal = jobs.repository(project), open_terminal(as_json)
+    root, terminal = repository(project.root), open_terminal(as_json)
     stated = project.matrix.file.ci and project.matrix.file.ci.install
     install = origin.Origin(stated, True) if stated else origin.origin(root)
     path = root / workflow.PATH

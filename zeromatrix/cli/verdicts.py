@@ -11,6 +11,7 @@ from zeromatrix.base.errors import Exit, Interrupted, UsageError
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
 from zeromatrix.cli.common import Json, Names, Workloads, load_project, open_terminal, print_json
+from zeromatrix.model.records import ROW_COLUMNS
 
 if TYPE_CHECKING:
     from zeromatrix.actions.bisect import Bisection
@@ -21,17 +22,21 @@ Side = Annotated[str, typer.Argument(help="STACK, ACCELERATOR/STACK or a results
 
 
 def _as_json(verdict: "Verdict") -> dict[str, Any]:
+    from zeromatrix.pages.summary import not_checked
+
     return {
         "verdict": verdict.outcome,
         "findings": [
             {"level": finding.level, **(finding.key._asdict() if finding.key else {}), "text": finding.text}
             for finding in verdict.findings
         ],
+        "not_checked": [
+            {**result.row.key._asdict(), "check": check.name, "reason": check.detail}
+            for result in verdict.results
+            for check in not_checked(result)
+        ],
         "rows": [
-            {
-                name: side and side.row.model_dump(exclude={"base_definition"})
-                for name, side in (("old", pair.old), ("new", pair.new))
-            }
+            {name: side and side.row.public() for name, side in (("old", pair.old), ("new", pair.new))}
             for pair in verdict.pairs
         ],
     }
@@ -79,13 +84,14 @@ def check(context: typer.Context, names: Names = None, as_json: Json = False) ->
     from zeromatrix.actions.report import command_line
     from zeromatrix.pages import github
     from zeromatrix.pages.screens import show_findings
-    from zeromatrix.verdict.check import baseline_path, check
+    from zeromatrix.verdict import baseline
+    from zeromatrix.verdict.check import check
 
     verdict, terminal = check(project, names or []), open_terminal(as_json)
     show_findings(terminal, verdict)
     github.show_verdict(terminal, verdict, project.root)
     accept = f"{command_line(project)} {shlex.join(['accept', *(names or [])])}"
-    if not baseline_path(project).exists():
+    if not baseline.path_of(project).exists():
         terminal.say(f"There is no baseline yet; write one with: {accept}")
     elif any(finding.level == "gain" for finding in verdict.findings) or any(
         pair.old is None for pair in verdict.pairs
@@ -105,13 +111,14 @@ def accept(context: typer.Context, names: Names = None, as_json: Json = False) -
     Example: zeromatrix accept
     """
     project = load_project(context)
-    from zeromatrix.verdict.check import accept, baseline_path
+    from zeromatrix.verdict import baseline
+    from zeromatrix.verdict.check import accept
 
     accepted, terminal = accept(project, names or []), open_terminal(as_json)
     for key in accepted.dropped:
         terminal.say(f"Dropped {key}: matrix.yaml no longer defines it.")
     kept = f", and kept {len(accepted.kept)} that did not run here" if accepted.kept else ""
-    terminal.say(f"Accepted {counted(len(accepted.written), 'row')} into {shown(baseline_path(project))}{kept}.")
+    terminal.say(f"Accepted {counted(len(accepted.written), 'row')} into {shown(baseline.path_of(project))}{kept}.")
     if as_json:
         print_json({name: [key._asdict() for key in keys] for name, keys in vars(accepted).items()})
 
@@ -156,7 +163,7 @@ def bisect(
                 "version": rung.version,
                 "judgement": rung.judgement,
                 "why": rung.why,
-                "rows": [each.row.model_dump() for each in rung.results],
+                "rows": [each.row.model_dump(include={*ROW_COLUMNS, "base_definition"}) for each in rung.results],
             }
             for rung in found.ladder
         ]

@@ -11,6 +11,7 @@ from zeromatrix.environment import indexes, pythons, remotes
 from zeromatrix.environment.pythons import Host, Python
 from zeromatrix.environment.variables import host_variables
 from zeromatrix.matrix.requirements import Requirement
+from zeromatrix.model.records import Input
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Package, Steps
 from zeromatrix.tasks.task import Task
@@ -25,6 +26,8 @@ class Site:
     variables: dict[str, str]
     python: Python
     host: Host | None
+    # The project's files that the set-up script read.
+    sourced: list[Path]
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Recipe:
     indexes: dict[str, tuple[str, bool]]
     contents: dict[str, str]
     not_source: list[Path]
+    # The commit that each git branch or tag stood for.
+    commits: list[Input]
 
     @property
     def key(self) -> str:
@@ -53,16 +58,17 @@ class Recipe:
 
 
 def find_site(task: Task, to_run: bool = True) -> Site:
-    variables = host_variables(task.stack, task.matrix.root, to_run)
+    variables, sourced = host_variables(task.stack, task.matrix.root, to_run)
     if task.stack.inherit is None:
-        return Site(variables, pythons.find(task.stack.settings.python), None)
+        return Site(variables, pythons.find(task.stack.settings.python), None, sourced)
     host = pythons.find_host(task.stack, variables)
-    return Site(variables, host.python, host)
+    return Site(variables, host.python, host, sourced)
 
 
 def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: bool) -> Recipe:
     matrix = task.matrix
-    steps = tuple(tuple(_resolved(package, log, reuse) for package in step) for step in task.steps)
+    commits: list[Input] = []
+    steps = tuple(tuple(_resolved(task, package, commits, log, reuse) for package in step) for step in task.steps)
     packages = [package for step in steps for package in step]
     paths = {wanted.path: wanted.local(matrix.root) for package in packages if (wanted := package.requirement).path}
     for written, path in paths.items():
@@ -81,13 +87,17 @@ def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: boo
         },
         contents={written: contents.of(path) for written, path in paths.items()},
         not_source=contents.not_source,
+        commits=commits,
     )
 
 
-def _resolved(package: Package, log: Log, reuse: bool) -> Package:
+def _resolved(task: Task, package: Package, commits: list[Input], log: Log, reuse: bool) -> Package:
     wanted = replace(package.requirement, url=expand_address(package.requirement.url))
     if wanted.git:
         address, ref = wanted.git
-        commit = remotes.commit_of(indexes.complete(address, wanted.text), ref, log, reuse)
+        commit, is_branch = remotes.resolve(indexes.complete(address, wanted.text), ref, log, reuse)
+        if commit != ref:
+            name = f"{wanted.package(task.matrix.root)}@{ref}"
+            commits.append(Input(workload=task.name, kind="branch" if is_branch else "tag", name=name, digest=commit))
         wanted = replace(wanted, url=f"git+{address}@{commit}{''.join(wanted.url.partition('#')[1:])}")
     return replace(package, requirement=wanted)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import NamedTuple
 
 from zeromatrix.base import process
 from zeromatrix.base.errors import CouldNotTell, StackFault
@@ -15,16 +16,21 @@ def git_error(output: str) -> str:
     return next((line for line in output.splitlines() if "fatal: " in line), process.last_line(output))
 
 
-def commit_of(address: str, ref: str, log: Log, reuse: bool) -> str:
+class Resolved(NamedTuple):
+    commit: str
+    is_branch: bool = False
+
+
+def resolve(address: str, ref: str, log: Log, reuse: bool) -> Resolved:
     if re.fullmatch("[0-9a-f]{40}", ref):
-        return ref
+        return Resolved(ref)
     public = without_credentials(address)
     memo = cache_folder() / "refs" / f"{digest([public, ref])}.json"
     if reuse and (commit := read_json(memo).get("commit")):
-        return str(commit)
+        return Resolved(str(commit), bool(read_json(memo).get("is_branch")))
     abbreviated = re.fullmatch("[0-9a-f]{7,39}", ref)
     if abbreviated and read_json(memo).get("commit") == ref:
-        return ref
+        return Resolved(ref)
     code, output = process.run(
         ["git", "ls-remote", "--", address, ref, f"{ref}^{{}}"], git_variables(), log, timeout=300
     )
@@ -35,5 +41,6 @@ def commit_of(address: str, ref: str, log: Log, reuse: bool) -> str:
     commit = next((found[name] for name in names if name in found), ref if abbreviated else None)
     if commit is None:
         raise StackFault(f"{public} has no branch or tag {ref!r}")
-    write_whole(memo, json.dumps({"commit": commit}))
-    return commit
+    resolved = Resolved(commit, commit != ref and f"refs/tags/{ref}" not in found)
+    write_whole(memo, json.dumps(resolved._asdict()))
+    return resolved

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from zeromatrix.base.errors import CouldNotTell, Unavailable
+from zeromatrix.base.git import repository
 from zeromatrix.base.process import last_line
 from zeromatrix.base.secrets import expand
 from zeromatrix.environment.pythons import image_advice
@@ -17,32 +18,38 @@ NEVER_PASSED = {
     *("DS_ACCELERATOR", "VIRTUAL_ENV", "OMP_NUM_THREADS", "PYTHONHOME", "PYTHONOPTIMIZE", "PYTHONDONTWRITEBYTECODE"),
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE", "MASTER_ADDR", "MASTER_PORT"),
 }
+# Before each command, prints the file that it stands in, as an entry without a name.
+LIST_SOURCED = r"""exec 9>&1; set -T; trap '{ printf "=%s\0" "${BASH_SOURCE[0]-}" >&9; } 2>/dev/null || :' DEBUG"""
 
 
-def host_variables(stack: Stack, root: Path, to_run: bool = True) -> dict[str, str]:
-    """The user's variables after the stack's set-up script, less what must not leak in."""
+def host_variables(stack: Stack, root: Path, to_run: bool = True) -> tuple[dict[str, str], list[Path]]:
+    """The user's variables after the set-up script, less what must not leak in; and the project's files in it."""
     # Installing needs the script only to find a host's packages.
     script = stack.setup_script(root) if to_run or stack.inherit is not None else None
-    variables = _sourced(stack, script) if script else dict(os.environ)
+    variables, files = _sourced(stack, script) if script else (dict(os.environ), [])
     dropped = (*MEASUREMENT_PREFIXES, *(["PYTHON"] if stack.inherit is None else []))
     kept = {
         name: value for name, value in variables.items() if name not in NEVER_PASSED and not name.startswith(dropped)
     }
-    return kept if stack.inherit is not None else {**kept, "PYTHONNOUSERSITE": "1"}
+    own = [file for file in files if file.is_relative_to(repository(root))]
+    return kept if stack.inherit is not None else {**kept, "PYTHONNOUSERSITE": "1"}, own
 
 
-def _sourced(stack: Stack, script: Path) -> dict[str, str]:
+def _sourced(stack: Stack, script: Path) -> tuple[dict[str, str], list[Path]]:
     if not script.is_file():
         raise Unavailable(f"the set-up script {script} is missing; {image_advice(stack)}")
     # No arguments may reach the script; oneAPI's reads them, and returns 3 where it has run before.
-    shell = 'source "$0" >&2 || [ -n "$SETVARS_COMPLETED" ] || exit 1; exec env -0'
+    shell = f'{LIST_SOURCED}; source "$0" >&2 || [ -n "$SETVARS_COMPLETED" ] || exit 1; exec env -0'
     try:
         done = subprocess.run(["bash", "-c", shell, script], stdin=subprocess.DEVNULL, capture_output=True, timeout=300)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CouldNotTell(f"the set-up script {script} could not run: {error}") from error
     if done.returncode or not done.stdout:
         raise CouldNotTell(f"the set-up script {script} failed: {last_line(done.stderr.decode(errors='replace'))}")
-    return dict(entry.partition("=")[::2] for entry in os.fsdecode(done.stdout).split("\0") if entry)
+    entries = list(filter(None, os.fsdecode(done.stdout).split("\0")))
+    files = {Path(os.path.abspath(entry[1:])) for entry in entries if entry.startswith("=")}
+    variables = dict(entry.partition("=")[::2] for entry in entries if not entry.startswith("="))
+    return variables, sorted(filter(Path.is_file, files))
 
 
 def with_settings(variables: Mapping[str, str], settings: Mapping[str, str | None]) -> dict[str, str]:

@@ -61,7 +61,7 @@ def load(path: Path) -> Matrix:
 def _explained(document: Document, error: ErrorDetails) -> UsageError:
     location = tuple(part for part in error["loc"] if part not in UNION_TAGS)
     context, value = error.get("ctx", {}), error["input"]
-    if error["type"] == "unknown_key":
+    if error["type"] == "at_key":
         return document.error((*location, context["key"]), error["msg"])
     if error["type"] == "value_error":
         message = str(context["error"])

@@ -24,10 +24,12 @@ from pydantic_core import PydanticCustomError
 from zeromatrix.base.errors import suggest
 from zeromatrix.matrix import requirements
 from zeromatrix.model.accelerators import ACCELERATORS
+from zeromatrix.model.protocol import CHECKS
 
 NAME = r"[a-z][a-z0-9._-]*"
 # They stand in pydantic's error locations, but not in the file.
 UNION_TAGS = ("<requirement>", "<group>", "<step>", "[key]")
+TOLERANCES = {"bf16": 0.05, "fp16": 0.05, "fp32": 0.005}
 T = TypeVar("T")
 
 
@@ -56,6 +58,12 @@ def _name(value: str) -> str:
 def _accelerator(value: str) -> str:
     if value.lower() not in ACCELERATORS:
         raise ValueError(f"unknown accelerator {value!r}{suggest(value, ACCELERATORS)}")
+    return value.lower()
+
+
+def _check(value: str) -> str:
+    if value.lower() not in CHECKS:
+        raise ValueError(f"unknown check {value!r}{suggest(value, CHECKS)}")
     return value.lower()
 
 
@@ -99,6 +107,7 @@ Many = Annotated[list[T], _OneOrMany(), BeforeValidator(_listed)]
 Text = Annotated[str, StringConstraints(min_length=1)]
 Name = Annotated[str, AfterValidator(_name), WithJsonSchema({"type": "string", "pattern": f"^{NAME}$"})]
 AcceleratorName = Annotated[str, AfterValidator(_accelerator), WithJsonSchema({"enum": list(ACCELERATORS)})]
+CheckName = Annotated[str, AfterValidator(_check), WithJsonSchema({"enum": list(CHECKS)})]
 Stage = Annotated[int, AfterValidator(_stage), WithJsonSchema({"enum": [0, 1, 2, 3]})]
 RequirementText = Annotated[str, AfterValidator(_requirement)]
 Python = Annotated[str, AfterValidator(_python), WithJsonSchema({"type": ["string", "number"]})]
@@ -106,6 +115,10 @@ Scalar = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]}
 Env = dict[Annotated[str, AfterValidator(_variable)], Scalar | None]
 Dtype = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_lower)]
 Limit = Annotated[PositiveFloat, Field(allow_inf_nan=False)]
+
+
+def _at_key(key: str, text: str) -> PydanticCustomError:
+    return PydanticCustomError("at_key", "{text}", {"key": key, "text": text})
 
 
 class Section(BaseModel):
@@ -132,7 +145,7 @@ class Section(BaseModel):
             if name not in cls.model_fields:
                 given = f" (set to {value!r})" if isinstance(value, str) else ""
                 text = f"unknown key {key!r}{given}{suggest(key, cls.model_fields)}"
-                raise PydanticCustomError("unknown_key", "{text}", {"key": key, "text": text})
+                raise _at_key(key, text)
             if value is not None:
                 tidy[name] = value
         return tidy
@@ -177,12 +190,26 @@ Entry = Annotated[
 
 class KnownFailure(Section):
     reason: Text = Field(description="Why it fails, such as a link to the bug.")
-    error: Text = Field(description="Text that the error must contain.")
+    error: Text | None = Field(None, description="Text that the error must contain; optional beside `check`.")
+    check: CheckName | None = Field(None, description="The check that fails.")
     stack: Text | None = None
     stage: Many[Stage] | None = None
     workload: Text | None = None
     test: Text | None = Field(None, description="A test id; * matches any text.")
     op: Text | None = Field(None, description="An op, or a file of the hipify step; * matches any text.")
+
+    @model_validator(mode="after")
+    def _is_narrow(self) -> "KnownFailure":
+        if not (self.error or self.check):
+            raise _at_key("error", "this key is required, unless `check` names the check that fails")
+        return self
+
+    @property
+    def is_for_rows(self) -> bool:
+        return not (self.test or self.op)
+
+    def expects(self, error: str) -> bool:
+        return (self.error or "") in error
 
 
 class Unit(Section):
@@ -242,7 +269,16 @@ class Training(Section):
     timeout: Limit | None = Field(None, description="Seconds for one workload, numerics check included.")
     numerics: bool | None = Field(None, description="Whether to check the weight update against plain torch.")
     tolerance: Limit | None = Field(None, description="The largest weight_error that passes.")
+    checks: dict[CheckName, bool] = Field({}, description="false turns a check off.")
     env: Env = Field({}, description="null unsets.")
+
+    @model_validator(mode="after")
+    def _numerics_is_a_check(self) -> "Training":
+        """So that the nearest level wins, whichever way it is spelt."""
+        if self.numerics is not None:
+            object.__setattr__(self, "checks", {"numerics": self.numerics, **self.checks})
+            self.model_fields_set.add("checks")
+        return self
 
 
 class Shared(Training):
@@ -265,6 +301,10 @@ class Workload(Training):
     files: Many[Text] = Field([], description="Further files that the result depends on; patterns are allowed.")
     install: Many[Entry] = Field([], description="Added to each stack for this workload.")
     default: bool = Field(True, description="If false, it runs only with --workload.")
+
+    @property
+    def kind(self) -> str:
+        return "module"
 
 
 class Stack(Shared):

@@ -7,7 +7,8 @@ import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from zeromatrix.model.protocol import Device
 
 Variables = Mapping[str, str]
 
@@ -116,9 +117,8 @@ class Accelerator:
         kept = {name: value for name, value in variables.items() if name not in ours}
         return {**kept, self.visibility[0][0]: ",".join(devices)} if devices else dict(variables)
 
-    def for_probe(self) -> dict[str, Any]:
-        fields = ("name", "device_type", "comm_backends", "imports", "hip")
-        return {**{name: getattr(self, name) for name in fields}, "deepspeed_name": self.device_type}
+    def for_probe(self) -> Device:
+        return Device(self.name, self.device_type, list(self.comm_backends), list(self.imports), self.hip)
 
 
 ACCELERATORS = {

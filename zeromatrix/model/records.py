@@ -1,20 +1,36 @@
-"""The rows that are stored, merged and judged, and their CSV form."""
+"""The records that are stored, merged and judged."""
 
-import csv
-import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from enum import Enum
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from zeromatrix.base.errors import Exit
-from zeromatrix.base.text import from_spreadsheet, to_spreadsheet
 
 Status = Literal["passed", "failed", "xfailed", "error", "skipped"]
+# The parts of a suite that run in another's session.
+SESSION_OF = {"hipify": "ops"}
+
+
+class StackId(NamedTuple):
+    accelerator: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.accelerator}/{self.name}"
+
+
+class Slot(NamedTuple):
+    """Where a row stands within its stack. The rows of two stacks pair by it."""
+
+    is_suite: bool
+    stage: int
+    workload: str
 
 
 class Key(NamedTuple):
-    """A suite's row has no stage, and `unit`, `ops` or `hipify` in place of a workload."""
+    """A suite's row has no stage, and the name of its kind in place of a workload."""
 
     accelerator: str
     stack: str
@@ -22,9 +38,25 @@ class Key(NamedTuple):
     workload: str
 
     @property
+    def is_suite(self) -> bool:
+        return self.stage is None
+
+    @property
+    def stack_id(self) -> StackId:
+        return StackId(self.accelerator, self.stack)
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.is_suite, self.stage or 0, self.workload)
+
+    @property
+    def order(self) -> tuple[StackId, Slot]:
+        return self.stack_id, self.slot
+
+    @property
     def family(self) -> str:
-        suite = "ops" if self.workload == "hipify" else self.workload
-        return f"{self.accelerator}-{suite if self.stage is None else f'zero{self.stage}'}"
+        part = SESSION_OF.get(self.workload, self.workload) if self.is_suite else f"zero{self.stage}"
+        return f"{self.accelerator}-{part}"
 
     @property
     def session(self) -> str:
@@ -32,18 +64,28 @@ class Key(NamedTuple):
 
     @property
     def column(self) -> str:
-        return self.workload if self.stage is None else f"ZeRO-{self.stage}"
-
-    @property
-    def order(self) -> tuple[str, str, bool, int, str]:
-        return self.accelerator, self.stack, self.stage is None, self.stage or 0, self.workload
+        return self.workload if self.is_suite else f"ZeRO-{self.stage}"
 
     def __str__(self) -> str:
         return self.session if self.family.endswith(f"-{self.workload}") else f"{self.session} {self.workload}"
 
 
+class Absence(Enum):
+    """Why a row stands in for a measurement. Such a row is never stored."""
+
+    INSTALLED = "installed, not run"
+    OUT_OF_DATE = "out of date"
+    MISSING = "missing"
+
+
+R = TypeVar("R", bound="Record")
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def changed(self: R, **fields: Any) -> R:
+        return self.model_copy(update=fields)
 
 
 class Row(Record):
@@ -78,7 +120,17 @@ class Row(Record):
     peak_memory_mb: int | None = None
     note: str = ""
     trial: Literal["", "with", "bisect"] = ""
+    kind: str = ""
+    optimizer_steps: int | None = None
+    tolerance: float | None = None
+    compile_error: str = ""
+    not_checked: str = ""
+    # The rest is in no table that users read.
+    base_stack: str = ""
     base_definition: str = ""
+    # The part of `note` that was measured; matrix.yaml gives the rest.
+    remarks: str = ""
+    absence: Absence | None = None
 
     @classmethod
     def of(cls, key: Key, status: Status, **fields: Any) -> "Row":
@@ -88,12 +140,25 @@ class Row(Record):
     def key(self) -> Key:
         return Key(self.accelerator, self.stack, self.stage, self.workload)
 
-    def changed(self, **fields: Any) -> "Row":
-        return self.model_copy(update=fields)
+    @property
+    def base_key(self) -> Key:
+        """For a trial, the key of the row that it varies."""
+        return self.key._replace(stack=self.base_stack or self.stack)
+
+    def public(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ROW_COLUMNS}
 
 
-class Break(Record):
+ROW_COLUMNS = [name for name in Row.model_fields if name not in ("base_stack", "base_definition", "remarks", "absence")]
+
+
+class Part(Record):
+    """Belongs to the row of that workload in the same run."""
+
     workload: str
+
+
+class Break(Part):
     kind: Literal["break", "skipped_frame", "recompile"]
     owner: str
     file: str
@@ -104,20 +169,43 @@ class Break(Record):
     source: str = ""
 
 
-class Item(Record):
+class Item(Part):
     """One test, op or hipified file of a suite."""
 
-    workload: str
     name: str
     status: Literal["passed", "failed", "xfailed", "error", "skipped", "built", "incompatible"]
     error: str = ""
     seconds: float | None = None
 
 
+class Check(Part):
+    name: str
+    status: Status
+    figure: float | None = None
+    limit: float | None = None
+    detail: str = ""
+    # The phase that it gives its row, if it is the one that fails.
+    phase: str = ""
+    version: int = 1
+
+
+class Input(Part):
+    """What a run depended on that is not the same on every machine, or is known only once it has run."""
+
+    kind: Literal["variable", "secret", "ignored files", "project file", "local file", "branch", "tag", "setting"]
+    name: str
+    digest: str = ""
+
+
 class Result(NamedTuple):
     row: Row
     breaks: Sequence[Break] = ()
     items: Sequence[Item] = ()
+    checks: Sequence[Check] = ()
+    inputs: Sequence[Input] = ()
+
+    def with_row(self, **fields: Any) -> "Result":
+        return self._replace(row=self.row.changed(**fields))
 
 
 def breaking_lines(breaks: Iterable[Break]) -> set[tuple[str, str, int]]:
@@ -129,27 +217,3 @@ def exit_code(rows: Iterable[Row]) -> Exit:
     if "failed" in statuses:
         return Exit.FAILED
     return Exit.UNKNOWN if "error" in statuses or not statuses else Exit.PASSED
-
-
-def csv_field(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float):
-        return f"{value:.6f}".rstrip("0").rstrip(".")
-    return "" if value is None else to_spreadsheet(str(value))
-
-
-def to_csv(columns: Sequence[str], records: Iterable[Mapping[str, object]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([csv_field(record.get(column)) for column in columns] for record in records)
-    return text.getvalue()
-
-
-R = TypeVar("R", bound=Record)
-
-
-def from_csv(kind: type[R], text: str) -> list[R]:
-    lines = csv.DictReader(io.StringIO(text, newline=""))
-    return [kind(**{name: from_spreadsheet(value) for name, value in line.items() if value}) for line in lines]

@@ -8,7 +8,7 @@ from zeromatrix.store.merge import Merged
 
 COLOURS = {
     "passed": "2e7d32",
-    "unsettled": "9a6700",
+    "doubtful": "9a6700",
     "xfailed": "9a6700",
     "failed": "c62828",
     "error": "6f42c1",
@@ -18,27 +18,28 @@ CHARACTER_WIDTH, PADDING = 6.5, 12
 
 
 def slug(key: Key) -> str:
-    part = key.workload if key.stage is None else f"zero{key.stage}-{key.workload}"
+    part = key.workload if key.is_suite else f"zero{key.stage}-{key.workload}"
     return f"{key.accelerator}-{key.stack}-{part}"
 
 
 def _badge(result: Result) -> tuple[str, str, str]:
     row = result.row
-    colour = COLOURS["unsettled" if row.status == "passed" and row.settled is False else row.status]
-    if row.stage is None:
+    colour = COLOURS["doubtful" if summary.is_doubtful(row) else row.status]
+    if row.key.is_suite:
         return f"DeepSpeed {row.workload}", summary.cell_text(result), colour
-    message = (
-        f"{row.breaks}{'' if row.settled else ', never settles'}"
-        if row.status == "passed"
-        else summary.status_word(row)
-    )
+    if row.status != "passed":
+        message = summary.status_word(row)
+    elif row.breaks is None or row.graphs == 0:
+        message = summary.detail(result)
+    else:
+        message = f"{row.breaks}{', never settles' if row.settled is False else ''}"
     return f"ZeRO-{row.stage} graph breaks", message, colour
 
 
 def render(merged: Merged) -> dict[str, str]:
     template, files = templates.environment().get_template("badge.svg"), {}
     for key, result in merged.results.items():
-        if result.row.trial or (key.stage is None and result.row.status == "skipped"):
+        if result.row.trial or (key.is_suite and result.row.status == "skipped"):
             continue
         label, message, colour = _badge(result)
         left, right = (round(len(text) * CHARACTER_WIDTH) + PADDING for text in (label, message))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from zeromatrix.kinds import kind_of
 from zeromatrix.model.records import Row
 
 RUNS_SHOWN = 30
@@ -32,10 +33,10 @@ class Chart:
 
 
 def chart(history: Sequence[Row]) -> Chart:
-    """A run without a figure stands below the axis, never at 0."""
+    """A run without a figure, or that compiled nothing, stands below the axis, never at 0."""
     rows = history[-RUNS_SHOWN:]
-    title = "seconds" if rows[0].stage is None else "breaks"
-    values: list[float | None] = [getattr(row, title) for row in rows]
+    title = kind_of(rows[0]).charted
+    values: list[float | None] = [None if row.graphs == 0 else getattr(row, title) for row in rows]
     highest = max([value for value in values if value is not None] + [1])
     versions: dict[str, str] = {}
     points = []

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from zeromatrix.base.text import one_line
+from zeromatrix.base.text import displayed_line
 from zeromatrix.model.records import Break
 from zeromatrix.pages import markdown, summary
 from zeromatrix.pages.terminal import Terminal, on_github
@@ -20,7 +20,9 @@ def add_summary(text: str) -> None:
 
 
 def _escaped(text: str, special: str = "%") -> str:
-    return "".join(f"%{ord(character):02X}" if character in special else character for character in one_line(text))
+    return "".join(
+        f"%{ord(character):02X}" if character in special else character for character in displayed_line(text)
+    )
 
 
 def _annotate(terminal: Terminal, level: str, title: str, message: str, root: Path, place: Break | None = None) -> None:

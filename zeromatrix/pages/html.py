@@ -55,6 +55,7 @@ def render(merged: Merged) -> str:
         .render(
             grid=summary.grid(merged),
             details=details,
+            not_checked=summary.not_checked_lines(results),
             unreadable=merged.unreadable,
             newest=max((result.row.started for result in results), default=""),
             summary=summary,

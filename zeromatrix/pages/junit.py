@@ -4,7 +4,7 @@ import io
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from zeromatrix.pages.summary import cell_text, shown_results
+from zeromatrix.pages.summary import cell_text, not_checked_lines, shown_results, warnings
 from zeromatrix.store.merge import Merged
 
 OUTCOMES = {"failed": Failure, "error": Error, "xfailed": Skipped}
@@ -17,7 +17,7 @@ def render(merged: Merged) -> str:
         case = TestCase(row.workload, classname=row.key.session, time=row.seconds)
         if row.status in OUTCOMES:
             case.result = [OUTCOMES[row.status](row.error, row.phase or None)]
-        case.system_out = cell_text(result)
+        case.system_out = "\n".join([cell_text(result), *warnings(row), *not_checked_lines([result])])
         cases.append(case)
     suite = TestSuite("zeromatrix")
     suite.add_testcases(cases)

@@ -34,11 +34,12 @@ def render(merged: Merged) -> str:
         lines += [f"Not run: {counted(grid.stacks_not_run, 'more stack')}.", ""]
     if problems := [*_problems(results), *(("results", "unreadable", folder) for folder in merged.unreadable)]:
         lines += ["### Failures and warnings", "", *_table(["where", "status", "cause"], problems)]
+    lines += _not_checked(results)
     breaks = summary.ranked_breaks(results)
     for stage in sorted({key.stage or 0 for key, _ in breaks}):
         rows = [
             (
-                f"{key.accelerator}/{key.stack}",
+                key.stack_id,
                 key.workload,
                 found.reason,
                 found.count,
@@ -57,10 +58,19 @@ def render(merged: Merged) -> str:
     return "\n".join(lines)
 
 
+def _not_checked(results: Sequence[Result]) -> list[str]:
+    lines = [f"- {markdown(line)}" for line in summary.not_checked_lines(results)]
+    return [*lines, ""] if lines else []
+
+
 def _problems(results: Iterable[Result]) -> Iterator[tuple[object, str, object]]:
-    for row, _, items in results:
+    for result in results:
+        row, items = result.row, result.items
         if row.error:
             yield row.key, row.status, row.error
+        for check in result.checks:
+            if check.status in ("failed", "error") and check.detail != row.error:
+                yield f"{row.key} {check.name}", check.status, check.detail
         yield from ((row.key, "warning", warning) for warning in summary.warnings(row))
         yield from ((item.name, item.status, item.error) for item in items if item.status in ("failed", "error"))
 
@@ -68,7 +78,12 @@ def _problems(results: Iterable[Result]) -> Iterator[tuple[object, str, object]]
 def render_verdict(verdict: Verdict) -> str:
     rows = [(finding.level, finding.key or "", finding.text) for finding in verdict.findings]
     return "\n".join(
-        [f"## Verdict: {verdict.outcome}", "", *(_table(["finding", "where", "what"], rows) if rows else [])]
+        [
+            f"## Verdict: {verdict.outcome}",
+            "",
+            *(_table(["finding", "where", "what"], rows) if rows else []),
+            *_not_checked(verdict.results),
+        ]
     )
 
 

@@ -8,7 +8,8 @@ from zeromatrix.model.records import Result, Row
 from zeromatrix.pages import summary
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import Merged
-from zeromatrix.verdict.rules import Facts, Verdict
+from zeromatrix.verdict.facts import Facts
+from zeromatrix.verdict.rules import Verdict
 
 TOP_BREAKS, ITEMS_SHOWN, REASON_WIDTH = 8, 20, 110
 FIGURES = {
@@ -40,10 +41,16 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
     _show_breaks(terminal, results)
     if notes := [f"warning: {result.row.key}: {text}" for result in results for text in summary.warnings(result.row)]:
         terminal.say("\n" + "\n".join(notes), "warning")
-    for row, _, items in (result for result in results if result.row.status in ("failed", "error")):
+    if unchecked := summary.not_checked_lines(results):
+        terminal.say("\n" + "\n".join(unchecked), "skipped")
+    for result in (result for result in results if result.row.status in ("failed", "error")):
+        row = result.row
         terminal.say(f"\n{row.key}: {row.status}{f' in {row.phase}' if row.phase else ''}", row.status)
-        causes = [f"{item.name}: {item.error}" for item in items if item.status in ("failed", "error")]
+        causes = [f"{item.name}: {item.error}" for item in result.items if item.status in ("failed", "error")]
         causes = [row.error, *causes] if row.phase or not causes else causes
+        causes = [
+            f"{check.name}: {check.detail}" for check in result.checks if check.status in ("failed", "error")
+        ] or causes
         for cause in causes[:ITEMS_SHOWN] + ([f"and {len(causes) - ITEMS_SHOWN} more"] if causes[ITEMS_SHOWN:] else []):
             terminal.say(f"  cause: {cause}")
         if log := merged.log(row):
@@ -55,8 +62,7 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
 def _cell(result: Result | None) -> tuple[str, str]:
     if result is None:
         return "", ""
-    unsettled = result.row.status == "passed" and result.row.settled is False
-    return summary.cell_text(result), "warning" if unsettled else result.row.status
+    return summary.cell_text(result), "warning" if summary.is_doubtful(result.row) else result.row.status
 
 
 def _show_breaks(terminal: Terminal, results: Sequence[Result]) -> None:
@@ -82,9 +88,9 @@ def _change(old: Facts | None, new: Facts | None, name: str) -> str:
 
 def show_figures(terminal: Terminal, verdict: Verdict) -> None:
     if verdict.pairs:
-        whole = len({pair.key[:2] for pair in verdict.pairs if pair.new}) > 1
+        whole = len({pair.key.stack_id for pair in verdict.pairs if pair.new}) > 1
         names = [
-            str(pair.key) if whole else f"{pair.key.column} {pair.key.workload * (pair.key.stage is not None)}"
+            str(pair.key) if whole else f"{pair.key.column} {'' if pair.key.is_suite else pair.key.workload}"
             for pair in verdict.pairs
         ]
         rows = [
@@ -99,3 +105,5 @@ def show_findings(terminal: Terminal, verdict: Verdict) -> None:
     order = ("no-go", "could-not-tell", "gain", "change")
     for finding in sorted(verdict.findings, key=lambda finding: order.index(finding.level)):
         terminal.say(f"{finding.level}: {f'{finding.key}: ' if finding.key else ''}{finding.text}", finding.level)
+    for line in summary.not_checked_lines(verdict.results):
+        terminal.say(line, "skipped")

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from zeromatrix.base.text import counted
-from zeromatrix.cells.known_failures import tally
-from zeromatrix.model.records import Break, Key, Result, Row
-from zeromatrix.store.merge import MISSING, OUT_OF_DATE, Merged
+from zeromatrix.kinds import kind_of
+from zeromatrix.model.protocol import SETTLED_STEPS
+from zeromatrix.model.records import Break, Check, Key, Result, Row, StackId
+from zeromatrix.store.merge import Merged
 
 
 @dataclass(frozen=True)
@@ -36,27 +37,25 @@ def shown_results(merged: Merged) -> list[Result]:
 def grid(merged: Merged) -> Grid:
     """Leaves out the stacks and suites that have never run."""
     ran = shown_results(merged)
-    ran_stacks, suites = {result.row.key[:2] for result in ran}, {result.row.key.column for result in ran}
-    by_stack: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    ran_stacks, suites = {result.row.key.stack_id for result in ran}, {result.row.key.column for result in ran}
+    by_stack: dict[StackId, list[Result]] = defaultdict(list)
     for key, result in merged.results.items():
-        if key[:2] in ran_stacks and (key.stage is not None or key.column in suites):
-            by_stack[key[:2]].append(result)
+        if key.stack_id in ran_stacks and (not key.is_suite or key.column in suites):
+            by_stack[key.stack_id].append(result)
     lines = []
-    for (accelerator, stack), results in by_stack.items():
-        workloads = list(dict.fromkeys(result.row.workload for result in results if result.row.stage is not None)) or [
+    for stack, results in by_stack.items():
+        workloads = list(dict.fromkeys(result.row.workload for result in results if not result.row.key.is_suite)) or [
             ""
         ]
         for workload in workloads:
             cells = {
                 result.row.key.column: result
                 for result in results
-                if (workloads[0] if result.row.stage is None else result.row.workload) == workload
+                if (workloads[0] if result.row.key.is_suite else result.row.workload) == workload
             }
-            lines.append(Line(f"{accelerator}/{stack}", workload, cells))
-    keys = sorted(
-        (result.row.key for results in by_stack.values() for result in results), key=lambda key: key.order[2:]
-    )
-    idle = {key[:2] for key, result in merged.results.items() if not result.row.trial} - ran_stacks
+            lines.append(Line(str(stack), workload, cells))
+    keys = sorted((result.row.key for results in by_stack.values() for result in results), key=lambda key: key.slot)
+    idle = {key.stack_id for key, result in merged.results.items() if not result.row.trial} - ran_stacks
     return Grid(list(dict.fromkeys(key.column for key in keys)), lines, len(idle))
 
 
@@ -66,15 +65,9 @@ def status_word(row: Row) -> str:
 
 def detail(result: Result) -> str:
     row = result.row
-    if row.error in (OUT_OF_DATE, MISSING):
-        return row.error.partition(":")[0]
-    if row.phase:
-        return f"in {row.phase}"
-    if row.stage is None:
-        return tally(result.items)
-    if row.breaks is None:
-        return ""
-    return counted(row.breaks, "break") + ("" if row.settled else ", never settles")
+    if row.absence:
+        return row.absence.value
+    return f"in {row.phase}" if row.phase else kind_of(row).summary(result)
 
 
 def cell_text(result: Result) -> str:
@@ -82,10 +75,45 @@ def cell_text(result: Result) -> str:
     return status_word(result.row) + (f"{' ' if result.row.phase else ', '}{more}" if more else "")
 
 
+def is_doubtful(row: Row) -> bool:
+    """It passed, but not as one would wish."""
+    return row.status == "passed" and (row.settled is False or row.graphs == 0)
+
+
 def warnings(row: Row) -> list[str]:
-    unsettled = ["never settles: Dynamo was still tracing in the last 3 steps"] if row.settled is False else []
-    unchecked = row.status == "passed" and row.stage is not None and row.weight_error is None
-    return [*unsettled, *(["the numerics were not checked"] if unchecked else []), *filter(None, [row.note])]
+    found = []
+    if row.graphs == 0:
+        found.append(f"nothing was compiled: {row.compile_error or 'Dynamo made no graph'}")
+    elif row.compile_error:
+        found.append(f"a part was not compiled: {row.compile_error}")
+    if row.settled is False:
+        found.append(f"never settles: Dynamo was still tracing in the last {SETTLED_STEPS} steps")
+    if row.status == "passed" and "numerics" in row.not_checked.split():
+        found.append("the numerics were not checked")
+    return [*found, *filter(None, [row.note])]
+
+
+def not_checked(result: Result) -> list[Check]:
+    """Of a row that could be taken for a pass."""
+    return [
+        check for check in result.checks if check.status == "skipped" and result.row.status in ("passed", "xfailed")
+    ]
+
+
+def not_checked_lines(results: Sequence[Result]) -> list[str]:
+    """One line for the rows that lack the same checks for the same reason."""
+    rows: dict[tuple[str, str], list[Key]] = defaultdict(list)
+    for result in results:
+        names = defaultdict(list)
+        for check in not_checked(result):
+            names[check.detail].append(check.name)
+        for reason, listed in names.items():
+            rows[", ".join(listed), reason].append(result.row.key)
+    return [f"not checked: {names} in {_some(keys)}: {reason}" for (names, reason), keys in rows.items()]
+
+
+def _some(keys: Sequence[Key]) -> str:
+    return " and ".join(map(str, keys)) if len(keys) <= 2 else f"{keys[0]} and {counted(len(keys) - 1, 'more row')}"
 
 
 def ranked_breaks(results: Iterable[Result]) -> list[tuple[Key, Break]]:
@@ -96,10 +124,8 @@ def ranked_breaks(results: Iterable[Result]) -> list[tuple[Key, Break]]:
 
 def rerun_command(merged: Merged, row: Row, prefix: str, default_workloads: Sequence[str]) -> str:
     """`prefix` is `nox`, or `zeromatrix` with its options."""
-    session = row.key._replace(stack=row.stack.partition("+")[0]).session
-    options = (
-        ["--workload", row.workload] if list(default_workloads) != [row.workload] and row.stage is not None else []
-    )
+    session = row.base_key.session
+    options = ["--workload", row.workload] if list(default_workloads) != [row.workload] and not row.key.is_suite else []
     options += [word for swap in merged.environment(row).get("with", []) for word in ("--with", swap)]
     if prefix.startswith("nox"):
         return f"{prefix} {shlex.join(['-s', session, *(['--', *options] if options else [])])}"

@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from zeromatrix.model.records import Key, Row, csv_field
+from zeromatrix.kinds import KINDS, kind_of
+from zeromatrix.model.csv_text import csv_field
+from zeromatrix.model.records import ROW_COLUMNS, Key
 from zeromatrix.store.merge import Merged
 
-MATRIX_COLUMNS = [name for name in Row.model_fields if name != "base_definition"]
 SUITE_COLUMNS = ["accelerator", "stack", "suite", "status", "phase", "error", "torch", "deepspeed", "ipex"]
 SUITE_COLUMNS += ["seconds", "run", "started", "definition", "note", "trial"]
 BREAK_COLUMNS = [*Key._fields, "kind", "owner", "file", "function", "line", "count", "reason"]
+CHECK_COLUMNS = [*Key._fields, "check", "status", "figure", "limit", "detail"]
 
 
 def _csv(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> str:
@@ -19,35 +21,29 @@ def _csv(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> str:
     return pd.DataFrame(fields, columns=list(columns), dtype=object).to_csv(index=False, lineterminator="\n")
 
 
-def cell_records(rows: Iterable[Row]) -> list[dict[str, Any]]:
-    return [{name: getattr(row, name) for name in MATRIX_COLUMNS} for row in rows if row.stage is not None]
-
-
-def suite_records(rows: Iterable[Row]) -> list[dict[str, Any]]:
-    suites = [{**vars(row), "suite": row.workload} for row in rows if row.stage is None]
-    return [{name: record[name] for name in SUITE_COLUMNS} for record in suites]
-
-
-def break_records(merged: Merged) -> list[dict[str, Any]]:
-    return [{**key._asdict(), **vars(found)} for key, result in merged.results.items() for found in result.breaks]
+def _parts(merged: Merged, field: str) -> list[dict[str, Any]]:
+    """The records in that field of every result, each with its row's key."""
+    return [
+        {**key._asdict(), **vars(part)} for key, result in merged.results.items() for part in getattr(result, field)
+    ]
 
 
 def render(merged: Merged) -> dict[str, str]:
     files = {
-        "matrix.csv": _csv(MATRIX_COLUMNS, cell_records(merged.rows)),
-        "breaks.csv": _csv(BREAK_COLUMNS, break_records(merged)),
-        "suites.csv": _csv(SUITE_COLUMNS, suite_records(merged.rows)),
+        "matrix.csv": _csv(ROW_COLUMNS, (vars(row) for row in merged.rows if not row.key.is_suite)),
+        "suites.csv": _csv(
+            SUITE_COLUMNS, ({**vars(row), "suite": row.workload} for row in merged.rows if row.key.is_suite)
+        ),
+        "breaks.csv": _csv(BREAK_COLUMNS, _parts(merged, "breaks")),
+        "checks.csv": _csv(CHECK_COLUMNS, ({**check, "check": check["name"]} for check in _parts(merged, "checks"))),
     }
-    for file, suite, noun, more in (
-        ("tests.csv", "unit", "test", ["seconds"]),
-        ("ops.csv", "ops", "op", []),
-        ("hipify.csv", "hipify", "file", []),
-    ):
-        items = [
-            {**key._asdict(), **vars(item), noun: item.name}
-            for key, result in merged.results.items()
-            for item in result.items
-            if item.workload == suite
-        ]
-        files[file] = _csv(["accelerator", "stack", noun, "status", "error", *more], items)
+    for kind in KINDS.values():
+        if table := kind.item_table:
+            items = [
+                {**key._asdict(), **{column: getattr(item, field) for column, field in table.columns.items()}}
+                for key, result in merged.results.items()
+                if kind_of(result.row) is kind
+                for item in result.items
+            ]
+            files[table.file] = _csv(["accelerator", "stack", *table.columns], items)
     return files

@@ -15,7 +15,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from zeromatrix.base.text import one_line, printable
+from zeromatrix.base.text import displayed, displayed_line
 
 STYLES = {
     **dict.fromkeys(("passed", "go", "gain", "good", "ok"), "green"),
@@ -59,7 +59,7 @@ class Terminal:
         )
 
     def say(self, text: str = "", style: str = "") -> None:
-        text = printable(text)
+        text = displayed(text)
         if on_github() and WORKFLOW_COMMAND.search(text):
             token = secrets.token_hex(8)
             text = f"::stop-commands::{token}\n{text}\n::{token}::"
@@ -82,10 +82,10 @@ class Terminal:
         """A cell is text, or text and style."""
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for name in header:
-            table.add_column(Text(one_line(name)), overflow="fold")
+            table.add_column(Text(displayed_line(name)), overflow="fold")
         for row in rows:
             cells = [(cell, "") if isinstance(cell, str) else cell for cell in row]
-            table.add_row(*(Text(one_line(text), STYLES.get(style, style)) for text, style in cells))
+            table.add_row(*(Text(displayed_line(text), STYLES.get(style, style)) for text, style in cells))
         if not self.plain:
             self._console.print(table)
             return
@@ -96,7 +96,7 @@ class Terminal:
 
     def folded(self, title: str, text: str) -> None:
         with self._lock:
-            self.raw(f"::group::{one_line(title)}")
+            self.raw(f"::group::{displayed_line(title)}")
             self.say(text.rstrip("\n"))
             self.raw("::endgroup::")
 
@@ -109,7 +109,7 @@ class Terminal:
             self._live.start()
             task = self._live.add_task(name)
         try:
-            yield lambda doing: self._live.update(task, description=one_line(f"{name}: {doing}"))
+            yield lambda doing: self._live.update(task, description=displayed_line(f"{name}: {doing}"))
         finally:
             with self._lock:
                 self._live.remove_task(task)
@@ -130,6 +130,6 @@ class Terminal:
             )
             if time.monotonic() - said.get(kind, float("-inf")) > QUIET_SECONDS:
                 said[kind] = time.monotonic()
-                self.say(f"{name}: {one_line(doing)}")
+                self.say(f"{name}: {displayed_line(doing)}")
 
         return update

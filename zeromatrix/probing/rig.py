@@ -1,33 +1,28 @@
 """All that one task runs on: its environment, devices, log and scratch folder."""
 
-import json
 import os
+import re
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from zeromatrix.base.files import read_json
+from zeromatrix.base.files import probe_folder
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process
 from zeromatrix.base.text import printable
 from zeromatrix.environment.cache import Environment
 from zeromatrix.environment.variables import with_settings
-from zeromatrix.tasks.task import Task, probe_folder
+from zeromatrix.model.protocol import Device, Job
+from zeromatrix.model.records import Input, Row
+from zeromatrix.probing.supervise import Ending, Ranks, supervise
+from zeromatrix.tasks.sources import file_inputs
+from zeromatrix.tasks.task import Task
 
-
-@dataclass(frozen=True)
-class Ranks:
-    """The ranks of one probe job."""
-
-    folder: Path
-    processes: list[Process]
-
-    def states(self) -> list[dict[str, Any]]:
-        return [read_json(self.folder / f"rank{rank}.json") for rank in range(len(self.processes))]
+PACKAGES = {"torch": "torch", "deepspeed": "deepspeed", "ipex": "intel-extension-for-pytorch"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,17 @@ class Rig:
     scratch: Path
     log: Log
     progress: Callable[[str], None]
+    # What `Task.prepare` gave.
+    prepared: Path | None = None
     report: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def device(self) -> Device:
+        return self.task.stack.accelerator.for_probe()
+
+    @property
+    def compiler(self) -> str:
+        return (self.variables(self.scratch).get("CXX", "").split() or ["c++"])[0]
 
     def variables(self, cache: Path) -> dict[str, str]:
         environment, accelerator = self.environment, self.task.stack.accelerator
@@ -65,39 +70,63 @@ class Rig:
             ours["PYTHONPYCACHEPREFIX"] = str(environment.folder / "pycache")
         return accelerator.restrict(with_settings({**base, **ours}, self.task.env), self.devices)
 
-    @contextmanager
-    def start(
-        self, settings: dict[str, Any], cache: Path, ranks: int = 1, distributed: bool = False
-    ) -> Iterator[Ranks]:
+    def run(
+        self, job: Job, cache: str, timeout: float, *, distributed: bool = False, item_timeout: float = 0
+    ) -> Ending:
+        """Runs one job of the probe to its end. Jobs that name the same `cache` share what compilers build."""
         folder = Path(mkdtemp(dir=self.scratch))
-        stack = self.task.stack
-        job = {"accelerator": stack.accelerator.for_probe(), "ranks": self.task.ranks, **settings}
-        (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
-        command = [self.environment.python, probe_folder() / "launch.py", folder / "job.json"]
-        variables = self.variables(cache)
-        if distributed:
-            variables |= {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
-        try:
+        (folder / "job.json").write_text(job.dumps(), encoding="utf-8")
+        with self.environment.build_cache(cache) as built:
             with ExitStack() as running:
                 processes = [
-                    running.enter_context(
-                        Process(
-                            command,
-                            {**variables, "RANK": str(rank), **({"LOCAL_RANK": str(rank)} if distributed else {})},
-                            self.log,
-                            folder=self.task.matrix.root if distributed else folder,
-                            open_files=stack.settings.open_files,
-                            prefix=f"[rank {rank}] " if ranks > 1 else "",
-                        )
-                    )
-                    for rank in range(ranks)
+                    running.enter_context(self._start(folder, variables, distributed))
+                    for variables in self._rank_variables(built.folder, job.ranks if distributed else 0)
                 ]
-                yield Ranks(folder, processes)
-        finally:
-            if (folder / "ds_report.txt").exists():
-                self.report["ds_report"] = printable((folder / "ds_report.txt").read_text("utf-8", "replace"))
-            if (seen := read_json(folder / "rank0.json").get("devices_seen")) is not None:
-                self.report["devices_seen_by_torch"] = seen
+                ending = supervise(Ranks(folder, processes), timeout, self.progress, item_timeout)
+            if ending.tidy:
+                built.finished()
+        if (folder / "ds_report.txt").exists():
+            self.report["ds_report"] = printable((folder / "ds_report.txt").read_text("utf-8", "replace"))
+        if ending.states[0].devices_seen is not None:
+            self.report["devices_seen_by_torch"] = ending.states[0].devices_seen
+        return ending
+
+    def _rank_variables(self, cache: Path, world: int) -> list[dict[str, str]]:
+        """With a `world` of 0, those of one process that joins no group."""
+        variables = self.variables(cache)
+        if not world:
+            return [{**variables, "RANK": "0"}]
+        variables |= {"WORLD_SIZE": str(world), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+        return [{**variables, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world)]
+
+    def _start(self, folder: Path, variables: dict[str, str], distributed: bool) -> Process:
+        return Process(
+            [self.environment.python, probe_folder() / "launch.py", folder / "job.json"],
+            variables,
+            self.log,
+            folder=self.task.matrix.root if distributed else folder,
+            open_files=self.task.stack.settings.open_files,
+            prefix=f"[rank {variables['RANK']}] " if distributed and self.task.ranks > 1 else "",
+        )
+
+    def row(self, ending: Ending) -> Row:
+        """The row for how a job ended, with the versions that it really imported."""
+        facts = ending.states[0].facts
+        row = Row.of(self.task.key, ending.status, phase=ending.phase, error=ending.error, **facts)
+        for column, package in PACKAGES.items():
+            ran, installed = facts.get(column), self.environment.versions.get(package)
+            if ran and installed and _release(ran) != _release(installed):
+                error = f"{package} {ran} was imported in place of the installed {installed}; check PYTHONPATH"
+                return row.changed(status="error", phase="import", error=error)
+        return row
+
+    def imported(self, ending: Ending) -> list[Input]:
+        digests = {Path(path): digest for state in ending.states for path, digest in state.imports.items()}
+        return file_inputs(self.task.name, self.task.matrix.root, digests)
+
+
+def _release(version: str) -> list[str]:
+    return re.findall(r"\d+", version)[:3]
 
 
 def _free_port() -> int:

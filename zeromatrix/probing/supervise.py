@@ -1,54 +1,92 @@
 """Waits for a probe job, and names the real cause of whatever ends it."""
 
+import functools
+import json
 import re
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Interrupted
-from zeromatrix.base.process import last_line
+from zeromatrix.base.process import Process, last_line
 from zeromatrix.base.text import one_line
-from zeromatrix.model.records import Status
-from zeromatrix.probing.rig import Ranks
+from zeromatrix.model.blame import NOT_THE_STACK
+from zeromatrix.model.protocol import RankState, state_file
 
 GRACE_SECONDS = 10
 PHASES = ("import", "init", "train", "numerics")
 # What the other ranks say when one is gone.
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|DistNetworkError", re.I)
-NOT_THE_STACK = re.compile(
-    r"No space left on device|Disk quota exceeded|address already in use|EADDRINUSE|InvalidCxxCompiler"
-    r"|No working C\+\+ compiler|Failed to find C compiler|Command '\['which', '[^']*'\]' returned"
-    r"|Python\.h: No such file|can't allocate memory|^MemoryError|zeromatrix: can't start|InvalidBackend",
-    re.IGNORECASE,
-)
 # IPEX prints the cause and then dies of something else, or of nothing.
 IPEX_MISMATCH = re.compile(r"ERROR! .*needs to work with PyTorch.*")
 MISSING_HEADERS = re.compile(r"fatal error: Python\.h: No such file.*|.*No space left on device.*")
 
 
 @dataclass(frozen=True)
+class Ranks:
+    """The processes of one job."""
+
+    folder: Path
+    processes: list[Process]
+
+    def states(self) -> list[RankState]:
+        return [_state(self.folder / state_file(rank)) for rank in range(len(self.processes))]
+
+
+@functools.cache
+def _state_reader() -> TypeAdapter[RankState]:
+    return TypeAdapter(RankState)
+
+
+def _state(path: Path) -> RankState:
+    try:
+        return _state_reader().validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return RankState()
+    except ValidationError:  # as JSON may hold a lone surrogate, which only the standard reader takes
+        return _state_reader().validate_python(json.loads(path.read_bytes()))
+
+
+@dataclass(frozen=True)
 class Ending:
-    status: Status
+    ranks: Ranks
+    states: list[RankState]
+    status: Literal["passed", "failed", "error"] = "passed"
     phase: str = ""
     error: str = ""
-    states: list[dict[str, Any]] = field(default_factory=list)
-    # Whether every rank ended by itself, so that no compiler was cut off.
-    orderly: bool = False
+
+    @property
+    def orderly(self) -> bool:
+        """Whether every rank ended by itself."""
+        return all(state.status for state in self.states)
+
+    @property
+    def tidy(self) -> bool:
+        """Whether no compiler can have been cut off, by a kill or by a full disk."""
+        outcomes = [outcome.status for state in self.states for outcome in state.checks.values()]
+        return self.orderly and "error" not in (self.status, *outcomes)
+
+    @property
+    def output(self) -> str:
+        return self.ranks.processes[0].output.text()
 
 
-def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], test_timeout: float = 0) -> Ending:
-    """With `test_timeout`, that limit takes over at the first test and starts again at each."""
-    deadline, decided_at, test = time.monotonic() + timeout, None, None
+def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], item_timeout: float = 0) -> Ending:
+    """With `item_timeout`, that limit takes over at the first item and starts again at each."""
+    deadline, decided_at, item = time.monotonic() + timeout, None, ""
     while True:
         codes = [process.poll() for process in job.processes]  # first: a result precedes its exit
         states = job.states()
         now = time.monotonic()
-        if states[0].get("test") != test:
-            test, timeout, deadline = states[0].get("test"), test_timeout, now + test_timeout
-        statuses = [state.get("status") for state in states]
+        if item_timeout and states[0].item != item:
+            item, timeout, deadline = states[0].item, item_timeout, now + item_timeout
+        statuses = [state.status for state in states]
         died = any(code is not None and status is None for code, status in zip(codes, statuses, strict=True))
         if decided_at is None and (all(statuses) or {"failed", "error"} & set(statuses)):
             decided_at = now
@@ -57,53 +95,50 @@ def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], test_
         if decided_at is None and now > deadline:
             return _timed_out(job, states, timeout)
         try:
-            progress(states[0].get("doing", "starting"))
+            progress(states[0].doing)
             interrupts.pause(0.02)
         except Interrupted as interrupt:
             states = job.states()
-            return Ending("error", _slowest(states).get("phase", "import"), str(interrupt), states)
+            return Ending(job, states, "error", _slowest(states).phase, str(interrupt))
 
 
-def _slowest(states: list[dict[str, Any]]) -> dict[str, Any]:
-    unfinished = [state for state in states if "status" not in state] or states
-    return min(unfinished, key=lambda state: (PHASES.index(state.get("phase", "import")), state.get("beat", 0)))
+def _slowest(states: list[RankState]) -> RankState:
+    unfinished = [state for state in states if state.status is None] or states
+    return min(unfinished, key=lambda state: (PHASES.index(state.phase), state.beat))
 
 
-def _timed_out(job: Ranks, states: list[dict[str, Any]], timeout: float) -> Ending:
+def _timed_out(job: Ranks, states: list[RankState], timeout: float) -> Ending:
     for process in job.processes:
         process.send_signal(signal.SIGUSR1)
     time.sleep(0.3)  # for the stack dumps to reach the log
     state = _slowest(states)
-    error = f"timed out after {timeout:g} s ({state.get('doing', 'starting')}); the log shows where"
-    return Ending("failed", state.get("phase", "import"), error, states)
+    error = f"timed out after {timeout:g} s ({state.doing}); the log shows where"
+    return Ending(job, states, "failed", state.phase, error)
 
 
-def _ending(job: Ranks, states: list[dict[str, Any]], codes: list[int | None]) -> Ending:
+def _ending(job: Ranks, states: list[RankState], codes: list[int | None]) -> Ending:
     causes = []
     for rank, (state, code) in enumerate(zip(states, codes, strict=True)):
-        if state.get("status") == "passed" or (code is None and "status" not in state):
+        if state.status == "passed" or (code is None and state.status is None):
             continue
         if code is not None:
             job.processes[rank].drain()
         output = job.processes[rank].output.text()
-        status, error = (state["status"], state["error"]) if "status" in state else _death(code or 0, state, output)
-        phase = state.get("phase", "import")
-        if phase == "import" and (mismatch := IPEX_MISMATCH.search(output)):
+        status, error = (state.status, state.error) if state.status else _death(code or 0, state, output)
+        if state.phase == "import" and (mismatch := IPEX_MISMATCH.search(output)):
             status, error = "failed", mismatch[0]
         elif re.search("Compile|Error building", error) and (fault := MISSING_HEADERS.search(output)):
             error = fault[0]
         if NOT_THE_STACK.search(error):
             status = "error"
         error = f"rank {rank}: {error}" if rank else error
-        order = (bool(LOST_PEER.search(error)), state.get("ended", float("inf")))
-        causes.append((order, Ending(status, phase, one_line(error), states, all("status" in each for each in states))))
-    if not causes:
-        return Ending("passed", states=states, orderly=True)
-    return min(causes, key=lambda cause: cause[0])[1]
+        order = (bool(LOST_PEER.search(error)), state.ended or float("inf"))
+        causes.append((order, Ending(job, states, status, state.phase, one_line(error))))
+    return min(causes, key=lambda cause: cause[0])[1] if causes else Ending(job, states)
 
 
-def _death(code: int, state: dict[str, Any], output: str) -> tuple[Status, str]:
-    doing = state.get("doing", "starting")
+def _death(code: int, state: RankState, output: str) -> tuple[Literal["failed", "error"], str]:
+    doing = state.doing
     if code == -signal.SIGKILL:
         return "error", f"killed by SIGKILL ({doing}), as by the kernel when memory runs out"
     if -code in interrupts.SIGNALS:
@@ -116,4 +151,4 @@ def _death(code: int, state: dict[str, Any], output: str) -> tuple[Status, str]:
         return "failed", f"crashed with {name} ({signal.strsignal(-code)}){details}"
     # Without any state the probe never started: the interpreter or the disk is at fault.
     said = f"; last output: {last_line(output)}" if last_line(output) else ""
-    return "failed" if state else "error", f"exited with code {code} and no result ({doing}){said}"
+    return "failed" if state.beat else "error", f"exited with code {code} and no result ({doing}){said}"

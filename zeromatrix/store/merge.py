@@ -1,22 +1,23 @@
-"""Merges run folders: each row comes from the newest run of its key and present definition."""
+"""Merges run folders: each row comes from the newest run of its key that is still current."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from zeromatrix.base.files import read_json
-from zeromatrix.cells import known_failures
+from zeromatrix.cells import inputs
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
-from zeromatrix.model.records import Key, Result, Row
+from zeromatrix.model.records import Absence, Key, Result, Row
 from zeromatrix.store import runs
+from zeromatrix.store.losses import Losses
 from zeromatrix.store.runs import Run, Unreadable
 from zeromatrix.tasks.task import Session, Task
 
-OUT_OF_DATE = "out of date: its definition has changed since it last ran"
-MISSING = "missing: its job left no result"
+# How far the clocks of two machines may differ.
+CLOCK_SLACK_SECONDS = 300
 
 
 @dataclass
@@ -25,110 +26,158 @@ class Merged:
     results: dict[Key, Result] = field(default_factory=dict)
     # Every stored row of a key, oldest first, whatever its definition.
     history: dict[Key, list[Row]] = field(default_factory=dict)
+    # The trials that have run, but are out of date.
+    stale_trials: dict[Key, Result] = field(default_factory=dict)
     unreadable: list[Unreadable] = field(default_factory=list)
-    locations: dict[str, Path] = field(default_factory=dict)
+    runs: dict[str, Run] = field(default_factory=dict)
 
     @property
     def rows(self) -> list[Row]:
         return [result.row for result in self.results.values()]
 
     def log(self, row: Row) -> Path | None:
-        return self.locations[row.run] / "log.txt" if row.run in self.locations else None
+        return self.runs[row.run].folder / "log.txt" if row.run in self.runs else None
 
     def environment(self, row: Row) -> dict[str, Any]:
-        stored = read_json(self.locations[row.run] / "environment.json") if row.run in self.locations else {}
+        stored = read_json(self.runs[row.run].folder / "environment.json") if row.run in self.runs else {}
         return dict(stored.get(row.workload, {}))
 
-    def doubts(self, rows: Sequence[Row]) -> list[Unreadable]:
-        """Unreadable folders of no known session that may hold a newer result than one of `rows`."""
-        oldest = min((row.started for row in rows if row.started), default="")
-        return [folder for folder in self.unreadable if not folder.session and folder.started > oldest]
 
+def _read(folder: Path) -> Merged:
+    import pandas as pd  # slow to import, and needed only here
 
-class _Stored:
-    def __init__(self, folder: Path) -> None:
-        import pandas as pd  # slow to import, and needed only here
-
-        self.merged = Merged(folder)
-        rows: list[Row] = []
-        self._runs: dict[str, Run] = {}
-        for found in map(runs.read, runs.folders(folder)):
-            if isinstance(found, Unreadable):
-                self.merged.unreadable.append(found)
-                continue
+    merged = Merged(folder)
+    rows: list[Row] = []
+    for found in map(runs.read, runs.folders(folder)):
+        if isinstance(found, Unreadable):
+            merged.unreadable.append(found)
+        else:
             rows += found.rows
-            self._runs |= {row.run: found for row in found.rows}
-        self.merged.locations = {name: run.folder for name, run in self._runs.items()}
-        frame = pd.DataFrame(
-            [(str(row.key), row.base_definition or row.definition, row.started, row.run) for row in rows],
-            columns=["key", "definition", "started", "run"],
-        ).sort_values(["started", "run"])
-        history = defaultdict(list)
-        for position in frame.index:
-            history[rows[position].key].append(rows[position])
-        self.merged.history = dict(history)
-        newest = [rows[position] for position in frame.drop_duplicates(["key", "definition"], keep="last").index]
-        self.newest = {(row.key, row.base_definition or row.definition): row for row in newest}
+            merged.runs |= {row.run: found for row in found.rows}
+    frame = pd.DataFrame([(row.started, row.run) for row in rows], columns=["started", "run"])
+    history = defaultdict(list)
+    for position in frame.sort_values(["started", "run"]).index:
+        history[rows[position].key].append(rows[position])
+    merged.history = dict(history)
+    return merged
 
-    def add(self, key: Key, row: Row | None, task: Task | None = None) -> None:
-        result = Result(row or Row.of(key, "skipped"))
-        if row is not None and row.run in self._runs and row.error != OUT_OF_DATE:
+
+class _Chooser:
+    """Finds the run that speaks for a key. An older pass never stands in for a run that may be newer."""
+
+    def __init__(self, merged: Merged) -> None:
+        self._merged, self._losses = merged, Losses(merged.folder)
+        self._present = runs.now(CLOCK_SLACK_SECONDS)
+
+    def choose(self, key: Key, task: Task | None = None, definitions: Definitions | None = None) -> Result:
+        history = self._merged.history.get(key, [])
+        if not history:
+            return self._unless_lost(Result(Row.of(key, "skipped")))
+        rows, changed = history, _never_changed
+        if task and definitions:
+            definition = definitions.of(task)
+            rows = [row for row in history if (row.base_definition or row.definition) == definition]
+            changed = lambda result: inputs.changed(task, result.inputs, definitions.contents)  # noqa: E731
+        result = self._newest_current(rows, changed) if rows else _out_of_date(history[-1], "its definition")
+        if task and result.row.definition and not result.row.absence:
+            result = task.judged(result)
+        return self._unless_lost(self._unless_misdated(result, rows))
+
+    def _newest_current(self, rows: Sequence[Row], changed: Callable[[Result], str]) -> Result:
+        overtaken = {name for row in rows for name in self._merged.runs[row.run].after}
+        stale: Result | None = None
+        for row in reversed([row for row in rows if row.run not in overtaken] or rows):
+            run = self._merged.runs[row.run]
+            if stale and run.format == 1:  # it doesn't say what its inputs were
+                break
             try:
-                result = self._runs[row.run].result(row)
+                result = run.result(row)
             except runs.READ_ERRORS as error:
-                damaged = runs.unreadable(self._runs[row.run].folder, error)
-                self.merged.unreadable.append(replace(damaged, session=key.session, started=row.started))
-        # An older "passed" must not stand in for a newer run that can't be read.
-        for folder in self.merged.unreadable:
-            if folder.session == key.session and folder.started >= result.row.started:
-                result = Result(Row.of(key, "error", error=str(folder), trial=result.row.trial))
-        self.merged.results[key] = known_failures.judged(result, task.stack) if task and result.row.run else result
+                damaged = replace(runs.unreadable(run.folder, error), session=row.key.session, started=row.started)
+                self._merged.unreadable += [damaged] * (damaged not in self._merged.unreadable)
+                return _error(row, str(damaged))
+            if not (what := changed(result)):
+                return result
+            stale = stale or _out_of_date(row, what)
+        assert stale is not None
+        return stale
+
+    def _unless_misdated(self, result: Result, rows: Sequence[Row]) -> Result:
+        """Of two runs, one dated in the future may be either the older or the newer."""
+        row = result.row
+        if len(rows) < 2 or rows[-1].started <= self._present or row.absence:
+            return result
+        ahead = rows[-1]
+        if row.status == "passed" and row.run and ahead.run in self._merged.runs[row.run].after:
+            return result
+        advice = "mend the clock of the machine that made it, and remove its folder"
+        return _error(
+            row, f"the run {ahead.run} is dated in the future, so which run is the newest can't be told; {advice}"
+        )
+
+    def _unless_lost(self, result: Result) -> Result:
+        row = result.row
+        loss = self._losses.of(row.key)
+        if loss and loss.started > row.started:
+            return _error(row, str(loss))
+        for folder in reversed(self._merged.unreadable):
+            # One of no known session may be any row's.
+            concerned = folder.session == row.key.session or (
+                not folder.session and row.status in ("passed", "xfailed")
+            )
+            if concerned and folder.started >= row.started and folder.folder.name not in self._before(row):
+                return _error(row, str(folder))
+        return result
+
+    def _before(self, row: Row) -> Sequence[str]:
+        return self._merged.runs[row.run].after if row.run else ()
+
+
+def _never_changed(result: Result) -> str:
+    return ""
+
+
+def _error(row: Row, cause: str) -> Result:
+    return Result(Row.of(row.key, "error", error=cause, trial=row.trial, base_stack=row.base_stack))
+
+
+def _out_of_date(row: Row, what: str) -> Result:
+    stale = _error(row, f"out of date: {what} has changed since it last ran")
+    return stale.with_row(absence=Absence.OUT_OF_DATE, run=row.run, started=row.started, definition=row.definition)
 
 
 def as_stored(folder: Path) -> Merged:
     """The newest row of every key, for a folder without its matrix.yaml."""
-    stored = _Stored(folder)
-    for key in sorted(stored.merged.history, key=lambda key: key.order):
-        stored.add(key, stored.merged.history[key][-1])
-    return stored.merged
+    merged = _read(folder)
+    chooser = _Chooser(merged)
+    merged.results = {key: chooser.choose(key) for key in sorted(merged.history, key=lambda key: key.order)}
+    return merged
 
 
 def merge(project: Project, expected: Sequence[Session] = ()) -> Merged:
     """A row of an `expected` session is `error` if it has no result."""
-    stored, definitions = _Stored(project.results), Definitions(project)
-    history = stored.merged.history
+    merged, definitions = _read(project.results), Definitions(project)
+    chooser = _Chooser(merged)
     required = {task.key for session in expected for task in project.tasks(session)}
     trials = defaultdict(list)
-    for key in sorted((key for key in history if "+" in key.stack), key=lambda key: key.order):
-        trials[key._replace(stack=key.stack.partition("+")[0])].append(key)
-    for task, optional in _tasks(project):
+    for key in sorted(merged.history, key=lambda key: key.order):
+        if (row := merged.history[key][-1]).trial:
+            trials[row.base_key].append(key)
+    for task in project.all_tasks():
         key = task.key
-        if key in history:
-            stored.add(key, stored.newest.get((key, definitions.of(task))) or _out_of_date(history[key][-1]), task)
-        elif key in required:
-            stored.add(key, Row.of(key, "error", error=MISSING))
-        elif not optional:
-            stored.add(key, None)
+        if key in merged.history or key in required or not task.optional:
+            result = chooser.choose(key, task, definitions)
+            if result.row.status == "skipped" and key in required:
+                result = _error(result.row, "missing: its job left no result").with_row(absence=Absence.MISSING)
+            merged.results[key] = result
         for trial in trials[key]:
-            if row := stored.newest.get((trial, definitions.of(task))):
-                stored.add(trial, row, task)
-    return stored.merged
-
-
-def _tasks(project: Project) -> Iterator[tuple[Task, bool]]:
-    """Each task, and whether it has a row only once it has run."""
-    workloads = project.matrix.workloads
-    for session in project.sessions:
-        for task in project.tasks(session, list(workloads)):
-            yield task, task.workload is not None and not task.workload.default
-
-
-def _out_of_date(row: Row) -> Row:
-    return Row.of(row.key, "error", error=OUT_OF_DATE, run=row.run, started=row.started, definition=row.definition)
+            result = chooser.choose(trial, task, definitions)
+            (merged.stale_trials if result.row.absence else merged.results)[trial] = result
+    return merged
 
 
 def add_history(merged: Merged, folder: Path) -> None:
     """Earlier runs for the charts; they never give a row."""
-    for key, rows in _Stored(folder).merged.history.items():
+    for key, rows in _read(folder).history.items():
         by_run = {row.run: row for row in (*rows, *merged.history.get(key, []))}
         merged.history[key] = sorted(by_run.values(), key=lambda row: (row.started, row.run))

@@ -1,6 +1,8 @@
 """Run folders. Each appears whole or not at all, and is never rewritten."""
 
+import contextlib
 import csv
+import hashlib
 import json
 import os
 import re
@@ -8,22 +10,27 @@ import secrets
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
 from zeromatrix import __version__
 from zeromatrix.base.files import read_json
 from zeromatrix.base.text import one_line
-from zeromatrix.model.records import Break, Item, Record, Result, Row, from_csv, to_csv
+from zeromatrix.model.csv_text import from_csv, to_csv
+from zeromatrix.model.records import Break, Check, Input, Item, Part, Result, Row
+from zeromatrix.store import format1
 
-FORMAT = 1
-TABLES: dict[str, type[Record]] = {"rows.csv": Row, "breaks.csv": Break, "items.csv": Item}
+FORMAT = 2
+# Each field of Result but its row, stored as NAME.csv.
+PARTS: dict[str, type[Part]] = {"breaks": Break, "items": Item, "checks": Check, "inputs": Input}
+ROW_FIELDS = [name for name in Row.model_fields if name != "absence"]
 PARTIAL = ".partial-"
+READ_ERRORS = (OSError, ValueError, TypeError, KeyError, AttributeError, csv.Error)
 
 
-def now() -> str:
-    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+def now(seconds_ahead: float = 0) -> str:
+    return (datetime.now(timezone.utc) + timedelta(seconds=seconds_ahead)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def new_id() -> str:
@@ -34,6 +41,14 @@ def new_id() -> str:
 class Start:
     time: str = field(default_factory=now)
     id: str = field(default_factory=new_id)
+    # Runs that were already stored but are not dated earlier: whatever the clocks say, this one is newer.
+    after: Sequence[str] = ()
+
+    @classmethod
+    def beginning(cls, results: Path, run_id: str = "") -> "Start":
+        stored = [folder.name for folder in folders(results)]
+        start = cls(id=run_id or new_id())
+        return cls(start.time, start.id, [name for name in stored if name >= start.name.partition("-")[0]])
 
     @property
     def name(self) -> str:
@@ -42,20 +57,20 @@ class Start:
 
 def write(results: Path, start: Start, measured: Sequence[Result], report: dict[str, Any], log: str) -> list[Result]:
     """Gives the results as stored."""
-    stored = [result._replace(row=result.row.changed(run=start.name, started=start.time)) for result in measured]
-    tables: dict[str, Sequence[Record]] = {
-        "rows.csv": [result.row for result in stored],
-        "breaks.csv": [found for result in stored for found in result.breaks],
-        "items.csv": [item for result in stored for item in result.items],
-    }
-    texts = {name: to_csv(list(TABLES[name].model_fields), map(vars, records)) for name, records in tables.items()}
+    stored = [result.with_row(run=start.name, started=start.time) for result in measured]
+    texts = {"rows.csv": to_csv(ROW_FIELDS, [vars(result.row) for result in stored])}
+    for name, part in PARTS.items():
+        records = [vars(record) for result in stored for record in getattr(result, name)]
+        texts[f"{name}.csv"] = to_csv(list(part.model_fields), records)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
     manifest = {
         "format": FORMAT,
         "zeromatrix": __version__,
         "started": start.time,
         "session": stored[0].row.key.session,
+        "after": list(start.after),
         "sizes": {name: len(data) for name, data in files.items()},
+        "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
     }
     files |= {
         name: json.dumps(value, indent=1).encode()
@@ -79,16 +94,34 @@ def write(results: Path, start: Start, measured: Sequence[Result], report: dict[
 @dataclass(frozen=True)
 class Run:
     folder: Path
+    format: int
+    after: Sequence[str]
     rows: list[Row]
 
     def result(self, row: Row) -> Result:
-        breaks = from_csv(Break, (self.folder / "breaks.csv").read_text("utf-8"))
-        items = from_csv(Item, (self.folder / "items.csv").read_text("utf-8"))
-        return Result(
-            row,
-            [found for found in breaks if found.workload == row.workload],
-            [item for item in items if item.workload == row.workload],
-        )
+        """Raises one of READ_ERRORS if a table is damaged."""
+        manifest = read_json(self.folder / "run.json")
+        parts: dict[str, Any] = {
+            name: [
+                each for each in from_csv(part, _table(self.folder, file, manifest)) if each.workload == row.workload
+            ]
+            for name, part in PARTS.items()
+            if (file := f"{name}.csv") in manifest["sizes"]
+        }
+        if self.format == 1:
+            parts["checks"] = format1.checks(row)
+        return Result(row, **parts)
+
+
+def _table(folder: Path, name: str, manifest: dict[str, Any]) -> str:
+    data = (folder / name).read_bytes()
+    # Format 1 has no checksums, but a crash leaves zeros, which no table holds.
+    intact = (
+        b"\0" not in data if manifest["format"] == 1 else hashlib.sha256(data).hexdigest() == manifest["sha256"][name]
+    )
+    if not intact:
+        raise ValueError(f"{name} is damaged: its content is not what was written")
+    return data.decode()
 
 
 @dataclass(frozen=True)
@@ -104,35 +137,37 @@ class Unreadable:
         return f"the run folder {self.folder.name} can't be read: {self.cause}"
 
 
-READ_ERRORS = (OSError, ValueError, TypeError, KeyError, AttributeError, csv.Error)
-
-
 def unreadable(folder: Path, error: Exception) -> Unreadable:
-    manifest = read_json(folder / "run.json")
-    # Without its manifest, the end of the second in its name; without that, as if it were the newest.
+    # Where nothing gives its start: the end of the second in its name; without that, as if it were the newest.
     stamp = re.match(r"(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)(\d\d)", folder.name)
-    named = "{}-{}-{}T{}:{}:{}.999999Z".format(*stamp.groups()) if stamp else "9999"
+    known = {"started": "{}-{}-{}T{}:{}:{}.999999Z".format(*stamp.groups()) if stamp else "9999", "session": ""}
+    with contextlib.suppress(IndexError, *READ_ERRORS):
+        row = from_csv(Row, (folder / "rows.csv").read_text("utf-8"))[0]
+        known = {"started": row.started or known["started"], "session": row.key.session}
+    known |= read_json(folder / "run.json")
     cause = (
         f"{Path(error.filename).name}: {error.strerror}"
         if isinstance(error, OSError) and error.filename
         else str(error)
     )
-    return Unreadable(folder, one_line(cause), str(manifest.get("started", named)), str(manifest.get("session", "")))
+    return Unreadable(folder, one_line(cause), str(known["started"]), str(known["session"]))
 
 
 def read(folder: Path) -> Run | Unreadable:
     try:
         manifest = read_json(folder / "run.json")
-        if not isinstance(manifest.get("format"), int):
+        stated = manifest.get("format")
+        if not isinstance(stated, int):
             raise ValueError("run.json is missing or truncated")
-        if manifest["format"] > FORMAT:
-            raise ValueError(
-                f"it has format {manifest['format']}, newer than this release's {FORMAT}; upgrade zeromatrix"
-            )
-        for name in TABLES:
-            if (size := os.stat(f"{folder}/{name}").st_size) != manifest["sizes"][name]:
-                raise ValueError(f"{name} is truncated or changed: {size} bytes, not {manifest['sizes'][name]}")
-        return Run(folder, from_csv(Row, (folder / "rows.csv").read_text("utf-8")))
+        if stated > FORMAT:
+            raise ValueError(f"it has format {stated}, newer than this release's {FORMAT}; upgrade zeromatrix")
+        for name, written in manifest["sizes"].items():
+            if (size := os.stat(f"{folder}/{name}").st_size) != written:
+                raise ValueError(f"{name} is truncated or changed: {size} bytes, not {written}")
+        rows = from_csv(Row, _table(folder, "rows.csv", manifest))
+        if not rows:
+            raise ValueError("rows.csv holds no row")
+        return Run(folder, stated, manifest.get("after", ()), list(map(format1.row, rows)) if stated == 1 else rows)
     except READ_ERRORS as error:
         return unreadable(folder, error)
 

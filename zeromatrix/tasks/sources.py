@@ -1,14 +1,17 @@
 """The user's files that a result depends on: a checkout's content, a workload's imports."""
 
 import ast
+import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from zeromatrix.base.files import digest
-from zeromatrix.base.git import git, top_level
+from zeromatrix.base.git import git, ignored, repository, top_level
+from zeromatrix.model.protocol import source_digest
+from zeromatrix.model.records import Input
 
 NOT_SOURCE = re.compile(r"(^|/)(\.git|\.nox|\.venv|__pycache__|\.\w+_cache|[^/]+\.egg-info)(/|$)|^(build|dist)/")
 RUN_FOLDER = re.compile(r"(.+?)/runs/\d{8}T\d{6}")
@@ -35,8 +38,13 @@ def _git_files(folder: Path) -> list[str]:
     return names
 
 
-def _walk(folder: Path) -> Iterator[str]:
-    for parent, folders, files in os.walk(folder):
+def _walk(folder: Path, follow_links: bool = False) -> Iterator[str]:
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=follow_links):
+        if (real := os.path.realpath(parent)) in seen:  # a link to a folder above
+            folders.clear()
+            continue
+        seen.add(real)
         links = [name for name in folders if Path(parent, name).is_symlink()]
         folders[:] = [
             name
@@ -50,8 +58,8 @@ def file_digest(path: Path) -> str:
     try:
         if path.is_symlink() and not path.is_file():
             return os.readlink(path)
-        if path.suffix == ".py":  # the same program, however the editor saved it
-            return hashlib.sha256(path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")).hexdigest()
+        if path.suffix == ".py":
+            return source_digest(path.read_bytes())
         total = hashlib.sha256()
         with path.open("rb") as file:
             while block := file.read(1 << 20):
@@ -100,16 +108,42 @@ def _import_targets(file: Path, folder: Path) -> Iterator[Path]:
             yield from (start.joinpath(*parts[:length]) for length in range(1, len(parts) + 1))
 
 
+def file_inputs(workload: str, root: Path, digests: Mapping[Path, str]) -> list[Input]:
+    """Files that a run has read. Every checkout has a project file; a local one is compared only where it exists."""
+    local = ignored(root, digests)
+    return [
+        Input(
+            workload=workload,
+            kind="project file" if path.is_relative_to(repository(root)) and path not in local else "local file",
+            name=os.path.relpath(path, root),
+            digest=found,
+        )
+        for path, found in sorted(digests.items())
+        if path.exists()
+    ]
+
+
 class Contents:
     """Digests of files and checkouts. Each is read once, so make a new one wherever they may have changed."""
 
     def __init__(self, root: Path, not_source: list[Path]) -> None:
         self.root, self.not_source = root, not_source
-        self._digests: dict[Path, str] = {}
+        self.of: Callable[[Path], str] = functools.cache(lambda path: content_digest(path, not_source))
+        self.imported_by = functools.cache(imported_files)
+        self._ignored = functools.cache(self._ignored_in)
 
-    def of(self, path: Path | str) -> str:
-        """`path` may be relative to matrix.yaml."""
-        path = self.root / Path(path).expanduser()
-        if path not in self._digests:
-            self._digests[path] = content_digest(path.resolve() if path.exists() else path, self.not_source)
-        return self._digests[path]
+    def named(self, files: Iterable[Path], base: Path, other_base: Path) -> dict[str, str]:
+        """Each file's digest under its path from `base`, or from `other_base` if it lies elsewhere."""
+        return {
+            os.path.relpath(file, base if file.is_relative_to(base) else other_base): self.of(file) for file in files
+        }
+
+    def of_ignored(self, folders: Iterable[Path]) -> str:
+        """A digest of the files in `folders` that `of` leaves out; empty if there are none."""
+        files = {file for folder in folders for file in self._ignored(folder)}
+        return digest(self.named(files, self.root, self.root)) if files else ""
+
+    def _ignored_in(self, folder: Path) -> list[Path]:
+        counted = set(checkout_files(folder, self.not_source))
+        every = (folder / name for name in _walk(folder, follow_links=True) if name not in counted)
+        return [file for file in every if file.is_file() and not any(map(file.is_relative_to, self.not_source))]

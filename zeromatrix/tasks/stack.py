@@ -1,5 +1,6 @@
 """A stack, with the levels of matrix.yaml above it resolved."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +10,12 @@ from typing import Any, Literal, TypeVar, cast
 
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import digest
-from zeromatrix.base.secrets import expand, mask, without_credentials
+from zeromatrix.base.git import repository
+from zeromatrix.base.secrets import VARIABLE, expand, without_credentials
 from zeromatrix.matrix import requirements, schema
 from zeromatrix.matrix.requirements import Requirement
 from zeromatrix.model.accelerators import Accelerator
+from zeromatrix.model.records import StackId
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,10 @@ class Stack:
         stated = self.levels[0].inherit
         return None if stated is None else [requirements.parse(text) for text in stated]
 
+    @property
+    def id(self) -> StackId:
+        return StackId(self.accelerator.name, self.name)
+
     @cached_property
     def settings(self) -> schema.Shared:
         return merged(schema.Shared, self.levels)
@@ -70,6 +77,11 @@ class Stack:
     def setup_script(self, root: Path) -> Path | None:
         written = self.settings.setup_script
         return root / Path(expand(written)).expanduser() if written else None
+
+    def own_setup_script(self, root: Path) -> Path | None:
+        """The set-up script, if it lies in the project and not elsewhere on the machine."""
+        script = None if VARIABLE.search(self.settings.setup_script or "") else self.setup_script(root)
+        return script if script and Path(os.path.normpath(script)).is_relative_to(repository(root)) else None
 
     def find(self, name: str, root: Path) -> Package | None:
         named = [package for step in self.steps for package in step if package.requirement.package(root) == name]
@@ -108,7 +120,7 @@ def _version_label(requirement: Requirement, content: str) -> str:
         return requirement.pin
     if requirement.git:
         ref = requirement.git[1]
-        return ref[:10] if re.fullmatch("[0-9a-f]{40}", ref) else re.sub(r"[^\w.]+", "-", mask(ref))
+        return ref[:10] if re.fullmatch("[0-9a-f]{40}", ref) else re.sub(r"[^\w.]+", "-", ref)
     if requirement.location:
         return digest(content if requirement.path else without_credentials(requirement.url))[:8]
     words = {"<=": "le", ">=": "ge", "!=": "ne", "~=": "near", "==": "", "<": "lt", ">": "gt", "*": "x", ",": "-"}
@@ -126,7 +138,3 @@ def merged(section: type[S], levels: Sequence[schema.Section | None]) -> S:
             value = getattr(level, key)
             values[key] = {**values.get(key, {}), **value} if isinstance(value, dict) else value
     return cast(S, section.model_construct(**values))
-
-
-def nearest(levels: Sequence[object], key: str, default: Any = None) -> Any:
-    return next((value for level in levels if (value := getattr(level, key, None)) is not None), default)

@@ -1,23 +1,23 @@
-"""Sessions, and the tasks in them: one task gives one row."""
+"""Sessions, and the tasks in them. One task gives one row; kinds/ has a subclass for each kind of task."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
-import zeromatrix
-from zeromatrix.matrix import ds_config, schema
+from zeromatrix.base.log import Log
+from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import Matrix
-from zeromatrix.model.records import Key
-from zeromatrix.tasks.stack import Stack, Steps, nearest, steps_of
+from zeromatrix.model.records import Input, Key, Result, Row
+from zeromatrix.tasks.sources import Contents
+from zeromatrix.tasks.stack import Stack, Steps, merged, steps_of
 
-TOLERANCES = {"bf16": 0.05, "fp16": 0.05, "fp32": 0.005}
-DEFAULT_STEPS, DEFAULT_TIMEOUT = 8, 1800
+if TYPE_CHECKING:
+    from zeromatrix.probing.rig import Rig
 
-
-def probe_folder() -> Path:
-    package = Path(zeromatrix.__file__).resolve().parent
-    return package / "_probe" if (package / "_probe").is_dir() else package.parent / "probe"
+T = TypeVar("T", bound="Task")
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,9 @@ class Session:
     stack: Stack
     stage: int | None = None
     suite: str = ""
+    description: str = ""
     default: bool = False
+    in_ci: bool = True
 
     def key(self, workload: str) -> Key:
         return Key(self.stack.accelerator.name, self.stack.name, self.stage, workload)
@@ -38,14 +40,48 @@ class Session:
     def name(self) -> str:
         return self.key(self.suite).session
 
+    @property
+    def base(self) -> "Session":
+        """For a trial, the session that it varies."""
+        return replace(self, stack=self.stack.base) if self.stack.base else self
+
+
+class ItemTable(NamedTuple):
+    """A suite's CSV file. `columns` maps each of its own columns to a field of Item."""
+
+    file: str
+    columns: dict[str, str]
+
+
+class PresentInput(NamedTuple):
+    """An input as this machine has it now."""
+
+    input: Input
+    # Whether a run that didn't record it is out of date.
+    required: bool = True
+
 
 @dataclass(frozen=True)
-class Task:
-    """A workload in a cell, or a part of a suite."""
+class Task(ABC):
+    kind: ClassVar[str]
+    item_table: ClassVar[ItemTable | None] = None
+    # The column that the history chart shows.
+    charted: ClassVar[str] = "seconds"
 
     matrix: Matrix
     session: Session
     name: str
+
+    # Which tasks there are
+
+    @classmethod
+    @abstractmethod
+    def sessions(cls, stack: Stack, default: bool) -> list[Session]: ...
+
+    @classmethod
+    @abstractmethod
+    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence["Task"]:
+        """Those of this kind in `session`."""
 
     @property
     def stack(self) -> Stack:
@@ -55,62 +91,97 @@ class Task:
     def key(self) -> Key:
         return self.session.key(self.name)
 
-    @property
-    def workload(self) -> schema.Workload | None:
-        return None if self.session.suite else self.matrix.workloads[self.name]
+    def base(self: T) -> T:
+        return replace(self, session=self.session.base) if self.stack.base else self
 
     @property
-    def unit(self) -> schema.Unit | None:
-        return self.stack.settings.unit if self.session.suite == "unit" else None
+    def optional(self) -> bool:
+        """Whether it has a row only once it has run."""
+        return False
+
+    # What it needs
 
     @property
-    def ops(self) -> schema.Ops:
-        return self.stack.settings.ops or schema.Ops()
+    def section(self) -> schema.Workload | schema.Unit | None:
+        """Its own part of matrix.yaml, which adds to its stack's."""
+        return None
 
-    @property
-    def _levels(self) -> list[object]:
-        return [self.workload or self.unit, *self.stack.levels]
+    @cached_property
+    def settings(self) -> schema.Training:
+        return merged(schema.Training, [self.section, *self.stack.levels])
 
     @property
     def env(self) -> dict[str, str | None]:
-        return {name: value for level in reversed(self._levels) for name, value in getattr(level, "env", {}).items()}
+        return self.settings.env
 
     @property
     def ranks(self) -> int:
-        return 1 if self.session.suite == "ops" else int(nearest(self._levels, "ranks", 1))
+        return self.settings.ranks or 1
 
     @property
     def devices(self) -> int:
-        return 0 if self.stack.accelerator.find is None or self.key[2:] == (None, "hipify") else self.ranks
+        return 0 if self.stack.accelerator.find is None else self.ranks
 
     @property
     def steps(self) -> Steps:
-        own = self.workload or self.unit
         added = [
             tuple(each for each in step if each.requirement.package(self.matrix.root) not in self.stack.swapped_names)
-            for step in steps_of(own.install if own else [])
+            for step in steps_of(self.section.install if self.section else [])
         ]
         return (*self.stack.steps, *filter(None, added))
 
-    @property
-    def module(self) -> Path:
-        assert self.workload is not None
-        if self.workload.module:
-            return (self.matrix.root / self.workload.module).resolve()
-        return probe_folder() / "workloads" / f"{self.name}.py"
+    # What its row depends on
 
-    @cached_property
-    def training(self) -> dict[str, Any]:
-        """A workload's settings, as the probe takes them."""
-        assert self.workload is not None and self.session.stage is not None
-        own, levels = self.matrix.ds_configs[self.name], self._levels
-        dtype = ds_config.stated_dtype(own) or nearest(levels, "dtype", "bf16")
-        return {
-            "backend": nearest(levels, "backend", self.stack.accelerator.compile_backend),
-            "dtype": dtype,
-            "steps": nearest(levels, "steps", DEFAULT_STEPS),
-            "timeout": nearest(levels, "timeout", DEFAULT_TIMEOUT),
-            "numerics": nearest(levels, "numerics", True),
-            "tolerance": nearest(levels, "tolerance", TOLERANCES[dtype]),
-            "ds_config": ds_config.for_cell(own, self.session.stage, dtype),
-        }
+    @abstractmethod
+    def facts(self, contents: Contents) -> dict[str, Any]:
+        """Its part of the definition. Leave a new key out while it is at its default, or every row goes out of date."""
+
+    def code(self, contents: Contents) -> set[Path]:
+        """The user's files that it can be seen to import without running it."""
+        return set()
+
+    def templates(self) -> list[str]:
+        """Its own settings in which `${VAR}` is expanded."""
+        return []
+
+    def inputs(self, contents: Contents) -> list[PresentInput]:
+        return []
+
+    # Running it
+
+    def prepare(self, versions: Mapping[str, str], log: Log, reuse: bool) -> Path | None:
+        """Fetches what it needs beyond its environment, and gives the folder that becomes `Rig.prepared`."""
+        return None
+
+    @abstractmethod
+    def run(self, rig: "Rig") -> Result:
+        """Plans the probe's jobs, and reads what they report."""
+
+    def described(self, row: Row) -> Row:
+        """Adds the settings that it ran with."""
+        return row
+
+    # Judging and showing its result
+
+    @abstractmethod
+    def judged(self, result: Result) -> Result:
+        """Derives the status. It starts from what was measured, so that editing known failures needs no new run."""
+
+    @property
+    def known_failures(self) -> list[schema.KnownFailure]:
+        stack = self.session.base.stack
+        return [entry for entry in stack.settings.known_failures or [] if entry.stack in (None, stack.name)]
+
+    @classmethod
+    def baseline_needs(cls, row: Row) -> Sequence[str]:
+        """The columns that a baseline must keep of this passed row: an empty one would switch its rule off."""
+        return ()
+
+    @classmethod
+    @abstractmethod
+    def summary(cls, result: Result) -> str:
+        """A few words for its cell of the matrix."""
+
+
+def noted(result: Result, notes: Sequence[str]) -> Result:
+    return result.with_row(note="; ".join(filter(None, [result.row.remarks, *notes])))

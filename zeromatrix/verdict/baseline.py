@@ -3,33 +3,67 @@
 import csv
 import io
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from zeromatrix.base.errors import UsageError, suggest
 from zeromatrix.base.files import read_user_text, write_whole
 from zeromatrix.base.text import from_spreadsheet
-from zeromatrix.model.records import Item, Key, Row, to_csv
-from zeromatrix.verdict.rules import SETTINGS, Facts, Place
+from zeromatrix.cells.project import Project
+from zeromatrix.kinds import kind_of
+from zeromatrix.model.csv_text import to_csv
+from zeromatrix.model.records import Item, Key, Row
+from zeromatrix.verdict.facts import SETTINGS, Facts, Place
 
-FORMAT = 1
+FORMAT = 2
 MAX_MB = 32
 ROW_COLUMNS = ("status", "breaks", "settled", *SETTINGS)
-COLUMNS = ("format", *Key._fields, *ROW_COLUMNS, "numerics", *Place._fields, "item")
-CASE_MATTERS = ("file", "function", "item")
+FORMAT_1_COLUMNS = ("format", *Key._fields, *ROW_COLUMNS, "numerics", *Place._fields, "item")
+COLUMNS = (*FORMAT_1_COLUMNS, "compiled", "tolerance", "checks", "commits", "imports")
+CASE_MATTERS = ("file", "function", "item", "commits", "imports")
+
+
+def path_of(project: Project) -> Path:
+    return project.results / "baseline.csv"
+
+
+def accepted(project: Project) -> dict[Key, Facts]:
+    return read(path_of(project)) if path_of(project).exists() else {}
 
 
 def write(path: Path, baseline: Mapping[Key, Facts]) -> None:
     lines: list[dict[str, object]] = []
     for key in sorted(baseline, key=lambda key: key.order):
         facts, start = baseline[key], {"format": FORMAT, **key._asdict()}
-        figures = {name: getattr(facts.row, name) for name in ROW_COLUMNS}
-        lines.append({**start, **figures, "numerics": "checked" if facts.numerics else ""})
+        lines.append(
+            {
+                **start,
+                **{name: getattr(facts.row, name) for name in (*ROW_COLUMNS, "tolerance")},
+                "numerics": "checked" if "numerics" in facts.checks else "",
+                "compiled": facts.compiled,
+                "checks": _pairs_text(facts.checks),
+                "commits": _pairs_text(facts.commits),
+                "imports": shlex.join(facts.files),
+            }
+        )
         lines += [{**start, **place._asdict(), "breaks": count} for place, count in sorted(facts.places.items())]
         lines += [{**start, "item": name, "status": status} for name, status in sorted(facts.items.items())]
     write_whole(path, to_csv(COLUMNS, lines))
+
+
+def _pairs_text(pairs: Mapping[str, str]) -> str:
+    return shlex.join(f"{name}={value}" for name, value in sorted(pairs.items()))
+
+
+def _pairs(line: Mapping[str, str], column: str) -> dict[str, str]:
+    words = shlex.split(line[column])
+    if odd := [word for word in words if "=" not in word]:
+        raise ValueError(f"{column}: {odd[0]!r} is not NAME=VALUE")
+    return dict(word.rpartition("=")[::2] for word in words)
 
 
 def read(path: Path) -> dict[Key, Facts]:
@@ -69,7 +103,7 @@ def _lines(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
                 raise UsageError(
                     f"{where}: format {line['format']} is newer than this release's {FORMAT}; upgrade zeromatrix"
                 )
-            for name in COLUMNS:
+            for name in COLUMNS if line.get("format", "").startswith("2") else FORMAT_1_COLUMNS:
                 if names.count(name) != 1:
                     odd = [other for other in names if other and other not in COLUMNS]
                     raise UsageError(
@@ -83,6 +117,11 @@ def _lines(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             )
     except csv.Error as error:
         raise UsageError(f"{path}:{above + reader.line_num}: {error}") from None
+
+
+class _Judged(BaseModel):
+    compiled: bool | None
+    checks: dict[str, Literal["passed", "xfailed"]]
 
 
 def _add(baseline: dict[Key, Facts], line: dict[str, str]) -> None:
@@ -106,12 +145,14 @@ def _add(baseline: dict[Key, Facts], line: dict[str, str]) -> None:
         raise ValueError(f"{key} stands here a second time")
     if line["status"] not in ("passed", "xfailed"):
         raise ValueError(f"status: {line['status']!r} can't be in a baseline; choose from passed, xfailed")
-    # An empty figure would switch its rule off.
-    if (
-        key.stage is not None
-        and line["status"] == "passed"
-        and (empty := [name for name in ROW_COLUMNS if not line[name]])
-    ):
+    line["tolerance"] = line["tolerance"].replace(",", ".")
+    figures = {name: line[name] for name in (*ROW_COLUMNS, "tolerance") if line[name]}
+    row = Row.model_validate({**key._asdict(), **figures})
+    if row.status == "passed" and (empty := [name for name in kind_of(row).baseline_needs(row) if not line[name]]):
         raise ValueError(f"{empty[0]} is empty in a passed row")
-    row = Row.model_validate({**key._asdict(), **{name: line[name] for name in ROW_COLUMNS if line[name]}})
-    baseline[key] = Facts(row, numerics=bool(line["numerics"]))
+    # Format 1 has this one check, in a column of its own.
+    checks = ({"numerics": row.status} if line["numerics"] else {}) | _pairs(line, "checks")
+    judged = _Judged.model_validate({"compiled": line["compiled"] or None, "checks": checks})
+    baseline[key] = Facts(
+        row, judged.compiled, dict(judged.checks), commits=_pairs(line, "commits"), files=shlex.split(line["imports"])
+    )

@@ -2,31 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from zeromatrix.base.errors import CouldNotTell, StackFault
 from zeromatrix.cells.project import Project
 from zeromatrix.model.records import Key
 from zeromatrix.store.merge import Merged, merge
 from zeromatrix.verdict import baseline
-from zeromatrix.verdict.rules import Facts, Pair, Verdict, judge
-
-
-def baseline_path(project: Project) -> Path:
-    return project.results / "baseline.csv"
+from zeromatrix.verdict.facts import Facts
+from zeromatrix.verdict.rules import Pair, Verdict, judge
 
 
 def _sides(
     project: Project, merged: Merged, names: Sequence[str]
 ) -> tuple[dict[Key, Facts], dict[Key, Facts], set[str]]:
-    path = baseline_path(project)
     chosen = {session.name for session in project.select(names)} if names else set()
     present = {
         key: Facts.of(result)
         for key, result in merged.results.items()
         if not result.row.trial and result.row.status != "skipped" and (not names or key.session in chosen)
     }
-    return baseline.read(path) if path.exists() else {}, present, chosen
+    return baseline.accepted(project), present, chosen
 
 
 def check(project: Project, names: Sequence[str] = ()) -> Verdict:
@@ -35,7 +30,7 @@ def check(project: Project, names: Sequence[str] = ()) -> Verdict:
     accepted, present, chosen = _sides(project, merged, names)
     keys = present.keys() | {key for key in accepted if not names or key.session in chosen}
     pairs = [Pair(key, accepted.get(key), present.get(key)) for key in sorted(keys, key=lambda key: key.order)]
-    return judge(pairs, ("the baseline", "this matrix"), merged.doubts([facts.row for facts in present.values()]))
+    return judge(pairs, ("the baseline", "this matrix"))
 
 
 @dataclass(frozen=True)
@@ -53,13 +48,9 @@ def accept(project: Project, names: Sequence[str] = ()) -> Accepted:
         listing = "".join(f"\n  {row.key}: {row.status}: {row.error}" for row in refused)
         error = StackFault if any(row.status == "failed" for row in refused) else CouldNotTell
         raise error(f"nothing was accepted; rerun these, list them as known failures, or name other sessions:{listing}")
-    if doubts := merged.doubts(rows):
-        raise CouldNotTell(f"nothing was accepted: {doubts[0]}")
     if not present:
         raise CouldNotTell("nothing was accepted: no cell has run")
-    defined = {
-        task.key for session in project.sessions for task in project.tasks(session, list(project.matrix.workloads))
-    }
+    defined = {task.key for task in project.all_tasks()}
     kept = {key: facts for key, facts in accepted.items() if key in defined and key not in present}
-    baseline.write(baseline_path(project), kept | present)
+    baseline.write(baseline.path_of(project), kept | present)
     return Accepted(list(present), list(kept), [key for key in accepted if key not in defined])

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from zeromatrix.base.errors import UsageError, suggest
 from zeromatrix.cells.project import Project
-from zeromatrix.model.records import Key, Result, Row
-from zeromatrix.store.merge import OUT_OF_DATE, Merged, as_stored, merge
-from zeromatrix.verdict.rules import Facts, Pair, Verdict, judge
+from zeromatrix.model.records import Key, Result, StackId
+from zeromatrix.store.merge import Merged, as_stored, merge
+from zeromatrix.verdict.facts import Facts
+from zeromatrix.verdict.rules import Pair, Verdict, judge
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,8 @@ class Side:
     is_folder: bool
 
     @property
-    def stacks(self) -> set[tuple[str, str]]:
-        return {key[:2] for key in self.results}
+    def stacks(self) -> set[StackId]:
+        return {key.stack_id for key in self.results}
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,14 @@ def compare(
         for pair in _pairs(*sides)
         if (not stages or pair.key.stage in stages) and (not workloads or pair.key.workload in workloads)
     ]
-    doubts: list[object] = []
-    for side in sides:
-        doubts += side.merged.doubts([result.row for result in side.results.values()])
-        # As stored, a session whose only run is unreadable has no row that could say so.
-        sessions = {key.session for key in side.results}
-        doubts += [lost for lost in side.merged.unreadable if side.is_folder and lost.session not in {"", *sessions}]
-    verdict = judge(pairs, (old, new), list(dict.fromkeys(doubts)))
+    # As stored, a session whose only run is unreadable has no row that could say so.
+    lost = [
+        folder
+        for side in sides
+        for folder in side.merged.unreadable
+        if side.is_folder and folder.session not in {"", *(key.session for key in side.results)}
+    ]
+    verdict = judge(pairs, (old, new), list(dict.fromkeys(lost)))
     return Comparison(old, new, verdict, _packages(pairs, sides[0].merged, sides[1].merged))
 
 
@@ -68,34 +70,23 @@ def _side(name: str, current: Callable[[], tuple[Project, Merged]]) -> Side:
         if Path(name).is_dir():
             return _folder(name)
         raise
-    known = dict.fromkeys(
-        [
-            *((stack.accelerator.name, stack.name) for stack in project.stacks),
-            *(key[:2] for key in merged.history if "+" in key.stack),
-        ]
-    )
     # A trial that has not run yet is a stack without results, not a misspelling.
-    base, plus, label = name.partition("+")
+    base = name.partition("+")[0]
     matches = [
-        (accelerator, stack + plus + label) for accelerator, stack in known if base in (stack, f"{accelerator}/{stack}")
+        StackId(stack.id.accelerator, stack.name + name.removeprefix(base))
+        for stack in project.stacks
+        if base in (stack.name, str(stack.id))
     ]
-    options = [f"{accelerator}/{stack}" for accelerator, stack in matches] + (
-        [f"./{name}"] if (Path(name) / "runs").is_dir() else []
-    )
+    options = list(map(str, matches)) + ([f"./{name}"] if (Path(name) / "runs").is_dir() else [])
     if len(options) > 1:
         raise UsageError(f"{name!r} is ambiguous; write {' or '.join(options)}")
     if not matches:
         if Path(name).is_dir():
             return _folder(name)
-        raise UsageError(
-            f"{name!r} is neither a stack nor a folder{suggest(name.rpartition('/')[2], (stack for _, stack in known))}"
-        )
-    stale = {
-        key: Result(Row.of(key, "error", error=OUT_OF_DATE)) for key in merged.history if plus and key[:2] == matches[0]
-    }
-    return Side(
-        name, merged, stale | {key: result for key, result in merged.results.items() if key[:2] == matches[0]}, False
-    )
+        hint = suggest(name.rpartition("/")[2], (stack.name for stack in project.stacks))
+        raise UsageError(f"{name!r} is neither a stack nor a folder{hint}")
+    results = merged.stale_trials | merged.results
+    return Side(name, merged, {key: result for key, result in results.items() if key.stack_id == matches[0]}, False)
 
 
 def _folder(name: str) -> Side:
@@ -113,13 +104,13 @@ def _pairs(old: Side, new: Side) -> list[Pair]:
         if len(side.stacks) > 1 and not other.is_folder:
             if not side.stacks & other.stacks:
                 raise UsageError(f"{side.name} holds several stacks, and none is {other.name}")
-            sides[position] = {key: result for key, result in side.results.items() if key[:2] in other.stacks}
+            sides[position] = {key: result for key, result in side.results.items() if key.stack_id in other.stacks}
     # A suite counts once either side has run it.
     olds, news = (
         {
-            (key if by_whole_key else key[2:]): result
+            (key if by_whole_key else key.slot): result
             for key, result in results.items()
-            if key.stage is not None or result.row.status != "skipped"
+            if not key.is_suite or result.row.status != "skipped"
         }
         for results in sides
     )
@@ -130,7 +121,7 @@ def _pairs(old: Side, new: Side) -> list[Pair]:
         )
         for name in olds | news
     ]
-    return sorted(pairs, key=lambda pair: pair.key.order if by_whole_key else pair.key.order[2:])
+    return sorted(pairs, key=lambda pair: pair.key.order if by_whole_key else pair.key.slot)
 
 
 def _packages(pairs: Sequence[Pair], old: Merged, new: Merged) -> list[tuple[str, str, str]]:

@@ -1,69 +1,16 @@
 """The rules that `compare`, `check` and `bisect` share."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
 
 from zeromatrix.base.errors import Exit
-from zeromatrix.base.text import counted
-from zeromatrix.model.records import Break, Key, Result, Row
+from zeromatrix.matrix.schema import TOLERANCES
+from zeromatrix.model.records import Key, Result
+from zeromatrix.verdict import compiling
+from zeromatrix.verdict.facts import SETTINGS, Facts, Finding
 
-Level = Literal["no-go", "could-not-tell", "gain", "change"]
-SETTINGS = ("ranks", "backend", "dtype", "steps")
 WORKING = ("passed", "built")
-
-
-class Place(NamedTuple):
-    """Without a line or a reason, so that a break that only moved or was reworded is not new."""
-
-    owner: str
-    file: str
-    function: str
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What the rules need of one row: all that a baseline keeps."""
-
-    row: Row
-    numerics: bool = False
-    places: dict[Place, int] = field(default_factory=dict)
-    items: dict[str, str] = field(default_factory=dict)
-    detail: Result | None = None
-
-    @classmethod
-    def of(cls, result: Result) -> "Facts":
-        lines = {(_place(found), found.line) for found in result.breaks if found.kind != "recompile"}
-        return cls(
-            result.row,
-            numerics=result.row.weight_error is not None,
-            places=dict(Counter(place for place, _ in sorted(lines))),
-            items={item.name: item.status for item in result.items},
-            detail=result,
-        )
-
-    def breaks_at(self, place: Place) -> list[Break]:
-        breaks = self.detail.breaks if self.detail else ()
-        by_line = {
-            found.line: found for found in reversed(breaks) if _place(found) == place and found.kind != "recompile"
-        }
-        return [by_line[line] for line in sorted(by_line)]
-
-
-def _place(found: Break) -> Place:
-    return Place(found.owner, found.file, found.function)
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Level
-    key: Key | None
-    text: str
-    # Equal for the same fault in two versions; bisect looks for it.
-    symptom: tuple[str, ...] = ()
-    breaks: Sequence[Break] = ()
 
 
 @dataclass(frozen=True)
@@ -84,6 +31,11 @@ class Verdict:
         return next((level for level in ("no-go", "could-not-tell") if level in levels), "go")
 
     @property
+    def results(self) -> list[Result]:
+        """Those of the new side."""
+        return [pair.new.detail for pair in self.pairs if pair.new and pair.new.detail]
+
+    @property
     def exit_code(self) -> Exit:
         return {"go": Exit.PASSED, "no-go": Exit.FAILED, "could-not-tell": Exit.UNKNOWN}[self.outcome]
 
@@ -96,9 +48,11 @@ def judge(pairs: Sequence[Pair], names: tuple[str, str] = ("OLD", "NEW"), doubts
     return Verdict(pairs, findings)
 
 
-def failure_symptom(row: Row) -> tuple[str, ...]:
-    if row.phase == "numerics":
-        return ("failed", row.phase)
+def _failure_symptom(failed: Facts) -> tuple[str, ...]:
+    row = failed.row
+    check = next((name for name, status in failed.checks.items() if status == row.status), "")
+    if row.phase in ("numerics", "checkpoint") or check == "leak":  # a wrong figure, whatever its size
+        return ("failed", row.phase, check)
     # Line numbers, sizes and versions differ between releases with the same fault.
     return (
         "failed",
@@ -120,7 +74,7 @@ def _pair(pair: Pair, names: tuple[str, str]) -> Iterator[Finding]:
         how = {"passed": "newly fails", "failed": "still fails"}.get(before or "", "fails")
         where = f" in {new.row.phase}" if new.row.phase else ""
         # A suite that ran has its symptoms in its items.
-        yield Finding("no-go", key, f"{how}{where}: {new.row.error}", failure_symptom(new.row) if where else ())
+        yield Finding("no-go", key, f"{how}{where}: {new.row.error}", _failure_symptom(new) if where else ())
     if old is None or new is None:
         return
     if before in ("failed", "xfailed") and new.row.status == "passed":
@@ -136,38 +90,34 @@ def _pair(pair: Pair, names: tuple[str, str]) -> Iterator[Finding]:
         for setting in SETTINGS:
             if (was := getattr(old.row, setting)) != (now := getattr(new.row, setting)):
                 yield Finding("could-not-tell", key, f"the two differ in {setting}: {was} and {now}")
-    if old.numerics and not new.numerics and new.row.status == "passed":
-        yield Finding("could-not-tell" if decides else "change", key, f"{names[1]} ran without the numerics check")
-    if old.row.breaks is not None and new.row.breaks is not None:
-        yield from _breaks(key, old, new, "no-go" if decides else "change")
+    yield from _checks(key, old, new, names[1], decides)
+    yield from _commits(key, old, new)
+    yield from compiling.findings(key, old, new, "no-go" if decides else "change")
 
 
-def _breaks(key: Key, old: Facts, new: Facts, worse: Level) -> Iterator[Finding]:
-    was, now = old.row.breaks or 0, new.row.breaks or 0
-    if now > was:
-        yield Finding(worse, key, f"breaks rose from {was} to {now}", ("breaks",))
-    elif now < was:
-        yield Finding("gain", key, f"breaks fell from {was} to {now}")
-    if old.row.settled and not new.row.settled:
-        yield Finding(worse, key, "no longer settles: Dynamo was still tracing in the last 3 steps", ("settled",))
-    elif new.row.settled and not old.row.settled:
-        yield Finding("gain", key, "now settles")
-    for place in sorted(old.places.keys() | new.places.keys()):
-        was, now = old.places.get(place, 0), new.places.get(place, 0)
-        if was == now:
-            continue
-        more, fewer = (new, old) if now > was else (old, new)
-        unchanged = {found.source for found in fewer.breaks_at(place)}
-        lines = [found for found in more.breaks_at(place) if found.source not in unchanged] or more.breaks_at(place)
-        where = "; ".join(f"{found.file}:{found.line}: {found.reason}" for found in lines) or place.file
-        change = f"{counted(abs(now - was), 'break')} {'appeared' if now > was else 'vanished'}"
-        text = f"{change} in {place.function} ({place.owner}): {where}"
-        if place.owner != "user":
-            yield Finding("change", key, text)
-        elif now > was:
-            yield Finding(worse, key, text, ("place", *place), lines)
-        else:
-            yield Finding("gain", key, text)
+def _checks(key: Key, old: Facts, new: Facts, name: str, decides: bool) -> Iterator[Finding]:
+    details = {check.name: check.detail for check in (new.detail.checks if new.detail else ())}
+    for check, was in old.checks.items():
+        now = new.checks.get(check)
+        if now is None and (new.row.status == "passed" or (was, new.row.status) == ("passed", "xfailed")):
+            why = f": {details[check]}" if details.get(check) else ""
+            yield Finding("could-not-tell" if decides else "change", key, f"{name} ran without the {check} check{why}")
+        elif (was, now) == ("passed", "xfailed") and old.row.status != "passed":
+            yield Finding("no-go", key, f"newly fails the {check} check: {details.get(check)}", ("check", check))
+    before, now_allowed = old.row.tolerance or TOLERANCES.get(old.row.dtype), new.row.tolerance
+    if "numerics" in new.checks and before and now_allowed and now_allowed > before:
+        origin = f"rose from {before:g}" if old.row.tolerance else f"is above the default of {before:g}, set"
+        figure = "" if new.row.weight_error is None else f"; the weight error is {new.row.weight_error:.2g}"
+        yield Finding("change", key, f"the tolerance {origin} to {now_allowed:g}{figure}")
+
+
+def _commits(key: Key, old: Facts, new: Facts) -> Iterator[Finding]:
+    branches = {each.name for each in (new.detail.inputs if new.detail else ()) if each.kind == "branch"}
+    for name, commit in new.commits.items():
+        if old.commits.get(name, commit) != commit:
+            yield Finding("change", key, f"the git ref {name} moved from {old.commits[name][:10]} to {commit[:10]}")
+        elif name in branches:
+            yield Finding("change", key, f"the branch {name} was measured at {commit[:10]}, and may have moved since")
 
 
 def _items(key: Key, old: Facts, new: Facts, decides: bool) -> Iterator[Finding]:

@@ -8,8 +8,9 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
-from .job import Job
-from .stops import StackFault
+from ..protocol import Job
+from ..reporter import Reporter
+from ..stops import StackFault, blaming_the_stack
 
 SOURCE_SUFFIXES = {".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp"}
 INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
@@ -19,37 +20,39 @@ COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 TOOLKIT = re.compile(r"(hip|roc|cutlass)\w*/.*|(hip\w*|roc\w*|cuda|cufile|cublas\w*|curand\w*|cooperative_groups)\.h")
 
 
-def run(job: Job) -> None:
-    import torch
-    from torch.utils.hipify import hipify_python
+def run(job: Job, reporter: Reporter) -> None:
+    with blaming_the_stack():
+        import torch
+        from torch.utils.hipify import hipify_python
 
-    job.measured(torch=str(torch.__version__))
+    reporter.publish(facts={"torch": str(torch.__version__)})
     # Not imported: on a ROCm build without a device that can fail, and only its files are needed.
     package = importlib.util.find_spec("deepspeed")
     sources = Path(package.origin).parent / "ops" / "csrc" if package and package.origin else None
     if sources is None or not sources.is_dir():
         raise StackFault("the installed DeepSpeed has no ops/csrc folder")
-    job.publish(phase="init", doing="hipifying")
-    copy = job.folder.resolve() / "csrc"
+    reporter.publish(phase="init", doing="hipifying")
+    copy = reporter.folder.resolve() / "csrc"
     shutil.copytree(sources, copy)  # hipify writes beside its input, whatever it is told
     originals = sorted(path for path in copy.rglob("*") if path.suffix in SOURCE_SUFFIXES)
     if not any(path.suffix == ".cu" for path in originals):
         raise StackFault("the installed DeepSpeed has no CUDA sources to convert")
-    results = hipify_python.hipify(
-        project_directory=str(copy),
-        output_directory=str(copy),
-        header_include_dirs=sorted({str(path.parent) for path in originals if path.suffix in (".h", ".cuh")}),
-        includes=[f"{copy}/*"],
-        extra_files=[str(path) for path in originals],
-        show_progress=False,
-        is_pytorch_extension=True,
-    )
+    with blaming_the_stack():
+        results = hipify_python.hipify(
+            project_directory=str(copy),
+            output_directory=str(copy),
+            header_include_dirs=sorted({str(path.parent) for path in originals if path.suffix in (".h", ".cuh")}),
+            includes=[f"{copy}/*"],
+            extra_files=[str(path) for path in originals],
+            show_progress=False,
+            is_pytorch_extension=True,
+        )
     headers = _Headers(copy, Path(torch.__file__).parent / "include")
     problems = {}
     for original in originals:
         converted = getattr(results.get(str(original)), "hipified_path", None)
         problems[original.relative_to(copy.parent).as_posix()] = _problem(original, converted, headers)
-    job.publish(files=problems)
+    reporter.publish(objections=problems)
 
 
 class _Headers:

@@ -8,9 +8,11 @@ import re
 import sys
 import sysconfig
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from ..protocol import BreakLine
 from .dynamo import Event
 
 OWNERS = {"torch": "torch", "deepspeed": "deepspeed", "intel_extension_for_pytorch": "ipex"}
@@ -29,7 +31,10 @@ def one_line(reason: str) -> str:
     """Newer torch gives a headline, hints and then the context, which names the call or opcode."""
     headline = reason.strip().splitlines()[0] if reason.strip() else "no reason given"
     context = re.search(r"Developer debug context: *(.*)", reason)
-    text = f"{headline}: {context[1]}" if context and context[1].strip() else headline
+    return without_volatile(f"{headline}: {context[1]}" if context and context[1].strip() else headline)
+
+
+def without_volatile(text: str) -> str:
     for pattern, replacement in VOLATILE:
         text = re.sub(pattern, replacement, text)
     return text.strip()[:REASON_LENGTH]
@@ -43,8 +48,17 @@ def source_name(function: str) -> str:
         function = resumed[1]
 
 
-def locate(path: str, root: Path, workload: Path, builtin: bool) -> tuple[str, str]:
+class Places(NamedTuple):
+    """Where the user's own code is."""
+
+    root: Path
+    workload: Path
+    builtin: bool = False
+
+
+def locate(path: str, places: Places) -> tuple[str, str]:
     """The owner of a source file, and its path relative to its package or to matrix.yaml."""
+    root, workload, builtin = places
     if path.startswith("<"):
         return "other", re.sub(r"[.\-]?\d+", "", path)
     file = Path(os.path.abspath(path))
@@ -57,7 +71,7 @@ def locate(path: str, root: Path, workload: Path, builtin: bool) -> tuple[str, s
     for index, part in reversed(list(enumerate(file.parts))):
         if part in ("site-packages", "dist-packages"):
             return "other", "/".join(file.parts[index + 1 :])
-    for folder in (Path(sysconfig.get_path("stdlib")), Path(__file__).parent):
+    for folder in (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]):
         if file.is_relative_to(folder):
             return "other", file.relative_to(folder).as_posix()
     if file.is_relative_to(root) or file.is_relative_to(workload.parent):
@@ -65,18 +79,13 @@ def locate(path: str, root: Path, workload: Path, builtin: bool) -> tuple[str, s
     return "other", file.name
 
 
-def rows(events: Counter[Event], root: Path, workload: Path, builtin: bool) -> list[dict[str, Any]]:
-    merged: dict[tuple[Any, ...], dict[str, Any]] = {}
+def lines(events: Counter[Event], places: Places) -> list[BreakLine]:
+    counts: Counter[BreakLine] = Counter()
     for event, count in events.items():
-        owner, file = locate(event.path, root, workload, builtin)
-        row = {
-            "kind": event.kind,
-            "owner": owner,
-            "file": file,
-            "function": source_name(event.function),
-            "line": event.line or 0,
-            "reason": one_line(event.reason),
-            "source": linecache.getline(event.path, event.line or 0).strip(),
-        }
-        merged.setdefault(tuple(row.values()), {**row, "count": 0})["count"] += count
-    return list(merged.values())
+        owner, file = locate(event.path, places)
+        number = event.line or 0
+        source = linecache.getline(event.path, number).strip()
+        counts[
+            BreakLine(event.kind, owner, file, source_name(event.function), number, one_line(event.reason), source)
+        ] += count
+    return [replace(line, count=count) for line, count in counts.items()]

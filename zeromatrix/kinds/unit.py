@@ -3,44 +3,90 @@
 import glob
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
-
-from junitparser import JUnitXml, Skipped
+from typing import TYPE_CHECKING, Any
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.files import read_json
+from zeromatrix.base.log import Log
+from zeromatrix.base.secrets import without_credentials
 from zeromatrix.base.text import one_line
-from zeromatrix.matrix.schema import Unit
+from zeromatrix.kinds.suite import Suite, matches
+from zeromatrix.matrix.requirements import is_address
+from zeromatrix.matrix.schema import KnownFailure, Unit
+from zeromatrix.model.protocol import Job, UnitJob
 from zeromatrix.model.records import Item, Result, Row
-from zeromatrix.probing.cell import row_of
-from zeromatrix.probing.rig import Rig
-from zeromatrix.probing.supervise import supervise
-from zeromatrix.probing.unit_source import version_note
+from zeromatrix.tasks.sources import Contents
+from zeromatrix.tasks.stack import Stack
+from zeromatrix.tasks.task import ItemTable, Session
+
+if TYPE_CHECKING:
+    from zeromatrix.probing.rig import Rig
 
 START_TIMEOUT = 600
 # `test_zero.py`, alone or followed by `and`: such a term needs only the files of that name.
 ONE_FILE = re.compile(r"\(*\s*(\w+\.py)\s*(\)*|and\s+(\([^()]*\)|(not\s+)?\w+)\s*\)*)")
 
 
-def run(rig: Rig, source: Path) -> Result:
-    unit = rig.task.unit
-    assert unit is not None
-    # A copy of tests/ alone: beside a deepspeed/ folder they would import that, not the installed one.
-    tests = rig.scratch / "source" / "tests"
-    shutil.copytree(
-        source / "tests", tests, ignore=shutil.ignore_patterns("__pycache__"), ignore_dangling_symlinks=True
-    )
-    with rig.environment.build_cache("unit") as cache:
-        with rig.start({"task": "unit", "check_stack": True}, cache.folder) as job:
-            row = row_of(rig, supervise(job, START_TIMEOUT, rig.progress))
-        cache.finished()
-    if row.status != "passed":
-        return Result(row)
-    row = row.changed(note=version_note(source, rig.environment.versions.get("deepspeed")))
-    return _run_selection(rig, unit, tests, row)
+class UnitTask(Suite):
+    kind, noun = "unit", "test"
+    item_table = ItemTable("tests.csv", {"test": "name", "status": "status", "error": "error", "seconds": "seconds"})
+
+    @classmethod
+    def sessions(cls, stack: Stack, default: bool) -> list[Session]:
+        return [Session(stack, None, cls.kind, "DeepSpeed's unit tests.")] if stack.settings.unit else []
+
+    @property
+    def section(self) -> Unit:
+        assert self.stack.settings.unit is not None
+        return self.stack.settings.unit
+
+    def facts(self, contents: Contents) -> dict[str, Any]:
+        unit, source = self.section, self.section.source
+        if source and is_address(source):
+            source = without_credentials(source)
+        elif source:
+            source = contents.of((self.matrix.root / Path(source).expanduser()).resolve())
+        return {
+            "paths": unit.paths,
+            "keywords": unit.keywords,
+            "ref": unit.ref,
+            "timeout": unit.timeout,
+            "source": source,
+        }
+
+    def templates(self) -> list[str]:
+        return [self.section.source or ""]
+
+    def concerns(self, entry: KnownFailure, item: Item) -> bool:
+        return any(
+            matches(entry.test, name) for name in (item.name, item.name.removeprefix("unit/"), f"tests/{item.name}")
+        )
+
+    def prepare(self, versions: Mapping[str, str], log: Log, reuse: bool) -> Path:
+        from zeromatrix.kinds.unit_source import checkout  # listing the sessions needs none of it
+
+        return checkout(self, self.section, versions.get("deepspeed"), log, reuse)
+
+    def run(self, rig: "Rig") -> Result:
+        from zeromatrix.kinds.unit_source import version_note
+
+        assert rig.prepared is not None
+        # A copy of tests/ alone: beside a deepspeed/ folder they would import that, not the installed one.
+        tests = rig.scratch / "source" / "tests"
+        shutil.copytree(
+            rig.prepared / "tests", tests, ignore=shutil.ignore_patterns("__pycache__"), ignore_dangling_symlinks=True
+        )
+        # In a process of its own: tests that fork can't follow a started device runtime.
+        row = rig.row(rig.run(Job("imports_only", rig.device, self.ranks), "unit", START_TIMEOUT))
+        if row.status != "passed":
+            return Result(row)
+        row = row.changed(remarks=version_note(rig.prepared, rig.environment.versions.get("deepspeed")))
+        return _run_selection(rig, self.section, tests, row)
 
 
-def _run_selection(rig: Rig, unit: Unit, tests: Path, row: Row) -> Result:
+def _run_selection(rig: "Rig", unit: Unit, tests: Path, row: Row) -> Result:
     targets = {entry: _expand(tests, entry) for entry in unit.paths}
     paths = _narrowed(
         tests, [path for found in targets.values() for path in found] if targets else ["unit"], unit.keywords
@@ -48,23 +94,21 @@ def _run_selection(rig: Rig, unit: Unit, tests: Path, row: Row) -> Result:
     items: dict[str, Item] = {}
     selection = {"tests": [], "idle_keywords": unit.keywords}
     while paths:
-        settings = {"task": "unit", "check_stack": False, "tests": str(tests), "keywords": unit.keywords}
-        with rig.environment.build_cache("unit") as cache:
-            with rig.start({**settings, "paths": paths, "done": list(items)}, cache.folder) as job:
-                ending = supervise(job, START_TIMEOUT, rig.progress, unit.timeout)
-            if ending.orderly:
-                cache.finished()
-        items |= {item.name: item for file in sorted(job.folder.glob("case*.xml")) for item in _read_junit(file)}
-        selection = read_json(job.folder / "selection.json")
-        current = ending.states[0].get("test")
+        job = UnitJob("unit", rig.device, rig.task.ranks, str(tests), paths, unit.keywords, done=list(items))
+        ending = rig.run(job, "unit", START_TIMEOUT, item_timeout=unit.timeout)
+        items |= {
+            item.name: item for file in sorted(ending.ranks.folder.glob("case*.xml")) for item in _read_junit(file)
+        }
+        selection = read_json(ending.ranks.folder / "selection.json")
+        current = ending.states[0].item
         if current and current not in items and not interrupts.requested():
             # It took pytest with it. DeepSpeed's own time limit does that through pytest.exit().
             status = "failed" if ending.orderly else ending.status
-            said = re.findall(r"Exit: (.*?) ?!*$", job.processes[0].output.text(), re.MULTILINE)
+            said = re.findall(r"Exit: (.*?) ?!*$", ending.output, re.MULTILINE)
             error = f"it ended the pytest run: {said[-1] if said else ending.error}" if ending.orderly else ending.error
             items[current] = Item(workload="unit", name=current, status=status, error=one_line(error))
         elif ending.status != "passed" or not selection:
-            said = re.findall(r"^(?:ERROR: |E  )(.*)", job.processes[0].output.text(), re.MULTILINE)
+            said = re.findall(r"^(?:ERROR: |E  )(.*)", ending.output, re.MULTILINE)
             error = one_line(f"{ending.error}: {said[-1]}" if said and ending.orderly else ending.error)
             stopped = row.changed(
                 status=ending.status if ending.error else "error", phase=ending.phase or "import", error=error
@@ -118,6 +162,8 @@ def _covers(path: str, test: str) -> bool:
 
 
 def _read_junit(file: Path) -> list[Item]:
+    from junitparser import JUnitXml, Skipped
+
     items = []
     for case in (case for suite in JUnitXml.fromfile(str(file)) for case in suite):
         outcome = next(iter(case.result), None)

@@ -7,23 +7,26 @@ import io
 import re
 from typing import Any
 
-from .job import Job
-from .stack import DsReport, import_stack
-from .stops import describe
+from ..protocol import OpsJob
+from ..reporter import Reporter
+from ..stack import DsReport, import_stack
+from ..stops import blaming_the_stack, describe
 
 
-def run(job: Job) -> None:
-    import_stack(job)
-    from deepspeed.ops.op_builder.all_ops import ALL_OPS
+def run(job: OpsJob, reporter: Reporter) -> None:
+    import_stack(job, reporter)
+    with blaming_the_stack():
+        from deepspeed.ops.op_builder.all_ops import ALL_OPS
 
-    job.publish(phase="init", doing=f"building {job['op']}" if job["op"] else "listing the ops")
-    if job["op"]:
-        ALL_OPS[job["op"]].load(verbose=True)
+    reporter.publish(phase="init", doing=f"building {job.op}" if job.op else "listing the ops")
+    if job.op:
+        with blaming_the_stack():
+            ALL_OPS[job.op].load(verbose=True)
         return
-    DsReport(job).wait()
+    DsReport(job, reporter).wait()
     # An op that the accelerator lacks stands in the table under this one name.
     ops = {name: builder for name, builder in ALL_OPS.items() if name != "deepspeed_not_implemented"}
-    job.publish(ops={name: _objection(builder) for name, builder in ops.items()})
+    reporter.publish(objections={name: _objection(builder) for name, builder in ops.items()})
 
 
 def _objection(builder: Any) -> str:

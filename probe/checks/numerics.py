@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import sys
+import traceback
 from typing import Any, NamedTuple
 
 import deepspeed
@@ -12,12 +13,14 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import safe_get_full_fp32_param
 
-from . import engine, reference
-from .dropout import functional_dropout_off
-from .job import Job
-from .reference import Plan, Weights, difference, norm
-from .stops import CouldNotTell, StackFault, Stop, describe
-from .workload import Workload
+from .. import engine, reference
+from ..dropout import functional_dropout_off
+from ..protocol import ModuleJob, Outcome
+from ..reference import Plan, Weights, difference, norm
+from ..reporter import Reporter
+from ..stops import CouldNotTell, Stop, blaming_the_stack, describe
+from ..training import Training
+from ..workload import Workload
 
 # A small tensor can be all wrong without moving the overall error, so each has a loose limit too.
 TENSOR_TOLERANCE = 0.5
@@ -35,60 +38,70 @@ class Mismatch(NamedTuple):
         return not (self.overall <= tolerance and self.tensor_error <= max(TENSOR_TOLERANCE, tolerance))  # NaN too
 
 
-def run(job: Job, workload: Workload) -> None:
-    job.publish(doing="checking numerics")
+def run(training: Training) -> Outcome:
+    job, workload = training.job, training.workload
+    assert isinstance(job, ModuleJob) and workload is not None
     torch._dynamo.reset()
     gc.collect()  # the measured engine
-    if job["backend"] == "inductor":
+    if job.backend == "inductor":
         import torch._inductor.config as inductor
 
         inductor.fallback_random = True  # draw the same random numbers as plain torch
     with functional_dropout_off():
-        _check(job, workload, torch.device(get_accelerator().current_device_name()))
+        return _check(job, training.reporter, workload, torch.device(get_accelerator().current_device_name()))
 
 
-def _check(job: Job, workload: Workload, device: torch.device) -> None:
-    shared = job.folder / "numerics.pt"
-    if job.rank == 0:
-        try:
-            plan = reference.make_plan(workload, job["ranks"], device)
-            expected = reference.train(plan, workload, device)
-        except Stop:
-            raise
-        except Exception as error:
-            raise CouldNotTell(f"the numerics can't be checked: in plain torch, {describe(error)}") from error
-        if not 0 < norm(difference(expected, plan.start)) < math.inf:
-            raise CouldNotTell("the numerics can't be checked: plain torch gives no finite weight update")
-        if job["ranks"] > 1:
-            torch.save((plan, expected), shared)
+def _expectation(job: ModuleJob, workload: Workload, device: torch.device) -> tuple[Plan, Weights] | str:
+    """The plan and the weights that it gives in plain torch, or why there are none."""
+    try:
+        plan = reference.make_plan(workload, job.ranks, device)
+        expected = reference.train(plan, workload, device)
+    except Stop as stop:
+        return str(stop)
+    except Exception as error:
+        traceback.print_exc()
+        return f"the numerics can't be checked: in plain torch, {describe(error)}"
+    if not 0 < norm(difference(expected, plan.start)) < math.inf:
+        return "the numerics can't be checked: plain torch gives no finite weight update"
+    return plan, expected
+
+
+def _check(job: ModuleJob, reporter: Reporter, workload: Workload, device: torch.device) -> Outcome:
+    shared = reporter.folder / "numerics.pt"
+    if reporter.rank == 0:
+        expectation = _expectation(job, workload, device)
+        if job.ranks > 1:
+            torch.save(expectation, shared)
     deepspeed.comm.barrier()
-    if job.rank != 0:
-        plan, expected = torch.load(shared, weights_only=False)
+    if reporter.rank != 0:
+        expectation = torch.load(shared, weights_only=False)
+    if isinstance(expectation, str):
+        return Outcome("error", detail=expectation)
+    plan, expected = expectation
 
-    tolerance = job["tolerance"]
-    found = _under_zero(job, workload, plan, expected, job["backend"])
+    tolerance = job.tolerance
+    found = _under_zero(job, reporter.rank, workload, plan, expected, job.backend)
+    figure = round(found.overall, 6) if math.isfinite(found.overall) else None
     if not _on_any_rank(found.exceeds(tolerance), device):
-        job.measured(weight_error=round(found.overall, 6))
-        return
-    if math.isfinite(found.overall):
-        job.measured(weight_error=round(found.overall, 6))
-    job.publish(doing="checking numerics without compile")
+        return Outcome("passed", figure, tolerance)
+    reporter.publish(doing="checking numerics without compile")
     gc.enable()
     try:
-        uncompiled = _under_zero(job, workload, plan, expected, None)
+        uncompiled = _under_zero(job, reporter.rank, workload, plan, expected, None)
         blame = "also wrong without compile" if uncompiled.exceeds(tolerance) else "right without compile"
     except Exception as error:
         blame = f"without compile: {describe(error)}"
     if not found.exceeds(tolerance):
-        return  # another rank has the mismatch, and reports it
-    _rule_out_noise(workload, plan, expected, device, found, tolerance)
+        return Outcome("passed", figure, tolerance)  # another rank has the mismatch, and reports it
+    if excuse := _noise(workload, plan, expected, device, found, tolerance):
+        return Outcome("error", figure, tolerance, excuse)
     if math.isnan(found.overall):
         what = "the weights hold NaN"
     elif found.overall > tolerance:
         what = f"the weight update is off by {found.overall:.2g} against plain torch (tolerance {tolerance:g})"
     else:
         what = f"the update of {found.tensor} is off by {found.tensor_error:.2g} against plain torch"
-    raise StackFault(f"{what}; {blame}", phase="numerics")
+    return Outcome("failed", figure, tolerance, f"{what}; {blame}")
 
 
 def _on_any_rank(flag: bool, device: torch.device) -> bool:
@@ -97,9 +110,9 @@ def _on_any_rank(flag: bool, device: torch.device) -> bool:
     return flag or votes.item() > 0
 
 
-def _rule_out_noise(
+def _noise(
     workload: Workload, plan: Plan, expected: Weights, device: torch.device, found: Mismatch, tolerance: float
-) -> None:
+) -> str:
     """A stack is not to blame where plain torch differs as much from itself."""
     trials: list[tuple[dict[str, Any], str]] = [({"noise": 10_000}, "the workload is random beyond dropout")]
     if workload.dtype != torch.float32:
@@ -113,21 +126,25 @@ def _rule_out_noise(
         overall_explained = found.overall <= max(tolerance, NOISE_MARGIN * noise.overall)
         tensor_explained = found.tensor_error <= max(TENSOR_TOLERANCE, NOISE_MARGIN * noise.tensor_error)
         if overall_explained and tensor_explained:
-            raise CouldNotTell(
+            return (
                 f"the numerics can't be judged: the update is off by {found.overall:.2g}, but plain torch differs "
                 f"from itself by {noise.overall:.2g}: {cause}; see `tolerance` and `numerics` in matrix.yaml"
             )
+    return ""
 
 
-def _under_zero(job: Job, workload: Workload, plan: Plan, expected: Weights, backend: str | None) -> Mismatch:
-    model = plan.model(workload)
-    parameters = engine.trainable(model)
-    optimizer = torch.optim.SGD(parameters.values(), lr=plan.rate)
-    trainer = engine.start(model, _config(job), backend, optimizer)
-    for micro_step in range(reference.STEPS * reference.ACCUMULATION):
-        trainer.backward(plan.loss(workload, trainer, trainer.device, micro_step, job.rank))
-        trainer.step()
-        gc.collect(0)
+def _under_zero(
+    job: ModuleJob, rank: int, workload: Workload, plan: Plan, expected: Weights, backend: str | None
+) -> Mismatch:
+    with blaming_the_stack():
+        model = plan.model(workload)
+        parameters = engine.trainable(model)
+        optimizer = torch.optim.SGD(parameters.values(), lr=plan.rate)
+        trainer = engine.start(model, _config(job), backend, optimizer)
+        for micro_step in range(reference.STEPS * reference.ACCUMULATION):
+            trainer.backward(plan.loss(workload, trainer, trainer.device, micro_step, rank))
+            trainer.step()
+            gc.collect(0)
     masters, stale = {}, {}
     for name, parameter in parameters.items():
         masters[name] = _master(trainer, name, parameter).detach().float().cpu().clone()
@@ -138,15 +155,15 @@ def _under_zero(job: Job, workload: Workload, plan: Plan, expected: Weights, bac
     return _mismatch(masters, expected, plan, stale)
 
 
-def _config(job: Job) -> dict[str, Any]:
-    config = {key: value for key, value in job["ds_config"].items() if key not in ("optimizer", "scheduler")}
+def _config(job: ModuleJob) -> dict[str, Any]:
+    config = {key: value for key, value in job.ds_config.items() if key not in ("optimizer", "scheduler")}
     config.update(
         gradient_accumulation_steps=reference.ACCUMULATION,
         gradient_clipping=0.0,
         zero_allow_untested_optimizer=True,
         zero_force_ds_cpu_optimizer=False,
     )
-    if job["dtype"] == "fp16":
+    if job.dtype == "fp16":
         config["fp16"] = {**config["fp16"], "loss_scale": reference.FP16_LOSS_SCALE}
     return config
 

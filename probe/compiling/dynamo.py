@@ -12,7 +12,7 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from .stops import CouldNotTell
+from ..stops import CouldNotTell, describe
 
 RECOMPILE_LIMIT = 100
 # A frame without tensor work is passed over, not given up.
@@ -46,6 +46,7 @@ class Recorder:
     traces: int = 0
     seconds: float = 0.0
     fault: str = ""
+    backend_error: str = ""
     _attempts: list[_Attempt] = field(default_factory=list)
 
     def install(self) -> None:
@@ -107,6 +108,8 @@ class Recorder:
                 # It never starts on a generator's frame, and the caller's break is on record.
                 if not code.co_flags & inspect.CO_GENERATOR:
                     attempt.skip = _event("skipped_frame", attempt, _first_cause(error))
+                if isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+                    self.backend_error = self.backend_error or describe(getattr(error, "inner_exception", error))
                 raise
             finally:
                 self._attempts.pop()

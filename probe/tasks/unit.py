@@ -10,32 +10,29 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from .job import Job
-from .stack import DsReport, import_stack
-from .stops import CouldNotTell
+from ..protocol import UnitJob
+from ..reporter import Reporter
+from ..stops import CouldNotTell, blaming_the_stack
 
 NOT_XML = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 PYTEST_RAN = (0, 1, 5)  # passed, failed, nothing selected
 
 
-def run(job: Job) -> None:
-    if job["check_stack"]:
-        # In a process of its own: tests that fork can't follow a started device runtime.
-        import_stack(job)
-        DsReport(job).wait()
-        return
-    job.publish(doing="collecting the tests")
-    os.chdir(job["tests"])
+def run(job: UnitJob, reporter: Reporter) -> None:
+    reporter.publish(doing="collecting the tests")
+    os.chdir(job.tests)
     del os.environ["RANK"]  # the tests start ranks of their own
-    if job["accelerator"]["device_type"] != "cpu":
+    if job.accelerator.device_type != "cpu":
         # Without it the tests count the machine's devices themselves, and on Gaudi take them all.
-        os.environ.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(job["ranks"]))))
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(job.ranks))))
     arguments = ["--continue-on-collection-errors", "-p", "no:cacheprovider", "-p", "no:randomly", "--rootdir", "."]
-    if job["keywords"]:
-        arguments += ["-k", " or ".join(f"({term})" for term in job["keywords"])]
+    if job.keywords:
+        arguments += ["-k", " or ".join(f"({term})" for term in job.keywords)]
     # Only the files: given one unknown test id, pytest would run nothing at all.
-    arguments += dict.fromkeys(path.partition("::")[0] for path in job["paths"])
-    code = importlib.import_module("pytest").main(arguments, plugins=[_Plugin(job)])
+    arguments += dict.fromkeys(path.partition("::")[0] for path in job.paths)
+    with blaming_the_stack():
+        pytest = importlib.import_module("pytest")
+    code = pytest.main(arguments, plugins=[_Plugin(job, reporter)])
     if code not in PYTEST_RAN:
         raise CouldNotTell(f"pytest stopped with exit code {int(code)}")
 
@@ -43,8 +40,8 @@ def run(job: Job) -> None:
 class _Plugin:
     """pytest writes its own JUnit file only at the end, so a crash would lose every outcome."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: UnitJob, reporter: Reporter) -> None:
+        self._job, self._reporter = job, reporter
         self._reports: list[Any] = []
         self._written = 0
 
@@ -53,23 +50,23 @@ class _Plugin:
             self._write(report.nodeid, [report])
 
     def pytest_collection_finish(self, session: Any) -> None:
-        prefixes = tuple(f"{path}{end}" for path in self._job["paths"] for end in ("/", "::", "["))
+        prefixes = tuple(f"{path}{end}" for path in self._job.paths for end in ("/", "::", "["))
         session.items[:] = [item for item in session.items if f"{item.nodeid}::".startswith(prefixes)]
         marks = importlib.import_module("_pytest.mark")
         matchers = [marks.KeywordMatcher.from_item(item) for item in session.items]
-        terms = {term: marks.Expression.compile(term) for term in self._job["keywords"]}
+        terms = {term: marks.Expression.compile(term) for term in self._job.keywords}
         selection = {
             "tests": [item.nodeid for item in session.items],
             "idle_keywords": [term for term, parsed in terms.items() if not any(map(parsed.evaluate, matchers))],
         }
-        (self._job.folder / "selection.json").write_text(json.dumps(selection), encoding="utf-8")
-        self._job.publish(phase="train")
-        done = set(self._job["done"])
+        (self._reporter.folder / "selection.json").write_text(json.dumps(selection), encoding="utf-8")
+        self._reporter.publish(phase="train")
+        done = set(self._job.done)
         session.items[:] = [item for item in session.items if item.nodeid not in done]
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._reports = []
-        self._job.publish(test=nodeid, doing=nodeid)
+        self._reporter.publish(item=nodeid, doing=nodeid)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self._reports.append(report)
@@ -87,9 +84,9 @@ class _Plugin:
                 ElementTree.SubElement(case, tag, message=NOT_XML.sub("", _message(report)))
                 break
         self._written += 1
-        scratch = Path(self._job.folder, "case.tmp")
+        scratch = Path(self._reporter.folder, "case.tmp")
         ElementTree.ElementTree(suite).write(scratch, encoding="utf-8")
-        scratch.replace(self._job.folder / f"case{self._written:06}.xml")
+        scratch.replace(self._reporter.folder / f"case{self._written:06}.xml")
 
 
 def _message(report: Any) -> str:

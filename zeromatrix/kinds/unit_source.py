@@ -13,15 +13,15 @@ from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import expand_address, without_credentials
 from zeromatrix.environment import indexes, remotes
 from zeromatrix.matrix.requirements import is_address
+from zeromatrix.matrix.schema import Unit
 from zeromatrix.tasks.task import Task
 
 UPSTREAM = "https://github.com/deepspeedai/DeepSpeed.git"
 
 
-def checkout(task: Task, installed: str | None, log: Log, reuse: bool) -> Path:
+def checkout(task: Task, unit: Unit, installed: str | None, log: Log, reuse: bool) -> Path:
     """The folder that holds tests/."""
-    assert task.unit is not None
-    root, source, ref = task.matrix.root, task.unit.source, task.unit.ref
+    root, source, ref = task.matrix.root, unit.source, unit.ref
     package = task.stack.find("deepspeed", root)
     if source is None and package and package.requirement.git:
         source, ref = package.requirement.git[0], ref or package.requirement.git[1]
@@ -41,7 +41,7 @@ def checkout(task: Task, installed: str | None, log: Log, reuse: bool) -> Path:
 
 def _fetched(address: str, ref: str, log: Log, reuse: bool) -> Path:
     try:
-        commit = remotes.commit_of(address, ref, log, reuse)
+        commit = remotes.resolve(address, ref, log, reuse).commit
     except StackFault as error:
         raise CouldNotTell(f"{error}; set unit.source or unit.ref") from error
     folder = cache_folder() / "tests" / digest([without_credentials(address), commit])

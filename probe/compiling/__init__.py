@@ -1,0 +1,1 @@
+"""What torch.compile did: its graphs, and where it broke them."""

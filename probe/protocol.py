@@ -1,0 +1,168 @@
+"""What the orchestrator and the probe say to each other. Both load this file, so it uses the standard library alone."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+NO_BACKEND = "none"
+# A run has settled if Dynamo traced nothing in this many steps at its end.
+SETTLED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class CheckSpec:
+    """A check's code is the file of its name in checks/."""
+
+    # Raise it when the check judges differently: its older passes then show as not checked.
+    version: int
+    # The phase of a row that fails it.
+    phase: str
+    kinds: tuple[str, ...] = ("module", "script")
+    # If not, it runs after the measured engine has been freed.
+    needs_engine: bool = True
+
+
+# The first that fails gives the row its error.
+CHECKS = {
+    "numerics": CheckSpec(1, "numerics", kinds=("module",), needs_engine=False),
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    device_type: str
+    comm_backends: list[str]
+    imports: list[str]
+    hip: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    # The module of tasks/ that runs it.
+    task: str
+    accelerator: Device
+    ranks: int
+
+    def dumps(self) -> str:
+        return json.dumps({"class": type(self).__name__, **asdict(self)})
+
+    @staticmethod
+    def loads(text: str) -> Job:
+        fields = json.loads(text)
+        job: Job = globals()[fields.pop("class")](**{**fields, "accelerator": Device(**fields["accelerator"])})
+        return job
+
+
+@dataclass(frozen=True)
+class TrainingJob(Job):
+    root: str
+    stage: int
+    steps: int
+    backend: str
+    ds_config: dict[str, Any]
+    checks: list[str]
+
+
+@dataclass(frozen=True)
+class ModuleJob(TrainingJob):
+    module: str
+    builtin: bool
+    dtype: str
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class OpsJob(Job):
+    # Empty to list the ops.
+    op: str
+
+
+@dataclass(frozen=True)
+class UnitJob(Job):
+    tests: str
+    paths: list[str]
+    keywords: list[str]
+    done: list[str]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One rank's answer to one check."""
+
+    status: Literal["passed", "failed", "error", "skipped"]
+    figure: float | None = None
+    limit: float | None = None
+    detail: str = ""
+    # It ended in an exception, not in a figure.
+    crashed: bool = False
+
+
+@dataclass(frozen=True)
+class BreakLine:
+    kind: str
+    owner: str
+    file: str
+    function: str
+    line: int
+    reason: str
+    source: str
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class Compiling:
+    dynamo_breaks: int
+    graphs: int
+    settled: bool | None
+    seconds: float
+    breaks: list[BreakLine]
+    # What the backend raised, where Dynamo went on without it.
+    backend_error: str
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The measured steps are over."""
+
+    optimizer_steps: int
+    step_seconds: float
+    peak_memory_mb: int
+    compiling: Compiling | None
+
+
+@dataclass
+class RankState:
+    """A rank rewrites its state at every change, so that a crash or a hang still says where it was."""
+
+    beat: int = 0
+    phase: str = "import"
+    doing: str = "starting"
+    status: Literal["passed", "failed", "error"] | None = None
+    error: str = ""
+    ended: float | None = None
+    # The versions and the settings that really ran, by the name of their column.
+    facts: dict[str, str] = field(default_factory=dict)
+    devices_seen: int | None = None
+    # The digest of each file that was imported from outside the environment.
+    imports: dict[str, str] = field(default_factory=dict)
+    trained: Trained | None = None
+    checks: dict[str, Outcome] = field(default_factory=dict)
+    # The checks that this rank has come to the end of, well or not.
+    checks_ended: int = 0
+    # The running check or test.
+    item: str = ""
+    # Each op or file of a suite, with what is wrong with it.
+    objections: dict[str, str] = field(default_factory=dict)
+
+
+def state_file(rank: int) -> str:
+    return f"rank{rank}.json"
+
+
+def source_digest(source: bytes) -> str:
+    """Equal for the same program, however the editor saved it."""
+    return hashlib.sha256(source.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")).hexdigest()

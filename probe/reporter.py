@@ -1,0 +1,47 @@
+"""Tells the orchestrator how one rank is doing, through its state file."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from .protocol import RankState, state_file
+
+
+class Reporter:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.rank = int(os.environ.get("RANK", "0"))
+        self.state = RankState()
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+
+    def publish(self, **changes: Any) -> None:
+        """`changes` are fields of RankState; a mapping is added to the one that is there."""
+        if os.getpid() != self._process:  # a forked worker, such as a data loader's
+            return
+        with self._lock:
+            for name, value in changes.items():
+                if isinstance(value, dict):
+                    changes[name] = {**getattr(self.state, name), **value}
+            self.state = replace(self.state, beat=self.state.beat + 1, **changes)
+            scratch = self.folder / f"rank{self.rank}.tmp"
+            scratch.write_text(json.dumps(asdict(self.state)), encoding="utf-8")
+            scratch.replace(self.folder / state_file(self.rank))
+
+    def others_catch_up(self, ranks: int, seconds: float) -> bool:
+        """Whether every rank ends as many checks as this one. By file: after a crash no collective is safe."""
+        deadline = time.monotonic() + seconds
+        while any(self._checks_ended(rank) < self.state.checks_ended for rank in range(ranks)):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+        return True
+
+    def _checks_ended(self, rank: int) -> int:
+        return json.loads((self.folder / state_file(rank)).read_bytes())["checks_ended"]

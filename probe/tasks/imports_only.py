@@ -1,0 +1,12 @@
+"""Imports the stack and reports its versions."""
+
+from __future__ import annotations
+
+from ..protocol import Job
+from ..reporter import Reporter
+from ..stack import DsReport, import_stack
+
+
+def run(job: Job, reporter: Reporter) -> None:
+    import_stack(job, reporter)
+    DsReport(job, reporter).wait()

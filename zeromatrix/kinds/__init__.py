@@ -1,0 +1,15 @@
+"""One class for each kind of task. It says which tasks there are, runs one, and judges and sums up its result."""
+
+from zeromatrix.kinds.hipify import HipifyTask
+from zeromatrix.kinds.module import ModuleTask
+from zeromatrix.kinds.ops import OpsTask
+from zeromatrix.kinds.unit import UnitTask
+from zeromatrix.model.records import Row
+from zeromatrix.tasks.task import Task
+
+KINDS: dict[str, type[Task]] = {kind.kind: kind for kind in (ModuleTask, UnitTask, HipifyTask, OpsTask)}
+
+
+def kind_of(row: Row) -> type[Task]:
+    """A row that stands in for a measurement, or that format 1 stored, doesn't name its kind."""
+    return KINDS.get(row.kind or (row.workload if row.key.is_suite else ""), ModuleTask)

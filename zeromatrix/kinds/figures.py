@@ -1,0 +1,52 @@
+"""Combines what the ranks measured: counts are the highest of any rank, and breaks the union."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from zeromatrix.base.text import one_line
+from zeromatrix.model.protocol import BreakLine, Compiling, RankState
+from zeromatrix.model.records import Break, Result, Row, breaking_lines
+
+
+def read(row: Row, states: Sequence[RankState]) -> Result:
+    ranks = [state.trained for state in states if state.trained]
+    if len(ranks) < len(states):
+        return Result(row)
+    row = row.changed(
+        optimizer_steps=min(rank.optimizer_steps for rank in ranks),
+        step_seconds=max(rank.step_seconds for rank in ranks),
+        peak_memory_mb=max(rank.peak_memory_mb for rank in ranks),
+    )
+    compiling = [rank.compiling for rank in ranks if rank.compiling]
+    return _with_breaks(row, compiling) if compiling else Result(row)
+
+
+def _with_breaks(row: Row, ranks: Sequence[Compiling]) -> Result:
+    def highest_total(kind: str) -> int:
+        return max(sum(line.count for line in rank.breaks if line.kind == kind) for rank in ranks)
+
+    breaks = _union(row.workload, [line for rank in ranks for line in rank.breaks])
+    settled = {rank.settled for rank in ranks}
+    row = row.changed(
+        breaks=len(breaking_lines(breaks)),
+        dynamo_breaks=max(rank.dynamo_breaks for rank in ranks),
+        graphs=max(rank.graphs for rank in ranks),
+        recompiles=highest_total("recompile"),
+        skipped_frames=highest_total("skipped_frame"),
+        settled=None if None in settled else all(settled),
+        compile_seconds=max(rank.seconds for rank in ranks),
+        compile_error=one_line(max(rank.backend_error for rank in ranks)),
+    )
+    return Result(row, breaks)
+
+
+def _union(workload: str, lines: Sequence[BreakLine]) -> list[Break]:
+    highest = {
+        (line.kind, line.owner, line.file, line.line, line.function, line.reason): line
+        for line in sorted(lines, key=lambda line: line.count)
+    }
+    # Only the free text is masked: the other fields say which break it is.
+    return [
+        Break(workload=workload, **asdict(line) | {"reason": one_line(line.reason), "source": one_line(line.source)})
+        for _, line in sorted(highest.items())
+    ]

@@ -1,0 +1,87 @@
+"""A module workload: `model()` and `batch()`, trained by the probe's own loop."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zeromatrix.base.files import probe_folder
+from zeromatrix.kinds.training import TrainingTask
+from zeromatrix.matrix import ds_config
+from zeromatrix.matrix.schema import TOLERANCES
+from zeromatrix.model.protocol import ModuleJob
+from zeromatrix.model.records import Result, Row
+from zeromatrix.tasks.sources import Contents
+
+if TYPE_CHECKING:
+    from zeromatrix.probing.rig import Rig
+
+
+class ModuleTask(TrainingTask):
+    kind = "module"
+
+    @cached_property
+    def module(self) -> Path:
+        if self.section.module:
+            return (self.matrix.root / self.section.module).resolve()
+        return probe_folder() / "workloads" / f"{self.name}.py"
+
+    @property
+    def backend(self) -> str:
+        return self.settings.backend or self.stack.accelerator.compile_backend
+
+    @property
+    def dtype(self) -> str:
+        return ds_config.stated_dtype(self.matrix.ds_configs[self.name]) or self.settings.dtype or "bf16"
+
+    @property
+    def tolerance(self) -> float:
+        return self.settings.tolerance or TOLERANCES[self.dtype]
+
+    @property
+    def ds_config(self) -> dict[str, Any]:
+        return ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype)
+
+    def code(self, contents: Contents) -> set[Path]:
+        return contents.imported_by(self.module) if self.section.module else set()
+
+    def facts(self, contents: Contents) -> dict[str, Any]:
+        base = self.matrix.root if self.section.module else self.module.parent
+        return {
+            "backend": self.backend,
+            "dtype": self.dtype,
+            "steps": self.measured_steps,
+            "timeout": self.timeout,
+            "numerics": self.checks["numerics"],
+            "tolerance": self.tolerance,
+            "ds_config": self.ds_config,
+            "files": contents.named(self.files(contents) | {self.module}, base, self.module.parent),
+            **self.check_facts(),
+        }
+
+    def run(self, rig: "Rig") -> Result:
+        job = ModuleJob(
+            task="module",
+            accelerator=rig.device,
+            ranks=self.ranks,
+            root=str(self.matrix.root),
+            stage=self.stage,
+            steps=self.measured_steps,
+            backend=self.backend,
+            ds_config=self.ds_config,
+            checks=[name for name, on in self.checks.items() if on],
+            module=str(self.module),
+            builtin=self.section.module is None,
+            dtype=self.dtype,
+            tolerance=self.tolerance,
+        )
+        result = self.train(rig, job)
+        return result.with_row(
+            weight_error=next((check.figure for check in result.checks if check.name == "numerics"), None)
+        )
+
+    def described(self, row: Row) -> Row:
+        return super().described(row).changed(backend=self.backend, dtype=self.dtype)
+
+    def judged(self, result: Result) -> Result:
+        # Not in `described`: format 1 didn't store it, and the definition vouches for it.
+        return super().judged(result.with_row(tolerance=self.tolerance if self.checks["numerics"] else None))

@@ -1,0 +1,156 @@
+"""What the workloads share: each trains in a cell, and its row's status follows from its checks."""
+
+import glob
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zeromatrix.base.text import counted, one_line
+from zeromatrix.kinds import checks, figures
+from zeromatrix.kinds.suite import NOW_PASSES
+from zeromatrix.matrix import schema
+from zeromatrix.matrix.load import DEFAULT_STAGES, Matrix
+from zeromatrix.model.protocol import CHECKS, NO_BACKEND, SETTLED_STEPS, TrainingJob
+from zeromatrix.model.records import Input, Result, Row
+from zeromatrix.tasks.sources import Contents
+from zeromatrix.tasks.stack import Stack
+from zeromatrix.tasks.task import PresentInput, Session, Task, noted
+
+if TYPE_CHECKING:
+    from zeromatrix.probing.rig import Rig
+
+DEFAULT_STEPS, DEFAULT_TIMEOUT = 8, 1800
+
+
+class TrainingTask(Task):
+    charted = "breaks"
+
+    @classmethod
+    def sessions(cls, stack: Stack, default: bool) -> list[Session]:
+        stages = DEFAULT_STAGES if stack.settings.stages is None else stack.settings.stages
+        return [
+            Session(stack, stage, "", f"ZeRO-{stage} with torch.compile.", default) for stage in sorted(set(stages))
+        ]
+
+    @classmethod
+    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[Task]:
+        if session.suite:
+            return []
+        return [cls(matrix, session, name) for name in workloads if matrix.workloads[name].kind == cls.kind]
+
+    @property
+    def section(self) -> schema.Workload:
+        return self.matrix.workloads[self.name]
+
+    @property
+    def optional(self) -> bool:
+        return not self.section.default
+
+    @property
+    def stage(self) -> int:
+        assert self.session.stage is not None
+        return self.session.stage
+
+    @property
+    def measured_steps(self) -> int:
+        return self.settings.steps or DEFAULT_STEPS
+
+    @property
+    def timeout(self) -> float:
+        return self.settings.timeout or DEFAULT_TIMEOUT
+
+    @cached_property
+    def checks(self) -> dict[str, bool]:
+        """Each check that applies, and whether it is on."""
+        return {name: self.settings.checks.get(name, True) for name, spec in CHECKS.items() if self.kind in spec.kinds}
+
+    def files(self, contents: Contents) -> set[Path]:
+        return self.code(contents) | {path for paths in self._listed_files.values() for path in paths}
+
+    @cached_property
+    def _listed_files(self) -> dict[str, list[Path]]:
+        root = self.matrix.root
+        return {
+            pattern: [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]
+            for pattern in self.section.files
+        }
+
+    def inputs(self, contents: Contents) -> list[PresentInput]:
+        """What git ignores in a listed folder can't be in the definition: a merge job's checkout lacks it."""
+        found = []
+        for pattern, paths in self._listed_files.items():
+            if digest := contents.of_ignored([path for path in paths if path.is_dir()]):
+                found.append(PresentInput(Input(workload=self.name, kind="ignored files", name=pattern, digest=digest)))
+        return found
+
+    def check_facts(self) -> dict[str, Any]:
+        off = sorted(name for name, on in self.checks.items() if not on and name != "numerics")
+        return {"checks_off": off} if off else {}
+
+    def train(self, rig: "Rig", job: TrainingJob) -> Result:
+        ending = rig.run(job, "cell", self.timeout, distributed=True)
+        result = figures.read(rig.row(ending), ending.states)._replace(inputs=rig.imported(ending))
+        if result.row.optimizer_steps is None or result.row.phase == "import":
+            return result
+        return result._replace(checks=checks.read(self.name, job.checks, ending))
+
+    def described(self, row: Row) -> Row:
+        return row.changed(steps=self.measured_steps)
+
+    def judged(self, result: Result) -> Result:
+        row = result.row
+        listed = [
+            entry
+            for entry in self.known_failures
+            if entry.is_for_rows
+            and entry.workload in (None, row.workload)
+            and (entry.stage is None or self.stage in entry.stage)
+        ]
+        found = checks.completed(result, self.checks)
+        # A row that stopped in training has no check to go by.
+        on_checks = any(check.status != "skipped" for check in found)
+        failures = (
+            {check.name: check.detail for check in found if check.status in ("failed", "xfailed")}
+            if on_checks
+            else {"": row.error}
+            if row.status in ("failed", "xfailed")
+            else {}
+        )
+        expected = {
+            name: next((entry for entry in listed if entry.check in (None, name) and entry.expects(error)), None)
+            for name, error in failures.items()
+        }
+        statuses = {name: "xfailed" if entry else "failed" for name, entry in expected.items()}
+        found = [check.changed(status=statuses.get(check.name, check.status)) for check in found]
+        row = checks.decide(row, found) if on_checks else row.changed(status=statuses.get("", row.status))
+        row = row.changed(not_checked=" ".join(check.name for check in found if check.status == "skipped"))
+
+        notes = [
+            f"`files` has {pattern}, which matches nothing"
+            for pattern, paths in self._listed_files.items()
+            if not paths
+        ]
+        notes += dict.fromkeys(f"known failure: {one_line(entry.reason)}" for entry in expected.values() if entry)
+        passed = {check.name for check in found if check.status == "passed"}
+        for entry in (entry for entry in listed if entry not in expected.values()):
+            if entry.check in passed or (row.status == "passed" and not entry.check):
+                notes.append(f"{entry.check or ''} {NOW_PASSES} ({one_line(entry.reason)})".lstrip())
+            elif row.status == "failed" and entry.error:
+                notes.append(f"not the known failure, which expects {entry.error!r}")
+        return noted(result._replace(row=row, checks=found), notes)
+
+    @classmethod
+    def baseline_needs(cls, row: Row) -> Sequence[str]:
+        compiled = ["breaks", *(["settled"] if (row.steps or 0) > SETTLED_STEPS else [])]
+        return ["ranks", "backend", "dtype", "steps", *(compiled if row.backend != NO_BACKEND else [])]
+
+    @classmethod
+    def summary(cls, result: Result) -> str:
+        row = result.row
+        if row.breaks is None:
+            return "not compiled" if row.backend == NO_BACKEND and row.optimizer_steps else ""
+        breaks = counted(row.breaks, "break")
+        if row.graphs == 0:
+            return f"nothing was compiled{f', {breaks}' if row.breaks else ''}"
+        return breaks + (", never settles" if row.settled is False else "")

@@ -1,0 +1,10 @@
+"""Errors that a stack raises, but that are the fault of the machine or of matrix.yaml."""
+
+import re
+
+NOT_THE_STACK = re.compile(
+    r"No space left on device|Disk quota exceeded|address already in use|EADDRINUSE|InvalidCxxCompiler"
+    r"|No working C\+\+ compiler|Failed to find C compiler|Command '\['which', '[^']*'\]' returned"
+    r"|Python\.h: No such file|can't allocate memory|^MemoryError|zeromatrix: can't start|InvalidBackend",
+    re.IGNORECASE,
+)

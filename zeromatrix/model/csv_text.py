@@ -1,0 +1,33 @@
+"""Records as CSV text, safe to open in a spreadsheet."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import TypeVar
+
+from zeromatrix.base.text import from_spreadsheet, to_spreadsheet
+from zeromatrix.model.records import Record
+
+R = TypeVar("R", bound=Record)
+
+
+def csv_field(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{Decimal(f'{value:.12g}'):f}"  # never with an exponent
+    return "" if value is None else to_spreadsheet(str(value))
+
+
+def to_csv(columns: Sequence[str], records: Iterable[Mapping[str, object]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([csv_field(record.get(column)) for column in columns] for record in records)
+    return text.getvalue()
+
+
+def from_csv(kind: type[R], text: str) -> list[R]:
+    lines = csv.DictReader(io.StringIO(text, newline=""))
+    return [kind(**{name: from_spreadsheet(value) for name, value in line.items() if value}) for line in lines]

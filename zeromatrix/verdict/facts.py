@@ -1,0 +1,71 @@
+"""What the rules need of one row, which is all that a baseline keeps; and what the rules say of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from zeromatrix.model.records import Break, Key, Result, Row
+
+Level = Literal["no-go", "could-not-tell", "gain", "change"]
+# Two rows can be compared only if they agree in these.
+SETTINGS = ("ranks", "backend", "dtype", "steps")
+
+
+class Place(NamedTuple):
+    """Without a line or a reason, so that a break that only moved or was reworded is not new."""
+
+    owner: str
+    file: str
+    function: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    row: Row
+    # Whether it made any graph; None where that isn't known, as in a baseline of format 1.
+    compiled: bool | None = None
+    # The status of each check that was not skipped.
+    checks: dict[str, str] = field(default_factory=dict)
+    places: dict[Place, int] = field(default_factory=dict)
+    items: dict[str, str] = field(default_factory=dict)
+    # The commit of each `package@ref`.
+    commits: dict[str, str] = field(default_factory=dict)
+    # The project's files that it read, relative to matrix.yaml.
+    files: list[str] = field(default_factory=list)
+    detail: Result | None = None
+
+    @classmethod
+    def of(cls, result: Result) -> "Facts":
+        lines = {(_place(found), found.line) for found in result.breaks if found.kind != "recompile"}
+        return cls(
+            result.row,
+            compiled=None if result.row.graphs is None else result.row.graphs > 0,
+            checks={check.name: check.status for check in result.checks if check.status != "skipped"},
+            places=dict(Counter(place for place, _ in sorted(lines))),
+            items={item.name: item.status for item in result.items},
+            commits={each.name: each.digest for each in result.inputs if each.kind in ("branch", "tag")},
+            files=sorted({each.name for each in result.inputs if each.kind == "project file"}),
+            detail=result,
+        )
+
+    def breaks_at(self, place: Place) -> list[Break]:
+        breaks = self.detail.breaks if self.detail else ()
+        by_line = {
+            found.line: found for found in reversed(breaks) if _place(found) == place and found.kind != "recompile"
+        }
+        return [by_line[line] for line in sorted(by_line)]
+
+
+def _place(found: Break) -> Place:
+    return Place(found.owner, found.file, found.function)
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    key: Key | None
+    text: str
+    # Equal for the same fault in two versions; bisect looks for it.
+    symptom: tuple[str, ...] = ()
+    breaks: Sequence[Break] = ()
