@@ -117,6 +117,8 @@ class BreakLine:
 class Compiling:
     dynamo_breaks: int
     graphs: int
+    # Those that hold some of the model, and not only ZeRO's own hooks.
+    model_graphs: int
     settled: bool | None
     seconds: float
     breaks: list[BreakLine]

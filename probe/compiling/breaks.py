@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..protocol import BreakLine
-from .dynamo import Event
 
 OWNERS = {"torch": "torch", "deepspeed": "deepspeed", "intel_extension_for_pytorch": "ipex"}
 REASON_LENGTH = 300
@@ -25,6 +24,14 @@ VOLATILE = [
     (r"(?<![\w.:/])/(?:[^/\n'\"<>:,()]+/)+(?=[\w.-]+)", ""),  # folders
     (r"\s+", " "),
 ]
+
+
+class Event(NamedTuple):
+    kind: str
+    path: str
+    function: str
+    line: int
+    reason: str
 
 
 def one_line(reason: str) -> str:

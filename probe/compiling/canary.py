@@ -21,7 +21,7 @@ def _breaks_in_a_loop(value: torch.Tensor) -> torch.Tensor:
 
 def verify(recorder: Recorder) -> None:
     recorder.events.clear()
-    counts, traces = own_counts(), recorder.traces
+    counts, traces, graphs = own_counts(), recorder.traces, recorder.model_graphs
     value = torch.zeros(1)
     compiled = torch.compile(_breaks, backend="eager")
     compiled(value, "a")
@@ -37,6 +37,7 @@ def verify(recorder: Recorder) -> None:
         "a planted recompilation": ("recompile", plain) in seen,
         # A later torch may learn to resume in a loop.
         "a break planted in a loop": bool({("skipped_frame", looped + 2), ("break", looped + 2)} & seen),
+        "a compiled graph": recorder.model_graphs > graphs,
         "tracing": recorder.traces > traces,
         **{f"a rise of {name}": count > counts[name] for name, count in own_counts().items()},
     }

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
+import re
 import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import torch
 
 from ..stops import CouldNotTell, describe
+from .breaks import Event
 
 RECOMPILE_LIMIT = 100
 # A frame without tensor work is passed over, not given up.
 EMPTY_FRAME = ("no content in function call", "No ops traced")
 # For these Dynamo names the place where it cut the graph; the cause is in the exception before it.
 INDIRECT = ("step_unsupported", "store_attr", "comprehension_graph_break")
-
-
-class Event(NamedTuple):
-    kind: str
-    path: str
-    function: str
-    line: int
-    reason: str
+# The files of each package that only lead to the model's own code. ZeRO-3 puts its linear.py in place of torch's.
+PLUMBING = {
+    "deepspeed": r"runtime/(?!zero/linear\.py)|utils/",
+    "torch": r"nn/modules/module\.py|_functorch/|_dynamo/|autograd/",
+}
 
 
 @dataclass
@@ -43,7 +43,9 @@ class _Attempt:
 @dataclass
 class Recorder:
     events: Counter[Event] = field(default_factory=Counter)
+    frames: int = 0
     traces: int = 0
+    model_graphs: int = 0
     seconds: float = 0.0
     fault: str = ""
     backend_error: str = ""
@@ -73,6 +75,7 @@ class Recorder:
         self._after(convert, reasons if hasattr(convert, reasons) else reasons + "s", self._on_recompile)
         self._after(graph.OutputGraph, "__init__", self._on_trace)
         self._after(graph.OutputGraph, "compile_subgraph", self._on_cut)
+        self._after(graph.OutputGraph, "call_user_compiler", self._on_compiled)
         self._after(exc.Unsupported, "__init__", self._on_unsupported)
         self._after(exc.SkipFrame, "__init__", self._on_skip)
 
@@ -98,6 +101,7 @@ class Recorder:
             if code is None:
                 self.fault = "the frame converter takes no frame"
                 return convert(*args, **kwargs)
+            self.frames += 1
             attempt = _Attempt(code)
             self._attempts.append(attempt)
             start = time.perf_counter()
@@ -121,6 +125,11 @@ class Recorder:
     def _on_trace(self, attempt: _Attempt, graph: Any, _: Any) -> None:
         self.traces += 1
         attempt.cut = None  # a restarted analysis cuts again
+
+    def _on_compiled(self, attempt: _Attempt, graph: Any, _: Any) -> None:
+        calls = [node for node in graph.graph.nodes if node.op.startswith("call")]
+        files = {file for node in calls for file in re.findall(r'File "(.*?)"', node.stack_trace or "")}
+        self.model_graphs += not all(map(_is_plumbing, files))
 
     def _on_unsupported(self, attempt: _Attempt, error: BaseException, _: Any) -> None:
         attempt.unsupported = error
@@ -146,6 +155,14 @@ class Recorder:
 
     def _on_recompile(self, attempt: _Attempt, _: Any, reasons: list[str]) -> None:
         attempt.recompile = _located("recompile", attempt, [], reasons[0] if reasons else "a guard failed")
+
+
+def _is_plumbing(path: str) -> bool:
+    for package, pattern in PLUMBING.items():
+        folder = os.path.join(os.path.dirname(getattr(sys.modules.get(package), "__file__", None) or "/none/x"), "")
+        if path.startswith(folder):
+            return re.match(pattern, path[len(folder) :]) is not None
+    return False
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -25,6 +25,7 @@ class CompileWatch:
         known = len(self._traces) - 1 > SETTLED_STEPS
         return Compiling(
             **own_counts(),
+            model_graphs=recorder.model_graphs,
             settled=self._traces[-1] == self._traces[-1 - SETTLED_STEPS] if known else None,
             seconds=round(recorder.seconds, 2),
             breaks=breaks.lines(recorder.events, self._places),

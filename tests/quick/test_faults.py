@@ -41,39 +41,24 @@ def test_an_interrupted_build_is_never_reused(tiny, index, number):
     assert not [path for path in (folder.parents[2] / "scratch").iterdir() if path.is_dir()]
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    folder = tmp_path / "disk"
-    folder.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", folder], capture_output=True).returncode:
-        pytest.skip("mounting a small disk needs root")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def fill(disk):
-    with pytest.raises(OSError, match="No space left"):
-        (disk / "filler").write_bytes(bytes(8 << 20))
-
-
 def test_a_full_results_disk(tiny, small_disk):
-    tiny.results.symlink_to(small_disk)
+    tiny.results.symlink_to(small_disk.folder)
     tiny.run("run", expect=1)
-    before = {path: path.read_bytes() for path in small_disk.rglob("*") if path.is_file()}
-    fill(small_disk)
+    before = {path: path.read_bytes() for path in small_disk.folder.rglob("*") if path.is_file()}
+    small_disk.fill()
     assert "could not be stored" in (out := tiny.run("run", expect=1).text) and "No space left on device" in out
-    (small_disk / "filler").unlink()
-    assert {path: path.read_bytes() for path in small_disk.rglob("*") if path.is_file()} == before
+    small_disk.free()
+    assert {path: path.read_bytes() for path in small_disk.folder.rglob("*") if path.is_file()} == before
     tiny.run("run", expect=1)
     assert len(tiny.runs()) == 2
 
 
 def test_a_full_cache_disk(tiny, small_disk):
-    cache = {"ZEROMATRIX_CACHE": str(small_disk / "cache")}
-    fill(small_disk)
+    cache = {"ZEROMATRIX_CACHE": str(small_disk.folder / "cache")}
+    small_disk.fill()
     tiny.run("run", expect=3, env=cache)
     assert "No space left on device" in tiny.row()["error"]
-    (small_disk / "filler").unlink()
+    small_disk.free()
     tiny.run("run", expect=1, env=cache)
     assert tiny.row()["error"] == "ImportError: tiny"
 

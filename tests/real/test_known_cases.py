@@ -78,7 +78,14 @@ def test_inductor_is_the_default_and_every_column_is_filled(real):
     real.run("run")
     row = real.row()
     assert (row["status"], row["backend"], row["deepspeed"]) == ("passed", "inductor", "0.20.3")
-    assert {name for name, value in row.items() if not value} == {"phase", "error", "ipex", "note", "trial"}
+    assert {name for name, value in row.items() if not value} == {
+        "phase",
+        "error",
+        "ipex",
+        "note",
+        "trial",
+        "compile_error",
+    }
     report = (real.runs()[0] / "environment.json").read_text()
     assert all(words in report for words in ("cpu_adam", '"glibc": "2.', '"deepspeed": "0.20.3"'))
 
@@ -194,3 +201,37 @@ def test_an_inheriting_stack_runs_on_the_hosts_torch_and_leaves_it_unchanged(rea
     assert state() == before
     real.matrix({"image": {"inherit": ["torch==2.4.*"], "install": ["deepspeed==0.20.3"]}})
     assert "skipped: the host has torch 2.13" in real.run("run", env=on_host, expect=3).out
+
+
+RAISING_BACKEND = """
+import torch._dynamo
+torch._dynamo.config.suppress_errors = True
+@torch._dynamo.register_backend
+def raising(graph, inputs):
+    raise RuntimeError("no kernels today")
+"""
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_model_that_is_not_compiled_says_so_though_zeros_hooks_are(real, stack):
+    real.write("disabled.py", module().replace("    def forward", "    @torch.compiler.disable\n    def forward"))
+    real.write("raising.py", module(top=RAISING_BACKEND))
+    workloads = {
+        "disabled": {"module": "disabled.py"},
+        "raising": {"module": "raising.py", "backend": "raising", "stages": 2},
+    }
+    real.matrix({stack: shipped_stack(stack)}, stages=[2, 3], workloads=workloads, numerics=False, steps=2)
+    out = real.run("run").out
+    assert [(row["model_graphs"], row["settled"]) for row in real.csv()] == [("0", "")] * 3
+    assert "raising: nothing was compiled: RuntimeError: no kernels today" in out and "never settles" not in out
+
+
+def test_fewer_steps_than_the_accumulation_and_an_exception_in_the_probe(real):
+    real.write("ds.json", '{"gradient_accumulation_steps": 3}')
+    real.write("mine.py", module(top="import statistics\nstatistics.median = None"))
+    workloads = {"mlp": {"ds_config": "ds.json", "steps": 2}, "mine": {"module": "mine.py"}}
+    real.matrix({"torch2.13": shipped_stack("torch2.13")}, workloads=workloads, numerics=False)
+    real.run("run", expect=3)
+    short, broken = real.csv()
+    assert [short[name] for name in ("status", "steps", "optimizer_steps", "settled")] == ["passed", "2", "4", "true"]
+    assert broken["status"] == "error" and "zeromatrix's probe failed" in broken["error"]

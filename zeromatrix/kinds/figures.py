@@ -31,6 +31,7 @@ def _with_breaks(row: Row, ranks: Sequence[Compiling]) -> Result:
         breaks=len(breaking_lines(breaks)),
         dynamo_breaks=max(rank.dynamo_breaks for rank in ranks),
         graphs=max(rank.graphs for rank in ranks),
+        model_graphs=max(rank.model_graphs for rank in ranks),
         recompiles=highest_total("recompile"),
         skipped_frames=highest_total("skipped_frame"),
         settled=None if None in settled else all(settled),

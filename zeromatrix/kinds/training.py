@@ -151,6 +151,6 @@ class TrainingTask(Task):
         if row.breaks is None:
             return "not compiled" if row.backend == NO_BACKEND and row.optimizer_steps else ""
         breaks = counted(row.breaks, "break")
-        if row.graphs == 0:
+        if row.compiled is False:
             return f"nothing was compiled{f', {breaks}' if row.breaks else ''}"
         return breaks + (", never settles" if row.settled is False else "")

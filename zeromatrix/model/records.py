@@ -123,6 +123,7 @@ class Row(Record):
     kind: str = ""
     optimizer_steps: int | None = None
     tolerance: float | None = None
+    model_graphs: int | None = None
     compile_error: str = ""
     not_checked: str = ""
     # The rest is in no table that users read.
@@ -144,6 +145,12 @@ class Row(Record):
     def base_key(self) -> Key:
         """For a trial, the key of the row that it varies."""
         return self.key._replace(stack=self.base_stack or self.stack)
+
+    @property
+    def compiled(self) -> bool | None:
+        """Whether any of the model was; None where nothing was meant to be, or the run didn't get that far."""
+        graphs = self.graphs if self.model_graphs is None else self.model_graphs
+        return None if graphs is None else graphs > 0
 
     def public(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ROW_COLUMNS}

@@ -29,7 +29,7 @@ def _badge(result: Result) -> tuple[str, str, str]:
         return f"DeepSpeed {row.workload}", summary.cell_text(result), colour
     if row.status != "passed":
         message = summary.status_word(row)
-    elif row.breaks is None or row.graphs == 0:
+    elif row.breaks is None or row.compiled is False:
         message = summary.detail(result)
     else:
         message = f"{row.breaks}{', never settles' if row.settled is False else ''}"

@@ -36,7 +36,7 @@ def chart(history: Sequence[Row]) -> Chart:
     """A run without a figure, or that compiled nothing, stands below the axis, never at 0."""
     rows = history[-RUNS_SHOWN:]
     title = kind_of(rows[0]).charted
-    values: list[float | None] = [None if row.graphs == 0 else getattr(row, title) for row in rows]
+    values: list[float | None] = [None if row.compiled is False else getattr(row, title) for row in rows]
     highest = max([value for value in values if value is not None] + [1])
     versions: dict[str, str] = {}
     points = []

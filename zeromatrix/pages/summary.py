@@ -77,13 +77,13 @@ def cell_text(result: Result) -> str:
 
 def is_doubtful(row: Row) -> bool:
     """It passed, but not as one would wish."""
-    return row.status == "passed" and (row.settled is False or row.graphs == 0)
+    return row.status == "passed" and (row.settled is False or row.compiled is False)
 
 
 def warnings(row: Row) -> list[str]:
     found = []
-    if row.graphs == 0:
-        found.append(f"nothing was compiled: {row.compile_error or 'Dynamo made no graph'}")
+    if row.compiled is False:
+        found.append(f"nothing was compiled: {row.compile_error or 'Dynamo made no graph of the model'}")
     elif row.compile_error:
         found.append(f"a part was not compiled: {row.compile_error}")
     if row.settled is False:

@@ -40,7 +40,7 @@ class Facts:
         lines = {(_place(found), found.line) for found in result.breaks if found.kind != "recompile"}
         return cls(
             result.row,
-            compiled=None if result.row.graphs is None else result.row.graphs > 0,
+            compiled=result.row.compiled,
             checks={check.name: check.status for check in result.checks if check.status != "skipped"},
             places=dict(Counter(place for place, _ in sorted(lines))),
             items={item.name: item.status for item in result.items},

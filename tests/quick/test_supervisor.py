@@ -1,0 +1,104 @@
+"""The supervisor and the probe's own plumbing, with real processes that need no torch."""
+
+import os
+import sys
+import textwrap
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.workspace import ROOT
+from zeromatrix.base.log import Log
+from zeromatrix.base.process import Process
+from zeromatrix.kinds import checks
+from zeromatrix.probing import supervise
+
+RANK = """
+import ctypes, json, os, pathlib, sys, time
+from probe.main import end
+from probe.protocol import Outcome
+from probe.reporter import Reporter
+from probe.stops import blaming_the_stack
+reporter = Reporter(pathlib.Path.cwd())
+reporter.publish(phase="train", doing="step 1")
+try:
+{}
+except BaseException as error:
+    end(reporter, error)
+end(reporter)
+"""
+
+
+@pytest.fixture
+def ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervise, "GRACE_SECONDS", 0.5)
+
+    def run(*bodies, timeout=60, **options):
+        with ExitStack() as running:
+            processes = [
+                running.enter_context(
+                    Process(
+                        [sys.executable, "-c", RANK.format(textwrap.indent(body, "    "))],
+                        {**os.environ, "RANK": str(rank), "PYTHONPATH": str(ROOT)},
+                        Log(),
+                        folder=tmp_path,
+                    )
+                )
+                for rank, body in enumerate(bodies)
+            ]
+            return supervise.supervise(supervise.Ranks(tmp_path, processes), timeout, lambda doing: None, **options)
+
+    return run
+
+
+def in_the_stack(code):
+    return f"with blaming_the_stack():\n    {code}"
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ("pass", "passed", ""),
+        (in_the_stack("raise KeyError('lost')"), "failed", "KeyError: 'lost'"),
+        (in_the_stack("raise ValueError('\\udcff')"), "failed", "ValueError"),
+        (in_the_stack("sys.exit(0)"), "failed", "exit(0) called at"),
+        (in_the_stack("open('/dev/full', 'wb', 0).write(b'x')"), "error", "No space left"),
+        (in_the_stack("raise RuntimeError('No working C++ compiler')"), "error", "compiler"),
+        ("reporter.publish(no_such_field=1)", "error", "zeromatrix's probe failed at reporter.py:"),
+        ("os._exit(0)", "failed", "exited with code 0 and no result (step 1)"),
+        ("ctypes.string_at(0)", "failed", "crashed with SIGSEGV"),
+        ("os.kill(os.getpid(), 9)", "error", "when memory runs out"),
+    ],
+)
+def test_who_is_to_blame(ranks, body, status, words):
+    ending = ranks(body)
+    assert (ending.status, ending.phase) == (status, "" if status == "passed" else "train") and words in ending.error
+
+
+def test_a_pass_needs_every_rank_and_the_first_cause_is_named(ranks):
+    assert ranks("pass", "os._exit(0)").error.startswith("rank 1: exited")
+    lost_peer = in_the_stack("raise RuntimeError('Connection closed by peer')")
+    assert ranks(lost_peer, in_the_stack("1 / 0")).error.startswith("rank 1: ZeroDivisionError")
+
+
+def test_a_hang_names_the_slowest_rank(ranks):
+    ending = ranks("reporter.publish(doing='step 2'); time.sleep(99)", "time.sleep(99)", timeout=5)
+    assert (ending.status, ending.orderly) == ("failed", False) and "after 5 s (step 1)" in ending.error
+
+
+def answering(outcome):
+    return f"reporter.publish(item='numerics', checks={{'numerics': Outcome({outcome})}})"
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        (answering("'passed', 0.02"), ("passed", 0.02, "")),
+        (answering("'failed', 0.9"), ("failed", 0.9, "numerics")),
+        (answering("'skipped'"), ("skipped", None, "")),
+        ("reporter.publish(item='numerics'); ctypes.string_at(0)", ("failed", None, "train")),
+    ],
+)
+def test_a_check_is_as_good_as_its_worst_rank(ranks, other, expected):
+    (found,) = checks.read("mlp", ["numerics"], ranks(answering("'passed', 0.01"), other))
+    assert (found.status, found.figure, found.phase) == expected
