@@ -3,57 +3,60 @@
 from __future__ import annotations
 
 import gc
-import math
+import itertools
 import statistics
 import time
 from pathlib import Path
 
-from . import engine
+from . import engine, measured
+from .audit.observer import Observer
 from .compiling.breaks import Places
 from .compiling.watch import CompileWatch
-from .protocol import SETTLED_STEPS, ModuleJob, Trained
+from .protocol import NO_BACKEND, SETTLED_STEPS, ModuleJob
 from .reporter import Reporter
-from .stack import peak_memory_mb, prove_placement
+from .stack import prove_placement
 from .stops import StackFault, blaming_the_stack
-from .training import Training
 from .workload import Workload
 
-OPTIMIZER_STEPS = 4
+FEWEST_OPTIMIZER_STEPS = 4
 
 
-def train(job: ModuleJob, reporter: Reporter, workload: Workload) -> Training:
-    watch = CompileWatch(Places(Path(job.root), Path(job.module), job.builtin))
+def train(job: ModuleJob, reporter: Reporter, workload: Workload, observer: Observer) -> None:
+    places = Places(Path(job.root), Path(job.module), job.builtin)
+    watch = None if job.backend == NO_BACKEND else CompileWatch(places)
     gc.freeze()  # all that the imports made; the model, which must be freed, comes after
     reporter.publish(doing="starting the engine")
     with blaming_the_stack():
-        trainer = engine.start(workload.model(), job.ds_config, job.backend)
+        model = workload.model()
+        trainer = engine.start(model, engine.sized_for(model, job.ds_config, job.auto_sizes), job.backend)
+    workload.note_dtypes(model)
     prove_placement(job, reporter, trainer)
+    audit = next(audit for audit in observer.audits if audit.engine is trainer)
 
     accumulation = trainer.gradient_accumulation_steps()
-    total = max(job.steps, OPTIMIZER_STEPS * accumulation)
+    optimizer_steps = max(-(-job.steps // accumulation), FEWEST_OPTIMIZER_STEPS)
     # Dynamo's figures are those of `steps` steps, unless no optimizer step would be among them.
-    counted = job.steps if job.steps >= accumulation else total
-    seconds, losses = [], []
-    for step in range(total):
-        reporter.publish(phase="train", doing=f"step {step + 1} of {total}")
+    counted = job.steps if job.steps >= accumulation else optimizer_steps * accumulation
+    seconds, compiling = [], None
+    for step in itertools.count(1):
+        reporter.publish(phase="train", doing=f"step {step} of {max(step, optimizer_steps * accumulation)}")
         with blaming_the_stack():
-            batch = workload.batch(1 + step * job.ranks + reporter.rank)
-            start = time.perf_counter()
+            batch = workload.batch(1 + (step - 1) * job.ranks + reporter.rank)
+            start = time.perf_counter() - observer.seconds
             loss = workload.loss(trainer, batch, trainer.device)
             trainer.backward(loss)
             trainer.step()
-            losses.append(loss.item())  # also waits for the device
-        seconds.append(time.perf_counter() - start)
-        watch.step_ended()
-        if step + 1 == counted:
-            compiling = watch.figures()
+            loss.item()  # waits for the device
+        seconds.append(time.perf_counter() - observer.seconds - start)
+        if watch:
+            watch.step_ended()
+            compiling = watch.figures() if step == counted else compiling
         gc.collect(0)
+        if step >= counted and measured.is_enough(audit, optimizer_steps):
+            break
+        if len(audit.trajectory) < step // accumulation:
+            raise StackFault(f"the engine took {len(audit.trajectory)} optimizer steps in {step} micro-steps")
 
-    step_seconds = round(statistics.median(seconds[-SETTLED_STEPS:]), 4)
-    trained = Trained(trainer.global_steps, step_seconds, peak_memory_mb(), compiling)
-    watch.prove()
-    reporter.publish(trained=trained)
-    for step, value in enumerate(losses, 1):
-        if not math.isfinite(value):
-            raise StackFault(f"the loss is {value} at step {step}", phase="numerics")
-    return Training(job, reporter, trainer, workload)
+    if watch:
+        watch.prove()
+    measured.report(reporter, [audit], statistics.median(seconds[-SETTLED_STEPS:]), compiling)

@@ -28,6 +28,12 @@ class CheckSpec:
 # The first that fails gives the row its error.
 CHECKS = {
     "numerics": CheckSpec(1, "numerics", kinds=("module",), needs_engine=False),
+    "gradients": CheckSpec(1, "numerics"),
+    "update": CheckSpec(1, "numerics"),
+    "replicas": CheckSpec(1, "numerics"),
+    "leak": CheckSpec(1, "train"),
+    "export": CheckSpec(1, "checkpoint"),
+    "resume": CheckSpec(1, "checkpoint"),  # last, as it ends the measured engine
 }
 
 
@@ -63,7 +69,6 @@ class TrainingJob(Job):
     stage: int
     steps: int
     backend: str
-    ds_config: dict[str, Any]
     checks: list[str]
 
 
@@ -73,6 +78,18 @@ class ModuleJob(TrainingJob):
     builtin: bool
     dtype: str
     tolerance: float
+    ds_config: dict[str, Any]
+    # The keys of `zero_optimization` that were "auto", and follow from the model's hidden size.
+    auto_sizes: list[str]
+
+
+@dataclass(frozen=True)
+class ScriptJob(TrainingJob):
+    """Its `backend` is used only if the script doesn't compile."""
+
+    command: list[str]
+    variables: dict[str, str]
+    scratch: str
 
 
 @dataclass(frozen=True)
@@ -99,6 +116,25 @@ class Outcome:
     detail: str = ""
     # It ended in an exception, not in a figure.
     crashed: bool = False
+
+
+def worst(outcomes: list[Outcome]) -> Outcome:
+    order = ("failed", "error", "skipped", "passed")
+    return min(outcomes, key=lambda outcome: (order.index(outcome.status), -(outcome.figure or 0)))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step of the trajectory. A figure that is unknown or not finite is None."""
+
+    number: int
+    rates: list[float]
+    seconds: float
+    memory_mb: float
+    loss: float | None = None
+    grad_norm: float | None = None
+    used_norm: float | None = None
+    update_norm: float | None = None
 
 
 @dataclass(frozen=True)
@@ -130,10 +166,10 @@ class Compiling:
 class Trained:
     """The measured steps are over."""
 
-    optimizer_steps: int
     step_seconds: float
     peak_memory_mb: int
     compiling: Compiling | None
+    trajectory: list[Step]
 
 
 @dataclass
@@ -148,6 +184,9 @@ class RankState:
     ended: float | None = None
     # The versions and the settings that really ran, by the name of their column.
     facts: dict[str, str] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+    # The JIT op that is being built.
+    building: str = ""
     devices_seen: int | None = None
     # The digest of each file that was imported from outside the environment.
     imports: dict[str, str] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import deepspeed
 import torch
 
 from .dropout import without_dropout
@@ -37,14 +38,31 @@ class Plan:
         factor = LOSS_FACTORS[micro_step % ACCUMULATION] * (1 + rank % 2 / 2)
         return workload.loss(model, self.batches[number], device, how.get("dtype")) * factor
 
-    def model(self, workload: Workload, dtype: torch.dtype | None = None) -> torch.nn.Module:
-        model = without_dropout(workload.model())
-        model.load_state_dict(self.start)
-        return model.to(dtype or workload.dtype)
+    def model(self, workload: Workload, dtype: torch.dtype | None = None, plain: bool = True) -> torch.nn.Module:
+        model = without_dropout(workload.model(plain))
+        partitioned = {
+            name: value for name, value in model.named_parameters(remove_duplicate=False) if hasattr(value, "ds_id")
+        }
+        for name, parameter in partitioned.items():
+            with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+                parameter.data.copy_(self.start[name])
+        model.load_state_dict(
+            {name: value for name, value in self.start.items() if name not in partitioned}, strict=not partitioned
+        )
+        return _cast(model, workload, dtype)
+
+
+def _cast(model: torch.nn.Module, workload: Workload, dtype: torch.dtype | None = None) -> torch.nn.Module:
+    """As the measured engine had it, unless `dtype` is another than the workload's."""
+    weights = {name: parameter.data for name, parameter in model.named_parameters()}
+    model.to(dtype or workload.dtype)
+    for name, parameter in model.named_parameters() if dtype in (None, workload.dtype) else ():
+        parameter.data = weights[name].to(workload.dtypes.get(name, parameter.dtype))
+    return model
 
 
 def make_plan(workload: Workload, ranks: int, device: Any) -> Plan:
-    start = moved(workload.model().to(workload.dtype).state_dict(), "cpu")
+    start = moved(_cast(workload.model(plain=True), workload).state_dict(), "cpu")
     batches = [moved(workload.batch(1000 + number), "cpu") for number in range(STEPS * ACCUMULATION * ranks)]
     plan = Plan(start, batches, ranks)
     plan.rate = _learning_rate(_PlainTraining(plan, workload, device, workload.dtype))

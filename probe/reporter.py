@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import sys
 import threading
 import time
+import traceback
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from .protocol import RankState, state_file
+from .stops import as_stop
 
 
 class Reporter:
@@ -33,6 +37,26 @@ class Reporter:
             scratch = self.folder / f"rank{self.rank}.tmp"
             scratch.write_text(json.dumps(asdict(self.state)), encoding="utf-8")
             scratch.replace(self.folder / state_file(self.rank))
+
+    def remark(self, *remarks: str) -> None:
+        self.publish(remarks=list(dict.fromkeys([*self.state.remarks, *remarks])))
+
+    def end(self, error: BaseException | None = None) -> NoReturn:
+        try:
+            if error is None:
+                self.publish(status="passed")
+            else:
+                traceback.print_exception(type(error), error, error.__traceback__)
+                stop = as_stop(error)
+                phase = stop.phase or self.state.phase
+                self.publish(status=stop.status, error=str(stop), phase=phase, ended=time.time())
+        except OSError as unwritable:
+            print(unwritable, file=sys.stderr)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        # The result is on disk; interpreter teardown is slow, and can hang in a process group.
+        os._exit(0)
 
     def others_catch_up(self, ranks: int, seconds: float) -> bool:
         """Whether every rank ends as many checks as this one. By file: after a crash no collective is safe."""

@@ -12,6 +12,7 @@ import sys
 import traceback
 from typing import Any
 
+from .patching import when_imported, wrap
 from .protocol import Job, TrainingJob
 from .reporter import Reporter
 from .stops import StackFault, blaming_the_stack
@@ -61,17 +62,31 @@ def _require_devices(job: Job, reporter: Reporter, torch: Any) -> None:
         raise StackFault(f"torch {torch.__version__} is not a {wanted.name} build", phase="init")
 
 
+def without_shared_memory_op() -> None:
+    """On CPU this op takes a minute to build and leaves 66 MiB in /dev/shm; gloo does without it."""
+    wrap(importlib.import_module("deepspeed.comm.torch"), "build_shm_op", lambda build: None)
+
+
 def start_distributed() -> None:
     import deepspeed
 
-    # On CPU this op takes a minute to build and leaves 66 MiB in /dev/shm; gloo does without it.
-    # Newer releases fill the table on first use, by running compilers: lend them one for the start.
-    lent = "__compatible_ops__" not in vars(deepspeed.ops)
-    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    without_shared_memory_op()
     with blaming_the_stack():
         deepspeed.init_distributed()
-    if lent:
-        del deepspeed.ops.__compatible_ops__
+
+
+def announce_builds(reporter: Reporter) -> None:
+    """A JIT build can take minutes, which are not the stack's."""
+
+    def building(build: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        doing = reporter.state.doing
+        reporter.publish(building=name, doing=f"building {name}")
+        try:
+            return build(name, *args, **kwargs)
+        finally:
+            reporter.publish(building="", doing=doing)
+
+    when_imported("torch.utils.cpp_extension", lambda module: wrap(module, "_jit_compile", building))
 
 
 def prove_placement(job: TrainingJob, reporter: Reporter, engine: Any) -> None:

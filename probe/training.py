@@ -1,23 +1,37 @@
-"""A training run whose measured steps are over: what the checks are asked about."""
+"""An engine whose measured steps are over: what a check is asked about."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
-from .protocol import TrainingJob
+from .audit.engine_audit import EngineAudit
+from .blueprint import Blueprint
+from .checkpoint import Checkpoint
+from .protocol import Outcome, TrainingJob
 from .reporter import Reporter
 from .workload import Workload
 
 
 @dataclass
-class Training:
+class Finished:
+    """All that a check gets which doesn't need the engine."""
+
     job: TrainingJob
     reporter: Reporter
-    engine: Any
-    workload: Workload | None = None
+    workload: Workload | None
 
-    def free_engine(self) -> None:
-        if self.engine is not None:
-            self.engine.destroy()
-            self.engine = None
+
+@dataclass
+class Training(Finished):
+    audit: EngineAudit
+    blueprint: Blueprint
+    checkpoint: Checkpoint
+
+    def over_steps(self, check: str, unknown: str = "") -> Outcome:
+        """Sums up a check that judged each step: its first failure, or else its highest figure."""
+        outcomes = self.audit.outcomes.get(check, [])
+        if failed := next((outcome for outcome in outcomes if outcome.status == "failed"), None):
+            return failed
+        if unknown or not outcomes:
+            return Outcome("skipped", detail=unknown or "no step gave it anything to judge")
+        return max(outcomes, key=lambda outcome: (outcome.status == "skipped", outcome.figure or 0))

@@ -11,8 +11,10 @@ from importlib import machinery
 from pathlib import Path
 from typing import Any
 
+import deepspeed
 import torch
 
+from .patching import wrap
 from .stops import CouldNotTell, describe
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -21,7 +23,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 def seed(value: int) -> None:
     random.seed(value)
     torch.default_generator.manual_seed(value)
-    accelerator = sys.modules["deepspeed"].get_accelerator()
+    accelerator = deepspeed.get_accelerator()
     if accelerator._name != "cpu":
         accelerator.manual_seed_all(value)
     if "numpy" in sys.modules:
@@ -29,8 +31,12 @@ def seed(value: int) -> None:
 
 
 class Workload:
-    def __init__(self, path: str, dtype: str, builtin: bool) -> None:
+    def __init__(self, path: str, dtype: str, builtin: bool, stage: int) -> None:
         self.dtype = DTYPES[dtype]
+        # The dtype that the engine left each weight in: it doesn't cast a model that was built under `zero.Init`.
+        self.dtypes: dict[str, torch.dtype] = {}
+        self._partitions, self._plain = stage == 3, False
+        wrap(deepspeed.zero.Init, "__init__", self._zero_init)
         self._file = Path(path)
         self._handed_out: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         if not builtin:
@@ -49,9 +55,26 @@ class Workload:
             if not callable(getattr(self._module, function, None)):
                 raise CouldNotTell(f"{self._file.name} defines no {function}()")
 
-    def model(self) -> torch.nn.Module:
+    def _zero_init(self, start: Any, context: Any, *args: Any, **kwargs: Any) -> None:
+        """`zero.Init` is for stage 3. In another cell, and for plain torch, it does nothing."""
+        if self._plain or not self._partitions:
+            context.enabled = False
+            return
+        if not args and not {"dtype", "config", "config_dict_or_path"} & kwargs.keys():
+            kwargs["dtype"] = self.dtype  # its own default is fp16
+        start(context, *args, **kwargs)
+
+    def note_dtypes(self, model: torch.nn.Module) -> None:
+        self.dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+
+    def model(self, plain: bool = False) -> torch.nn.Module:
+        """A `plain` one is for plain torch."""
         seed(0)
-        model = self._module.model()
+        self._plain = plain
+        try:
+            model = self._module.model()
+        finally:
+            self._plain = False
         if not isinstance(model, torch.nn.Module):
             raise CouldNotTell(f"model() in {self._file.name} returned {type(model).__name__}, not a torch.nn.Module")
         if model in self._handed_out:

@@ -126,7 +126,7 @@ def _run(project: Project, cell: Session, session: nox.Session) -> None:
     if bad := [row for row in rows if row.status in ("failed", "error")]:
         session.error(f"{bad[0].status}{f' in {bad[0].phase}' if bad[0].phase else ''}")
     if run.outcome(rows, options) != Exit.PASSED:
-        session.skip(rows[0].error)
+        session.skip(rows[0].error if rows else run.NO_WORKLOAD)
 
 
 def _append(lines: Sequence[str]) -> None:

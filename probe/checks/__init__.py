@@ -1,32 +1,59 @@
-"""One module for each entry of protocol.CHECKS. Each has `run(training) -> Outcome`, which every rank calls."""
+"""One module for each entry of protocol.CHECKS. Each has `run(training) -> Outcome`, which every rank calls.
+
+A check that watches the measured steps also has `judge_step(step) -> Outcome | None`.
+"""
 
 from __future__ import annotations
 
+import gc
 import importlib
 import traceback
+from collections.abc import Sequence
 
-from ..protocol import CHECKS, Outcome
-from ..stops import as_stop
-from ..training import Training
+from ..audit.observer import Observer
+from ..checkpoint import Checkpoint
+from ..protocol import CHECKS, Outcome, worst
+from ..stops import as_stop, blaming_the_stack
+from ..training import Finished, Training
 
 CATCH_UP_SECONDS = 10
 
 
-def run_checks(training: Training) -> None:
+def run_checks(finished: Finished, observer: Observer) -> None:
     """Every check runs, also after another has failed."""
-    reporter = training.reporter
-    for name in sorted(training.job.checks, key=lambda name: not CHECKS[name].needs_engine):
-        reporter.publish(phase="train", doing=f"checking {name}", item=name)
-        ended = reporter.state.checks_ended + 1
-        try:
-            if not CHECKS[name].needs_engine:
-                training.free_engine()
-            outcome = importlib.import_module(f"{__name__}.{name}").run(training)
-        except Exception as error:
-            reporter.publish(checks_ended=ended)
-            if not reporter.others_catch_up(training.job.ranks, CATCH_UP_SECONDS):
-                raise  # they wait in a collective that this rank has left
-            traceback.print_exc()
-            stop = as_stop(error)
-            outcome = Outcome(stop.status, detail=str(stop), crashed=True)
-        reporter.publish(checks={name: outcome}, checks_ended=ended)
+    names = finished.job.checks
+    trainings = [
+        Training(
+            **vars(finished),
+            audit=audit,
+            blueprint=observer.blueprints[audit],
+            checkpoint=Checkpoint(audit.engine, finished.reporter.folder / f"checkpoint{number}"),
+        )
+        for number, audit in enumerate(observer.stepped)
+    ]
+    observer.stop()
+    for name in (name for name in names if CHECKS[name].needs_engine):
+        _run(name, trainings)
+    if later := [name for name in names if not CHECKS[name].needs_engine]:
+        with blaming_the_stack():
+            while trainings:
+                trainings.pop().audit.destroy_engine()
+        gc.collect()
+    for name in later:
+        _run(name, [finished])
+
+
+def _run(name: str, subjects: Sequence[Finished]) -> None:
+    job, reporter = subjects[0].job, subjects[0].reporter
+    reporter.publish(phase="train", doing=f"checking {name}", item=name)
+    ended = reporter.state.checks_ended + 1
+    try:
+        outcome = worst([importlib.import_module(f"{__name__}.{name}").run(subject) for subject in subjects])
+    except Exception as error:
+        reporter.publish(checks_ended=ended)
+        if not reporter.others_catch_up(job.ranks, CATCH_UP_SECONDS):
+            raise  # they wait in a collective that this rank has left
+        traceback.print_exc()
+        stop = as_stop(error)
+        outcome = Outcome(stop.status, detail=str(stop), crashed=True)
+    reporter.publish(checks={name: outcome}, checks_ended=ended)

@@ -15,11 +15,11 @@ from deepspeed.utils import safe_get_full_fp32_param
 
 from .. import engine, reference
 from ..dropout import functional_dropout_off
-from ..protocol import ModuleJob, Outcome
+from ..protocol import NO_BACKEND, ModuleJob, Outcome
 from ..reference import Plan, Weights, difference, norm
 from ..reporter import Reporter
 from ..stops import CouldNotTell, Stop, blaming_the_stack, describe
-from ..training import Training
+from ..training import Finished
 from ..workload import Workload
 
 # A small tensor can be all wrong without moving the overall error, so each has a loose limit too.
@@ -38,11 +38,10 @@ class Mismatch(NamedTuple):
         return not (self.overall <= tolerance and self.tensor_error <= max(TENSOR_TOLERANCE, tolerance))  # NaN too
 
 
-def run(training: Training) -> Outcome:
+def run(training: Finished) -> Outcome:
     job, workload = training.job, training.workload
     assert isinstance(job, ModuleJob) and workload is not None
     torch._dynamo.reset()
-    gc.collect()  # the measured engine
     if job.backend == "inductor":
         import torch._inductor.config as inductor
 
@@ -84,13 +83,7 @@ def _check(job: ModuleJob, reporter: Reporter, workload: Workload, device: torch
     figure = round(found.overall, 6) if math.isfinite(found.overall) else None
     if not _on_any_rank(found.exceeds(tolerance), device):
         return Outcome("passed", figure, tolerance)
-    reporter.publish(doing="checking numerics without compile")
-    gc.enable()
-    try:
-        uncompiled = _under_zero(job, reporter.rank, workload, plan, expected, None)
-        blame = "also wrong without compile" if uncompiled.exceeds(tolerance) else "right without compile"
-    except Exception as error:
-        blame = f"without compile: {describe(error)}"
+    blame = "" if job.backend == NO_BACKEND else f"; {_without_compile(job, reporter, workload, plan, expected)}"
     if not found.exceeds(tolerance):
         return Outcome("passed", figure, tolerance)  # another rank has the mismatch, and reports it
     if excuse := _noise(workload, plan, expected, device, found, tolerance):
@@ -101,7 +94,17 @@ def _check(job: ModuleJob, reporter: Reporter, workload: Workload, device: torch
         what = f"the weight update is off by {found.overall:.2g} against plain torch (tolerance {tolerance:g})"
     else:
         what = f"the update of {found.tensor} is off by {found.tensor_error:.2g} against plain torch"
-    return Outcome("failed", figure, tolerance, f"{what}; {blame}")
+    return Outcome("failed", figure, tolerance, what + blame)
+
+
+def _without_compile(job: ModuleJob, reporter: Reporter, workload: Workload, plan: Plan, expected: Weights) -> str:
+    reporter.publish(doing="checking numerics without compile")
+    gc.enable()
+    try:
+        uncompiled = _under_zero(job, reporter.rank, workload, plan, expected, NO_BACKEND)
+    except Exception as error:
+        return f"without compile: {describe(error)}"
+    return "also wrong without compile" if uncompiled.exceeds(job.tolerance) else "right without compile"
 
 
 def _on_any_rank(flag: bool, device: torch.device) -> bool:
@@ -133,14 +136,12 @@ def _noise(
     return ""
 
 
-def _under_zero(
-    job: ModuleJob, rank: int, workload: Workload, plan: Plan, expected: Weights, backend: str | None
-) -> Mismatch:
+def _under_zero(job: ModuleJob, rank: int, workload: Workload, plan: Plan, expected: Weights, backend: str) -> Mismatch:
     with blaming_the_stack():
-        model = plan.model(workload)
+        model = plan.model(workload, plain=False)
         parameters = engine.trainable(model)
         optimizer = torch.optim.SGD(parameters.values(), lr=plan.rate)
-        trainer = engine.start(model, _config(job), backend, optimizer)
+        trainer = engine.start(model, engine.sized_for(model, _config(job), job.auto_sizes), backend, optimizer)
         for micro_step in range(reference.STEPS * reference.ACCUMULATION):
             trainer.backward(plan.loss(workload, trainer, trainer.device, micro_step, rank))
             trainer.step()
@@ -150,7 +151,7 @@ def _under_zero(
         masters[name] = _master(trainer, name, parameter).detach().float().cpu().clone()
         with deepspeed.zero.GatheredParameters([parameter]):
             # The next forward pass uses the module's copy, which must be the master, rounded.
-            stale[name] = parameter.detach().float().cpu() - masters[name].to(workload.dtype).float()
+            stale[name] = parameter.detach().float().cpu() - masters[name].to(parameter.dtype).float()
     trainer.destroy()
     return _mismatch(masters, expected, plan, stale)
 

@@ -14,6 +14,10 @@ class CompileWatch:
         self._recorder.install()
         self._traces = [0]
 
+    @property
+    def saw_a_frame(self) -> bool:
+        return self._recorder.frames > 0
+
     def step_ended(self) -> None:
         self._traces.append(self._recorder.traces)
 

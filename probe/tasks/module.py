@@ -5,23 +5,28 @@ from __future__ import annotations
 from ..imports import record_imports
 from ..protocol import ModuleJob
 from ..reporter import Reporter
-from ..stack import DsReport, import_stack, start_distributed
+from ..stack import DsReport, announce_builds, import_stack, start_distributed
 
 
 def run(job: ModuleJob, reporter: Reporter) -> None:
     record_imports(reporter)
+    announce_builds(reporter)
     import_stack(job, reporter)
     report = DsReport(job, reporter)
     try:
         # Only now, so that a broken stack's own import error comes first.
         from .. import module_loop
+        from ..audit.observer import Observer
         from ..checks import run_checks
+        from ..training import Finished
         from ..workload import Workload
 
         reporter.publish(doing="loading the workload")
-        workload = Workload(job.module, job.dtype, job.builtin)
+        observer = Observer(reporter, job.checks)  # first, as the workload may wrap DeepSpeed too
+        workload = Workload(job.module, job.dtype, job.builtin, job.stage)
         reporter.publish(phase="init", doing="starting the process group")
         start_distributed()
-        run_checks(module_loop.train(job, reporter, workload))
+        module_loop.train(job, reporter, workload, observer)
+        run_checks(Finished(job, reporter, workload), observer)
     finally:
         report.wait()

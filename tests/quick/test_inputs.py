@@ -79,8 +79,8 @@ def test_ci_paths_follow_the_imports_in_a_fresh_checkout(work, index):
 
 
 def test_files_that_git_ignores_count_where_they_exist(work, tmp_path):
-    work.matrix({"one": ["torch"]}, workloads={"mlp": {"files": ["data", "gone/*.txt"]}})
-    for name, text in {".gitignore": "*.bin", "data/README": "", "data/tokens.bin": "1"}.items():
+    work.matrix({"one": ["torch"]}, workloads={"mlp": {"module": "mine.py", "files": ["data", "gone/*.txt"]}})
+    for name, text in {"mine.py": "", ".gitignore": "*.bin", "data/README": "", "data/tokens.bin": "1"}.items():
         work.write(name, text)
     commit(work.folder)
     store(work, CELL)

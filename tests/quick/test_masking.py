@@ -37,7 +37,7 @@ def test_names_are_never_masked():
     for word in ("user", "forward", "mine"):
         secrets.remember_address(f"https://me:{word}@example.invalid/")
     line = BreakLine("break", "user", "mine.py", "forward", 3, "print of user", "print('user')", 1)
-    trained = Trained(8, 0.1, 1, Compiling(1, 1, 1, True, 0.1, [line], ""))
+    trained = Trained(0.1, 1, Compiling(1, 1, 1, True, 0.1, [line], ""), [])
     (found,) = figures.read(Row.of(Key("cpu", "one", 2, "mine"), "passed"), [RankState(trained=trained)]).breaks
     assert (found.workload, found.owner, found.file, found.function) == ("mine", "user", "mine.py", "forward")
     assert (found.reason, found.source) == ("print of ****", "print('****')")

@@ -15,7 +15,6 @@ from zeromatrix.probing import supervise
 
 RANK = """
 import ctypes, json, os, pathlib, sys, time
-from probe.main import end
 from probe.protocol import Outcome
 from probe.reporter import Reporter
 from probe.stops import blaming_the_stack
@@ -24,8 +23,8 @@ reporter.publish(phase="train", doing="step 1")
 try:
 {}
 except BaseException as error:
-    end(reporter, error)
-end(reporter)
+    reporter.end(error)
+reporter.end()
 """
 
 

@@ -26,6 +26,8 @@ from zeromatrix.store import losses, runs
 from zeromatrix.store.merge import merge
 from zeromatrix.tasks.task import Session, Task
 
+NO_WORKLOAD = "no workload has this stage under its `stages`"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -67,7 +69,7 @@ def plan(project: Project, sessions: Sequence[Session], options: Options) -> lis
     plans = []
     for session in (definitions.trial(each, options.requirements, options.trial) for each in sessions):
         tasks = project.tasks(session, options.workloads)
-        if not tasks:
+        if not (tasks or options.workloads or project.default_workloads):
             raise UsageError("every workload has `default: false`; name one with --workload")
         rows = {task.name: present[task.key].row for task in tasks if task.key in present}
         done = {
@@ -85,6 +87,8 @@ def run_plan(project: Project, planned: Plan, options: Options, terminal: Termin
     """Runs one session and stores it as one run folder."""
     for row in planned.kept:
         terminal.say(f"{row.key}: {row.status} in an earlier run", row.status)
+    if not (planned.tasks or planned.kept or options.install_only):
+        terminal.say(f"{planned.session.name}: skipped: {NO_WORKLOAD}", "skipped")
     start, log = runs.Start.beginning(project.results, options.run_id), Log()
     installing = Installing(options.install_only, options.no_install, options.started if options.refresh else 0)
     results, reports = [], {}

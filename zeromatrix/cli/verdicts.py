@@ -143,6 +143,8 @@ def bisect(
     if len(sessions) > 1:
         raise UsageError(f"{cell} is {len(sessions)} sessions; name one, such as {sessions[0].name!r}")
     project.check_workloads(workloads or [])
+    if not project.tasks(sessions[0], workloads or []):
+        raise UsageError(f"no workload runs in {cell}; see --workload, and the workloads' `stages`")
     from zeromatrix.actions import bisect
     from zeromatrix.pages.publish import publish
 

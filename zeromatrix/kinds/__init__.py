@@ -3,11 +3,12 @@
 from zeromatrix.kinds.hipify import HipifyTask
 from zeromatrix.kinds.module import ModuleTask
 from zeromatrix.kinds.ops import OpsTask
+from zeromatrix.kinds.script import ScriptTask
 from zeromatrix.kinds.unit import UnitTask
 from zeromatrix.model.records import Row
 from zeromatrix.tasks.task import Task
 
-KINDS: dict[str, type[Task]] = {kind.kind: kind for kind in (ModuleTask, UnitTask, HipifyTask, OpsTask)}
+KINDS: dict[str, type[Task]] = {kind.kind: kind for kind in (ModuleTask, ScriptTask, UnitTask, HipifyTask, OpsTask)}
 
 
 def kind_of(row: Row) -> type[Task]:

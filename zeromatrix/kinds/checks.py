@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from zeromatrix.base.text import one_line
+from zeromatrix.model import protocol
 from zeromatrix.model.blame import NOT_THE_STACK
 from zeromatrix.model.protocol import CHECKS, Outcome
 from zeromatrix.model.records import Check, Result, Row
@@ -34,7 +35,7 @@ def read(workload: str, names: Sequence[str], ending: "Ending") -> list[Check]:
 
 
 def _combined(workload: str, name: str, outcomes: Sequence[Outcome]) -> Check:
-    worst = min(outcomes, key=lambda outcome: (WORST_FIRST.index(outcome.status), -(outcome.figure or 0)))
+    worst = protocol.worst(list(outcomes))
     if worst.crashed and NOT_THE_STACK.search(worst.detail):
         worst = replace(worst, status="error")
     phase = CHECKS[name].phase if worst.status == "failed" and not worst.crashed else CRASH_PHASE
@@ -42,7 +43,7 @@ def _combined(workload: str, name: str, outcomes: Sequence[Outcome]) -> Check:
         workload=workload,
         name=name,
         status=worst.status,
-        figure=worst.figure,
+        figure=worst.figure and float(f"{worst.figure:.6g}"),
         limit=worst.limit,
         detail=one_line(worst.detail),
         phase=phase if worst.status in ("failed", "error") else "",

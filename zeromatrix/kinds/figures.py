@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from zeromatrix.base.text import one_line
+from zeromatrix.model import protocol
 from zeromatrix.model.protocol import BreakLine, Compiling, RankState
-from zeromatrix.model.records import Break, Result, Row, breaking_lines
+from zeromatrix.model.records import Break, Result, Row, Step, breaking_lines
 
 
 def read(row: Row, states: Sequence[RankState]) -> Result:
@@ -13,12 +14,26 @@ def read(row: Row, states: Sequence[RankState]) -> Result:
     if len(ranks) < len(states):
         return Result(row)
     row = row.changed(
-        optimizer_steps=min(rank.optimizer_steps for rank in ranks),
+        optimizer_steps=min(len(rank.trajectory) for rank in ranks),
         step_seconds=max(rank.step_seconds for rank in ranks),
         peak_memory_mb=max(rank.peak_memory_mb for rank in ranks),
     )
     compiling = [rank.compiling for rank in ranks if rank.compiling]
-    return _with_breaks(row, compiling) if compiling else Result(row)
+    steps = [_step(row.workload, each) for each in zip(*(rank.trajectory for rank in ranks), strict=False)]
+    return (_with_breaks(row, compiling) if compiling else Result(row))._replace(steps=steps)
+
+
+def _step(workload: str, ranks: Sequence[protocol.Step]) -> Step:
+    """The ranks have agreed on the loss and the norms."""
+    figures = {name: getattr(ranks[0], name) for name in ("loss", "grad_norm", "used_norm", "update_norm")}
+    return Step(
+        workload=workload,
+        step=ranks[0].number,
+        **{name: value and float(f"{value:.6g}") for name, value in figures.items()},
+        lr=" ".join(f"{rate:.6g}" for rate in ranks[0].rates),
+        seconds=max(rank.seconds for rank in ranks),
+        memory_mb=max(rank.memory_mb for rank in ranks),
+    )
 
 
 def _with_breaks(row: Row, ranks: Sequence[Compiling]) -> Result:

@@ -1,5 +1,6 @@
 """A module workload: `model()` and `batch()`, trained by the probe's own loop."""
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,11 +10,14 @@ from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config
 from zeromatrix.matrix.schema import TOLERANCES
 from zeromatrix.model.protocol import ModuleJob
-from zeromatrix.model.records import Result, Row
+from zeromatrix.model.records import Input, Result, Row
 from zeromatrix.tasks.sources import Contents
+from zeromatrix.tasks.task import PresentInput
 
 if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
+
+HIDDEN_SIZE = re.compile(rb"hidden_size|transformers")
 
 
 class ModuleTask(TrainingTask):
@@ -39,7 +43,19 @@ class ModuleTask(TrainingTask):
 
     @property
     def ds_config(self) -> dict[str, Any]:
-        return ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype)
+        return ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype, self.ranks)
+
+    @property
+    def auto_sizes(self) -> list[str]:
+        return ds_config.auto_sizes(self.matrix.ds_configs[self.name]) if self.section.module else []
+
+    def inputs(self, contents: Contents) -> list[PresentInput]:
+        """Format 1 gave an "auto" size DeepSpeed's default, which differs only for a model with a hidden size."""
+        sized = bool(self.auto_sizes) and any(HIDDEN_SIZE.search(file.read_bytes()) for file in self.code(contents))
+        auto = Input(
+            workload=self.name, kind="setting", name='which sizes are "auto"', digest=" ".join(self.auto_sizes)
+        )
+        return [*super().inputs(contents), *([PresentInput(auto, sized)] if self.section.ds_config else [])]
 
     def code(self, contents: Contents) -> set[Path]:
         return contents.imported_by(self.module) if self.section.module else set()
@@ -60,15 +76,10 @@ class ModuleTask(TrainingTask):
 
     def run(self, rig: "Rig") -> Result:
         job = ModuleJob(
-            task="module",
-            accelerator=rig.device,
-            ranks=self.ranks,
-            root=str(self.matrix.root),
-            stage=self.stage,
-            steps=self.measured_steps,
+            **self.job_fields(rig),
             backend=self.backend,
             ds_config=self.ds_config,
-            checks=[name for name, on in self.checks.items() if on],
+            auto_sizes=self.auto_sizes,
             module=str(self.module),
             builtin=self.section.module is None,
             dtype=self.dtype,

@@ -37,7 +37,12 @@ class TrainingTask(Task):
     def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[Task]:
         if session.suite:
             return []
-        return [cls(matrix, session, name) for name in workloads if matrix.workloads[name].kind == cls.kind]
+        own = {name: matrix.workloads[name] for name in workloads if matrix.workloads[name].kind == cls.kind}
+        return [
+            cls(matrix, session, name)
+            for name, each in own.items()
+            if each.stages is None or session.stage in each.stages
+        ]
 
     @property
     def section(self) -> schema.Workload:
@@ -87,6 +92,18 @@ class TrainingTask(Task):
     def check_facts(self) -> dict[str, Any]:
         off = sorted(name for name, on in self.checks.items() if not on and name != "numerics")
         return {"checks_off": off} if off else {}
+
+    def job_fields(self, rig: "Rig") -> dict[str, Any]:
+        """What every TrainingJob has, but for its backend."""
+        return {
+            "task": self.kind,
+            "accelerator": rig.device,
+            "ranks": self.ranks,
+            "root": str(self.matrix.root),
+            "stage": self.stage,
+            "steps": self.measured_steps,
+            "checks": [name for name, on in self.checks.items() if on],
+        }
 
     def train(self, rig: "Rig", job: TrainingJob) -> Result:
         ending = rig.run(job, "cell", self.timeout, distributed=True)

@@ -1,7 +1,8 @@
-"""The DeepSpeed config of a cell: the defaults, or the user's own with its "auto" values filled in."""
+"""The DeepSpeed config of a cell. A module's has its "auto" values filled in; a script's framework fills its own."""
 
 import copy
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from zeromatrix.base.files import read_user_text
 MAX_MB, MAX_DEPTH = 1, 32
 LEARNING_RATE = 1e-4
 DEEPSPEED_DEFAULT = object()
+# The probe fills these in, as only it knows the model's hidden size.
+SIZES = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
 AUTO: dict[str, Any] = {
     "train_batch_size": DEEPSPEED_DEFAULT,
     "train_micro_batch_size_per_gpu": 1,
@@ -27,15 +30,15 @@ AUTO: dict[str, Any] = {
     "scheduler.params.warmup_num_steps": 2,
     "scheduler.params.total_num_steps": 1000,
     "zero_optimization.stage": DEEPSPEED_DEFAULT,
-    "zero_optimization.reduce_bucket_size": DEEPSPEED_DEFAULT,
-    "zero_optimization.stage3_prefetch_bucket_size": DEEPSPEED_DEFAULT,
-    "zero_optimization.stage3_param_persistence_threshold": DEEPSPEED_DEFAULT,
+    **{f"zero_optimization.{key}": DEEPSPEED_DEFAULT for key in SIZES},
 }
 SECTIONS = ("bf16", "fp16", "optimizer", "scheduler", "zero_optimization")
 KNOWN_KEYS = {part for name in AUTO for part in name.split(".")} | {"type", "bfloat16"}
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, for_script: bool = False) -> dict[str, Any]:
+    """As written, but with "auto" and the keys that zeromatrix reads in lower case."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         # DeepSpeed's keys are all lower case, and it ignores most that it doesn't know.
         found: dict[str, Any] = {}
@@ -61,49 +64,75 @@ def read(path: Path) -> dict[str, Any]:
     for section in SECTIONS:
         if not isinstance(config.get(section, {}), dict):
             raise UsageError(f"{path}: {section} must be an object, not {config[section]!r}")
-    filled: dict[str, Any] = _filled(config, (), path)
+    config = _tidied(config, (), path, for_script)
     for dtype in ("bf16", "fp16"):
-        if not isinstance(filled.get(dtype, {}).get("enabled", False), bool):
-            raise UsageError(f'{path}: {dtype}.enabled must be true, false or "auto", not {filled[dtype]["enabled"]!r}')
-    if all(filled.get(dtype, {}).get("enabled") for dtype in ("bf16", "fp16")):
+        if (enabled := config.get(dtype, {}).get("enabled", False)) != "auto" and not isinstance(enabled, bool):
+            raise UsageError(f'{path}: {dtype}.enabled must be true, false or "auto", not {enabled!r}')
+    if all(config.get(dtype, {}).get("enabled") is True for dtype in ("bf16", "fp16")):
         raise UsageError(f"{path}: bf16 and fp16 are both enabled")
-    return filled
+    return dict(config)
 
 
-def _filled(value: Any, location: tuple[str, ...], path: Path) -> Any:
+def _tidied(value: Any, location: tuple[str, ...], path: Path, for_script: bool) -> Any:
     if len(location) > MAX_DEPTH:
         raise UsageError(f"{path}: nested deeper than the limit of {MAX_DEPTH}")
     if isinstance(value, dict):
         odd = next((key for key in value if key != key.lower()), None)
         if odd and location in ((), ("zero_optimization",), ("bf16",), ("fp16",)):
             raise UsageError(f"{path}: DeepSpeed would not read the key {odd!r}; did you mean {odd.lower()!r}?")
-        items = {key: _filled(item, (*location, key), path) for key, item in value.items()}
-        return {key: item for key, item in items.items() if item is not DEEPSPEED_DEFAULT}
+        return {key: _tidied(item, (*location, key), path, for_script) for key, item in value.items()}
     if isinstance(value, list):
-        return [_filled(item, (*location, str(at)), path) for at, item in enumerate(value)]
+        return [_tidied(item, (*location, str(at)), path, for_script) for at, item in enumerate(value)]
     if isinstance(value, str) and value.strip().lower() == "auto":
-        if (name := ".".join(location)) not in AUTO:
+        if (name := ".".join(location)) not in AUTO and not for_script:
             raise UsageError(f'{path}: {name} is "auto", which zeromatrix can\'t fill in; give it a value')
-        return AUTO[name]
+        return "auto"
     return value
+
+
+def _filled(value: Any, location: tuple[str, ...] = ()) -> Any:
+    if isinstance(value, dict):
+        items = {key: _filled(item, (*location, key)) for key, item in value.items()}
+        return {key: item for key, item in items.items() if item is not DEEPSPEED_DEFAULT}
+    return copy.deepcopy(AUTO[".".join(location)] if value == "auto" else value)
+
+
+def auto_sizes(own: dict[str, Any]) -> list[str]:
+    return [key for key in SIZES if own.get("zero_optimization", {}).get(key) == "auto"]
 
 
 def stated_dtype(config: dict[str, Any]) -> str | None:
     enabled = {dtype: config.get(dtype, {}).get("enabled") for dtype in ("bf16", "fp16")}
     for dtype, on in enabled.items():
-        if on:
+        if on is True:
             return dtype
     return "fp32" if enabled["bf16"] is False else None
 
 
-def for_cell(own: dict[str, Any], stage: int, dtype: str) -> dict[str, Any]:
+def at_stage(own: dict[str, Any], stage: int) -> dict[str, Any]:
+    return {**own, "zero_optimization": {**own.get("zero_optimization", {}), "stage": stage}}
+
+
+def _implied_accumulation(own: dict[str, Any], ranks: int) -> dict[str, int]:
+    """Rounded up where the cell's ranks don't divide the batch."""
+    whole, micro = own.get("train_batch_size"), own.get("train_micro_batch_size_per_gpu")
+    stated = own.get("gradient_accumulation_steps", "auto") != "auto"
+    if stated or not (isinstance(whole, int) and isinstance(micro, int) and min(whole, micro) > 0):
+        return {}
+    return {"gradient_accumulation_steps": math.ceil(whole / (micro * ranks))}
+
+
+def for_cell(own: dict[str, Any], stage: int, dtype: str, ranks: int) -> dict[str, Any]:
+    """For a module."""
+    filled = _filled(own)
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "optimizer": {"type": "Adam", "params": {"lr": LEARNING_RATE, "torch_adam": True}},
         # DeepSpeed's default differs between releases; a user's own config keeps that meaning.
-        **({} if own else {"gradient_clipping": 0.0}),
-        **copy.deepcopy(own),
+        **({} if filled else {"gradient_clipping": 0.0}),
+        **filled,
+        **_implied_accumulation(own, ranks),
     }
     config.pop("train_batch_size", None)  # it follows from the cell's ranks
     config.setdefault("zero_optimization", {})["stage"] = stage

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from zeromatrix.base.errors import UsageError, suggest
-from zeromatrix.matrix import ds_config, requirements
+from zeromatrix.matrix import ds_config, requirements, script
 from zeromatrix.matrix.schema import UNION_TAGS, Entry, Group, MatrixFile, Shared, Then, Workload
 from zeromatrix.matrix.yaml_lines import Document, Location
 
@@ -80,9 +80,17 @@ def _explained(document: Document, error: ErrorDetails) -> UsageError:
 def _check_workload(document: Document, root: Path, name: str, workload: Workload) -> dict[str, Any]:
     """Gives the workload's own DeepSpeed config."""
     here = ("workloads", name)
-    if workload.module is None and name not in BUILTIN_WORKLOADS:
-        raise document.error(here, f"{name!r} has no `module` and is not built in{suggest(name, BUILTIN_WORKLOADS)}")
-    for key, file in (("module", workload.module), ("ds_config", workload.ds_config)):
+    words = script.parse(workload.script) if workload.script else []
+    if workload.module and words:
+        raise document.error((*here, "script"), "a workload has either `module` or `script`, not both")
+    if not (workload.module or words) and name not in BUILTIN_WORKLOADS:
+        raise document.error(
+            here, f"{name!r} has no `module` or `script` and is not built in{suggest(name, BUILTIN_WORKLOADS)}"
+        )
+    if "{ds_config}" in " ".join(words) and not workload.ds_config:
+        raise document.error((*here, "script"), "it has {ds_config}, but the workload has no `ds_config`")
+    main = words[0] if words and words[0] != "-m" and "${" not in words[0] else None
+    for key, file in (("module", workload.module), ("script", main), ("ds_config", workload.ds_config)):
         if file and not (root / file).is_file():
             beside = [
                 str(Path(file).with_name(other.name)) for other in (root / file).parent.glob(f"*{Path(file).suffix}")
@@ -90,7 +98,7 @@ def _check_workload(document: Document, root: Path, name: str, workload: Workloa
             raise document.error((*here, key), f"no file {file!r}{suggest(file, beside) if beside else ''}")
     if workload.ds_config is None:
         return {}
-    config = ds_config.read(root / workload.ds_config)
+    config = ds_config.read(root / workload.ds_config, for_script=bool(words))
     stated = ds_config.stated_dtype(config)
     if stated and workload.dtype and stated != workload.dtype:
         raise document.error(

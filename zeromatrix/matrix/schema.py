@@ -22,7 +22,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from zeromatrix.base.errors import suggest
-from zeromatrix.matrix import requirements
+from zeromatrix.matrix import requirements, script
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.protocol import CHECKS
 
@@ -75,6 +75,11 @@ def _stage(value: int) -> int:
 
 def _requirement(value: str) -> str:
     return requirements.parse(value).text
+
+
+def _script(value: str) -> str:
+    script.parse(value)
+    return value
 
 
 def _variable(value: str) -> str:
@@ -263,10 +268,12 @@ class Training(Section):
     """Keys that can stand at every level, down to a workload."""
 
     ranks: Annotated[int, Field(gt=0, le=256)] | None = None
-    backend: Annotated[Text, BeforeValidator(_lower)] | None = Field(None, description="torch.compile's backend.")
+    backend: Annotated[Text, BeforeValidator(_lower)] | None = Field(
+        None, description="torch.compile's backend, or none."
+    )
     dtype: Dtype | None = None
     steps: PositiveInt | None = None
-    timeout: Limit | None = Field(None, description="Seconds for one workload, numerics check included.")
+    timeout: Limit | None = Field(None, description="Seconds for one workload, its checks included.")
     numerics: bool | None = Field(None, description="Whether to check the weight update against plain torch.")
     tolerance: Limit | None = Field(None, description="The largest weight_error that passes.")
     checks: dict[CheckName, bool] = Field({}, description="false turns a check off.")
@@ -297,6 +304,10 @@ class Shared(Training):
 
 class Workload(Training):
     module: Text | None = Field(None, description="Defines model() and batch(); relative to this file.")
+    script: Annotated[str, AfterValidator(_script)] | None = Field(
+        None, description="A command line for the cell's Python; {ds_config}, {stage} and {output} are filled in."
+    )
+    stages: Many[Stage] | None = Field(None, description="Only these of a stack's stages.")
     ds_config: Text | None = Field(None, description="A DeepSpeed config; the cell sets its stage.")
     files: Many[Text] = Field([], description="Further files that the result depends on; patterns are allowed.")
     install: Many[Entry] = Field([], description="Added to each stack for this workload.")
@@ -304,7 +315,7 @@ class Workload(Training):
 
     @property
     def kind(self) -> str:
-        return "module"
+        return "script" if self.script else "module"
 
 
 class Stack(Shared):

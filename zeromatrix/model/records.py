@@ -196,6 +196,20 @@ class Check(Part):
     version: int = 1
 
 
+class Step(Part):
+    """One optimizer step of the trajectory."""
+
+    step: int
+    loss: float | None = None
+    grad_norm: float | None = None
+    used_norm: float | None = None
+    update_norm: float | None = None
+    # One rate for each parameter group, separated by spaces.
+    lr: str = ""
+    seconds: float | None = None
+    memory_mb: float | None = None
+
+
 class Input(Part):
     """What a run depended on that is not the same on every machine, or is known only once it has run."""
 
@@ -210,6 +224,7 @@ class Result(NamedTuple):
     items: Sequence[Item] = ()
     checks: Sequence[Check] = ()
     inputs: Sequence[Input] = ()
+    steps: Sequence[Step] = ()
 
     def with_row(self, **fields: Any) -> "Result":
         return self._replace(row=self.row.changed(**fields))

@@ -5,12 +5,13 @@ from typing import Any
 
 from zeromatrix.kinds import KINDS, kind_of
 from zeromatrix.model.csv_text import csv_field
-from zeromatrix.model.records import ROW_COLUMNS, Key
+from zeromatrix.model.records import ROW_COLUMNS, Key, Step
 from zeromatrix.store.merge import Merged
 
 SUITE_COLUMNS = ["accelerator", "stack", "suite", "status", "phase", "error", "torch", "deepspeed", "ipex"]
 SUITE_COLUMNS += ["seconds", "run", "started", "definition", "note", "trial"]
 BREAK_COLUMNS = [*Key._fields, "kind", "owner", "file", "function", "line", "count", "reason"]
+STEP_COLUMNS = [*Key._fields, *(name for name in Step.model_fields if name != "workload")]
 CHECK_COLUMNS = [*Key._fields, "check", "status", "figure", "limit", "detail"]
 
 
@@ -35,6 +36,7 @@ def render(merged: Merged) -> dict[str, str]:
             SUITE_COLUMNS, ({**vars(row), "suite": row.workload} for row in merged.rows if row.key.is_suite)
         ),
         "breaks.csv": _csv(BREAK_COLUMNS, _parts(merged, "breaks")),
+        "steps.csv": _csv(STEP_COLUMNS, _parts(merged, "steps")),
         "checks.csv": _csv(CHECK_COLUMNS, ({**check, "check": check["name"]} for check in _parts(merged, "checks"))),
     }
     for kind in KINDS.values():

@@ -13,13 +13,13 @@ from typing import Any
 from zeromatrix.base.files import probe_folder
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process
-from zeromatrix.base.text import printable
+from zeromatrix.base.text import one_line, printable
 from zeromatrix.environment.cache import Environment
 from zeromatrix.environment.variables import with_settings
 from zeromatrix.model.protocol import Device, Job
 from zeromatrix.model.records import Input, Row
 from zeromatrix.probing.supervise import Ending, Ranks, supervise
-from zeromatrix.tasks.sources import file_inputs
+from zeromatrix.tasks.sources import Contents, file_inputs
 from zeromatrix.tasks.task import Task
 
 PACKAGES = {"torch": "torch", "deepspeed": "deepspeed", "ipex": "intel-extension-for-pytorch"}
@@ -33,6 +33,7 @@ class Rig:
     scratch: Path
     log: Log
     progress: Callable[[str], None]
+    contents: Contents
     # What `Task.prepare` gave.
     prepared: Path | None = None
     report: dict[str, Any] = field(default_factory=dict)
@@ -113,6 +114,9 @@ class Rig:
         """The row for how a job ended, with the versions that it really imported."""
         facts = ending.states[0].facts
         row = Row.of(self.task.key, ending.status, phase=ending.phase, error=ending.error, **facts)
+        row = row.changed(
+            remarks=one_line("; ".join(dict.fromkeys(each for state in ending.states for each in state.remarks)))
+        )
         for column, package in PACKAGES.items():
             ran, installed = facts.get(column), self.environment.versions.get(package)
             if ran and installed and _release(ran) != _release(installed):

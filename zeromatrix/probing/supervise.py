@@ -20,6 +20,8 @@ from zeromatrix.model.blame import NOT_THE_STACK
 from zeromatrix.model.protocol import RankState, state_file
 
 GRACE_SECONDS = 10
+# JIT builds have this limit of their own, and their time doesn't count against the stack's.
+BUILD_SECONDS = 3600
 PHASES = ("import", "init", "train", "numerics")
 # What the other ranks say when one is gone.
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|DistNetworkError", re.I)
@@ -79,11 +81,18 @@ class Ending:
 
 def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], item_timeout: float = 0) -> Ending:
     """With `item_timeout`, that limit takes over at the first item and starts again at each."""
-    deadline, decided_at, item = time.monotonic() + timeout, None, ""
+    now = time.monotonic()
+    deadline, decided_at, item, building = now + timeout, None, "", 0.0
     while True:
         codes = [process.poll() for process in job.processes]  # first: a result precedes its exit
         states = job.states()
-        now = time.monotonic()
+        before, now = now, time.monotonic()
+        if op := next((state.building for state in states if state.building), ""):
+            building, deadline = building + now - before, deadline + now - before
+            if building > BUILD_SECONDS:
+                return Ending(
+                    job, states, "error", _slowest(states).phase, f"building {op} had not ended after {BUILD_SECONDS} s"
+                )
         if item_timeout and states[0].item != item:
             item, timeout, deadline = states[0].item, item_timeout, now + item_timeout
         statuses = [state.status for state in states]
@@ -95,7 +104,7 @@ def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], item_
         if decided_at is None and now > deadline:
             return _timed_out(job, states, timeout)
         try:
-            progress(states[0].doing)
+            progress(f"building {op}" if op else states[0].doing)
             interrupts.pause(0.02)
         except Interrupted as interrupt:
             states = job.states()

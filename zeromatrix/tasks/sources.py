@@ -75,8 +75,8 @@ def content_digest(path: Path, excluded: Iterable[Path] = ()) -> str:
     return digest({name: file_digest(path / name) for name in checkout_files(path, excluded)})
 
 
-def imported_files(module: Path) -> set[Path]:
-    """`module`, and every file of its folder that it imports, directly or not."""
+def imported_files(module: Path, folder: Path | None = None) -> set[Path]:
+    """`module`, and every file of `folder`, by default its own, that it imports, directly or not."""
     found: set[Path] = set()
     waiting = [module]
     while waiting:
@@ -84,7 +84,7 @@ def imported_files(module: Path) -> set[Path]:
         if file in found or not file.is_file():
             continue
         found.add(file)
-        for base in _import_targets(file, module.parent):
+        for base in _import_targets(file, folder or module.parent):
             waiting += [base.with_name(f"{base.name}.py"), base / "__init__.py"]
     return found
 

@@ -67,6 +67,8 @@ class Task(ABC):
     item_table: ClassVar[ItemTable | None] = None
     # The column that the history chart shows.
     charted: ClassVar[str] = "seconds"
+    # Whether what it runs, and not matrix.yaml, decides if anything is compiled.
+    compiles_itself: ClassVar[bool] = False
 
     matrix: Matrix
     session: Session

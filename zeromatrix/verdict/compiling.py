@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from zeromatrix.base.text import counted
-from zeromatrix.model.protocol import SETTLED_STEPS
+from zeromatrix.kinds import kind_of
+from zeromatrix.model.protocol import NO_BACKEND, SETTLED_STEPS
 from zeromatrix.model.records import Key
 from zeromatrix.verdict.facts import Facts, Finding, Level
 
 
 def findings(key: Key, old: Facts, new: Facts, worse: Level) -> Iterator[Finding]:
     """`worse` is the level of a loss."""
-    if new.compiled is False:
+    stopped_by_itself = old.compiled and new.row.backend == NO_BACKEND and kind_of(new.row).compiles_itself
+    if new.compiled is False or stopped_by_itself:
         yield _nothing_compiled(key, old, new, worse)
     elif new.compiled and old.compiled is False:
         yield Finding("gain", key, "it now compiles; before, nothing was compiled")

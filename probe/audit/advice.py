@@ -1,0 +1,31 @@
+"""What a user should know about an engine that has just started, though it fails no check."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..wording import some
+
+
+def fp32_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: buffer for name, buffer in model.named_buffers() if buffer.dtype == torch.float32}
+
+
+def on(engine: Any, buffers_before: dict[str, torch.Tensor]) -> Iterator[str]:
+    rounded = {
+        name: buffer.dtype
+        for name, buffer in engine.module.named_buffers()
+        if name in buffers_before and buffer.dtype != torch.float32
+    }
+    if rounded:
+        dtype = str(next(iter(rounded.values()))).removeprefix("torch.")
+        yield f"this stack rounds the model's fp32 buffers to {dtype}: {some(list(rounded))}"
+    weights = list(engine.module.parameters())
+    if engine.zero_optimization_stage() == 3 and all(getattr(weight, "ds_persist", False) for weight in weights):
+        yield (
+            "every weight is persistent at ZeRO-3, so none is released and fetched again: "
+            "lower stage3_param_persistence_threshold to test that"
+        )

@@ -1,0 +1,68 @@
+"""Counts the bytes in tensors. A process's size says nothing about the model."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+MIB = 1 << 20
+
+
+class _Heap(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_use", "g", "h")]
+
+
+_heap = getattr(ctypes.CDLL(None), "mallinfo2", None)
+if _heap is not None:
+    _heap.restype = _Heap
+
+
+def _allocated() -> int:
+    found = _heap() if _heap is not None else _Heap()
+    return found.mapped + found.in_use
+
+
+def _in_live_tensors() -> int:
+    plain = {torch.Tensor, torch.nn.Parameter, *torch.nn.Parameter.__subclasses__()} - {torch.nn.UninitializedParameter}
+    tensors = [found for found in gc.get_objects() if type(found) in plain]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    sizes = {}
+    for tensor in tensors:
+        try:
+            storage = tensor.untyped_storage()
+            sizes[storage.data_ptr()] = storage.nbytes()
+        except RuntimeError:  # sparse, or left over from tracing
+            continue
+    return sum(size for address, size in sizes.items() if address)
+
+
+class TensorMemory:
+    """A device's allocator counts for us. On a CPU, Python's tensors are counted between steps, and the C heap
+    shows how much more was held during the step."""
+
+    def __init__(self) -> None:
+        self._on_cpu = get_accelerator()._name == "cpu"
+        self._heap_peak = 0
+
+    def glance(self) -> None:
+        """Call it where a step may be at its peak."""
+        if self._on_cpu:
+            self._heap_peak = max(self._heap_peak, _allocated())
+
+    def held(self) -> int:
+        return _in_live_tensors() if self._on_cpu else int(get_accelerator().memory_allocated())
+
+    def end_step(self) -> tuple[int, int]:
+        """The bytes held now, and the most since the last step."""
+        if not self._on_cpu:
+            # The counter is left as it is, as the script may read it too: this is the peak so far.
+            return self.held(), int(get_accelerator().max_memory_allocated())
+        # In whole MiB: below that, the heap holds more than tensors.
+        surplus, self._heap_peak = max(0, self._heap_peak - _allocated()) // MIB * MIB, 0
+        held = self.held()
+        return held, held + surplus

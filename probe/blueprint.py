@@ -1,0 +1,67 @@
+"""Remembers how an engine was started, so that a new one can be started the same way."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import deepspeed
+
+
+class Blueprint:
+    """Made from DeepSpeedEngine's arguments before it has changed them. It holds no optimizer state."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.model = arguments["model"]
+        self._mpu = arguments.get("mpu")
+        self._config = copy.deepcopy(getattr(arguments.get("config_class"), "_param_dict", arguments.get("config")))
+        self._parameters = _groups(arguments.get("model_parameters"))
+        self._optimizer = _unused_twin(arguments.get("optimizer"))
+        self._scheduler = _scheduler_for(arguments.get("lr_scheduler"), self._optimizer)
+
+    def start(self) -> Any:
+        """Once only, and on the same module."""
+        if isinstance(self._config, dict):  # the probe's own checkpoint is not a universal one
+            self._config.get("checkpoint", {}).pop("load_universal", None)
+        return deepspeed.initialize(
+            model=self.model,
+            optimizer=self._optimizer,
+            model_parameters=self._parameters,
+            lr_scheduler=self._scheduler,
+            mpu=self._mpu,
+            config=self._config,
+        )[0]
+
+
+def _groups(parameters: list[Any] | None) -> list[Any] | None:
+    for group in parameters or []:
+        if isinstance(group, dict) and not hasattr(group["params"], "shape"):
+            group["params"] = list(group["params"])  # a generator can be read only once
+    return parameters and [
+        {**group, "params": copy.copy(group["params"]) if isinstance(group["params"], list) else group["params"]}
+        if isinstance(group, dict)
+        else group
+        for group in parameters
+    ]
+
+
+def _unused_twin(optimizer: Any) -> Any:
+    """Not by `copy`, to which torch's optimizers give only their groups and state."""
+    if not hasattr(optimizer, "param_groups"):  # none, or a function that makes one
+        return optimizer
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), state=defaultdict(dict), param_groups=_groups(optimizer.param_groups))
+    vars(twin).pop("step", None)  # a scheduler's wrapper, which is bound to the original
+    return twin
+
+
+def _scheduler_for(scheduler: Any, optimizer: Any) -> Any:
+    """Not by `deepcopy`: a scheduler's function may be a method of the whole trainer."""
+    if not hasattr(scheduler, "optimizer"):
+        return scheduler
+    twin = copy.copy(scheduler)
+    twin.optimizer = optimizer
+    if hasattr(twin, "_schedulers"):
+        twin._schedulers = [_scheduler_for(inner, optimizer) for inner in twin._schedulers]
+    return twin

@@ -1,0 +1,133 @@
+"""Did the weights move as the optimizer's settings say, and no others?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..audit.engine_audit import AuditedStep
+from ..audit.rules import Prediction, rule_of
+from ..audit.weights import Movement
+from ..protocol import Outcome
+from ..training import Training
+from ..wording import some
+
+LIMIT = 1e-3
+# The roundings of one step, in units of the last place. What stays within them is no error.
+ROUNDINGS = 2
+# A tensor whose update happens to cancel is judged against this share of its neighbours'.
+TENSOR_FLOOR = 0.01
+
+
+class Error(NamedTuple):
+    figure: float
+    name: str
+    what: str
+
+
+def run(training: Training) -> Outcome:
+    return training.over_steps("update", training.audit.unknown)
+
+
+def judge_step(step: AuditedStep) -> Outcome:
+    if step.frozen_moved:
+        names = some([weight.name for weight in step.frozen_moved])
+        return Outcome("failed", None, LIMIT, f"at step {step.number} frozen weights moved: {names}")
+    errors: list[Error] = []
+    unknown, moved, due = "", 0.0, 0.0
+    limit = max([LIMIT, *(8 * torch.finfo(each.sample.master.tensor.dtype).eps for each in step.movements)])
+    for movement in step.movements:
+        predictions = _predictions(movement, step.skipped)
+        if predictions:
+            # Of several right outcomes, the nearest.
+            prediction = min(
+                predictions, key=lambda each: float((each.values - movement.before.values - movement.change).norm())
+            )
+            errors += _against(movement, prediction)
+            due += float(movement.sample.norms(prediction.values - movement.before.values).square().sum())
+        else:
+            unknown = type(movement.sample.master.optimizer).__name__
+            errors += _errors(
+                movement, "the weight is not finite", movement.change * 0, torch.ones_like(movement.change)
+            )
+        moved += float(movement.sample.norms(movement.change).square().sum())
+        errors += _stale(movement)
+    errors.sort(key=lambda error: -error.figure)
+    figure = errors[0].figure if errors else 0.0
+    if figure > limit:
+        wrong = [
+            f"{error.name} ({error.figure:.2g})"
+            for error in errors
+            if error.figure > limit and error.what == errors[0].what
+        ]
+        norms = "" if unknown else f"; the update's norm is {math.sqrt(moved):.3g}, and should be {math.sqrt(due):.3g}"
+        detail = f"at step {step.number} {errors[0].what}, for {some(wrong)}{norms}"
+        return Outcome("failed", figure if math.isfinite(figure) else None, limit, detail)
+    if unknown:
+        return Outcome("skipped", detail=f"the update was not checked: the probe doesn't know the rule of {unknown}")
+    return Outcome("passed", figure, limit)
+
+
+def _predictions(movement: Movement, skipped: bool) -> list[Prediction]:
+    rule, before = rule_of(movement.sample.master.optimizer), movement.before
+    if skipped or (rule and movement.stepped and movement.gradient is None):
+        return [
+            Prediction(before.values, {key: value for key, value in before.state.items() if torch.is_tensor(value)})
+        ]
+    if rule is None or (not movement.stepped and movement.change.any()):
+        return []
+    # A master that the optimizer was never called for should at least have decayed. `gradients` says what it missed.
+    gradient = torch.zeros_like(before.values) if movement.gradient is None else movement.gradient
+    return rule(before, -gradient if movement.settings.get("maximize") else gradient, movement.settings)
+
+
+def _against(movement: Movement, prediction: Prediction) -> Iterator[Error]:
+    before, after, master = movement.before, movement.after, movement.sample.master
+    assert after is not None
+    gap = _beyond_rounding(after.values, prediction.values, master.tensor.dtype)
+    if prediction.undecided is not None:
+        gap = gap * ~prediction.undecided
+    size = torch.maximum((prediction.values - before.values).abs(), movement.change.abs())
+    yield from _errors(movement, "the update is not what the optimizer's settings give", gap, size)
+    for key, expected in prediction.state.items():
+        found = after.state.get(key, torch.zeros_like(expected))
+        gap = _beyond_rounding(found, expected, getattr(master.state.get(key), "dtype", torch.float32))
+        size = torch.maximum(expected.abs(), torch.as_tensor(before.state.get(key, 0.0)).abs())
+        yield from _errors(movement, f"the optimizer's {key} is not what its settings give", gap, size)
+    if (
+        "step" in after.state
+        and movement.gradient is not None
+        and after.state["step"] != before.state.get("step", movement.settings.get("step", 0)) + 1
+    ):
+        yield Error(1.0, master.pieces[0].weight.name, "the optimizer's step count did not rise by one")
+
+
+def _stale(movement: Movement) -> Iterator[Error]:
+    """The next forward pass uses the module's copy, which must be the master, rounded."""
+    assert movement.after is not None
+    masters, pieces = movement.after.values, movement.sample.master.pieces
+    coarsest = max((piece.weight.parameter.dtype for piece in pieces), key=lambda dtype: torch.finfo(dtype).eps)
+    for copy in movement.sample.in_module():
+        gap = _beyond_rounding(copy, masters, coarsest, roundings=1)
+        yield from _errors(
+            movement, "the module's weights are not the masters rounded", gap, torch.maximum(movement.change.abs(), gap)
+        )
+
+
+def _beyond_rounding(
+    found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, roundings: int = ROUNDINGS
+) -> torch.Tensor:
+    places = torch.finfo(dtype)
+    return ((found - expected).abs() - roundings * places.eps * expected.abs() - places.tiny).clamp(min=0)
+
+
+def _errors(movement: Movement, what: str, gap: torch.Tensor, size: torch.Tensor) -> Iterator[Error]:
+    if not gap.any():
+        return
+    floor = TENSOR_FLOOR * float(size.square().mean().sqrt())
+    figures = movement.sample.norms(gap) / movement.sample.norms(size.clamp(min=floor or math.ulp(1)))
+    for piece, figure in zip(movement.sample.master.pieces, figures.tolist()):
+        yield Error(math.inf if math.isnan(figure) else figure, piece.weight.name, what)

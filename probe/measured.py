@@ -1,0 +1,33 @@
+"""When the measured steps are over, and what is reported of them."""
+
+from __future__ import annotations
+
+from .audit.engine_audit import EngineAudit
+from .protocol import Compiling, Trained
+from .reporter import Reporter
+from .stack import peak_memory_mb
+from .stops import CouldNotTell, StackFault
+
+# fp16 may skip its first steps, and a warm-up may move nothing. A run goes up to this far for a step to judge.
+MOST_STEPS = 50
+
+
+def is_enough(audit: EngineAudit, wanted: int) -> bool:
+    taken = len(audit.trajectory)
+    return taken >= wanted and bool(audit.judged_steps or audit.first_bad_loss or taken >= MOST_STEPS)
+
+
+def report(reporter: Reporter, audits: list[EngineAudit], step_seconds: float, compiling: Compiling | None) -> None:
+    """Raises if the run can't go on to its checks."""
+    lead = audits[0]
+    reporter.publish(trained=Trained(round(step_seconds, 4), peak_memory_mb(), compiling, lead.trajectory))
+    if bad_loss := next((audit.first_bad_loss for audit in audits if audit.first_bad_loss), ""):
+        raise StackFault(bad_loss, phase="numerics")
+    if not any(audit.judged_steps for audit in audits):
+        if not lead.held:
+            why = "the engine skipped every one, as it does when a gradient overflows"
+        elif not any(any(step.rates) for step in lead.trajectory):
+            why = "the learning rate was 0 throughout"
+        else:
+            why = "none had a gradient that moved a weight"
+        raise CouldNotTell(f"none of {len(lead.trajectory)} optimizer steps can be judged: {why}")

@@ -1,0 +1,138 @@
+"""Follows a script from inside its calls to DeepSpeed, and ends it when it has shown enough."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+from pathlib import Path
+from typing import Any, NoReturn
+
+import deepspeed
+import torch
+
+from .. import measured
+from ..audit.engine_audit import EngineAudit
+from ..audit.observer import Observer
+from ..checks import run_checks
+from ..compiling.breaks import Places, locate
+from ..compiling.watch import CompileWatch
+from ..patching import Patches
+from ..protocol import NO_BACKEND, SETTLED_STEPS, ScriptJob
+from ..reporter import Reporter
+from ..stack import DsReport, prove_placement
+from ..stops import CouldNotTell
+from ..training import Finished
+from .guards import Guards
+from .runner import run_script
+
+DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+class ScriptWatch:
+    def __init__(self, job: ScriptJob, reporter: Reporter, guards: Guards, report: DsReport) -> None:
+        self._job, self._reporter, self._guards, self._report = job, reporter, guards, report
+        root = Path(job.root)
+        self._places = Places(root, root / "script" if job.command[0] == "-m" else (root / job.command[0]).resolve())
+        self._compiling = CompileWatch(self._places)
+        self._observer = Observer(reporter, job.checks, self._engine_started, self._step_ended)
+        self._lead: EngineAudit | None = None
+        self._backend = ""
+        self._patches = Patches()
+        self._patches.wrap(torch, "compile", self._compile)
+        # A script that ends by itself must leave its engine and its ranks for the checks.
+        self._patches.wrap(deepspeed.DeepSpeedEngine, "destroy", self._destroy_engine)
+        for module in (torch.distributed, torch.distributed.distributed_c10d):
+            self._patches.wrap(module, "destroy_process_group", self._destroy_group)
+
+    def run(self) -> NoReturn:
+        gc.freeze()  # all that the imports made
+        gc.enable()
+        self._reporter.publish(doing="starting the script")
+        run_script(self._job.command, self._places)
+        if not self._observer.audits:
+            raise CouldNotTell(
+                "the script ended without starting a DeepSpeed engine that has an optimizer; "
+                "give it its config with {ds_config}, as in `--deepspeed {ds_config}`"
+            )
+        if self._lead is None:
+            raise CouldNotTell(
+                "the script ended before its first optimizer step; give it the data for a whole accumulation"
+            )
+        self._finish()
+
+    def _compile(self, compile: Any, /, *args: Any, **kwargs: Any) -> Any:
+        target = args[0] if args else None
+        # Libraries compile small functions of their own as they are imported.
+        if isinstance(getattr(target, "__self__", target), torch.nn.Module) or self._is_the_users(target):
+            backend = kwargs.get("backend") or "inductor"
+            self._backend = backend if isinstance(backend, str) else getattr(backend, "__name__", "custom")
+        return compile(*args, **kwargs)
+
+    def _is_the_users(self, function: Any) -> bool:
+        code = getattr(function, "__code__", None)
+        return code is not None and locate(code.co_filename, self._places)[0] == "user"
+
+    def _destroy_engine(self, destroy: Any, engine: Any) -> None:
+        if all(audit.engine is not engine for audit in self._observer.stepped):
+            destroy(engine)
+
+    def _destroy_group(self, destroy: Any, group: Any = None) -> None:
+        if self._lead is None:
+            destroy(group)
+
+    def _engine_started(self, engine: Any) -> None:
+        self._guards.training = True
+        gc.disable()  # a collection at a chance moment changes what Dynamo recompiles
+
+        def first_forward(*_: Any) -> None:
+            hook.remove()
+            self._reporter.publish(phase="train", doing=f"step 1 of {self._job.steps}")
+            if self._job.backend != NO_BACKEND and not self._backend:
+                engine.compile(backend=self._job.backend)
+
+        # Not now: the script may compile the engine itself, once it has it.
+        hook = engine.register_forward_pre_hook(first_forward)
+
+    def _step_ended(self, audit: EngineAudit) -> None:
+        if len(audit.trajectory) == 1:
+            self._hold_to_the_cell(audit.engine)
+        self._lead = self._lead or audit
+        if audit is not self._lead:
+            return
+        taken, wanted = len(audit.trajectory), self._job.steps
+        self._compiling.step_ended()
+        if measured.is_enough(audit, wanted):
+            self._finish()
+        self._reporter.publish(phase="train", doing=f"step {taken + 1} of {max(wanted, taken + 1)}")
+        gc.collect(0)
+
+    def _hold_to_the_cell(self, engine: Any) -> None:
+        job, stage, ranks = self._job, int(engine.zero_optimization_stage()), torch.distributed.get_world_size()
+        dtype = "bf16" if engine.bfloat16_enabled() else "fp16" if engine.fp16_enabled() else ""
+        self._reporter.publish(facts={"dtype": dtype or DTYPES.get(next(engine.module.parameters()).dtype, "fp32")})
+        if stage != job.stage:
+            raise CouldNotTell(
+                f"the script's engine has ZeRO stage {stage}, not the cell's {job.stage}; give it {{ds_config}} or "
+                f"{{stage}} in `script`, or set the workload's `stages` to [{stage}]"
+            )
+        if ranks != job.ranks:
+            raise CouldNotTell(
+                f"the script's engine has {ranks} rank(s), not the cell's {job.ranks}; let it take RANK and WORLD_SIZE "
+                f"from the environment, or set the workload's `ranks` to {ranks}"
+            )
+        prove_placement(job, self._reporter, engine)
+
+    def _finish(self) -> NoReturn:
+        """Never returns to the script, whose own ending may save or publish."""
+        assert self._lead is not None
+        self._patches.undo()
+        compiling = self._compiling.figures() if self._backend or self._compiling.saw_a_frame else None
+        self._reporter.publish(facts={"backend": self._backend or ("inductor" if compiling else NO_BACKEND)})
+        with torch.enable_grad():
+            if compiling:
+                self._compiling.prove()
+            seconds = statistics.median(step.seconds for step in self._lead.trajectory[-SETTLED_STEPS:])
+            measured.report(self._reporter, self._observer.stepped, seconds, compiling)
+            run_checks(Finished(self._job, self._reporter, None), self._observer)
+        self._report.wait()
+        self._reporter.end()

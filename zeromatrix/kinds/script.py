@@ -1,0 +1,117 @@
+"""A script workload: the user's own command line, run unedited."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zeromatrix.base.errors import CouldNotTell
+from zeromatrix.base.secrets import VARIABLE, expand, without_credentials
+from zeromatrix.kinds.training import TrainingTask
+from zeromatrix.matrix import ds_config, script
+from zeromatrix.model.protocol import NO_BACKEND, ScriptJob
+from zeromatrix.model.records import Result
+from zeromatrix.tasks.sources import Contents, file_inputs
+
+if TYPE_CHECKING:
+    from zeromatrix.probing.rig import Rig
+
+MIXED_PRECISION = {"bf16": "bf16", "fp16": "fp16", "fp32": "no"}
+LARGEST_NAMED_FILE = 64 << 20
+
+
+class ScriptTask(TrainingTask):
+    kind = "script"
+    compiles_itself = True
+
+    @cached_property
+    def words(self) -> list[str]:
+        assert self.section.script is not None
+        return script.parse(self.section.script)
+
+    @property
+    def backend(self) -> str:
+        """Only the workload's own counts: a backend of the stack's is meant for modules."""
+        return self.section.backend or NO_BACKEND
+
+    @property
+    def ds_config(self) -> dict[str, Any] | None:
+        return ds_config.at_stage(self.matrix.ds_configs[self.name], self.stage) if self.section.ds_config else None
+
+    def code(self, contents: Contents) -> set[Path]:
+        root = self.matrix.root
+        if self.words[0] != "-m":
+            return contents.imported_by((root / self.words[0]).resolve())
+        module = root.joinpath(*self.words[1].split("."))
+        return contents.imported_by(module.with_name(f"{module.name}.py"), root) | contents.imported_by(
+            module / "__main__.py", root
+        )
+
+    def facts(self, contents: Contents) -> dict[str, Any]:
+        return {
+            "script": list(map(without_credentials, self.words)),
+            "backend": self.backend,
+            "dtype": self.settings.dtype,
+            "steps": self.measured_steps,
+            "timeout": self.timeout,
+            "ds_config": self.ds_config,
+            "files": contents.named(self.files(contents), self.matrix.root, self.matrix.root),
+            **self.check_facts(),
+        }
+
+    def templates(self) -> list[str]:
+        return self.words
+
+    def run(self, rig: "Rig") -> Result:
+        scratch = rig.scratch / "script"
+        (scratch / "output").mkdir(parents=True)
+        config = scratch / "ds_config.json"
+        if self.ds_config is not None:
+            config.write_text(json.dumps(self.ds_config, indent=1), encoding="utf-8")
+        values = {"ds_config": str(config), "stage": str(self.stage), "output": str(scratch / "output")}
+        command = [expand(word, rig.variables(scratch)) for word in script.filled(self.words, values)]
+        if unset := VARIABLE.search(" ".join(command)):
+            raise CouldNotTell(f"the script needs the environment variable {unset[1]}, which is not set")
+        named = {path: rig.contents.of(path) for path in self._named_files(command, scratch)}
+        job = ScriptJob(
+            **self.job_fields(rig),
+            backend=self.backend,
+            command=command,
+            variables={name: value for name, value in self._launcher_variables(config).items() if name not in self.env},
+            scratch=str(scratch),
+        )
+        result = self.train(rig, job)
+        return result._replace(inputs=[*result.inputs, *file_inputs(self.name, self.matrix.root, named)])
+
+    def _named_files(self, command: list[str], scratch: Path) -> set[Path]:
+        """Files that its arguments name, such as a second config or the data. Larger ones belong under `files`."""
+        found = set()
+        for word in command[1:]:
+            try:
+                path = (self.matrix.root / word.rpartition("=")[2]).resolve()
+                if (
+                    path.is_file()
+                    and path.stat().st_size <= LARGEST_NAMED_FILE
+                    and not path.is_relative_to(scratch.resolve())
+                ):
+                    found.add(path)
+            except (OSError, ValueError):  # not a path at all
+                continue
+        return found
+
+    def _launcher_variables(self, config: Path) -> dict[str, str]:
+        """What `deepspeed`, `torchrun` and `accelerate launch` set beyond the rank and the address."""
+        variables = {
+            "LOCAL_WORLD_SIZE": str(self.ranks),
+            "GROUP_RANK": "0",
+            "CROSS_RANK": "0",
+            "CROSS_SIZE": "1",
+            "ACCELERATE_USE_DEEPSPEED": "true",
+            "ACCELERATE_DEEPSPEED_ZERO3_INIT": str(self.stage == 3).lower(),
+        }
+        if self.ds_config is None:
+            variables["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = str(self.stage)
+        else:
+            variables["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = str(config)
+        stated = ds_config.stated_dtype(self.matrix.ds_configs[self.name]) or self.settings.dtype
+        return variables | ({"ACCELERATE_MIXED_PRECISION": MIXED_PRECISION[stated]} if stated else {})

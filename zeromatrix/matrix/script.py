@@ -1,0 +1,49 @@
+"""A workload's `script`: a command line for the cell's Python, with places that the cell fills in."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+
+from zeromatrix.base.errors import suggest
+
+PLACEHOLDERS = ("ds_config", "stage", "output")
+# Not `${NAME}`, which is a variable, and not the braces of JSON.
+PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
+LAUNCHERS = ("deepspeed", "ds", "torchrun", "accelerate", "mpirun", "srun", "bash", "sh")
+LAUNCHER_MODULES = ("torch.distributed.", "accelerate.commands.", "deepspeed.launcher.")
+SHELL_WORDS = ("|", "||", "&&", "&", ";", ">", ">>", "<", "2>&1")
+
+
+def parse(text: str) -> list[str]:
+    """The words after `python`. Raises ValueError with the cause."""
+    try:
+        # A line that was copied from a shell script may be continued with backslashes.
+        words = shlex.split(re.sub(r"\\\r?\n|(?<=\s)\\(?=\s)", " ", text))
+    except ValueError as error:
+        raise ValueError(f"{text!r} can't be split into words: {str(error).lower()}") from error
+    if words and re.fullmatch(r"python[\d.]*", words[0]):
+        words = [*words[1:]]
+    if words[:1] == ["-u"]:  # the cell's output is never buffered
+        words = words[1:]
+    if not words or words == ["-m"]:
+        raise ValueError("it names no script; write FILE.py or -m MODULE, and then its arguments")
+    if PurePosixPath(words[0]).name in LAUNCHERS or (words[0] == "-m" and words[1].startswith(LAUNCHER_MODULES)):
+        raise ValueError("start with the Python file, not with a launcher: the cell starts the ranks, as `ranks` says")
+    if re.match(r"\w+=", words[0]):
+        raise ValueError(f"{words[0].partition('=')[0]} belongs under `env`: no shell runs this line")
+    if words[0].startswith("-") and words[0] != "-m":
+        raise ValueError(f"Python's option {words[0]} is not taken here; start with FILE.py or -m MODULE")
+    if shell := next((word for word in words if word in SHELL_WORDS), None):
+        raise ValueError(f"{shell} needs a shell, and none runs this line")
+    for name in PLACEHOLDER.findall(" ".join(words)):
+        hint = suggest(name, PLACEHOLDERS)
+        # Other words in braces may be the script's own, as in a prompt's template.
+        if name not in PLACEHOLDERS and name.lower().replace("-", "_").startswith(("ds_", "dsc", "stag", "output_d")):
+            raise ValueError(f"{{{name}}} is not filled in{hint}")
+    return words
+
+
+def filled(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
+    """Word by word, so that a path with a space stays one argument."""
+    return [PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word) for word in words]
