@@ -6,13 +6,12 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from urllib.parse import quote
 
 import psutil
 
-from zeromatrix.base import interrupts, locks
 from zeromatrix.base.errors import Unavailable
 from zeromatrix.base.files import cache_folder
+from zeromatrix.environment import turns
 from zeromatrix.environment.variables import with_settings
 from zeromatrix.tasks.task import Task
 
@@ -50,8 +49,8 @@ def lease(task: Task, devices: Sequence[str], progress: Callable[[str], None]) -
     # As many ranks at once as there are cores and memory for; a task that needs more runs alone.
     slots = cores[: max(1, psutil.virtual_memory().total // MEMORY_PER_RANK)]
     with ExitStack() as held:
-        mine = _take(device_folder, devices, task.devices, held, lambda: progress("waiting for a device"))
-        _take(
+        mine = turns.take(device_folder, devices, task.devices, held, lambda: progress("waiting for a device"))
+        turns.take(
             cache_folder() / "cores" / machine,
             slots,
             min(task.ranks, len(slots)),
@@ -59,20 +58,3 @@ def lease(task: Task, devices: Sequence[str], progress: Callable[[str], None]) -
             lambda: progress("waiting for a core"),
         )
         yield mine
-
-
-def _take(folder: Path, names: Sequence[str], count: int, held: ExitStack, on_wait: Callable[[], None]) -> list[str]:
-    """All `count` at once or none, so that two cells can't each hold a half."""
-    while count:
-        with locks.locked(folder / "gate"), ExitStack() as trying:
-            taken = []
-            for name in names:
-                if lock := locks.try_lock(folder / f"{quote(name, safe='')}.lock"):
-                    trying.callback(lock.release)
-                    taken.append(name)
-                if len(taken) == count:
-                    held.enter_context(trying.pop_all())
-                    return taken
-        on_wait()
-        interrupts.pause(0.1)
-    return []

@@ -1,0 +1,51 @@
+"""Hands out named things in the order in which they were asked for, across processes.
+
+A waiter holds the lock of a numbered ticket, so the ticket of one that died counts for nothing.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from urllib.parse import quote
+
+from zeromatrix.base import interrupts, locks
+from zeromatrix.base.files import read_json, write_whole
+
+
+def take(folder: Path, names: Sequence[str], count: int, held: ExitStack, on_wait: Callable[[], None]) -> list[str]:
+    """All `count` at once, so that two cells can't each hold a half. They are given back when `held` closes."""
+    if not count:
+        return []
+    queue, gate = folder / "queue", folder / "gate"
+    with ExitStack() as waiting:
+        with locks.locked(gate):
+            number = max(_waiters(queue), default=0) + 1
+            waiting.enter_context(locks.locked(queue / f"{number}.lock"))
+            write_whole(queue / f"{number}.json", json.dumps({"names": list(names)}))
+        while True:
+            with locks.locked(gate), ExitStack() as trying:
+                promised = {name for other, wanted in _waiters(queue).items() if other < number for name in wanted}
+                taken = []
+                for name in names:
+                    if name not in promised and (lock := locks.try_lock(folder / f"{quote(name, safe='')}.lock")):
+                        trying.callback(lock.release)
+                        taken.append(name)
+                    if len(taken) == count:
+                        held.enter_context(trying.pop_all())
+                        waiting.close()
+                        return taken
+            on_wait()
+            interrupts.pause(0.1)
+
+
+def _waiters(queue: Path) -> dict[int, list[str]]:
+    """Each living waiter's number, and the names that it could use. Ask only while holding the gate."""
+    found = {}
+    for ticket in list(queue.glob("[0-9]*.json")):
+        if locks.is_held(ticket.with_suffix(".lock")):
+            found[int(ticket.stem)] = read_json(ticket).get("names", [])
+        else:
+            ticket.unlink()
+            ticket.with_suffix(".lock").unlink(missing_ok=True)
+    return found
