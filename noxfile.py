@@ -2,7 +2,8 @@
 # requires-python = ">=3.10"
 # dependencies = [
 #   "filelock>=3.15", "jinja2>=3.1", "junitparser>=4", "nox>=2026.10.20", "packaging>=24", "pandas>=2.1", "pip>=22",
-#   "platformdirs>=4", "psutil>=5.9", "pydantic>=2.10", "pyyaml>=6", "rich>=13.7", "typer>=0.16", "uv>=0.13",
+#   "platformdirs>=4", "psutil>=5.9", "pydantic>=2.10", "python-discovery>=1.9", "pyyaml>=6", "rich>=13.7",
+#   "tomli>=2; python_version < '3.11'", "tomli-w>=1", "typer>=0.16", "uv>=0.13",
 # ]
 # ///
 """The sessions of matrix.yaml, and the project's own chores."""
@@ -40,7 +41,7 @@ def tests(session: nox.Session) -> None:
 def tests_full(session: nox.Session) -> None:
     """The tests, with every real CPU stack and the release ladders."""
     install(session, "test")
-    session.run("pytest", "-n", "auto", "--maxprocesses=4", "--full", *session.posargs)
+    session.run("pytest", "-n", "auto", "--maxprocesses=4", "--full", "--no-preload", *session.posargs)
 
 
 @nox.session(**chore)

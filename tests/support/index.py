@@ -1,6 +1,7 @@
 """A package index on loopback, serving tiny wheels. They prove pinning and isolation, nothing about torch."""
 
 import base64
+import hashlib
 import inspect
 import io
 import re
@@ -11,8 +12,10 @@ from urllib.parse import quote, unquote
 
 from packaging.utils import canonicalize_name
 
+LOGIN_PAGE = b'<html><form><input type="password"></form><a href="/help">help</a></html>'
 
-def wheel(name, version, requires=(), code="", tag="py3-none-any"):
+
+def wheel(name, version, requires=(), code="", tag="py3-none-any", checksums=True):
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
     extras = sorted({found for need in requires for found in re.findall(r"extra == '(\w+)'", need)})
@@ -24,7 +27,11 @@ def wheel(name, version, requires=(), code="", tag="py3-none-any"):
         ),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
     }
-    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
+    record = f"{info}/RECORD,,\n"
+    for path, text in files.items():
+        checksum = base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode().rstrip("=")
+        record += f"{path},sha256={checksum},{len(text.encode())}\n" if checksums else f"{path},,\n"
+    files[f"{info}/RECORD"] = record
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for path, text in files.items():
@@ -41,7 +48,7 @@ def source_tree(folder, name, version, requires=(), code=""):
     (folder / "setup.cfg").write_text(f"[metadata]\nname = {name}\n")
     (folder / "code.py").write_text(code)
     (folder / "backend.py").write_text(
-        f"import io, pathlib, re, zipfile\n{inspect.getsource(wheel)}\n"
+        f"import base64, hashlib, io, pathlib, re, zipfile\n{inspect.getsource(wheel)}\n"
         "def build_wheel(folder, *args, **kwargs):\n"
         "    pathlib.Path('written_by_the_build').touch()\n"
         f"    file, data = wheel({name!r}, {version!r}, {list(requires)!r}, pathlib.Path('code.py').read_text())\n"
@@ -57,6 +64,9 @@ class Index:
         self.password, self.unknown = password, unknown
         # "drop" closes a download half way; "stall" holds it there until the index is closed.
         self.fault = None
+        # "404" and "login" are its answer to everything, "login for files" to every download.
+        self.outage = None
+        self.front_page = False
         self.stalled, self._closing = threading.Event(), threading.Event()
         index = self
 
@@ -102,6 +112,13 @@ class Index:
         listed = [file for file in self.files if kind == "flat" or canonicalize_name(file.split("-")[0]) == name]
         if self.password and request.headers.get("Authorization") != login:
             status, body = 401, b""
+        elif self.outage == "404":
+            status, body = 404, b""
+        elif self.outage == "login" or (self.outage == "login for files" and kind == "files"):
+            status, body = 200, LOGIN_PAGE
+        elif self.front_page and (kind, name) == ("simple", ""):
+            names = {canonicalize_name(file.split("-")[0]) for file in self.files}
+            status, body = 200, "".join(f'<a href="{each}/">{each}</a>' for each in names).encode()
         elif kind == "files" and name in self.files:
             status, body = 200, self.files[name]
         elif listed:
@@ -111,7 +128,7 @@ class Index:
         request.send_response(status)
         request.send_header("Content-Type", "application/zip" if kind == "files" else "text/html")
         request.send_header("Content-Length", str(len(body)))
-        request.send_header("Cache-Control", "no-cache")
+        request.send_header("Cache-Control", "max-age=600" if body == LOGIN_PAGE else "no-cache")
         request.end_headers()
         if request.command == "HEAD":
             return

@@ -12,6 +12,7 @@ from zeromatrix.base.files import cache_folder
 from zeromatrix.cells.project import Project
 from zeromatrix.environment import compatibility, indexes, leases
 from zeromatrix.environment.recipe import find_site
+from zeromatrix.environment.variables import compiler
 from zeromatrix.tasks.task import Session, Task
 
 # A CUDA build of torch with its libraries, which is what the default index serves.
@@ -46,7 +47,7 @@ def _machine() -> Iterator[Diagnosis]:
     for subject, program, advice in (
         (
             "compiler",
-            (os.environ.get("CXX") or "c++").split()[0],
+            compiler(os.environ),
             "Inductor and the ops need one: install g++, or use `backend: eager`",
         ),
         ("git", "git", "git requirements and the unit suite need it: install git"),

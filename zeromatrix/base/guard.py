@@ -11,6 +11,7 @@ import os
 import resource
 import select
 import signal
+import site
 import subprocess
 import sys
 
@@ -25,7 +26,9 @@ def kill_descendants() -> None:
                 continue
         except ChildProcessError:
             return
-        import psutil  # only now: most commands leave nothing behind
+        if "psutil" not in sys.modules:  # only now: most commands leave nothing behind
+            site.main()
+        import psutil
 
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+import os
 import shlex
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from zeromatrix.base import interrupts
@@ -17,6 +18,10 @@ from zeromatrix.base.log import Log
 
 GUARD = Path(__file__).with_name("guard.py")
 CHUNK = 1 << 16
+
+
+class Overdue(CouldNotTell):
+    """A program took too long, and was ended."""
 
 
 class Process:
@@ -37,7 +42,7 @@ class Process:
         self.output = Log()
         self._log, self._prefix = log, prefix
         self._guard = subprocess.Popen(
-            [sys.executable, GUARD],
+            [sys.executable, "-S", GUARD],  # without `site`, which takes longer than many a command
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -77,6 +82,11 @@ class Process:
             self.output.write(text)
             self._log.write(self._prefix + text.replace("\n", f"\n{self._prefix}"))
 
+    @property
+    def pid(self) -> int:
+        """The ancestor of all that the program starts."""
+        return self._guard.pid
+
     def poll(self) -> int | None:
         """The exit code, negative for a signal; None while it runs."""
         return self._guard.poll()
@@ -107,15 +117,30 @@ def run(
     *,
     folder: Path | None = None,
     timeout: float = 7200,
+    watch: Callable[[int], None] = lambda pid: None,
 ) -> tuple[int, str]:
-    """Runs to the end; gives the exit code and the masked output."""
-    deadline = time.monotonic() + timeout
+    """Runs to the end; gives the exit code and the masked output. `watch` is called each second, and may raise."""
+    started = watched = time.monotonic()
     with Process(command, variables, log, folder=folder) as process:
         while (code := process.poll()) is None:
-            if time.monotonic() > deadline:
-                raise CouldNotTell(f"{Path(command[0]).name} did not finish in {timeout:g} s")
+            if (now := time.monotonic()) > started + timeout:
+                raise Overdue(f"{Path(command[0]).name} did not finish in {timeout:g} s")
+            if now > watched + 1:
+                watched = now
+                watch(process.pid)
             interrupts.pause(0.01)
     return code, process.output.text()
+
+
+def die_with(parent: int) -> None:
+    """Kills this process, and the process group that it leads, once `parent` is no longer its parent."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        (os.killpg if os.getpgrp() == os.getpid() else os.kill)(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def last_line(output: str) -> str:

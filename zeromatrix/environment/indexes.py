@@ -1,11 +1,10 @@
 """Where packages come from: the user's pip configuration, and the indexes of matrix.yaml."""
 
-import ast
-import functools
 import os
 import re
-import subprocess
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -14,10 +13,21 @@ from packaging.version import Version
 from zeromatrix.base import process
 from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.log import Log
-from zeromatrix.base.secrets import VARIABLE, expand_address, remember_address
+from zeromatrix.base.secrets import VARIABLE, expand_address, remember_address, without_credentials
+from zeromatrix.environment import pip_config
 from zeromatrix.matrix.load import Matrix
 
 PIP = [sys.executable, "-m", "pip"]
+
+
+@dataclass(frozen=True)
+class Index:
+    url: str
+    flat: bool = False
+    name: str = ""
+
+    def __str__(self) -> str:
+        return without_credentials(self.url)
 
 
 def override_variable(index: str) -> str:
@@ -36,21 +46,9 @@ def complete(url: str, owner: str) -> str:
     return url
 
 
-@functools.cache
-def _pip_settings(variables: frozenset[tuple[str, str]]) -> dict[str, str]:
-    done = subprocess.run([*PIP, "config", "list"], env=dict(variables), capture_output=True, text=True)
-    if done.returncode:
-        raise CouldNotTell(f"pip's configuration can't be read: {process.last_line(done.stdout + done.stderr)}")
-    settings = {}
-    for section in ("global", "install", ":env:"):
-        for key, value in re.findall(rf"^{section}\.([\w-]+)=(['\"].*)$", done.stdout, re.MULTILINE):
-            settings[key] = ast.literal_eval(value)
-    return settings
-
-
 def user_options() -> tuple[list[str], dict[str, str]]:
-    """uv's arguments and variables for pip's index settings. Addresses go by variable: `ps` shows arguments."""
-    pip = _pip_settings(frozenset(os.environ.items()))
+    """pip's trusted hosts, and uv's variables for its other index settings. Not arguments: `ps` shows those."""
+    pip = pip_config.settings()
     addresses = {key: pip.get(key, "").split() for key in ("index-url", "extra-index-url", "find-links", "proxy")}
     for urls in (*addresses.values(), *(value.split() for name, value in os.environ.items() if name.startswith("UV_"))):
         for url in urls:
@@ -70,7 +68,23 @@ def user_options() -> tuple[list[str], dict[str, str]]:
         variables |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), addresses["proxy"][0])
     if pip.get("cert"):
         variables["SSL_CERT_FILE"] = str(Path(pip["cert"]).expanduser().absolute())
-    return [f"--allow-insecure-host={host}" for host in pip.get("trusted-host", "").split()], variables
+    return pip.get("trusted-host", "").split(), variables
+
+
+def untied(variables: Mapping[str, str]) -> list[Index]:
+    """Those in which a uv with these variables looks for a package that is tied to none."""
+    default = variables.get("UV_DEFAULT_INDEX") or variables.get("UV_INDEX_URL") or _public_index()
+    found = []
+    for entry in (default, *variables.get("UV_INDEX", "").split(), *variables.get("UV_EXTRA_INDEX_URL", "").split()):
+        named = re.fullmatch(r"([\w.-]+)=(.+)", entry)
+        found.append(Index(_as_url(named[2]), name=named[1]) if named else Index(_as_url(entry)))
+    return found + [Index(_as_url(link), flat=True) for link in variables.get("UV_FIND_LINKS", "").split(",") if link]
+
+
+def _public_index() -> str:
+    from pip._internal.models.index import PyPI  # uv has the same default, and no way to ask for it
+
+    return PyPI.simple_url
 
 
 def _as_url(location: str) -> str:

@@ -3,11 +3,13 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+import tomli_w
 from packaging.version import InvalidVersion, Version
 
-from zeromatrix.base.errors import StackFault
+from zeromatrix.base.errors import CouldNotTell, StackFault
 from zeromatrix.base.git import git
 from zeromatrix.base.log import Log
 from zeromatrix.environment import indexes, pythons, uv
@@ -45,12 +47,15 @@ class Builder:
         steps = [list(step) for step in recipe.steps] or [[]]
         if any(package.requirement.package(recipe.root) == "deepspeed" for step in steps for package in step):
             steps[-1].append(UNDECLARED)
+        installed = None
         with self._host_packages():
             for step in filter(None, steps):
                 self._install([package for package in step if not package.no_deps])
                 self._install([package for package in step if package.no_deps], "--no-deps")
-                self._hold(step)
-        versions = {name: found.version for name, found in pythons.installed(self._python, variables).items()}
+                installed = self._hold(step)
+        if installed is None or recipe.site.host:
+            installed = pythons.installed(self._python, variables)
+        versions = {name: found.version for name, found in installed.items()}
         self._check(versions)
         uv.drop_built_sources()
         return versions
@@ -92,34 +97,37 @@ class Builder:
         ties = Ties([package for package in packages if package.index], self._recipe.indexes)
         variables = {**self._recipe.site.variables, **ties.credentials()}
         # A held package is declared free of dependencies: a later step may need other versions of them.
-        held = [
-            f'[[dependency-metadata]]\nname = "{name}"\nversion = "{version}"' for name, version in self._held.items()
-        ]
+        held = [{"name": name, "version": version} for name, version in self._held.items()]
+        lines = [self._line(package) for package in packages if not package.index]
+        constraints = [*self._ranges, *(f"{name}=={version}" for name, version in self._held.items())]
         files = {
-            "pyproject.toml": ties.pyproject(),
-            "requirements.txt": [self._line(package) for package in packages if not package.index],
-            "constraints.txt": [*self._ranges, *(f"{name}=={version}" for name, version in self._held.items())],
-            "uv.toml": [*held, *ties.tables("index")],  # uv names a refusing index only if it stands here too
+            "pyproject.toml": tomli_w.dumps(ties.pyproject()),
+            "requirements.txt": "\n".join(lines),
+            "constraints.txt": "\n".join(constraints),
+            # uv names a refusing index only if it stands here too.
+            "uv.toml": tomli_w.dumps({"dependency-metadata": held, "index": ties.tables()}),
         }
-        for name, lines in files.items():
-            (self._scratch / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
-        self._log.write(f"installing {', '.join(package.requirement.text for package in packages)}")
+        for name, text in files.items():
+            (self._scratch / name).write_text(f"{text}\n", encoding="utf-8")
+        wanted = [package.requirement for package in packages]
+        self._log.write(f"installing {', '.join(each.text for each in wanted)}")
         inputs = [f"--requirements={name}" for name in ("pyproject.toml", "requirements.txt") if files[name]]
         arguments = ["pip", "install", f"--python={self._python}", *inputs, "--constraints=constraints.txt", *options]
-        uv.run([*arguments, *(["--refresh"] if self._refresh else [])], variables, self._log, self._scratch)
+        names = [each.name for each in wanted if each.name] + list(self._held)
+        origins = uv.Sources(names, ties.index_of(), [each.url for each in wanted if each.url])
+        uv.run([*arguments, *(["--refresh"] if self._refresh else [])], variables, self._log, self._scratch, origins)
 
     def _line(self, package: Package) -> str:
-        wanted = package.requirement
+        wanted, root = package.requirement, self._recipe.root
         if not wanted.location:
             return wanted.text
-        url = (
-            indexes.complete(wanted.url, wanted.text)
-            if wanted.url
-            else self._copied(wanted.local(self._recipe.root)).as_uri()
-        )
-        if wanted.name or wanted.extras:
-            return f"{wanted.package(self._recipe.root)}{wanted.extras} @ {url}"
-        return url
+        url = indexes.complete(wanted.url, wanted.text) if wanted.url else self._copied(wanted.local(root)).as_uri()
+        if wanted.path and wanted.sha256:
+            _check_sha256(wanted.local(root), wanted.sha256)
+        # uv takes a path with a fragment only after a name, which for a bare one is a guess.
+        rest = [part for part in wanted.fragment.split("&") if not part.startswith(("sha256=", "egg="))]
+        wanted = replace(wanted, fragment="&".join(rest))
+        return wanted.at(url, wanted.package(root) if wanted.extras or wanted.fragment else "")
 
     def _copied(self, checkout: Path) -> Path:
         """A build writes into its source tree, and uv would reuse a wheel of the same path."""
@@ -141,7 +149,8 @@ class Builder:
             )
         return copy
 
-    def _hold(self, step: Sequence[Package]) -> None:
+    def _hold(self, step: Sequence[Package]) -> dict[str, pythons.Installed]:
+        """Keeps later steps from replacing what this one pinned; gives all that is installed now."""
         installed = pythons.installed(self._python, self._recipe.site.variables)
         pinned = {package.requirement.name for package in step if package.requirement.pin or package.index}
         for name, found in installed.items():
@@ -151,6 +160,7 @@ class Builder:
                 self._held[name] = found.version
         ranges = [package.requirement for package in step if package.requirement.specifier and not package.index]
         self._ranges += [f"{wanted.name}{wanted.specifier}" for wanted in ranges if not wanted.marker]
+        return installed
 
     def _check(self, versions: dict[str, str]) -> None:
         wanted = [package.requirement for step in self._recipe.steps for package in step]
@@ -158,6 +168,13 @@ class Builder:
             found = versions.get(need.name)
             if need.name and not need.marker and not (found and need.allows(found)):
                 raise StackFault(f"the stack asks for {need.text}, but {found or 'none'} is installed")
+
+
+def _check_sha256(file: Path, stated: str) -> None:
+    if file.is_dir():
+        raise CouldNotTell(f"{file} is a folder, so its sha256 can't be checked")
+    if (found := sources.file_digest(file)) != stated.lower():
+        raise CouldNotTell(f"Hash mismatch for {file.name}: its sha256 is {found}, not {stated}")
 
 
 def _is_version(text: str) -> bool:

@@ -13,9 +13,9 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
-from platformdirs import user_data_path
 
 from zeromatrix.base.errors import CouldNotTell, Unavailable
+from zeromatrix.base.files import cache_folder
 from zeromatrix.base.process import last_line
 from zeromatrix.matrix.schema import python_specifier
 from zeromatrix.tasks.stack import Stack
@@ -91,19 +91,16 @@ def installed(python: Path, variables: Mapping[str, str]) -> dict[str, Installed
     return _read_packages(python, variables)[1]
 
 
+def _path_folders(variables: Mapping[str, str]) -> list[Path]:
+    """Without shims: they are slow, and one of an inactive version fails."""
+    folders = map(Path, filter(None, variables.get("PATH", "").split(os.pathsep)))
+    return [folder for folder in folders if folder.name != "shims"]
+
+
 def _on_path(variables: Mapping[str, str]) -> Iterator[Path]:
-    for folder in filter(None, variables.get("PATH", "").split(os.pathsep)):
-        if Path(folder).name != "shims":  # a shim of an inactive version fails; pyenv's folder is searched instead
-            yield from sorted(
-                path for path in Path(folder).glob("python3*") if re.fullmatch(r"python3(\.\d+)?", path.name)
-            )
-
-
-def _managed() -> Iterator[Path]:
-    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser() / "versions"
-    uv = Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or user_data_path("uv") / "python")
-    for folder in (pyenv, uv):
-        yield from sorted(folder.glob("*/bin/python3"))
+    """For hosts. python-discovery takes virtual environments of one base for the same Python; their packages differ."""
+    for folder in _path_folders(variables):
+        yield from sorted(path for path in folder.glob("python3*") if re.fullmatch(r"python3(\.\d+)?", path.name))
 
 
 def _running() -> Python:
@@ -113,8 +110,21 @@ def _running() -> Python:
 
 @functools.cache
 def _others() -> list[Python]:
-    paths = dict.fromkeys(path.resolve() for path in (*_on_path(os.environ), *_managed()))
-    return [python for python in map(_python_at, paths) if python and Version(python.version) >= OLDEST]
+    from python_discovery import DiskCache, iter_interpreters  # seldom needed
+
+    # Of pyenv's, python-discovery knows only the active ones.
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser().glob("versions/*/bin")
+    variables = {**os.environ, "PATH": os.pathsep.join(map(str, [*_path_folders(os.environ), *sorted(pyenv)]))}
+    try:
+        found = list(iter_interpreters("cpython3", cache=DiskCache(cache_folder() / "pythons"), env=variables))
+    except OSError:  # the cache can't be written, which `doctor` is there to say
+        found = list(iter_interpreters("cpython3", env=variables))
+    pythons = [
+        Python(Path(each.system_executable).resolve(), ".".join(map(str, each.version_info[:3])))
+        for each in found
+        if each.system_executable
+    ]
+    return [python for python in pythons if Version(python.version) >= OLDEST]
 
 
 def find(wanted: str | None) -> Python:

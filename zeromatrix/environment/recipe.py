@@ -53,6 +53,7 @@ class Recipe:
     def _identity(self, package: Package) -> str:
         wanted = package.requirement
         where = self.contents[wanted.path] if wanted.path else without_credentials(wanted.url)
+        where += wanted.fragment
         index = without_credentials(self.indexes[package.index][0]) if package.index else ""
         return digest([wanted.name, wanted.extras, wanted.specifier, wanted.marker, where, index, package.no_deps])
 

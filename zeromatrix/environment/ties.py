@@ -1,7 +1,7 @@
 """Ties packages to an index. In uv only a project file can do that, so one is written for each step."""
 
-import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from zeromatrix.base.secrets import without_credentials
@@ -22,6 +22,10 @@ class Ties:
             for index, name in names.items()
         }
 
+    def index_of(self) -> dict[str, indexes.Index]:
+        """By package."""
+        return {package: indexes.Index(*self._indexes[name]) for package, name in self._sources.items()}
+
     def credentials(self) -> dict[str, str]:
         """As variables, so that no file holds them."""
         variables = {}
@@ -32,22 +36,15 @@ class Ties:
                 variables[f"UV_INDEX_{name.upper()}_PASSWORD"] = unquote(parts.password or "")
         return variables
 
-    def tables(self, heading: str) -> list[str]:
+    def tables(self) -> list[dict[str, Any]]:
         return [
-            f'[[{heading}]]\nname = "{name}"\nurl = {_toml(without_credentials(url))}\n'
-            f'explicit = true\nformat = "{"flat" if flat else "simple"}"'
+            {"name": name, "url": without_credentials(url), "explicit": True, "format": "flat" if flat else "simple"}
             for name, (url, flat) in self._indexes.items()
         ]
 
-    def pyproject(self) -> list[str]:
-        return [
-            '[project]\nname = "the-stack"\nversion = "0"',
-            f"dependencies = {_toml(self._requirements)}",
-            "[tool.uv.sources]",
-            *(f'"{package}" = {{ index = "{name}" }}' for package, name in self._sources.items()),
-            *self.tables("tool.uv.index"),
-        ]
-
-
-def _toml(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    def pyproject(self) -> dict[str, Any]:
+        sources = {package: {"index": name} for package, name in self._sources.items()}
+        return {
+            "project": {"name": "the-stack", "version": "0", "dependencies": self._requirements},
+            "tool": {"uv": {"sources": sources, "index": self.tables()}},
+        }

@@ -52,6 +52,11 @@ def _sourced(stack: Stack, script: Path) -> tuple[dict[str, str], list[Path]]:
     return variables, sorted(filter(Path.is_file, files))
 
 
+def compiler(variables: Mapping[str, str]) -> str:
+    """The C++ compiler's program. `CXX` may hold arguments too, and a blank one counts as unset."""
+    return next(iter(variables.get("CXX", "").split()), "c++")
+
+
 def with_settings(variables: Mapping[str, str], settings: Mapping[str, str | None]) -> dict[str, str]:
     """matrix.yaml's `env` on top of `variables`; null unsets."""
     merged = {**variables, **{name: value and expand(value, variables) for name, value in settings.items()}}
