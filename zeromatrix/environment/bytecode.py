@@ -8,6 +8,7 @@ import contextlib
 import os
 from pathlib import Path
 
+from zeromatrix.environment import compiled
 from zeromatrix.environment.cache import Environment, homes
 from zeromatrix.environment.install import site_packages
 
@@ -25,11 +26,15 @@ def share(environment: Environment) -> None:
     donors = sorted(
         (donor for donor in donors if donor.parent.name == target.parent.name), key=_first_used, reverse=True
     )
+    checked = set()
     for package in filter(Path.is_dir, target.iterdir()):
         init = Path(package.name, "__init__.py")
         with contextlib.suppress(OSError):  # `clean` may be removing the donor
             twins = (donor for donor in donors if (donor / package.name / "__pycache__").is_dir())
             donor = next((twin for twin in twins if _same(twin / init, target / init)), None)
+            if donor and donor not in checked:
+                compiled.drop_damaged(donor.parents[2])
+                checked.add(donor)
             if donor:
                 _link(donor / package.name, package)
     mark.touch()

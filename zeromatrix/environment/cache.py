@@ -13,10 +13,12 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from zeromatrix.base import locks
 from zeromatrix.base.files import cache_folder, digest, read_json, write_whole
 from zeromatrix.base.log import Log
+from zeromatrix.environment import compiled, inventory, uv
 from zeromatrix.environment.install import Builder, site_packages
 from zeromatrix.environment.recipe import Recipe, Site
 
@@ -84,8 +86,9 @@ def provide(recipe: Recipe, log: Log, progress: Callable[[str], None], built_sin
     with locks.locked(build_lock(home), lambda: progress("waiting for another run's install")):
         ready = read_json(home / "ready.json")
         folder = home / ready.get("folder", "none")
-        intact = (folder / "bin" / "python").exists() and ready.get("listing") == _listing(folder)
-        if intact and ready["built"] >= built_since:
+        # Judged before a refresh too: the rebuild must not link to the same damaged files.
+        if ready and _intact(recipe, folder, ready, log) and ready["built"] >= built_since:
+            compiled.drop_damaged(folder)
             log.write(f"reusing the environment {home.name}")
             (home / "ready.json").touch()  # `clean` goes by last use
         else:
@@ -103,17 +106,44 @@ def provide(recipe: Recipe, log: Log, progress: Callable[[str], None], built_sin
     try:
         yield Environment(folder, recipe.site, ready["versions"])
     finally:
+        compiled.note_sizes(folder)
         mark.unlink(missing_ok=True)
         lock.release()
+
+
+def _intact(recipe: Recipe, folder: Path, ready: dict[str, Any], log: Log) -> bool:
+    if damage := inventory.damage(folder):
+        log.write(f"the environment {folder.parent.name} is damaged: {damage}")
+        # A changed file is a hard link into uv's cache, where it has changed too. A deleted one is still there.
+        _forget_downloads(recipe, inventory.packages_of(folder, damage.changed), log)
+    return not damage and (folder / "bin" / "python").exists() and ready.get("listing") == _listing(folder)
+
+
+def _forget_downloads(recipe: Recipe, packages: set[str], log: Log) -> None:
+    if packages:
+        with locks.scratch_folder() as scratch:
+            uv.run(["cache", "clean", *sorted(packages)], recipe.site.variables, log, scratch)
 
 
 def _build(recipe: Recipe, folder: Path, log: Log, refresh: bool) -> dict[str, str]:
     folder.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with locks.scratch_folder() as scratch:
-            return Builder(recipe, folder, scratch, log, refresh).build()
+        versions = _install(recipe, folder, log, refresh)
+        if damage := inventory.against_records(folder):
+            # Only once: what still differs after a new download is how the wheel was made.
+            log.write(f"uv's cache is damaged: {damage}")
+            _forget_downloads(recipe, inventory.packages_of(folder, [*damage.missing, *damage.changed]), log)
+            shutil.rmtree(folder)
+            versions = _install(recipe, folder, log, refresh)
+        inventory.take(folder)
+        return versions
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         with contextlib.suppress(OSError):
             os.rmdir(folder.parent)
         raise
+
+
+def _install(recipe: Recipe, folder: Path, log: Log, refresh: bool) -> dict[str, str]:
+    with locks.scratch_folder() as scratch:
+        return Builder(recipe, folder, scratch, log, refresh).build()
