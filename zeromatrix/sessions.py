@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import concurrent.futures.thread  # noqa: F401  (pandas needs it, and it can't be imported at exit)
+import inspect
 import os
 import secrets
 import shlex
@@ -14,8 +15,9 @@ from pathlib import Path
 from typing import NoReturn
 
 import nox
+from nox._options import NoxConfig
 
-from zeromatrix.base import interrupts
+from zeromatrix.base import interrupts, process
 from zeromatrix.base.errors import Exit, UsageError, ZeromatrixError
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import printable
@@ -25,6 +27,7 @@ from zeromatrix.tasks.task import Session
 
 # Under `nox -j` each session runs in a nox of its own; these tell it about the one that started it.
 LEDGER, STARTED, NAMED = "ZEROMATRIX_NOX_LEDGER", "ZEROMATRIX_NOX_STARTED", "ZEROMATRIX_NOX_NAMED"
+PARENT = "ZEROMATRIX_NOX_PARENT"
 REPORTED = "reported"
 
 
@@ -43,10 +46,14 @@ def register(noxfile: str | Path, matrix: str | Path = "matrix.yaml", results: s
     except ZeromatrixError as error:
         print(f"zeromatrix: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
-    if "--parallel-worker" not in sys.argv:
+    config = _nox_config()
+    if config and config.parallel_worker:
+        process.die_with(int(os.environ.get(PARENT, os.getppid())))
+    elif config:
         ledger = Path(tempfile.gettempdir(), f"zeromatrix-nox-{secrets.token_hex(8)}")
-        os.environ.update({LEDGER: str(ledger), STARTED: str(time.time()), NAMED: "1" if _sessions_named() else ""})
-        atexit.register(_finish, project, ledger, Path(noxfile).resolve(), os.getpid())
+        named = "1" if config.sessions or config.keywords or config.tags else ""
+        os.environ.update({LEDGER: str(ledger), STARTED: str(time.time()), NAMED: named, PARENT: str(os.getpid())})
+        atexit.register(_finish, project, ledger, Path(noxfile).resolve(), config.invoked_from, os.getpid())
 
     families: dict[str, list[Session]] = {}
     for session in project.sessions:
@@ -85,15 +92,12 @@ def _register_family(project: Project, family: str, members: Sequence[Session]) 
     )
 
 
-def _sessions_named() -> bool:
-    own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
-    selects = ("--sess", "--key", "--tag")
-    short = [word for word in own if word.startswith("-") and not word.startswith("--") and word != "-ts"]
-    return bool(
-        os.environ.get("NOXSESSION")
-        or any(word.startswith(selects) for word in own)
-        or any(word[1:].lstrip("rRNxv")[:1] in tuple("sekt") for word in short)
-    )
+def _nox_config() -> NoxConfig | None:
+    """The command line as nox has parsed it. nox hands it to no noxfile, but its loader is among our callers."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("global_config"), NoxConfig):
+        frame = frame.f_back
+    return frame.f_locals["global_config"] if frame else None
 
 
 def _run(project: Project, cell: Session, session: nox.Session) -> None:
@@ -113,6 +117,7 @@ def _run(project: Project, cell: Session, session: nox.Session) -> None:
             no_install=bool(config.no_install),
             required=in_ci() and bool(os.environ[NAMED]),
             started=float(os.environ[STARTED]),
+            typed_in=Path(session.invoked_from),
         )
         planned = run.plan(project, [cell], options)[0]
         with interrupts.deferred():
@@ -138,7 +143,7 @@ def _command(noxfile: Path) -> str:
     return "nox" if noxfile == Path.cwd() / "noxfile.py" else shlex.join(["nox", "-f", shown(noxfile)])
 
 
-def _finish(project: Project, ledger: Path, noxfile: Path, pid: int) -> None:
+def _finish(project: Project, ledger: Path, noxfile: Path, typed_in: str, pid: int) -> None:
     """At nox's exit: it has no hook after the last session that also works with -j or after a failure."""
     if os.getpid() != pid or not ledger.exists():
         return
@@ -151,6 +156,7 @@ def _finish(project: Project, ledger: Path, noxfile: Path, pid: int) -> None:
 
     rows = [Row.model_validate_json(line) for line in lines if line != REPORTED]
     try:
+        os.chdir(typed_in)  # the commands that it prints are for that folder
         finish(project, rows, Terminal(), _command(noxfile), show_anyway=REPORTED in lines)
     except (ZeromatrixError, OSError) as error:
         Terminal(to_stderr=True).say(f"zeromatrix: the matrix could not be written: {error}")

@@ -41,6 +41,8 @@ class Options:
     # Set in a Slurm job, whose submitter looks for this id and names the cause of an interrupt itself.
     run_id: str = ""
     started: float = field(default_factory=time.time)
+    # Where the command was typed; nox has left that folder by the time a session runs.
+    typed_in: Path = field(default_factory=Path.cwd)
 
     @property
     def requirements(self) -> list[Requirement]:
@@ -49,7 +51,7 @@ class Options:
         except ValueError as error:
             raise UsageError(f"--with: {error}") from None
         # On a command line, a path is relative to the working folder rather than to matrix.yaml.
-        return [replace(each, path=str(each.local(Path.cwd()))) if each.path else each for each in parsed]
+        return [each.anchored(self.typed_in) for each in parsed]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from zeromatrix.actions.run import Options, Plan, say_result, store
@@ -49,6 +49,7 @@ class Submission:
     id: str = ""
     state: str = "PENDING"
     reason: str = ""
+    polled: float = 0
 
 
 def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
@@ -73,7 +74,7 @@ def sbatch_arguments(project: Project, job: Submission, options: Options) -> lis
     command += ["--matrix", str(project.matrix.path), "--results", str(project.results), "run"]
     command += [session.base.name, "--run-id", job.start.id]
     command += [f"--workload={task.name}" for task in tasks if not session.suite] + [
-        f"--with={text}" for text in options.swaps
+        f"--with={swap.text}" for swap in options.requirements
     ]
     flags = {"--no-install": options.no_install, "--refresh": options.refresh}
     command += [flag for flag, given in flags.items() if given]
@@ -97,7 +98,9 @@ def run_on_slurm(project: Project, plans: Sequence[Plan], options: Options, term
     waiting: list[Submission] = []
     try:
         with terminal.progress("Slurm") as progress:
-            for job in (Submission(planned) for planned in plans if planned.tasks):
+            for job in (
+                Submission(planned, runs.Start.beginning(project.results)) for planned in plans if planned.tasks
+            ):
                 interrupts.check()
                 submitted = _slurm(*sbatch_arguments(project, job, options))
                 if submitted.returncode:
@@ -143,17 +146,20 @@ def _poll(jobs: Sequence[Submission]) -> bool:
     states = {line.split("|")[0]: line.split("|", 2)[1:] for line in listed.stdout.splitlines() if line.count("|") >= 2}
     for job in jobs:
         job.state, job.reason = states.get(job.id, ("LOST", "Slurm no longer knows it"))
+        job.polled = time.monotonic()
     return True
 
 
 def _stored(project: Project, job: Submission) -> list[Result]:
-    deadline = time.monotonic() + (VISIBLE_SECONDS if job.state == "COMPLETED" else 0)
-    while not (folders := list((project.results / "runs").glob(f"[0-9]*-{job.start.id}"))):
+    # A job whose row is `failed` or `error` ends as FAILED, and has stored it all the same.
+    deadline = job.polled + (VISIBLE_SECONDS if job.state in ("COMPLETED", "FAILED") else 0)
+    while True:
+        for run in map(runs.read, (project.results / "runs").glob(f"[0-9]*-{job.start.id}")):
+            if isinstance(run, runs.Run):  # its files may show later than the folder
+                return [run.result(row) for row in run.rows]
         if time.monotonic() > deadline or interrupts.requested():
             return []
         time.sleep(1)
-    run = runs.read(folders[0])
-    return [run.result(row) for row in run.rows] if isinstance(run, runs.Run) else []
 
 
 def _gather(project: Project, job: Submission, cause: str, terminal: Terminal) -> list[Row]:
@@ -173,6 +179,8 @@ def _gather(project: Project, job: Submission, cause: str, terminal: Terminal) -
     ]
     for result in (*results, *lost):
         say_result(terminal, result)
-    rows = [result.row for result in results] + (store(project, runs.Start(), lost, {}, log, terminal) if lost else [])
+    # Dated at the submission, so that the job's own run is the newer one, however late it shows.
+    start = replace(job.start, id=runs.new_id())
+    rows = [result.row for result in results] + (store(project, start, lost, {}, log, terminal) if lost else [])
     output.unlink(missing_ok=True)
     return rows
