@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-real", action="store_true", help="leave out the tests that install real torch")
+    parser.addoption("--no-preload", action="store_true", help="start a new interpreter for every command")
     parser.addoption("--full", action="store_true", help="add the other real stacks and the ladders")
 
 
@@ -32,6 +33,7 @@ def by_hand(monkeypatch, tmp_path):
             name.startswith(("GITHUB_", "NOX", "ZEROMATRIX_", "SLURM_")) and name != "ZEROMATRIX_CACHE"
         ):
             monkeypatch.delenv(name)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or every command compiles zeromatrix anew
     monkeypatch.setenv("ZEROMATRIX_DEVICE_ROOT", str(tmp_path / "machine"))
     for role in ("AUTHOR", "COMMITTER"):
         monkeypatch.setenv(f"GIT_{role}_NAME", "tests")
@@ -45,7 +47,7 @@ def index():
 
 
 @pytest.fixture
-def work(tmp_path, monkeypatch, index):
+def work(request, tmp_path_factory, tmp_path, monkeypatch, index):
     """A project with a cache of its own, whose default index is `index`: it can't start real work."""
     for name in list(os.environ):
         if name.startswith(("PIP_", "UV_")) or name.lower().endswith("_proxy"):
@@ -54,7 +56,11 @@ def work(tmp_path, monkeypatch, index):
     monkeypatch.setenv("PIP_INDEX_URL", index.url)
     monkeypatch.setenv("UV_HTTP_RETRIES", "0")
     monkeypatch.setenv("ZEROMATRIX_CACHE", str(tmp_path / "my cache"))
-    return Workspace(tmp_path / "my projé")
+    known_pythons = tmp_path_factory.getbasetemp() / "pythons"  # asking each Python of the machine takes seconds
+    known_pythons.mkdir(exist_ok=True)
+    (tmp_path / "my cache").mkdir()
+    (tmp_path / "my cache/pythons").symlink_to(known_pythons)
+    return Workspace(tmp_path / "my projé", preload=not request.config.getoption("--no-preload"))
 
 
 @pytest.fixture

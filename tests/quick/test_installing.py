@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.index import Index, source_tree, wheel
 from tests.support.machine import environments, newest_versions
-from tests.support.workspace import commit, finish, git, wait_for
+from tests.support.workspace import ROOT, commit, finish, git, wait_for
 
 PASSWORD = "s3cr3t/pw"
 QUOTED = "s3cr3t%2Fpw"
@@ -215,9 +215,8 @@ def test_the_users_packages_do_not_leak_in(work, index):
     user_site = work.folder / f"user/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
     work.write(user_site / "leaked.py", "")
     work.matrix({"one": ["torch"]})
-    work.run(
-        "run", expect=1, env={"PYTHONPATH": str(work.folder / "leaks"), "PYTHONUSERBASE": str(work.folder / "user")}
-    )
+    path = os.pathsep.join([str(work.folder / "leaks"), str(ROOT)])
+    work.run("run", expect=1, env={"PYTHONPATH": path, "PYTHONUSERBASE": str(work.folder / "user")})
     assert work.row()["error"] == "ModuleNotFoundError: No module named 'leaked'"
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,11 +16,14 @@ import psutil
 import pytest
 import yaml
 
+from tests.support import preloaded
 from zeromatrix.cells.project import Project
 
 ROOT = Path(__file__).resolve().parents[2]
 SHIPPED = yaml.safe_load((ROOT / "matrix.yaml").read_text())
 MARK = "STARTED_BY_TEST"
+# A cell's log, as GitHub Actions gets it: the one place where a traceback belongs.
+FOLDED_LOG = re.compile(r"^::group::[^\n]*\n::stop-commands::(\w+)$.*?^::\1::$", re.MULTILINE | re.DOTALL)
 
 
 @dataclass
@@ -38,8 +42,9 @@ class Done:
 
 
 class Workspace:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, preload=False):
+        """With `preload`, a plain `run` spares the imports; `start` and `nox` always get a new interpreter."""
+        self.folder, self._preload = folder, preload
         self.results = folder / "results"
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -64,7 +69,7 @@ class Workspace:
         return subprocess.Popen(
             [sys.executable, "-m", module, *map(str, words)],
             cwd=self.folder,
-            env={**os.environ, MARK: str(self.folder), **(env or {})},
+            env=self._variables(env),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -73,8 +78,14 @@ class Workspace:
             **options,
         )
 
-    def run(self, *words, expect=0, **options):
-        return finish(self.start(*words, **options), expect)
+    def run(self, *words, expect=0, env=None, **options):
+        # An interpreter reads its PYTHON variables only as it starts.
+        if options or not self._preload or any(name.startswith("PYTHON") for name in env or {}):
+            return finish(self.start(*words, env=env, **options), expect)
+        return checked(Done(*preloaded.run(list(map(str, words)), self.folder, self._variables(env))), expect)
+
+    def _variables(self, env):
+        return {**os.environ, MARK: str(self.folder), **(env or {})}
 
     def nox(self, *words, **options):
         return self.run(*words, module="nox", **options)
@@ -107,9 +118,12 @@ def finish(process, expect=0):
         out, err = process.communicate(timeout=3000)
     finally:
         process.kill()
-    done = Done(process.returncode, out, err)
+    return checked(Done(process.returncode, out, err), expect)
+
+
+def checked(done, expect):
     assert done.code == expect, done.text
-    assert "::group::" in done.text or "Traceback" not in done.text, done.text
+    assert "Traceback" not in FOLDED_LOG.sub("", done.out) + done.err, done.text
     return done
 
 
