@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 
-from zeromatrix.base.text import printable
+from zeromatrix.base.text import CONTROL, printable
 
 KEPT_AT_EACH_END = 1 << 20
 
@@ -30,6 +30,10 @@ class Log:
                 self._dropped += size
 
     def text(self) -> str:
+        return printable(self.unmasked())
+
+    def unmasked(self) -> str:
+        """To be parsed: a password may be the same word as a version or a branch."""
         with self._lock:
             gap = [f"[... {self._dropped} characters left out ...]\n"] if self._dropped else []
-            return printable("".join([*self._head, *gap, *self._tail]))
+            return CONTROL.sub("", "".join([*self._head, *gap, *self._tail]))

@@ -119,7 +119,7 @@ def run(
     timeout: float = 7200,
     watch: Callable[[int], None] = lambda pid: None,
 ) -> tuple[int, str]:
-    """Runs to the end; gives the exit code and the masked output. `watch` is called each second, and may raise."""
+    """Runs to the end; gives the exit code and the unmasked output. `watch` is called each second, and may raise."""
     started = watched = time.monotonic()
     with Process(command, variables, log, folder=folder) as process:
         while (code := process.poll()) is None:
@@ -129,7 +129,7 @@ def run(
                 watched = now
                 watch(process.pid)
             interrupts.pause(0.01)
-    return code, process.output.text()
+    return code, process.output.unmasked()
 
 
 def die_with(parent: int) -> None:

@@ -46,6 +46,7 @@ class Definitions:
     def _package(self, package: Package) -> str:
         wanted = package.requirement
         where = self.contents.of(wanted.local(self._project.root)) if wanted.path else without_credentials(wanted.url)
+        where += wanted.fragment
         index = self._project.matrix.file.indexes[package.index] if package.index else None
         tie = [without_credentials(index.url), index.flat] if index else None
         return digest([wanted.name, wanted.extras, wanted.specifier, wanted.marker, where, tie, package.no_deps])

@@ -63,8 +63,8 @@ class ScriptTask(TrainingTask):
         return self.words
 
     def run(self, rig: "Rig") -> Result:
-        scratch = rig.scratch / "script"
-        (scratch / "output").mkdir(parents=True)
+        scratch = rig.scratch
+        (scratch / "output").mkdir()
         config = scratch / "ds_config.json"
         if self.ds_config is not None:
             config.write_text(json.dumps(self.ds_config, indent=1), encoding="utf-8")

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from zeromatrix.base import locks, process
+from zeromatrix.base import locks
 from zeromatrix.base.errors import CouldNotTell, StackFault
 from zeromatrix.base.files import cache_folder, digest
-from zeromatrix.base.git import git_variables
 from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import expand_address, without_credentials
 from zeromatrix.environment import indexes, remotes
@@ -59,9 +58,7 @@ def _fetched(address: str, ref: str, log: Log, reuse: bool) -> Path:
                 ["-C", str(clone), "fetch", "--quiet", "--filter=blob:none", *wanted],
                 ["-C", str(clone), "checkout", "--quiet", commit],
             ):
-                code, output = process.run(["git", *arguments], git_variables(), log)
-                if code:
-                    raise CouldNotTell(f"the tests at {ref} can't be fetched: {remotes.git_error(output)}")
+                remotes.git(address, arguments, log)
             shutil.rmtree(clone / ".git")
             clone.rename(folder)
     return folder

@@ -15,7 +15,7 @@ from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process
 from zeromatrix.base.text import one_line, printable
 from zeromatrix.environment.cache import Environment
-from zeromatrix.environment.variables import with_settings
+from zeromatrix.environment.variables import compiler, with_settings
 from zeromatrix.model.protocol import Device, Job
 from zeromatrix.model.records import Input, Row
 from zeromatrix.probing.supervise import Ending, Ranks, supervise
@@ -44,7 +44,7 @@ class Rig:
 
     @property
     def compiler(self) -> str:
-        return (self.variables(self.scratch).get("CXX", "").split() or ["c++"])[0]
+        return compiler(self.variables(self.scratch))
 
     def variables(self, cache: Path) -> dict[str, str]:
         environment, accelerator = self.environment, self.task.stack.accelerator

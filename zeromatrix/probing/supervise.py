@@ -76,7 +76,7 @@ class Ending:
 
     @property
     def output(self) -> str:
-        return self.ranks.processes[0].output.text()
+        return self.ranks.processes[0].output.unmasked()
 
 
 def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], item_timeout: float = 0) -> Ending:
@@ -132,7 +132,7 @@ def _ending(job: Ranks, states: list[RankState], codes: list[int | None]) -> End
             continue
         if code is not None:
             job.processes[rank].drain()
-        output = job.processes[rank].output.text()
+        output = job.processes[rank].output.unmasked()
         status, error = (state.status, state.error) if state.status else _death(code or 0, state, output)
         if state.phase == "import" and (mismatch := IPEX_MISMATCH.search(output)):
             status, error = "failed", mismatch[0]
