@@ -59,3 +59,18 @@ def test_saved_on_windows_and_in_other_case(work):
 def test_refused_by_name(work, data, cause):
     with pytest.raises(UsageError, match=cause):
         training(work, data, dtype="bf16")
+
+
+@pytest.mark.parametrize(
+    ("own", "ranks", "accumulation"),
+    [
+        ({}, 1, 8),
+        ({}, 2, 4),
+        ({}, 3, 3),
+        ({"gradient_accumulation_steps": "auto"}, 2, 4),
+        ({"gradient_accumulation_steps": 2}, 1, 2),
+    ],
+)
+def test_the_whole_batch_keeps_the_accumulation_that_it_implies(work, own, ranks, accumulation):
+    config = training(work, {"train_batch_size": 32, "train_micro_batch_size_per_gpu": 4, **own}, ranks=ranks).ds_config
+    assert config["gradient_accumulation_steps"] == accumulation and "train_batch_size" not in config

@@ -32,7 +32,9 @@ reporter.end()
 def ranks(tmp_path, monkeypatch):
     monkeypatch.setattr(supervise, "GRACE_SECONDS", 0.5)
 
-    def run(*bodies, timeout=60, **options):
+    def run(*bodies, timeout=60, progress=lambda doing: None):
+        for state in tmp_path.glob("rank*.json"):
+            state.unlink()
         with ExitStack() as running:
             processes = [
                 running.enter_context(
@@ -45,7 +47,7 @@ def ranks(tmp_path, monkeypatch):
                 )
                 for rank, body in enumerate(bodies)
             ]
-            return supervise.supervise(supervise.Ranks(tmp_path, processes), timeout, lambda doing: None, **options)
+            return supervise.supervise(supervise.Ranks(tmp_path, processes), timeout, progress)
 
     return run
 
@@ -101,3 +103,12 @@ def answering(outcome):
 def test_a_check_is_as_good_as_its_worst_rank(ranks, other, expected):
     (found,) = checks.read("mlp", ["numerics"], ranks(answering("'passed', 0.01"), other))
     assert (found.status, found.figure, found.phase) == expected
+
+
+def test_a_build_is_named_and_does_not_use_up_the_stacks_time(ranks, monkeypatch):
+    build = "reporter.publish(building='cpu_adam'); time.sleep({}); reporter.publish(building='')"
+    said = set()
+    assert ranks(build.format(5), timeout=4, progress=said.add).status == "passed" and "building cpu_adam" in said
+    monkeypatch.setattr(supervise, "BUILD_SECONDS", 0.2)
+    ending = ranks(build.format(99))
+    assert ending.status == "error" and "building cpu_adam had not ended" in ending.error

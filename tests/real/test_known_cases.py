@@ -78,6 +78,7 @@ def test_inductor_is_the_default_and_every_column_is_filled(real):
     real.run("run")
     row = real.row()
     assert (row["status"], row["backend"], row["deepspeed"]) == ("passed", "inductor", "0.20.3")
+    assert row["not_checked"] == "replicas" and len(real.csv("steps.csv")) == 8
     assert {name for name, value in row.items() if not value} == {
         "phase",
         "error",

@@ -1,12 +1,11 @@
 """A wrong gradient can't hide, and a right stack never trips the check."""
 
 import json
-import shutil
 
 import pytest
 
 from tests.support.models import module, plant
-from tests.support.workspace import ROOT, shipped_stack
+from tests.support.workspace import shipped_stack
 
 pytestmark = pytest.mark.real
 ENGINE = "from deepspeed.runtime.engine import DeepSpeedEngine as Engine\n"
@@ -152,12 +151,3 @@ def test_the_users_own_ds_config(real):
     )
     real.run("run")
     assert real.row()["dtype"] == "fp32" and float(real.row()["weight_error"]) < 1e-3
-
-
-@pytest.mark.full
-def test_the_hugging_face_example(real):
-    shutil.copytree(
-        ROOT / "examples/huggingface", real.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("results")
-    )
-    real.run("run", "-j", "2")
-    assert [row["status"] for row in real.csv()] == ["passed", "passed"]

@@ -1,6 +1,5 @@
 """The DeepSpeed config of a cell. A module's has its "auto" values filled in; a script's framework fills its own."""
 
-import copy
 import json
 import math
 from pathlib import Path
@@ -94,7 +93,7 @@ def _filled(value: Any, location: tuple[str, ...] = ()) -> Any:
     if isinstance(value, dict):
         items = {key: _filled(item, (*location, key)) for key, item in value.items()}
         return {key: item for key, item in items.items() if item is not DEEPSPEED_DEFAULT}
-    return copy.deepcopy(AUTO[".".join(location)] if value == "auto" else value)
+    return AUTO[".".join(location)] if value == "auto" else value
 
 
 def auto_sizes(own: dict[str, Any]) -> list[str]:
