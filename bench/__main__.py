@@ -4,9 +4,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cells, scale
+from bench import audit, cells, scale
 
-PARTS = {"recipe": cells.recipe, "cell": cells.cell, "list": scale.listing, "merge": scale.merge, "disk": cells.disk}
+PARTS = {
+    "recipe": cells.recipe,
+    "cell": cells.cell,
+    "audit": audit.audit,
+    "list": scale.listing,
+    "merge": scale.merge,
+    "disk": cells.disk,
+}
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():
     raise SystemExit(f"no part {min(unknown)!r}; choose from {', '.join(PARTS)}")

@@ -61,7 +61,7 @@ def recipe(folder: Path) -> Iterator[Figure]:
         )
 
 
-def _python_of(project: Project) -> Path:
+def python_of(project: Project) -> Path:
     task = project.tasks(project.sessions[0])[0]
     recipe = make_recipe(task, find_site(task), project.contents(), Log(), reuse=True)
     with cache.provide(recipe, Log(), lambda _: None) as environment:
@@ -72,7 +72,7 @@ def cell(folder: Path) -> Iterator[Figure]:
     """In the user's own cache, as it is about warm environments."""
     for name, pins in {"torch2.13": STACK, "ipex2.8": IPEX_STACK}.items():
         write_matrix(folder, {name: pins}, stages=list(STAGES), backend="eager")
-        imports: list[str | Path] = [_python_of(Project.load(folder / "matrix.yaml")), "-c", "import torch, deepspeed"]
+        imports: list[str | Path] = [python_of(Project.load(folder / "matrix.yaml")), "-c", "import torch, deepspeed"]
         floor, *times = medians([imports, *([*ZEROMATRIX, "run", f"cpu-zero{stage}"] for stage in STAGES)], folder)
         for stage, seconds in zip(STAGES, times, strict=True):
             measured = f"{seconds:.1f} s against {floor:.1f} s: {seconds / floor:.1f}x"

@@ -4,6 +4,9 @@ stages: [2, 3]                # ZeRO stages, 0 to 3; each stack gets a session f
 
 workloads:
   mlp: {}                     # built in: mlp, transformer
+  # sft:
+  #   script: train.py --deepspeed {ds_config} --output_dir {output}
+  #   ds_config: ds.json      # the cell sets the stage
   # mine:
   #   module: mine.py         # defines model() and batch()
   #   ds_config: ds.json      # optional; the cell sets the stage

@@ -1,0 +1,58 @@
+"""What the audit adds to the steps and the memory of a model of real size."""
+
+import csv
+import json
+import shlex
+import shutil
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.cells import python_of
+from bench.timing import STACK, ZEROMATRIX, Figure, timed, write_matrix
+from zeromatrix.cells.project import Project
+from zeromatrix.matrix.ds_config import at_stage
+
+STAGES, STEPS, ROUNDS = (2, 3), 5, 2
+CONFIG = {
+    "train_micro_batch_size_per_gpu": 1,
+    "gradient_accumulation_steps": 2,
+    "gradient_clipping": 1.0,
+    "bf16": {"enabled": True},
+    # As Trainer would fill them in. DeepSpeed's defaults would add buffers that dwarf the audit's.
+    "zero_optimization": {"reduce_bucket_size": 768 * 768, "stage3_prefetch_bucket_size": 500_000},
+}
+
+
+def _last_run(folder: Path) -> tuple[float, float]:
+    """The median step of the script's own log, which holds the audit's time too, and the highest resident size."""
+    with (folder / "steps.log").open(newline="") as file:
+        steps = [(float(seconds), float(peak)) for seconds, peak in csv.reader(file)]
+    return statistics.median(seconds for seconds, _ in steps[1:]), steps[-1][1]
+
+
+def audit(folder: Path) -> Iterator[Figure]:
+    """The same script, run bare and as a workload. The checkpoint checks come after the steps, and are off."""
+    shutil.copy(Path(__file__).with_name("audit_script.py"), folder)
+    for stage in STAGES:
+        (folder / "ds.json").write_text(json.dumps(at_stage(CONFIG, stage)))
+        line = f"audit_script.py ds.json {STEPS}"
+        workload = {"script": line, "steps": STEPS + 1, "checks": {"export": False, "resume": False}}
+        write_matrix(folder, {"one": STACK}, stages=[stage], workloads={"large": workload})
+        python = python_of(Project.load(folder / "matrix.yaml"))
+        launcher = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        bare, audited = [], []
+        for _ in range(ROUNDS):
+            timed([python, *shlex.split(line)], folder, {**launcher, "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"})
+            bare.append(_last_run(folder))
+            timed([*ZEROMATRIX, "run"], folder)
+            audited.append(_last_run(folder))
+        for column, (what, unit, target) in enumerate((("a step", "s", 1.2), ("peak memory", "MB", 1.1))):
+            theirs, ours = (min(run[column] for run in runs) for runs in (bare, audited))
+            measured = f"{ours:.4g} {unit} against {theirs:.4g} {unit}: {ours / theirs:.2f}x"
+            yield Figure(
+                f"{what} with the audit, 110 million weights at ZeRO-{stage}",
+                measured,
+                f"{target}x",
+                ours <= target * theirs,
+            )

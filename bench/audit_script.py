@@ -1,0 +1,26 @@
+"""Trains a transformer of 110 million weights, and logs each optimizer step's time and the peak resident size."""
+
+import resource
+import sys
+import time
+
+import deepspeed
+import torch
+from torch import nn
+
+WIDTH, LAYERS, VOCABULARY, TOKENS = 768, 12, 16_384, 128
+
+config, steps = sys.argv[1], int(sys.argv[2])
+deepspeed.comm.torch.build_shm_op = lambda: None  # as in a cell; it takes a minute to build
+torch.manual_seed(0)
+layers = [nn.TransformerEncoderLayer(WIDTH, 12, 4 * WIDTH, batch_first=True, norm_first=True) for _ in range(LAYERS)]
+model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY))
+engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters(), lr=1e-4), config=config)[0]
+with open("steps.log", "w") as log:
+    for _step in range(steps):
+        start = time.perf_counter()
+        for _micro_step in range(engine.gradient_accumulation_steps()):
+            tokens = torch.randint(VOCABULARY, (1, TOKENS))
+            engine.backward(nn.functional.cross_entropy(engine(tokens)[0].float(), tokens[0]))
+            engine.step()
+        print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, sep=",", file=log)
