@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 
@@ -29,15 +30,14 @@ def _allocated() -> int:
 
 def _in_live_tensors() -> int:
     plain = {torch.Tensor, torch.nn.Parameter, *torch.nn.Parameter.__subclasses__()} - {torch.nn.UninitializedParameter}
-    tensors = [found for found in gc.get_objects() if type(found) in plain]
-    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     sizes = {}
-    for tensor in tensors:
-        try:
-            storage = tensor.untyped_storage()
-            sizes[storage.data_ptr()] = storage.nbytes()
-        except RuntimeError:  # sparse, or left over from tracing
-            continue
+    for found in gc.get_objects():
+        if type(found) in plain:
+            # It may be sparse, left over from tracing, or just freed by another thread.
+            with contextlib.suppress(RuntimeError):
+                sizes[found.untyped_storage().data_ptr()] = found.untyped_storage().nbytes()
+                if found.is_leaf and found.grad is not None:
+                    sizes[found.grad.untyped_storage().data_ptr()] = found.grad.untyped_storage().nbytes()
     return sum(size for address, size in sizes.items() if address)
 
 

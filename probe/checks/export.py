@@ -41,7 +41,7 @@ def run(training: Training) -> Outcome:
         return Outcome("skipped", detail=reason)
 
     source, failures, most = checkpoint.save(), [], 0
-    formats, left_out = _formats(int(needs.exported / SHARDS))
+    formats, left_out = _formats(engine.module, int(needs.exported / SHARDS))
     for name, options in formats.items():
         target = training.reporter.folder / "exported"
         if stop := _export(source, target, options):
@@ -58,7 +58,7 @@ def run(training: Training) -> Outcome:
     return Outcome("passed", 0, 0, f"as {', '.join(formats)}{left_out}")
 
 
-def _formats(shard_bytes: int) -> tuple[dict[str, dict[str, Any] | None], str]:
+def _formats(module: torch.nn.Module, shard_bytes: int) -> tuple[dict[str, dict[str, Any] | None], str]:
     """The arguments for each, or None for the function that writes no file; and what could not be tried."""
     offered = inspect.signature(zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict).parameters
     formats: dict[str, dict[str, Any] | None] = {"a state dict": None, "one file": {}}
@@ -67,6 +67,8 @@ def _formats(shard_bytes: int) -> tuple[dict[str, dict[str, Any] | None], str]:
     if "safe_serialization" in offered:
         if not importlib.util.find_spec("safetensors"):
             return formats, "; not as safetensors, which is not installed"
+        if len(list(module.named_parameters(remove_duplicate=False))) > len(list(module.parameters())):
+            return formats, "; not as safetensors, which refuses tied weights"
         formats["safetensors"] = {"safe_serialization": True}
     return formats, ""
 
