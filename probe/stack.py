@@ -75,6 +75,23 @@ def start_distributed() -> None:
         deepspeed.init_distributed()
 
 
+def allow_fp16_on_cpu(reporter: Reporter) -> None:
+    """DeepSpeed refuses it where the processor has no instructions for it, though torch then only runs slower."""
+    import deepspeed
+
+    accelerator = deepspeed.get_accelerator()
+    if accelerator._name != "cpu" or accelerator.is_fp16_supported():
+        return
+
+    def starting(start: Any, engine: Any, /, *args: Any, **kwargs: Any) -> None:
+        start(engine, *args, **kwargs)
+        if engine.fp16_enabled():
+            reporter.remark("DeepSpeed's refusal of fp16 on this CPU was lifted")
+
+    accelerator.is_fp16_supported = lambda: True
+    wrap(deepspeed.DeepSpeedEngine, "__init__", starting)
+
+
 def announce_builds(reporter: Reporter) -> None:
     """A JIT build can take minutes, which are not the stack's."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..imports import record_imports
 from ..protocol import ModuleJob
 from ..reporter import Reporter
-from ..stack import DsReport, announce_builds, import_stack, start_distributed
+from ..stack import DsReport, allow_fp16_on_cpu, announce_builds, import_stack, start_distributed
 
 
 def run(job: ModuleJob, reporter: Reporter) -> None:
@@ -13,6 +13,7 @@ def run(job: ModuleJob, reporter: Reporter) -> None:
     announce_builds(reporter)
     import_stack(job, reporter)
     report = DsReport(job, reporter)
+    allow_fp16_on_cpu(reporter)
     try:
         # Only now, so that a broken stack's own import error comes first.
         from .. import module_loop

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..imports import record_imports
 from ..protocol import ScriptJob
 from ..reporter import Reporter
-from ..stack import DsReport, announce_builds, import_stack, without_shared_memory_op
+from ..stack import DsReport, allow_fp16_on_cpu, announce_builds, import_stack, without_shared_memory_op
 
 
 def run(job: ScriptJob, reporter: Reporter) -> None:
@@ -17,6 +17,7 @@ def run(job: ScriptJob, reporter: Reporter) -> None:
     announce_builds(reporter)
     import_stack(job, reporter)
     report = DsReport(job, reporter)
+    allow_fp16_on_cpu(reporter)
     try:
         # Only now, so that a broken stack's own import error comes first.
         from ..scripts import cpu

@@ -100,7 +100,7 @@ def test_ranks_that_drift_apart(real):
     drift = "after(Zero, 'step', lambda *_: model.head.weight.data.add_(0.01 * (os.environ['RANK'] == '0')))"
     scripts(real, {"drift": planted(drift, ranks=2)})
     real.run("run", expect=1)
-    assert failed_checks(real) == {"replicas"}
+    assert failed_checks(real) == {"replicas", "resume"}  # a checkpoint holds rank 0's weights
     assert "at step 1 the ranks hold different weights for head.weight" in real.row()["error"]
 
 
