@@ -14,11 +14,11 @@ from zeromatrix.cells.project import Project
 from zeromatrix.matrix.ds_config import at_stage
 
 STAGES, STEPS, ROUNDS = (2, 3), 5, 2
+# In fp32: most processors emulate bf16, so slowly that any audit would look free beside it.
 CONFIG = {
     "train_micro_batch_size_per_gpu": 1,
     "gradient_accumulation_steps": 2,
     "gradient_clipping": 1.0,
-    "bf16": {"enabled": True},
     # As Trainer would fill them in. DeepSpeed's defaults would add buffers that dwarf the audit's.
     "zero_optimization": {"reduce_bucket_size": 768 * 768, "stage3_prefetch_bucket_size": 500_000},
 }

@@ -46,7 +46,7 @@ def run(training: Training) -> Outcome:
         target = training.reporter.folder / "exported"
         if stop := _export(source, target, options):
             return Outcome(stop.status, detail=f"exporting as {name}: {stop}", crashed=True)
-        wrong = _wrong_weights(engine.module, layout, _read(target))
+        wrong = _wrong_weights(engine.module, layout, _read(target), training.job.stage)
         torch.distributed.barrier()
         shutil.rmtree(target, ignore_errors=True)
         torch.distributed.barrier()
@@ -135,7 +135,9 @@ def _read(folder: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _wrong_weights(module: torch.nn.Module, layout: Layout, exported: Mapping[str, torch.Tensor]) -> list[str]:
+def _wrong_weights(
+    module: torch.nn.Module, layout: Layout, exported: Mapping[str, torch.Tensor], stage: int
+) -> list[str]:
     """Each rank compares what it holds: its pieces of the masters, and of the frozen weights."""
     held = {weight: [weight.shard()] for weight in layout.weights if not weight.optimized}
     for master in layout.masters:
@@ -149,7 +151,9 @@ def _wrong_weights(module: torch.nn.Module, layout: Layout, exported: Mapping[st
         # A tied weight may stand under any of its names.
         copies = [exported[name] for name in names.get(id(weight.parameter), []) if name in exported]
         shape = getattr(weight.parameter, "ds_shape", weight.parameter.shape)
-        if id(weight.parameter) in names and not copies:
+        # DeepSpeed saves frozen weights for the export from stage 2 on, and never those that it wasn't given.
+        due = id(weight.parameter) in names and (weight.optimized or (stage > 1 and not weight.parameter.requires_grad))
+        if due and not copies:
             wrong.append(f"{weight.name} (missing)")
         elif not all(copy.shape == shape and _holds(copy, *part) for copy in copies for part in parts):
             wrong.append(weight.name)

@@ -129,3 +129,14 @@ def test_a_passing_check_that_becomes_a_known_failure_is_no_go(work):
     assert check(work.project).outcome == "go"
     store(work, CELL, checks=[a_check("update", "failed"), a_check("export", "failed")])
     assert check(work.project).outcome == "no-go"
+
+
+def test_a_file_that_an_argument_names_counts_unless_the_script_writes_it(work, index):
+    index.add("torch", "1.0", code="open('train.log', 'a').write('more')\nraise ImportError('tiny')")
+    work.write("recipe.yaml", "lr: 1")
+    work.write("train.log", "")
+    with_script(work, "train.py --recipe=recipe.yaml --log train.log")
+    work.run("run", expect=1)
+    assert row(work).status == "failed"
+    work.write("recipe.yaml", "lr: 2")
+    assert row(work).error.startswith("out of date: recipe.yaml")

@@ -11,7 +11,7 @@ from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.model.protocol import NO_BACKEND, ScriptJob
 from zeromatrix.model.records import Result
-from zeromatrix.tasks.sources import Contents, file_inputs
+from zeromatrix.tasks.sources import Contents, file_digest, file_inputs
 
 if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
@@ -51,7 +51,7 @@ class ScriptTask(TrainingTask):
         return {
             "script": list(map(without_credentials, self.words)),
             "backend": self.backend,
-            "dtype": self.settings.dtype,
+            "dtype": self.section.dtype,
             "steps": self.measured_steps,
             "timeout": self.timeout,
             "ds_config": self.ds_config,
@@ -72,7 +72,7 @@ class ScriptTask(TrainingTask):
         command = [expand(word, rig.variables(scratch)) for word in script.filled(self.words, values)]
         if unset := VARIABLE.search(" ".join(command)):
             raise CouldNotTell(f"the script needs the environment variable {unset[1]}, which is not set")
-        named = {path: rig.contents.of(path) for path in self._named_files(command, scratch)}
+        named = {path: file_digest(path) for path in self._named_files(command, scratch)}
         job = ScriptJob(
             **self.job_fields(rig),
             backend=self.backend,
@@ -81,7 +81,8 @@ class ScriptTask(TrainingTask):
             scratch=str(scratch),
         )
         result = self.train(rig, job)
-        return result._replace(inputs=[*result.inputs, *file_inputs(self.name, self.matrix.root, named)])
+        read = {path: digest for path, digest in named.items() if file_digest(path) == digest}  # not its own log
+        return result._replace(inputs=[*result.inputs, *file_inputs(self.name, self.matrix.root, read)])
 
     def _named_files(self, command: list[str], scratch: Path) -> set[Path]:
         """Files that its arguments name, such as a second config or the data. Larger ones belong under `files`."""
@@ -113,5 +114,5 @@ class ScriptTask(TrainingTask):
             variables["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = str(self.stage)
         else:
             variables["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = str(config)
-        stated = ds_config.stated_dtype(self.matrix.ds_configs[self.name]) or self.settings.dtype
+        stated = ds_config.stated_dtype(self.matrix.ds_configs[self.name]) or self.section.dtype
         return variables | ({"ACCELERATE_MIXED_PRECISION": MIXED_PRECISION[stated]} if stated else {})

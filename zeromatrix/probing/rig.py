@@ -19,7 +19,7 @@ from zeromatrix.environment.variables import compiler, with_settings
 from zeromatrix.model.protocol import Device, Job
 from zeromatrix.model.records import Input, Row
 from zeromatrix.probing.supervise import Ending, Ranks, supervise
-from zeromatrix.tasks.sources import Contents, file_inputs
+from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
 
 PACKAGES = {"torch": "torch", "deepspeed": "deepspeed", "ipex": "intel-extension-for-pytorch"}
@@ -33,7 +33,6 @@ class Rig:
     scratch: Path
     log: Log
     progress: Callable[[str], None]
-    contents: Contents
     # What `Task.prepare` gave.
     prepared: Path | None = None
     report: dict[str, Any] = field(default_factory=dict)
