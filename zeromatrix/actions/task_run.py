@@ -105,16 +105,4 @@ class TaskRun:
             mine = held.enter_context(leases.lease(task, devices, self._progress))
             self.report |= {"devices_found": devices, "devices_used": mine}
             scratch = held.enter_context(locks.scratch_folder())
-            return task.run(
-                Rig(
-                    task,
-                    environment,
-                    mine,
-                    scratch,
-                    log,
-                    self._progress,
-                    self._definitions.contents,
-                    prepared,
-                    self.report,
-                )
-            )
+            return task.run(Rig(task, environment, mine, scratch, log, self._progress, prepared, self.report))
