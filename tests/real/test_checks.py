@@ -158,20 +158,22 @@ def test_right_training_stays_far_below_every_limit(real, name):
     assert_far_below_the_limits(real)
 
 
-@full
-def test_deepspeeds_own_optimizers_and_their_builds(real):
-    def named(kind, **options):
-        return loop(
-            "--optimizer",
-            "config",
-            config={"optimizer": {"type": kind, "params": {"lr": 1e-3, "weight_decay": 0.1}}},
-            **options,
-        )
+# The CPU accelerator doesn't offer these two, but offload builds the same code on every other.
+OFFLOAD_KERNELS = """
+from deepspeed.ops.op_builder import cpu_adagrad, cpu_lion
+import deepspeed.ops.adagrad, deepspeed.ops.lion
+deepspeed.ops.lion.cpu_lion.CPULionBuilder = cpu_lion.CPULionBuilder
+deepspeed.ops.adagrad.cpu_adagrad.CPUAdagradBuilder = cpu_adagrad.CPUAdagradBuilder
+"""
 
-    workloads = {"fused": named("AdamW"), "cpu-adam": named("Adam", zero=OFFLOAD), "lion": named("Lion")}
-    scripts(real, workloads, stages=[3], timeout=45)
+
+@full
+@pytest.mark.parametrize(("kind", "zero"), [("AdamW", {}), ("Adam", OFFLOAD), ("Lion", OFFLOAD), ("Adagrad", OFFLOAD)])
+def test_deepspeeds_own_optimizers(real, kind, zero):
+    config = {"optimizer": {"type": kind, "params": {"lr": 1e-3, "weight_decay": 0.1}}}
+    scripts(real, {"own": loop("--optimizer", "config", "--before", OFFLOAD_KERNELS, config=config, zero=zero)})
     real.run("run")
-    assert {row["not_checked"] for row in real.csv()} == {"replicas"}
+    assert checks(real)["update"]["status"] == "passed"
     assert_far_below_the_limits(real)
 
 
