@@ -24,6 +24,9 @@ class Blueprint:
         """Once only, and on the same module."""
         if isinstance(self._config, dict):  # the probe's own checkpoint is not a universal one
             self._config.get("checkpoint", {}).pop("load_universal", None)
+        for part in self.model.modules():  # an expert layer takes its group from one engine only
+            if type(part).__module__.startswith("deepspeed.moe") and hasattr(part, "ep_group"):
+                part.ep_group = None
         return deepspeed.initialize(
             model=self.model,
             optimizer=self._optimizer,

@@ -140,8 +140,9 @@ class Observer:
             if reached and self._backward_of not in (None, audit):
                 audit.lose_gradients("another engine's backward pass reaches its weights")
             elif reached and not self._backward_of and isinstance(loss, torch.Tensor) and loss.numel() == 1:
-                share = audit.engine.gradient_accumulation_steps() * loss_scale(audit.engine)
-                audit.losses.append(loss.detach().float() / share)
+                # A pipeline engine has already divided it by the accumulation.
+                share = 1 if audit.engine.pipeline_parallelism else audit.engine.gradient_accumulation_steps()
+                audit.losses.append(loss.detach().float() / (share * loss_scale(audit.engine)))
 
     def _editing(self, name: str, edit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for audit in self.audits if not self._stepping else ():

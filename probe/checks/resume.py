@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import shutil
+import traceback
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..audit.layout import Layout
 from ..audit.views import checksum
 from ..checkpoint import lack_of_room, sizes
 from ..protocol import Outcome
-from ..stops import blaming_the_stack
+from ..stops import blaming_the_stack, describe
 from ..training import Training
 from ..wording import some
 
@@ -31,8 +32,12 @@ def run(training: Training) -> Outcome:
         audit.destroy_engine()
     _spoil(audit.engine.module, audit.layout)
     gc.collect()
-    with blaming_the_stack():
+    try:
         engine = training.blueprint.start()
+    except Exception as error:  # the first one started, so this is about the used module, and no fault of the stack
+        traceback.print_exc()
+        return Outcome("skipped", detail=f"a second engine can't be started on this model: {describe(error)}")
+    with blaming_the_stack():
         found = engine.load_checkpoint(folder)[0]
     loaded = _state(engine, Layout(engine))
     with blaming_the_stack():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.scripts import assert_far_below_the_limits, checks, failed_checks, loop, scripts
+from tests.support.scripts import CONFIG, assert_far_below_the_limits, checks, failed_checks, loop, scripts
 
 pytestmark = pytest.mark.real
 full = pytest.mark.full
@@ -160,10 +160,11 @@ def test_right_training_stays_far_below_every_limit(real, name):
 
 # The CPU accelerator doesn't offer these two, but offload builds the same code on every other.
 OFFLOAD_KERNELS = """
-from deepspeed.ops.op_builder import cpu_adagrad, cpu_lion
-import deepspeed.ops.adagrad, deepspeed.ops.lion
-deepspeed.ops.lion.cpu_lion.CPULionBuilder = cpu_lion.CPULionBuilder
-deepspeed.ops.adagrad.cpu_adagrad.CPUAdagradBuilder = cpu_adagrad.CPUAdagradBuilder
+import importlib
+for name in ("Lion", "Adagrad"):
+    kernel = f"cpu_{name.lower()}"
+    builder = getattr(importlib.import_module(f"deepspeed.ops.op_builder.{kernel}"), f"CPU{name}Builder")
+    setattr(importlib.import_module(f"deepspeed.ops.{name.lower()}.{kernel}"), f"CPU{name}Builder", builder)
 """
 
 
@@ -190,3 +191,22 @@ def test_the_release_whose_export_is_wrong(real, version, failed):
     scripts(real, {"loop": loop("--compile")}, "torch2.8")
     real.run("run", "--with", f"deepspeed=={version}", expect=len(failed))
     assert failed_checks(real, stack=f"torch2.8+deepspeed-{version}") == failed
+
+
+@full
+@pytest.mark.parametrize(
+    ("layout", "stage", "not_checked"),
+    [
+        ("plain", 2, set()),
+        ("experts", 2, {"export"}),
+        ("pipeline", 0, {"gradients", "update", "replicas", "export", "resume"}),
+    ],
+)
+def test_other_ways_to_drive_and_divide_a_model(real, layout, stage, not_checked):
+    config = {**CONFIG, "gradient_clipping": 0.1, "bf16": {"enabled": layout != "pipeline"}}
+    workload = {"script": f"layouts.py {{ds_config}} {layout}", "ds_config": config, "ranks": 2, "timeout": 600}
+    scripts(real, {layout: workload}, stages=[stage])
+    real.run("run")
+    assert set(real.row()["not_checked"].split()) - {"settings"} == not_checked
+    assert all(0.5 < float(step["loss"]) < 2 for step in real.csv("steps.csv"))
+    assert_far_below_the_limits(real)

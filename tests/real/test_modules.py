@@ -45,3 +45,30 @@ def test_rounded_buffers_are_named_and_fail_nothing(real):
     plant(real, text, "ipex2.8", backend="none")
     real.run("run")
     assert real.row()["note"] == "this stack rounds the model's fp32 buffers to bfloat16: rates"
+
+
+ADAPTED = """
+import deepspeed, torch
+
+class Adapted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        with deepspeed.zero.Init():
+            self.base = torch.nn.Linear(16, 16).requires_grad_(False)
+        self.down, self.up = torch.nn.Linear(16, 4), torch.nn.Linear(4, 16)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x.to(self.down.weight.dtype))).to(x.dtype)
+
+model = Adapted
+
+def batch():
+    return torch.randn(4, 16)
+"""
+
+
+@pytest.mark.full
+def test_fp32_adapters_on_a_base_that_was_built_under_zero_init(real):
+    plant(real, ADAPTED, stages=[3], ranks=2, backend="none", timeout=600)
+    real.run("run")
+    assert_far_below_the_limits(real)
