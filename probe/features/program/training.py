@@ -1,0 +1,79 @@
+"""The training under DeepSpeed."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+
+from ..recipe import Recipe
+from .model import Net, adapt, loss_of, parameter_groups, parameters_of, start_value
+
+
+def start_engine(recipe: Recipe, seed: int = 0) -> Any:
+    config = copy.deepcopy(recipe.config)
+    if recipe.zero_init:
+        with deepspeed.zero.Init(config_dict_or_path=config):
+            model = Net(recipe, plain=False)
+    else:
+        model = Net(recipe, plain=False)
+    if recipe.model in ("frozen", "adapters"):
+        adapt(recipe, model)
+    parameters = parameters_of(recipe, model)
+    for name, parameter in parameters.items():
+        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+            parameter.data.copy_(start_value(name, parameter.shape, seed))
+    groups = parameter_groups(recipe, model, parameters)
+    if recipe.model == "moe":
+        groups = split_params_into_different_moe_groups_for_optimizer(groups)
+    if recipe.named:
+        given = {"model_parameters": groups if recipe.groups or recipe.model == "moe" else groups[0]["params"]}
+    elif recipe.optimizer == recipe.rule:
+        given = {"optimizer": getattr(torch.optim, recipe.rule)(groups, **recipe.options)}
+    else:
+        family = getattr(deepspeed.ops, recipe.rule.lower().rstrip("w"))
+        given = {"optimizer": getattr(family, recipe.optimizer)(groups, **recipe.options)}
+    if recipe.scheduler == "torch":
+        given["lr_scheduler"] = lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+    engine = deepspeed.initialize(model=model, config=config, **given)[0]
+    model.device = engine.device
+    if recipe.backend:
+        engine.compile(backend=recipe.backend)
+    return engine
+
+
+def take_step(recipe: Recipe, engine: Any, step: int) -> None:
+    for number in range(step * recipe.accumulation, (step + 1) * recipe.accumulation):
+        if recipe.driver in ("accelerate", "trainer"):
+            last = (number + 1) % recipe.accumulation == 0
+        loss = loss_of(recipe, engine.module, engine, number, engine.global_rank)
+        if recipe.driver == "engine":
+            engine.backward(loss)
+            engine.step()
+        elif recipe.driver == "loss.backward":
+            (engine.scale(loss) if recipe.dtype == "float16" or recipe.autocast else loss).backward()
+            engine.step()
+        else:
+            engine.set_gradient_accumulation_boundary(last)
+            if recipe.driver == "trainer":
+                engine.backward(loss / recipe.accumulation, scale_wrt_gas=False)
+            else:
+                engine.backward(loss)
+            if last:
+                engine.step()
+
+
+def train(recipe: Recipe, folder: str) -> Any:
+    engine = start_engine(recipe)
+    for step in range(recipe.steps):
+        if recipe.resume and step == recipe.steps - 2:
+            engine.save_checkpoint(f"{folder}/midway")
+            torch.distributed.barrier()
+            # From other weights, so that only the checkpoint can set them right.
+            engine = start_engine(recipe, seed=1)
+            engine.load_checkpoint(f"{folder}/midway")
+        take_step(recipe, engine, step)
+    return engine

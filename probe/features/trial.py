@@ -1,0 +1,92 @@
+"""Runs one recipe on this rank, and leaves the process fit for the next."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import deepspeed
+import torch
+import torch._dynamo
+
+from ..stops import describe
+from .outcome import ERROR, FAILED, PASSED, UNSUPPORTED, Outcome
+from .program.judge import worst_finding
+from .program.reference import train_plainly
+from .program.training import train
+from .recipe import Recipe
+from .support import builder_of, is_refusal
+
+NOT_THE_STACK = re.compile(
+    r"No space left on device|Disk quota exceeded|can't allocate memory|MemoryError|InvalidCxxCompiler|InvalidBackend"
+    r"|No working C\+\+ compiler|Command '\['which', |Python\.h: No such file|Ninja is required|c\+\+: not found"
+    r"|master weights were not found",
+    re.IGNORECASE,
+)
+
+
+def attempt(recipe: Recipe, folder: Path) -> Outcome:
+    """`folder` is for checkpoints, and the same on every rank."""
+    device = torch.device(deepspeed.get_accelerator().current_device_name())
+    with _fresh(recipe):
+        try:
+            right = train_plainly(recipe, device)
+        except Exception as error:
+            traceback.print_exc()
+            return Outcome(ERROR, "reference", f"in plain torch, {describe(error)}", raised=True)
+        try:
+            engine = train(recipe, str(folder))
+            what, figure, sentence = worst_finding(recipe, engine, right, str(folder))
+        except (Exception, SystemExit) as error:
+            outcome = _raised(error, is_refusal(error, recipe))
+            return replace(outcome, error=outcome.error.replace(f"{folder}/", ""))
+        with contextlib.suppress(Exception):  # only to free memory; training has no need of it
+            engine.destroy()
+    if figure <= recipe.limit:
+        return Outcome(PASSED, figure=round(figure, 6))
+    return Outcome(FAILED, what, sentence, round(figure, 6) if math.isfinite(figure) else None)
+
+
+def build(op: str) -> Outcome:
+    builder = builder_of(op)
+    if builder is None:
+        return Outcome(UNSUPPORTED, op, f"this release has no {op.removesuffix('Builder')} op for this device")
+    try:
+        builder.load(verbose=False)
+    except Exception as error:
+        return _raised(error, refused=False)
+    return Outcome(PASSED)
+
+
+def _raised(error: BaseException, refused: bool) -> Outcome:
+    frames = traceback.extract_tb(error.__traceback__)
+    symptom = f"{type(error).__name__} in {frames[-1].name}"
+    if refused:
+        return Outcome(UNSUPPORTED, symptom, describe(error), raised=True)
+    traceback.print_exc()
+    return Outcome(ERROR if NOT_THE_STACK.search(f"{error!r} {error}") else FAILED, symptom, describe(error), raised=True)
+
+
+@contextlib.contextmanager
+def _fresh(recipe: Recipe) -> Iterator[None]:
+    """Undoes what an engine leaves behind in the process."""
+    linear = torch.nn.functional.linear
+    try:
+        # DeepSpeed compiles Muon's arithmetic with Inductor, which would take longer than all other cases.
+        with torch._dynamo.config.patch(disable=not recipe.backend):
+            yield
+    finally:
+        torch.nn.functional.linear = linear  # zero.Init replaces it for good
+        del getattr(sys.modules.get("deepspeed.runtime.zero.parameter_offload"), "FWD_MODULE_STACK", [])[:]
+        if recipe.backend:
+            torch._dynamo.reset()
+        # DeepSpeed collects several times in every start, so what stays is put out of the collector's sight.
+        gc.collect()
+        gc.freeze()
