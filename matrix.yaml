@@ -2,6 +2,7 @@
 # The keys are described in docs/matrix.md; docs/accelerators.md says which stacks have run on hardware.
 version: 1
 stages: [2, 3]
+features: true
 
 indexes:
   intel-xpu: https://pytorch-extension.intel.com/release-whl/stable/xpu/us/
@@ -35,6 +36,7 @@ x-selection-by-path: &by-path
 
 accelerators:
   cpu:
+    features: {ranks: 2}
     stacks:
       torch2.13:
         default: true

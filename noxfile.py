@@ -62,6 +62,13 @@ def generate(session: nox.Session) -> None:
 
 
 @nox.session(**chore)
+def releases(session: nox.Session) -> None:
+    """Run the features suite over DeepSpeed's releases, and write docs/releases.md."""
+    install(session)
+    session.run("python", "-m", "releases")
+
+
+@nox.session(**chore)
 def bench(session: nox.Session) -> None:
     """Time zeromatrix against the plain CI recipe; see docs/performance.md."""
     install(session)

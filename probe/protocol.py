@@ -107,6 +107,55 @@ class UnitJob(Job):
 
 
 @dataclass(frozen=True)
+class FeaturesJob(Job):
+    backend: str
+    only: dict[str, list[str]]
+    builds: bool
+    cases: list[str]
+    # A Trial on each line, with its name. It outlives a job that crashes or hangs.
+    journal: str
+
+
+# The symptoms of a trial that took its processes with it.
+CRASH, HANG = "crash", "hang"
+FEATURES_REPORT = "features.json"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How one small training of the features suite ended."""
+
+    status: Literal["passed", "failed", "error", "unsupported"]
+    # Equal for trials that went wrong in the same way: what was off, or where an exception was raised.
+    symptom: str = ""
+    error: str = ""
+    figure: float | None = None
+    raised: bool = False
+
+    def is_like(self, other: Trial) -> bool:
+        return (self.status, self.symptom) == (other.status, other.symptom)
+
+
+@dataclass(frozen=True)
+class CaseLine:
+    name: str
+    status: str
+    cause: str
+    figure: float | None
+    error: str
+    # On the smallest case of each cause.
+    script: str
+
+
+@dataclass(frozen=True)
+class FeaturesReport:
+    cases: list[CaseLine]
+    # The pairs of values that the stack offers, and those of them that no passed case holds.
+    pairs: int
+    unproven: int
+
+
+@dataclass(frozen=True)
 class Outcome:
     """One rank's answer to one check."""
 
@@ -196,6 +245,8 @@ class RankState:
     checks_ended: int = 0
     # The running check or test.
     item: str = ""
+    # Whether that item may start a compiler, where the task knows.
+    compiles: bool | None = None
     # Each op or file of a suite, with what is wrong with it.
     objections: dict[str, str] = field(default_factory=dict)
 

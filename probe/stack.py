@@ -121,9 +121,28 @@ def prove_placement(job: TrainingJob, reporter: Reporter, engine: Any) -> None:
         ("the engine's device", engine.device.type, [wanted.device_type]),
     ]
     checks += [("the parameters' device", device, [wanted.device_type]) for device in devices]
+    _require(*checks)
+
+
+def _require(*checks: tuple[str, Any, list[Any]]) -> None:
     for what, found, allowed in checks:
         if found not in allowed:
             raise StackFault(f"{what} is {found}, not {' or '.join(map(str, allowed))}")
+
+
+def prove_group(job: Job, reporter: Reporter) -> None:
+    """For a task that starts many engines: takes this rank's device, and proves it before the first."""
+    import torch
+    from deepspeed.accelerator import get_accelerator
+
+    with blaming_the_stack():
+        get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
+    reporter.publish(facts={"device": torch.device(get_accelerator().current_device_name()).type})
+    _require(
+        ("DeepSpeed's accelerator", get_accelerator()._name, [job.accelerator.device_type]),
+        ("the communication backend", str(torch.distributed.get_backend()), job.accelerator.comm_backends),
+        ("the world size", torch.distributed.get_world_size(), [job.ranks]),
+    )
 
 
 def peak_memory_mb() -> int:

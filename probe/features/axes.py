@@ -107,7 +107,15 @@ AXES: dict[str, tuple[Value, ...]] = {
         _built("fusedlion", "Lion", "FusedLion", "FusedLionBuilder", NOT_OFFLOADED, like="adamw", limit=SIGNS),
         _built("cpulion", "Lion", "DeepSpeedCPULion", "CPULionBuilder", OFFLOADED, like="adamw", limit=SIGNS),
         _optimizer(
-            "muon", "Muon", "", {"torch_adam": True}, only={"given": "named"}, like="adamw", apart=True, needs="muon", limit=0.3
+            "muon",
+            "Muon",
+            "",
+            {"torch_adam": True},
+            only={"given": "named"},
+            like="adamw",
+            apart=True,
+            needs="muon",
+            limit=0.3,
         ),
     ),
     "given": (Value("passed"), Value("named", sets={"named": True})),

@@ -16,7 +16,9 @@ VALUES = {(axis, value.name): value for axis, values in AXES.items() for value i
 PLAIN = {axis: values[0].name for axis, values in AXES.items()}
 BUILD_MARK = " (C++ build)"
 _ONLY = [
-    (axis, name, other, allowed.split()) for (axis, name), value in VALUES.items() for other, allowed in value.only.items()
+    (axis, name, other, allowed.split())
+    for (axis, name), value in VALUES.items()
+    for other, allowed in value.only.items()
 ]
 
 

@@ -41,7 +41,9 @@ def combinations(table: Table) -> list[Combination]:
     ]
     # Those of the longest axes are the hardest to fit in, so they come first.
     products.sort(key=lambda product: -math.prod(map(len, product)))
-    every = (each for stage in features["stage"] for product in products for each in itertools.product([stage], *product))
+    every = (
+        each for stage in features["stage"] for product in products for each in itertools.product([stage], *product)
+    )
     return [each for each in every if _within(plainest(dict(each)), table)]
 
 

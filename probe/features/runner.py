@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from ..protocol import Trial
 from . import trial
 from .cases import PLAIN, Case, name_of, recipe_of, values_of
-from .outcome import FAILED, PASSED, UNSUPPORTED, Outcome
 from .support import lacking
 
 # How long a rank that has raised waits for the others, which may be stuck in a collective.
@@ -30,7 +30,7 @@ class Ranks:
         self.folder, self.rank, self.count = folder, rank, count
         self.round = 0
 
-    def agree(self, own: Outcome) -> tuple[Outcome, bool]:
+    def agree(self, own: Trial) -> tuple[Trial, bool]:
         """The first exception or else the worst figure, and whether all ranks ended in the same place."""
         self.round += 1
         if self.count == 1:
@@ -43,11 +43,11 @@ class Ranks:
         while not all(map(Path.exists, files)) and not (own.raised and time.monotonic() > deadline):
             time.sleep(0.001)
         votes = [json.loads(file.read_text("utf-8")) for file in files if file.exists()]
-        outcomes = [Outcome(**vote[1]) for vote in sorted(votes, key=lambda vote: vote[0])]
+        outcomes = [Trial(**vote[1]) for vote in sorted(votes, key=lambda vote: vote[0])]
         raised = [outcome for outcome in outcomes if outcome.raised]
         if raised:
             return raised[0], len(raised) == self.count and all(map(raised[0].is_like, raised))
-        return max(outcomes, key=lambda each: (each.status == FAILED, each.figure or 0, each.symptom)), True
+        return max(outcomes, key=lambda each: (each.status == "failed", each.figure or 0, each.symptom)), True
 
 
 class Runner:
@@ -56,19 +56,19 @@ class Runner:
     def __init__(self, ranks: Ranks, journal: Path, backend: str, announce: Callable[[str, bool], None]) -> None:
         self.ranks, self.journal, self.backend, self.announce = ranks, journal, backend, announce
         lines = journal.read_text("utf-8").splitlines() if journal.exists() else []
-        self.known = {entry.pop("trial"): Outcome(**entry) for entry in map(json.loads, lines)}
+        self.known = {entry.pop("name"): Trial(**entry) for entry in map(json.loads, lines)}
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
 
-    def attempt(self, case: Case) -> Outcome:
+    def attempt(self, case: Case) -> Trial:
         for value in values_of(case):
             if value.needs and lacking(value.needs):
-                return Outcome(UNSUPPORTED, value.needs, lacking(value.needs))
+                return Trial("unsupported", value.needs, lacking(value.needs))
         for op in (value.op for value in values_of(case) if value.op):
             name = f"building {op.removesuffix('Builder')}"
             if name not in self.known:
                 self.announce(name, True)
                 self._record(name, *self.ranks.agree(trial.build(op)))
-            if self.known[name].status != PASSED:
+            if self.known[name].status != "passed":
                 return self.known[name]
         name = name_of(case)
         if name not in self.known:
@@ -78,23 +78,24 @@ class Runner:
                 self._prove_sound({**PLAIN, "stage": case["stage"]})
         return self.known[name]
 
-    def _run(self, case: Case) -> tuple[Outcome, bool]:
+    def _run(self, case: Case) -> tuple[Trial, bool]:
+        print(f"case: {name_of(case)}", flush=True)
         folder = self.ranks.folder / f"trial{self.ranks.round}"
         agreed = self.ranks.agree(trial.attempt(recipe_of(case, self.ranks.count, self.backend), folder))
         if self.ranks.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)
         return agreed
 
-    def _record(self, name: str, outcome: Outcome, in_step: bool) -> None:
+    def _record(self, name: str, outcome: Trial, in_step: bool) -> None:
         self.known[name] = outcome
         if self.ranks.rank == 0 or not in_step:
             with self.journal.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"trial": name, **asdict(outcome)}) + "\n")
+                file.write(json.dumps({"name": name, **asdict(outcome)}) + "\n")
         if not in_step:
             raise OutOfStep
 
     def _prove_sound(self, plain: Case) -> None:
         """An exception may leave DeepSpeed's globals so that right cases fail. Then new processes must go on."""
         before = self.known.get(name_of(plain))
-        if before is not None and before.status == PASSED and self._run(plain)[0].status != PASSED:
+        if before is not None and before.status == "passed" and self._run(plain)[0].status != "passed":
             raise OutOfStep

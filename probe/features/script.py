@@ -14,7 +14,17 @@ from .recipe import Recipe
 MODULES = ("model", "reference", "training", "export", "judge", "standalone")
 RECIPE = "recipe"
 # All that an expression may hold if its value is to be known as the script is written.
-CONSTANT = (ast.Constant, ast.Tuple, ast.Compare, ast.UnaryOp, ast.BinOp, ast.cmpop, ast.unaryop, ast.operator, ast.Load)
+CONSTANT = (
+    ast.Constant,
+    ast.Tuple,
+    ast.Compare,
+    ast.UnaryOp,
+    ast.BinOp,
+    ast.cmpop,
+    ast.unaryop,
+    ast.operator,
+    ast.Load,
+)
 
 
 def script_of(recipe: Recipe, cause: str, seen: str) -> str:
@@ -25,11 +35,17 @@ def script_of(recipe: Recipe, cause: str, seen: str) -> str:
     body = [_Specialiser(settings).visit(node) for text in source for node in ast.parse(text).body]
     kept = _reachable(body, "main")
     used = {name for node in kept for name in _names(node)}
-    notes = [f"Fails with {cause}", seen, "Run it with `python`. It needs only torch and DeepSpeed, and exits 1 if wrong."]
+    notes = [
+        f"Fails with {cause}",
+        seen,
+        "Run it with `python`. It needs only torch and DeepSpeed, and exits 1 if wrong.",
+    ]
     return "\n\n\n".join(
         [
             "\n".join(f"# {line}" for note in notes for line in textwrap.wrap(note, 110)) + "\n" + _imports(body, used),
-            "\n".join(f"{name} = {pprint.pformat(value, width=110, sort_dicts=False)}" for name, value in tables.items()),
+            "\n".join(
+                f"{name} = {pprint.pformat(value, width=110, sort_dicts=False)}" for name, value in tables.items()
+            ),
             *(ast.unparse(ast.fix_missing_locations(node)) for node in kept),
             "if __name__ == '__main__':\n    main()\n",
         ]
@@ -66,7 +82,9 @@ def _reachable(body: list[ast.stmt], entry: str) -> list[ast.stmt]:
 
 
 def _is_recipe(node: ast.AST) -> bool:
-    return (isinstance(node, ast.Name) and node.id == RECIPE) or (isinstance(node, ast.Attribute) and node.attr == RECIPE)
+    return (isinstance(node, ast.Name) and node.id == RECIPE) or (
+        isinstance(node, ast.Attribute) and node.attr == RECIPE
+    )
 
 
 class _Specialiser(ast.NodeTransformer):

@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from ..protocol import HANG, Trial
+from ..stops import CouldNotTell
 from .axes import AXES
-from .cases import PLAIN, VALUES, Case, features_of, has, is_valid, name_of, plainest, spelled
+from .cases import PLAIN, VALUES, Case, features_of, has, is_valid, name_of, parsed, plainest, spelled
 from .covering import Combination, Table, combinations, cover
-from .outcome import ERROR, FAILED, HANG, PASSED, UNSUPPORTED, Outcome
 
-Try = Callable[[Case], Outcome]
+Try = Callable[[Case], Trial]
 # Each round finds a new obstacle or is the last, so this only bounds a stack on which nearly everything fails.
 ROUNDS = 8
 
@@ -23,7 +24,7 @@ class Obstacle:
     """Features that together keep a case from passing."""
 
     features: Case
-    outcome: Outcome
+    outcome: Trial
     # The smallest case that shows it, with common values in the place of rarer ones, and that case's name as a cause.
     smallest: Case
     cause: str
@@ -32,7 +33,7 @@ class Obstacle:
 @dataclass(frozen=True)
 class Judged:
     case: Case
-    outcome: Outcome
+    outcome: Trial
     cause: str = ""
 
 
@@ -56,18 +57,34 @@ class Search:
             for case in cases:
                 self.judged[name_of(case)] = self._judge(case)
             passed = [self.judged[name_of(case)] for case in cases]
-            held = [set(each.case.items()) for each in passed if each.outcome.status == PASSED]
+            held = [set(each.case.items()) for each in passed if each.outcome.status == "passed"]
             self.open = [each for each in self.open if not any(features.issuperset(each) for features in held)]
         # A cause is a case too, so that its own figure is on record.
         for obstacle in self.causes().values():
-            self.judged.setdefault(name_of(obstacle.smallest), Judged(obstacle.smallest, obstacle.outcome, obstacle.cause))
+            self.judged.setdefault(
+                name_of(obstacle.smallest), Judged(obstacle.smallest, obstacle.outcome, obstacle.cause)
+            )
+
+    def run_only(self, names: list[str]) -> None:
+        """Tries these cases as they are. One without a stage is tried at every stage where it means something."""
+        self.wanted = self.open = []
+        for name in names:
+            stages = ({"stage": stage, **parsed(name)} for stage in self.table["stage"])
+            cases = list(filter(None, map(plainest, stages)))
+            if not cases:
+                raise CouldNotTell(f"`cases` has {name}, but these features don't go together")
+            for case in cases:
+                outcome = self.attempt(case)
+                cause = spelled(features_of(case)) if outcome.status == "failed" else ""
+                self.judged[name_of(case)] = Judged(case, outcome, cause)
+                self.obstacles.append(Obstacle(features_of(case), outcome, case, cause))
 
     def causes(self) -> dict[str, Obstacle]:
-        return {each.cause: each for each in reversed(self.obstacles) if each.outcome.status == FAILED}
+        return {each.cause: each for each in reversed(self.obstacles) if each.outcome.status == "failed"}
 
     def pairs(self) -> tuple[int, int]:
         """How many pairs this stack offers, and how many of them no passed case holds."""
-        lacking = [each.features.items() for each in self.obstacles if each.outcome.status == UNSUPPORTED]
+        lacking = [each.features.items() for each in self.obstacles if each.outcome.status == "unsupported"]
 
         def is_offered(pair: Combination) -> bool:
             case = plainest(dict(pair))
@@ -83,7 +100,7 @@ class Search:
                 error = f"not run, as a case with {spelled(obstacle.features)} hangs"
                 return Judged(case, replace(obstacle.outcome, error=error), obstacle.cause)
         outcome = self.attempt(case)
-        if outcome.status in (PASSED, ERROR):
+        if outcome.status in ("passed", "error"):
             return Judged(case, outcome)
         known = next((each for each in met if each.outcome.is_like(outcome)), None)
         if known is None:
@@ -91,15 +108,17 @@ class Search:
             self.obstacles.append(known)
         return Judged(case, outcome, known.cause)
 
-    def _shrink(self, case: Case, outcome: Outcome) -> Obstacle:
+    def _shrink(self, case: Case, outcome: Trial) -> Obstacle:
         def shows(candidate: Case) -> bool:
             return is_valid(candidate) and self.attempt(candidate).is_like(outcome)
 
         # The same axes are often to blame as at another stage, or with another value.
         alike = (each.features for each in self.obstacles if each.outcome.is_like(outcome))
-        guesses = ({**PLAIN, **{axis: case[axis] for axis in axes}} for axes in alike if set(axes) <= set(features_of(case)))
+        guesses = (
+            {**PLAIN, **{axis: case[axis] for axis in axes}} for axes in alike if set(axes) <= set(features_of(case))
+        )
         own = smallest = shrunk(next(filter(shows, guesses), case), shows)
-        if outcome.status == UNSUPPORTED:
+        if outcome.status == "unsupported":
             return Obstacle(features_of(own), self.attempt(own), own, "")
         for axis in AXES:
             common = {**smallest, axis: VALUES[axis, smallest[axis]].like}
@@ -107,8 +126,8 @@ class Search:
                 smallest = shrunk(common, shows)
         features = features_of(smallest)
         stages = [{**smallest, "stage": stage.name} for stage in AXES["stage"]]
-        tried = [each for each in stages if is_valid(each) and self.attempt(each).status != UNSUPPORTED]
-        if len(features) > 1 and len(tried) > 1 and all(self.attempt(each).status == FAILED for each in tried):
+        tried = [each for each in stages if is_valid(each) and self.attempt(each).status != "unsupported"]
+        if len(features) > 1 and len(tried) > 1 and all(self.attempt(each).status == "failed" for each in tried):
             del features["stage"]
         return Obstacle(features_of(own), self.attempt(smallest), smallest, spelled(features))
 

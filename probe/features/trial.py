@@ -16,8 +16,8 @@ import deepspeed
 import torch
 import torch._dynamo
 
+from ..protocol import Trial
 from ..stops import describe
-from .outcome import ERROR, FAILED, PASSED, UNSUPPORTED, Outcome
 from .program.judge import worst_finding
 from .program.reference import train_plainly
 from .program.training import train
@@ -32,7 +32,7 @@ NOT_THE_STACK = re.compile(
 )
 
 
-def attempt(recipe: Recipe, folder: Path) -> Outcome:
+def attempt(recipe: Recipe, folder: Path) -> Trial:
     """`folder` is for checkpoints, and the same on every rank."""
     device = torch.device(deepspeed.get_accelerator().current_device_name())
     with _fresh(recipe):
@@ -40,7 +40,7 @@ def attempt(recipe: Recipe, folder: Path) -> Outcome:
             right = train_plainly(recipe, device)
         except Exception as error:
             traceback.print_exc()
-            return Outcome(ERROR, "reference", f"in plain torch, {describe(error)}", raised=True)
+            return Trial("error", "reference", f"in plain torch, {describe(error)}", raised=True)
         try:
             engine = train(recipe, str(folder))
             what, figure, sentence = worst_finding(recipe, engine, right, str(folder))
@@ -50,28 +50,30 @@ def attempt(recipe: Recipe, folder: Path) -> Outcome:
         with contextlib.suppress(Exception):  # only to free memory; training has no need of it
             engine.destroy()
     if figure <= recipe.limit:
-        return Outcome(PASSED, figure=round(figure, 6))
-    return Outcome(FAILED, what, sentence, round(figure, 6) if math.isfinite(figure) else None)
+        return Trial("passed", figure=round(figure, 6))
+    return Trial("failed", what, sentence, round(figure, 6) if math.isfinite(figure) else None)
 
 
-def build(op: str) -> Outcome:
+def build(op: str) -> Trial:
     builder = builder_of(op)
     if builder is None:
-        return Outcome(UNSUPPORTED, op, f"this release has no {op.removesuffix('Builder')} op for this device")
+        return Trial("unsupported", op, f"this release has no {op.removesuffix('Builder')} op for this device")
     try:
         builder.load(verbose=False)
     except Exception as error:
         return _raised(error, refused=False)
-    return Outcome(PASSED)
+    return Trial("passed")
 
 
-def _raised(error: BaseException, refused: bool) -> Outcome:
+def _raised(error: BaseException, refused: bool) -> Trial:
     frames = traceback.extract_tb(error.__traceback__)
     symptom = f"{type(error).__name__} in {frames[-1].name}"
     if refused:
-        return Outcome(UNSUPPORTED, symptom, describe(error), raised=True)
+        return Trial("unsupported", symptom, describe(error), raised=True)
     traceback.print_exc()
-    return Outcome(ERROR if NOT_THE_STACK.search(f"{error!r} {error}") else FAILED, symptom, describe(error), raised=True)
+    return Trial(
+        "error" if NOT_THE_STACK.search(f"{error!r} {error}") else "failed", symptom, describe(error), raised=True
+    )
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from zeromatrix.cells.project import Project
 from zeromatrix.environment import indexes
 from zeromatrix.environment.recipe import find_site
 from zeromatrix.matrix import requirements
+from zeromatrix.model.features import holds
 from zeromatrix.model.records import Result
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import merge
@@ -204,6 +205,10 @@ def _judge(good: Sequence[Result], results: Sequence[Result], symptoms: dict[Sym
     for row, items in ((result.row, result.items) for result in results):
         sought = [symptom for workload, symptom in symptoms if workload == row.workload]
         tests = {symptom[1] for symptom in sought if symptom[0] == "item"}
+        causes = {symptom[1] for symptom in sought if symptom[0] == "cause"}
+        passed = [item.name for item in items if item.status == "passed"]
+        if items and (hidden := [cause for cause in causes if not any(holds(name, cause) for name in passed)]):
+            return "not judged", f"no case with {min(hidden)} passed"
         if tests and not row.phase:
             if unproved := tests - {item.name for item in items if item.status in WORKING}:
                 return "not judged", f"{min(unproved)} did not run"

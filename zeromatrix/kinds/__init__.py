@@ -1,5 +1,6 @@
 """One class for each kind of task. It says which tasks there are, runs one, and judges and sums up its result."""
 
+from zeromatrix.kinds.features import FeaturesTask
 from zeromatrix.kinds.hipify import HipifyTask
 from zeromatrix.kinds.module import ModuleTask
 from zeromatrix.kinds.ops import OpsTask
@@ -8,7 +9,9 @@ from zeromatrix.kinds.unit import UnitTask
 from zeromatrix.model.records import Row
 from zeromatrix.tasks.task import Task
 
-KINDS: dict[str, type[Task]] = {kind.kind: kind for kind in (ModuleTask, ScriptTask, UnitTask, HipifyTask, OpsTask)}
+KINDS: dict[str, type[Task]] = {
+    kind.kind: kind for kind in (ModuleTask, ScriptTask, UnitTask, HipifyTask, OpsTask, FeaturesTask)
+}
 
 
 def kind_of(row: Row) -> type[Task]:

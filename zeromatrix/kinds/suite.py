@@ -64,5 +64,5 @@ def matches(pattern: str | None, name: str) -> bool:
 
 def _tally(items: Sequence[Item]) -> str:
     counts: Counter[str] = Counter(item.status for item in items)
-    order = ("failed", "error", "passed", "built", "xfailed", "skipped", "incompatible")
+    order = ("failed", "error", "passed", "built", "xfailed", "skipped", "incompatible", "unsupported")
     return ", ".join(f"{counts[status]} {status}" for status in order if counts[status])

@@ -24,6 +24,7 @@ from pydantic_core import PydanticCustomError
 from zeromatrix.base.errors import suggest
 from zeromatrix.matrix import requirements, script
 from zeromatrix.model.accelerators import ACCELERATORS
+from zeromatrix.model.features import axes, checked_features, checked_value
 from zeromatrix.model.protocol import CHECKS
 
 NAME = r"[a-z][a-z0-9._-]*"
@@ -119,6 +120,7 @@ Python = Annotated[str, AfterValidator(_python), WithJsonSchema({"type": ["strin
 Scalar = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]
 Env = dict[Annotated[str, AfterValidator(_variable)], Scalar | None]
 Dtype = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_lower)]
+FeatureText = Annotated[str, AfterValidator(checked_features)]
 Limit = Annotated[PositiveFloat, Field(allow_inf_nan=False)]
 
 
@@ -195,8 +197,11 @@ Entry = Annotated[
 
 class KnownFailure(Section):
     reason: Text = Field(description="Why it fails, such as a link to the bug.")
-    error: Text | None = Field(None, description="Text that the error must contain; optional beside `check`.")
+    error: Text | None = Field(
+        None, description="Text that the error must contain; optional beside `check` or `cause`."
+    )
     check: CheckName | None = Field(None, description="The check that fails.")
+    cause: Many[FeatureText] | None = Field(None, description="Causes of the features suite, as features.csv has them.")
     stack: Text | None = None
     stage: Many[Stage] | None = None
     workload: Text | None = None
@@ -205,13 +210,15 @@ class KnownFailure(Section):
 
     @model_validator(mode="after")
     def _is_narrow(self) -> "KnownFailure":
-        if not (self.error or self.check):
-            raise _at_key("error", "this key is required, unless `check` names the check that fails")
+        if not (self.error or self.check or self.cause):
+            raise _at_key("error", "this key is required, unless `check` or `cause` names what fails")
+        if self.cause and (self.check or self.test or self.op or self.workload or self.stage):
+            raise _at_key("cause", "it goes only with `stack` and `error`; a cause names its own stage")
         return self
 
     @property
     def is_for_rows(self) -> bool:
-        return not (self.test or self.op)
+        return not (self.test or self.op or self.cause)
 
     def expects(self, error: str) -> bool:
         return (self.error or "") in error
@@ -239,6 +246,34 @@ class Ops(Section):
     @classmethod
     def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         return {"anyOf": [{"type": ["string", "array"], "items": {"type": "string"}}, handler(core)]}
+
+
+def _chosen_values(only: dict[str, list[str]]) -> dict[str, list[str]]:
+    if only.get("stage") == []:
+        raise ValueError("`stage` is empty, so no case is left")
+    for axis in only.keys() - axes():
+        checked_value(axis, "")
+    return {axis: [checked_value(axis, value) for value in values] for axis, values in only.items()}
+
+
+class Features(Section):
+    enabled: bool = Field(True, description="`features: false` stands for this.")
+    ranks: Annotated[int, Field(gt=0, le=256)] | None = Field(None, description="By default the stack's ranks.")
+    backend: Annotated[Text, BeforeValidator(_lower)] | None = Field(None, description="For the compiled cases.")
+    only: Annotated[dict[str, Many[Scalar]], AfterValidator(_chosen_values)] = Field(
+        {}, description="For each axis named, the values to try beside its plainest."
+    )
+    builds: bool = Field(True, description="Whether to try the optimizers that need a C++ build.")
+    cases: Many[FeatureText] = Field([], description="Try just these cases, and don't shrink them.")
+    timeout: Limit = Field(120, description="Seconds for each case that neither builds nor compiles.")
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {"enabled": value}
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"anyOf": [{"type": "boolean"}, handler(core)]}
 
 
 class Runner(Section):
@@ -299,6 +334,7 @@ class Shared(Training):
     known_failures: Many[KnownFailure] | None = None
     unit: Unit | None = None
     ops: Ops | None = None
+    features: Features | None = None
     slurm: Slurm | None = None
 
 

@@ -177,12 +177,16 @@ class Break(Part):
 
 
 class Item(Part):
-    """One test, op or hipified file of a suite."""
+    """One test, op, hipified file or case of a suite."""
 
     name: str
-    status: Literal["passed", "failed", "xfailed", "error", "skipped", "built", "incompatible"]
+    status: Literal["passed", "failed", "xfailed", "error", "skipped", "built", "incompatible", "unsupported"]
     error: str = ""
     seconds: float | None = None
+    cause: str = ""
+    figure: float | None = None
+    # A stand-alone program that shows the cause.
+    script: str = ""
 
 
 class Check(Part):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from zeromatrix.model.records import Break, Result
-from zeromatrix.pages import badges, chart, summary, templates
+from zeromatrix.pages import badges, chart, features, summary, templates
 from zeromatrix.store.merge import Merged
 
 # The page holds the end of each log, and links to the whole.
@@ -55,11 +55,13 @@ def render(merged: Merged) -> str:
         .render(
             grid=summary.grid(merged),
             details=details,
+            features=features.tables(results),
             not_checked=summary.not_checked_lines(results),
             unreadable=merged.unreadable,
             newest=max((result.row.started for result in results), default=""),
             summary=summary,
             geometry=chart,
+            script_path=features.script_path,
             slug=badges.slug,
             symbols=SYMBOLS,
         )

@@ -72,7 +72,7 @@ def _problems(results: Iterable[Result]) -> Iterator[tuple[object, str, object]]
             if check.status in ("failed", "error") and check.detail != row.error:
                 yield f"{row.key} {check.name}", check.status, check.detail
         yield from ((row.key, "warning", warning) for warning in summary.warnings(row))
-        yield from ((item.name, item.status, item.error) for item in items if item.status in ("failed", "error"))
+        yield from ((item.cause or item.name, item.status, item.error) for item in summary.faults(items))
 
 
 def render_verdict(verdict: Verdict) -> str:

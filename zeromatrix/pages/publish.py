@@ -8,7 +8,7 @@ from pathlib import Path
 
 from zeromatrix.base.files import write_whole
 from zeromatrix.cells.project import Project
-from zeromatrix.pages import badges, html, junit, markdown, tables
+from zeromatrix.pages import badges, features, html, junit, markdown, tables
 from zeromatrix.store.merge import Merged, add_history, merge
 from zeromatrix.tasks.task import Session
 
@@ -31,7 +31,7 @@ def publish(project: Project, expected: Sequence[Session] = (), history: Path | 
         merged = merge(project, expected)
         if history:
             add_history(merged, history)
-        files = tables.render(merged) | badges.render(merged)
+        files = tables.render(merged) | badges.render(merged) | features.scripts(list(merged.results.values()))
         files |= {
             "matrix.md": markdown.render(merged),
             "junit.xml": junit.render(merged),
@@ -44,4 +44,7 @@ def publish(project: Project, expected: Sequence[Session] = (), history: Path | 
         for badge in (project.results / "badges").glob("*"):
             if badge.suffix in (".svg", ".json") and f"badges/{badge.name}" not in files:
                 badge.unlink()
+        for script in (project.results / features.FOLDER).glob("*/*.py"):
+            if script.relative_to(project.results).as_posix() not in files:
+                script.unlink()
     return merged

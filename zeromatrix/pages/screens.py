@@ -46,7 +46,7 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
     for result in (result for result in results if result.row.status in ("failed", "error")):
         row = result.row
         terminal.say(f"\n{row.key}: {row.status}{f' in {row.phase}' if row.phase else ''}", row.status)
-        causes = [f"{item.name}: {item.error}" for item in result.items if item.status in ("failed", "error")]
+        causes = [f"{item.cause or item.name}: {item.error}" for item in summary.faults(result.items)]
         causes = [row.error, *causes] if row.phase or not causes else causes
         causes = [
             f"{check.name}: {check.detail}" for check in result.checks if check.status in ("failed", "error")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from zeromatrix.base.text import counted
 from zeromatrix.kinds import kind_of
+from zeromatrix.kinds.features import causes_of
 from zeromatrix.model.protocol import SETTLED_STEPS
-from zeromatrix.model.records import Break, Check, Key, Result, Row, StackId
+from zeromatrix.model.records import Break, Check, Item, Key, Result, Row, StackId
 from zeromatrix.store.merge import Merged
 
 
@@ -91,6 +92,12 @@ def warnings(row: Row) -> list[str]:
     if row.status == "passed" and "numerics" in row.not_checked.split():
         found.append("the numerics were not checked")
     return [*found, *filter(None, [row.note])]
+
+
+def faults(items: Sequence[Item]) -> list[Item]:
+    """The items that failed or had an error; of the cases with one cause, only the smallest."""
+    bad = [item for item in items if item.status in ("failed", "error")]
+    return [*(cases[0] for cases in causes_of(bad).values()), *(item for item in bad if not item.cause)]
 
 
 def not_checked(result: Result) -> list[Check]:

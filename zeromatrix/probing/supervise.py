@@ -72,7 +72,8 @@ class Ending:
     def tidy(self) -> bool:
         """Whether no compiler can have been cut off, by a kill or by a full disk."""
         outcomes = [outcome.status for state in self.states for outcome in state.checks.values()]
-        return self.orderly and "error" not in (self.status, *outcomes)
+        no_compiler = all(state.compiles is False for state in self.states)
+        return (self.orderly or no_compiler) and "error" not in (self.status, *outcomes)
 
     @property
     def output(self) -> str:
@@ -80,8 +81,11 @@ class Ending:
 
 
 def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], item_timeout: float = 0) -> Ending:
-    """With `item_timeout`, that limit takes over at the first item and starts again at each."""
-    now = time.monotonic()
+    """With `item_timeout`, that limit takes over at the first item and starts again at each.
+
+    An item that says that it compiles gets `timeout` instead.
+    """
+    now, longest = time.monotonic(), max(timeout, item_timeout)
     deadline, decided_at, item, building = now + timeout, None, "", 0.0
     while True:
         codes = [process.poll() for process in job.processes]  # first: a result precedes its exit
@@ -94,7 +98,8 @@ def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], item_
                     job, states, "error", _slowest(states).phase, f"building {op} had not ended after {BUILD_SECONDS} s"
                 )
         if item_timeout and states[0].item != item:
-            item, timeout, deadline = states[0].item, item_timeout, now + item_timeout
+            item, timeout = states[0].item, longest if states[0].compiles else item_timeout
+            deadline = now + timeout
         statuses = [state.status for state in states]
         died = any(code is not None and status is None for code, status in zip(codes, statuses, strict=True))
         if decided_at is None and (all(statuses) or {"failed", "error"} & set(statuses)):

@@ -104,7 +104,7 @@ class Task(ABC):
     # What it needs
 
     @property
-    def section(self) -> schema.Workload | schema.Unit | None:
+    def section(self) -> schema.Workload | schema.Unit | schema.Features | None:
         """Its own part of matrix.yaml, which adds to its stack's."""
         return None
 
@@ -128,7 +128,7 @@ class Task(ABC):
     def steps(self) -> Steps:
         added = [
             tuple(each for each in step if each.requirement.package(self.matrix.root) not in self.stack.swapped_names)
-            for step in steps_of(self.section.install if self.section else [])
+            for step in steps_of(getattr(self.section, "install", []))
         ]
         return (*self.stack.steps, *filter(None, added))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from zeromatrix.base.errors import Exit
 from zeromatrix.matrix.schema import TOLERANCES
 from zeromatrix.model.records import Key, Result
-from zeromatrix.verdict import compiling
+from zeromatrix.verdict import compiling, features
 from zeromatrix.verdict.facts import SETTINGS, Facts, Finding
 
 WORKING = ("passed", "built")
@@ -83,7 +83,7 @@ def _pair(pair: Pair, names: tuple[str, str]) -> Iterator[Finding]:
         yield Finding("change", key, f"a known failure: {new.row.error}")
     decides = old.row.accelerator == new.row.accelerator
     if old.items and new.items:
-        yield from _items(key, old, new, decides)
+        yield from (features.findings if key.column == "features" else _items)(key, old, new, decides)
     if not usable:
         return
     if decides:

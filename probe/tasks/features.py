@@ -1,0 +1,67 @@
+"""Runs the features suite, as far as these processes last."""
+
+from __future__ import annotations
+
+import gc
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..features.cases import name_of, recipe_of
+from ..features.covering import narrowed
+from ..features.script import script_of
+from ..features.search import Search
+from ..protocol import FEATURES_REPORT, CaseLine, FeaturesJob, FeaturesReport
+from ..reporter import Reporter
+from ..stack import DsReport, import_stack, prove_group, start_distributed
+from ..stops import blaming_the_stack
+
+if TYPE_CHECKING:
+    from ..features.search import Obstacle
+
+
+def run(job: FeaturesJob, reporter: Reporter) -> None:
+    import_stack(job, reporter)
+    with blaming_the_stack():
+        from ..features.runner import OutOfStep, Ranks, Runner
+
+    def announce(trial: str, compiles: bool) -> None:
+        reporter.publish(phase="train", item=trial, doing=trial, compiles=compiles)
+
+    # Before the ranks meet, so that all read the same journal.
+    runner = Runner(Ranks(reporter.folder, reporter.rank, job.ranks), Path(job.journal), job.backend, announce)
+    ds_report = None if runner.known else DsReport(job, reporter)
+    reporter.publish(phase="init", doing="starting the ranks")
+    start_distributed()
+    prove_group(job, reporter)
+    gc.freeze()
+    gc.enable()
+    search = Search(narrowed(job.only, job.builds), runner.attempt)
+    try:
+        if job.cases:
+            search.run_only(job.cases)
+        else:
+            search.run()
+    except OutOfStep:
+        return
+    finally:
+        if ds_report:
+            ds_report.wait()
+    if reporter.rank == 0:
+        report = _report(job, search, reporter.state.facts)
+        (reporter.folder / FEATURES_REPORT).write_text(json.dumps(asdict(report)), encoding="utf-8")
+
+
+def _report(job: FeaturesJob, search: Search, facts: dict[str, str]) -> FeaturesReport:
+    def script(obstacle: Obstacle) -> str:
+        stack = f"DeepSpeed {facts['deepspeed']} and torch {facts['torch']}, {job.ranks} rank(s) on {facts['device']}"
+        recipe = recipe_of(obstacle.smallest, job.ranks, job.backend)
+        return script_of(recipe, obstacle.cause, f"Seen with {stack}: {obstacle.outcome.error}")
+
+    scripts = {name_of(obstacle.smallest): script(obstacle) for obstacle in search.causes().values()}
+    lines = [
+        CaseLine(name, each.outcome.status, each.cause, each.outcome.figure, each.outcome.error, scripts.get(name, ""))
+        for name, each in search.judged.items()
+    ]
+    return FeaturesReport(lines, *search.pairs())

@@ -1,0 +1,112 @@
+"""Runs the features suite over DeepSpeed's releases. What is stored is reused, so an interrupted run goes on."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from packaging.version import Version
+
+from probe.features.cases import VALUES, parsed
+from zeromatrix.base.errors import CouldNotTell
+from zeromatrix.base.log import Log
+from zeromatrix.cells.project import Project
+from zeromatrix.environment import cache, indexes
+from zeromatrix.environment.recipe import find_site, make_recipe
+from zeromatrix.model.features import holds
+from zeromatrix.model.records import Item, Result
+from zeromatrix.pages.features import script_path
+from zeromatrix.store.merge import merge
+
+TORCH, OLDEST = "2.8.0", Version("0.16.0")
+# Neither compiled cases nor C++ builds: each would take minutes on every release.
+QUICK: dict[str, Any] = {"builds": False, "only": {"compile": []}}
+# The suite takes minutes and a list of causes seconds, so the search runs on these releases alone.
+SURVEYS: dict[str, dict[str, Any]] = {
+    "0.16.0": QUICK,
+    "0.18.0": QUICK,
+    "0.18.3": QUICK,
+    "0.19.2": {**QUICK, "ranks": 2, "only": {"compile": [], "stage": [3], "scheduler": [], "optimizer": []}},
+}
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One case on one release."""
+
+    release: str
+    ranks: int
+    item: Item
+    project: Project
+    result: Result
+
+
+def _project(folder: Path, suites: Mapping[str, Mapping[str, Any]]) -> Project:
+    stacks = {
+        f"ds{release}": {"install": [f"torch=={TORCH}", f"deepspeed=={release}"], "features": dict(features)}
+        for release, features in suites.items()
+    }
+    document = {"python": ">=3.10,<3.14", "stages": [], "accelerators": {"cpu": {"stacks": stacks}}}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "matrix.yaml").write_text(yaml.safe_dump(document, sort_keys=False), encoding="utf-8")
+    return Project.load(folder / "matrix.yaml")
+
+
+def _run(folder: Path, suites: Mapping[str, Mapping[str, Any]]) -> list[Sighting]:
+    project = _project(folder, suites)
+    subprocess.run([sys.executable, "-m", "zeromatrix", "run", "cpu-features", "--resume"], cwd=folder, check=False)
+    results = {key.stack: result for key, result in merge(project).results.items() if key.column == "features"}
+    sightings = []
+    for release in suites:
+        result = results[f"ds{release}"]
+        if not result.items or any(item.status == "error" for item in result.items):
+            raise CouldNotTell(f"DeepSpeed {release} was not measured: {result.row.error}")
+        sightings += [Sighting(release, result.row.ranks or 1, item, project, result) for item in result.items]
+    return sightings
+
+
+def released(work: Path) -> list[str]:
+    project = _project(work / "surveys", SURVEYS)
+    python = find_site(project.all_tasks()[0]).python.version
+    versions = indexes.released_versions(project.matrix, "deepspeed", None, python)
+    return [str(version) for version in sorted(versions) if version >= OLDEST and not version.is_prerelease]
+
+
+def surveyed(work: Path) -> set[str]:
+    return {sighting.item.cause for sighting in _run(work / "surveys", SURVEYS)} - {""}
+
+
+def swept(work: Path, releases: Sequence[str], causes: Collection[str]) -> list[Sighting]:
+    """Each cause on every release: on one rank, or on two where no release shows it on one."""
+    sightings: list[Sighting] = []
+    left = [
+        cause
+        for cause in sorted(causes)
+        if "compile" not in parsed(cause) and not any(VALUES[feature].op for feature in parsed(cause).items())
+    ]
+    for ranks in (1, 2):
+        if left:
+            found = _run(work / f"ranks{ranks}", {release: {"ranks": ranks, "cases": left} for release in releases})
+            failed = {each.item.name for each in found if each.item.status == "failed"}
+            left = [cause for cause in left if not any(holds(name, cause) for name in failed)]
+            sightings += found
+    return sightings
+
+
+def confirm(sighting: Sighting) -> None:
+    """Runs the cause's script in that release's environment, with nothing of zeromatrix."""
+    project, key = sighting.project, sighting.result.row.key
+    task = next(task for task in project.all_tasks() if task.key == key)
+    script = project.results / script_path(key, sighting.item.cause)
+    recipe = make_recipe(task, find_site(task), project.contents(), Log(), reuse=True)
+    with cache.provide(recipe, Log(), lambda _: None) as environment:
+        variables = {"PATH": os.environ["PATH"], "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+        done = subprocess.run([environment.python, script], env=variables, capture_output=True, text=True, timeout=600)
+    said = next((line for line in done.stdout.splitlines() if line.startswith("WRONG: ")), None)
+    if done.returncode != 1 or said is None:
+        raise CouldNotTell(f"{script} doesn't confirm its cause:\n{done.stdout[-1000:]}{done.stderr[-1000:]}")
+    print(f"{sighting.release}, {sighting.item.cause}: {said}", flush=True)

@@ -1,0 +1,56 @@
+"""The features suite's table, which lies in the probe, and how its features are spelled."""
+
+import functools
+import importlib.util
+import sys
+
+from zeromatrix.base.errors import suggest
+from zeromatrix.base.files import probe_folder
+
+Features = dict[str, str]
+
+
+@functools.cache
+def axes() -> dict[str, list[str]]:
+    """The values of each axis, the plainest first."""
+    spec = importlib.util.spec_from_file_location(f"{__name__}_axes", probe_folder() / "features" / "axes.py")
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return {axis: [value.name for value in values] for axis, values in module.AXES.items()}
+
+
+def features_in(name: str) -> Features:
+    """Those that a case's or a cause's name spells out."""
+    return dict(word.partition("=")[::2] for word in name.split() if "=" in word)
+
+
+def spelled(features: Features) -> str:
+    return " ".join(f"{axis}={features[axis]}" for axis in axes() if axis in features)
+
+
+def holds(case: str, cause: str) -> bool:
+    return features_in(cause).items() <= features_in(case).items()
+
+
+def checked_value(axis: str, value: str) -> str:
+    """As the table spells it. Raises ValueError for what the table lacks."""
+    if axis not in axes():
+        raise ValueError(f"unknown axis {axis!r}{suggest(axis, axes())}")
+    known = {name.lower(): name for name in axes()[axis]}
+    if value.lower() not in known:
+        raise ValueError(f"{axis} has no value {value!r}; choose from {', '.join(known.values())}")
+    return known[value.lower()]
+
+
+def checked_features(text: str) -> str:
+    """`axis=value` words in any order, as the suite spells them."""
+    features: Features = {}
+    for word in text.removesuffix("(C++ build)").split() or [text]:
+        axis, separator, value = word.lower().partition("=")
+        if not separator:
+            raise ValueError(f"{word!r} is not AXIS=VALUE, as in 'stage=2 dtype=bf16'")
+        if axis in features:
+            raise ValueError(f"{axis} stands twice in {text!r}")
+        features[axis] = checked_value(axis, value)
+    return spelled(features)
