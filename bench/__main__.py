@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import audit, cells, scale
+from bench import audit, cells, features, scale
 
 PARTS = {
     "recipe": cells.recipe,
@@ -13,6 +13,7 @@ PARTS = {
     "list": scale.listing,
     "merge": scale.merge,
     "disk": cells.disk,
+    "features": features.suite,
 }
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():

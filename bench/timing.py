@@ -28,7 +28,9 @@ class Figure(NamedTuple):
     met: bool
 
 
-def timed(command: Sequence[str | Path], folder: Path, variables: Mapping[str, str] | None = None) -> Timing:
+def timed(
+    command: Sequence[str | Path], folder: Path, variables: Mapping[str, str] | None = None, codes: Sequence[int] = (0,)
+) -> Timing:
     """A command that fails has measured nothing, and ends the benchmark."""
     # Both sides may keep bytecode, as they do for a user.
     merged = {
@@ -39,17 +41,21 @@ def timed(command: Sequence[str | Path], folder: Path, variables: Mapping[str, s
         process = subprocess.Popen(command, cwd=folder, env=merged, stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
-        if process.returncode:
+        if process.returncode not in codes:
             output.seek(0)
             raise SystemExit(f"{command} ended with code {process.returncode}:\n{output.read()[-3000:]}")
     return Timing(seconds, usage.ru_maxrss / 1024)
 
 
 def medians(
-    commands: Sequence[Sequence[str | Path]], folder: Path, variables: Mapping[str, str] | None = None, rounds: int = 5
+    commands: Sequence[Sequence[str | Path]],
+    folder: Path,
+    variables: Mapping[str, str] | None = None,
+    rounds: int = 5,
+    codes: Sequence[int] = (0,),
 ) -> list[float]:
     """The commands take turns, after one round that isn't counted."""
-    times = [[timed(command, folder, variables).seconds for command in commands] for _ in range(rounds + 1)]
+    times = [[timed(command, folder, variables, codes).seconds for command in commands] for _ in range(rounds + 1)]
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 

@@ -61,7 +61,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 CPU = {"device": "cpu"}
 ZERO, ZERO3 = {"stage": "1 2 3"}, {"stage": "3"}
 OFFLOADED, NOT_OFFLOADED = "optimizer both", "none parameters"
-HALF, SIGNS = 0.08, 0.5
+HALF, SIGNS = 0.05, 0.5
 SMALL = 100  # elements; a weight has 225
 
 AXES: dict[str, tuple[Value, ...]] = {

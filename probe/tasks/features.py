@@ -27,7 +27,9 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
         from ..features.runner import OutOfStep, Ranks, Runner
 
     def announce(trial: str, compiles: bool) -> None:
-        reporter.publish(phase="train", item=trial, doing=trial, compiles=compiles)
+        # Each change of `doing` is a line in the terminal, and there are hundreds of trials.
+        doing = "trying the cases" if trial.startswith("stage=") else trial
+        reporter.publish(phase="train", item=trial, doing=doing, compiles=compiles)
 
     # Before the ranks meet, so that all read the same journal.
     runner = Runner(Ranks(reporter.folder, reporter.rank, job.ranks), Path(job.journal), job.backend, announce)

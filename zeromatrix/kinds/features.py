@@ -151,9 +151,10 @@ def _trials(journal: Path) -> set[str]:
 
 def _record_lost(journal: Path, ending: "Ending") -> None:
     """Tells the next job how the trial ended that took this one with it."""
-    running = max(ending.states, key=lambda state: state.beat).item
+    ahead = max(ending.states, key=lambda state: state.beat)
+    running = ahead.item
     if running and ending.status != "passed" and running not in _trials(journal):
         hung = ending.error.startswith("timed out")
-        lost = Trial(ending.status, HANG if hung else CRASH, ending.error.replace(f" ({running})", ""))
+        lost = Trial(ending.status, HANG if hung else CRASH, ending.error.replace(f" ({ahead.doing})", ""))
         with journal.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"name": running, **asdict(lost)}) + "\n")

@@ -64,7 +64,7 @@ def schedule(recipe: Recipe, group: dict[str, Any], step: int) -> None:
     if recipe.scheduler == "LRRangeTest":
         group["lr"] = 0.001 * (1 + step / 2)
     if recipe.scheduler == "torch":
-        group["lr"] = own * 0.7**step
+        group["lr"] = own * 2**step
 
 
 def train_plainly(recipe: Recipe, device: torch.device) -> dict[str, torch.Tensor]:

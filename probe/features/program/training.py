@@ -37,7 +37,7 @@ def start_engine(recipe: Recipe, seed: int = 0) -> Any:
         family = getattr(deepspeed.ops, recipe.rule.lower().rstrip("w"))
         given = {"optimizer": getattr(family, recipe.optimizer)(groups, **recipe.options)}
     if recipe.scheduler == "torch":
-        given["lr_scheduler"] = lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+        given["lr_scheduler"] = lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 2)
     engine = deepspeed.initialize(model=model, config=config, **given)[0]
     model.device = engine.device
     if recipe.backend:
