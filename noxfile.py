@@ -65,7 +65,7 @@ def generate(session: nox.Session) -> None:
 def releases(session: nox.Session) -> None:
     """Run the features suite over DeepSpeed's releases, and write docs/releases.md."""
     install(session)
-    session.run("python", "-m", "releases")
+    session.run("python", "-m", "releases", *session.posargs)
 
 
 @nox.session(**chore)

@@ -1,33 +1,34 @@
-"""Finds causes in some releases, tries each on all of them, runs its script, and writes the page."""
+"""Tries each known cause on every release, runs its script, and writes the page.
+
+`nox -s releases -- RELEASE...` first runs the suite on those releases, and adds what it finds to causes.txt.
+"""
 
 import sys
 from pathlib import Path
 
 from releases import measure, page
-from zeromatrix.base.errors import ZeromatrixError
-from zeromatrix.cells.project import Project
+from zeromatrix.base.errors import UsageError, ZeromatrixError, suggest
 
 ROOT = Path(__file__).resolve().parent.parent
+CAUSES = ROOT / "releases" / "causes.txt"
 
 
-def main() -> None:
+def main(searched: list[str]) -> None:
     work = ROOT / "results" / "releases"
     releases = measure.released(work)
-    shipped = Project.load(ROOT / "matrix.yaml")
-    causes = measure.surveyed(work) | {
-        cause
-        for stack in shipped.stacks
-        for entry in stack.settings.known_failures or []
-        for cause in entry.cause or []
-    }
-    sightings = measure.swept(work, releases, causes)
-    faults = page.faults(sightings)
+    for release in set(searched) - set(releases):
+        raise UsageError(f"no release {release!r} from {measure.OLDEST} on{suggest(release, releases)}")
+    causes = set(CAUSES.read_text("utf-8").splitlines())
+    if searched:
+        causes |= measure.searched(work, searched)
+        CAUSES.write_text("".join(f"{cause}\n" for cause in sorted(causes)), encoding="utf-8")
+    faults = page.faults(measure.swept(work, releases, causes))
     for fault in faults:
         measure.confirm(fault.example)
     (ROOT / "docs" / "releases.md").write_text(page.render(releases, faults), encoding="utf-8")
 
 
 try:
-    main()
+    main(sys.argv[1:])
 except ZeromatrixError as error:
     sys.exit(f"error: {error}")

@@ -24,14 +24,7 @@ from zeromatrix.store.merge import merge
 
 TORCH, OLDEST = "2.8.0", Version("0.16.0")
 # Neither compiled cases nor C++ builds: each would take minutes on every release.
-QUICK: dict[str, Any] = {"builds": False, "only": {"compile": []}}
-# The suite takes minutes and a list of causes seconds, so the search runs on these releases alone.
-SURVEYS: dict[str, dict[str, Any]] = {
-    "0.16.0": QUICK,
-    "0.18.0": QUICK,
-    "0.18.3": QUICK,
-    "0.19.2": {**QUICK, "ranks": 2, "only": {"compile": [], "stage": [3], "scheduler": [], "optimizer": []}},
-}
+SEARCH: dict[str, Any] = {"ranks": 2, "builds": False, "only": {"compile": []}}
 
 
 @dataclass(frozen=True)
@@ -70,14 +63,14 @@ def _run(folder: Path, suites: Mapping[str, Mapping[str, Any]]) -> list[Sighting
 
 
 def released(work: Path) -> list[str]:
-    project = _project(work / "surveys", SURVEYS)
+    project = _project(work / "search", {str(OLDEST): SEARCH})
     python = find_site(project.all_tasks()[0]).python.version
     versions = indexes.released_versions(project.matrix, "deepspeed", None, python)
     return [str(version) for version in sorted(versions) if version >= OLDEST and not version.is_prerelease]
 
 
-def surveyed(work: Path) -> set[str]:
-    return {sighting.item.cause for sighting in _run(work / "surveys", SURVEYS)} - {""}
+def searched(work: Path, releases: Sequence[str]) -> set[str]:
+    return {sighting.item.cause for sighting in _run(work / "search", dict.fromkeys(releases, SEARCH))} - {""}
 
 
 def swept(work: Path, releases: Sequence[str], causes: Collection[str]) -> list[Sighting]:
@@ -86,7 +79,7 @@ def swept(work: Path, releases: Sequence[str], causes: Collection[str]) -> list[
     left = [
         cause
         for cause in sorted(causes)
-        if "compile" not in parsed(cause) and not any(VALUES[feature].op for feature in parsed(cause).items())
+        if not any(VALUES[each].op or each[0] == "compile" or each[1] == "fp16" for each in parsed(cause).items())
     ]
     for ranks in (1, 2):
         if left:

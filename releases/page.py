@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from releases.measure import SURVEYS, TORCH, Sighting
+from releases.measure import TORCH, Sighting
 from zeromatrix.base.text import markdown
 from zeromatrix.model.features import features_in, holds, spelled
 
@@ -17,9 +17,10 @@ INTRO = """\
 These are the faults that the [features suite](features.md) finds in DeepSpeed {oldest} to {newest}, on torch
 {torch} and on CPU. No other device has run. `nox -s releases` writes this page.
 
-The suite searched {surveyed} and the shipped CPU stacks for causes. Each cause was then tried on every release, and its
-stand-alone script was run on the newest release that has it. A fault that none of the searched releases has is not
-here, and neither are compiled cases, optimizers that need a C++ build, and fp16 where the CPU lacks it.
+The causes are those of `releases/causes.txt`, which the suite found on some of the releases. Each was tried on every
+release, and its stand-alone script was run on the newest one that has it. So a release may have others:
+`nox -s releases -- VERSION` searches it and adds them. Compiled cases and C++ optimizers are left out,
+and so is fp16, which DeepSpeed refuses on many CPUs.
 """
 
 
@@ -73,7 +74,7 @@ def _where(releases: Sequence[str], fault: Fault) -> str:
 
 
 def render(releases: Sequence[str], found: Sequence[Fault]) -> str:
-    intro = INTRO.format(oldest=releases[0], newest=releases[-1], torch=TORCH, surveyed=", ".join(SURVEYS))
+    intro = INTRO.format(oldest=releases[0], newest=releases[-1], torch=TORCH)
     lines = ["\n\n".join(textwrap.fill(paragraph, 120) for paragraph in intro.split("\n\n")), ""]
     ordered = sorted(found, key=lambda fault: not fault.is_silent)
     for title, silent in (("Wrong results, with no error", True), ("Crashes", False)):

@@ -23,7 +23,7 @@ class Value:
     # What the stack must offer: a key of `support.NEEDS`, and the builder of a C++ op.
     needs: str = ""
     op: str = ""
-    # Rounding alone gives a fifth of this at most. A case's limit is the highest of its values'.
+    # Rounding alone gives about a quarter of this at most. A case's limit is the highest of its values'.
     limit: float = 0.001
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import shutil
@@ -81,7 +82,11 @@ class Runner:
     def _run(self, case: Case) -> tuple[Trial, bool]:
         print(f"case: {name_of(case)}", flush=True)
         folder = self.ranks.folder / f"trial{self.ranks.round}"
-        agreed = self.ranks.agree(trial.attempt(recipe_of(case, self.ranks.count, self.backend), folder))
+        own = trial.attempt(recipe_of(case, self.ranks.count, self.backend), folder)
+        # DeepSpeed collects several times in every start, so what stays is put out of the collector's sight.
+        gc.collect()
+        gc.freeze()
+        agreed = self.ranks.agree(own)
         if self.ranks.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)
         return agreed

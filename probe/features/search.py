@@ -61,9 +61,7 @@ class Search:
             self.open = [each for each in self.open if not any(features.issuperset(each) for features in held)]
         # A cause is a case too, so that its own figure is on record.
         for obstacle in self.causes().values():
-            self.judged.setdefault(
-                name_of(obstacle.smallest), Judged(obstacle.smallest, obstacle.outcome, obstacle.cause)
-            )
+            self.judged[name_of(obstacle.smallest)] = Judged(obstacle.smallest, obstacle.outcome, obstacle.cause)
 
     def run_only(self, names: list[str]) -> None:
         """Tries these cases as they are. One without a stage is tried at every stage where it means something."""

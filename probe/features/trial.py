@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import math
 import re
 import sys
@@ -26,8 +25,7 @@ from .support import builder_of, is_refusal
 
 NOT_THE_STACK = re.compile(
     r"No space left on device|Disk quota exceeded|can't allocate memory|MemoryError|InvalidCxxCompiler|InvalidBackend"
-    r"|No working C\+\+ compiler|Command '\['which', |Python\.h: No such file|Ninja is required|c\+\+: not found"
-    r"|master weights were not found",
+    r"|No working C\+\+ compiler|Command '\['which', |Python\.h: No such file|Ninja is required|c\+\+: not found",
     re.IGNORECASE,
 )
 
@@ -71,9 +69,9 @@ def _raised(error: BaseException, refused: bool) -> Trial:
     if refused:
         return Trial("unsupported", symptom, describe(error), raised=True)
     traceback.print_exc()
-    return Trial(
-        "error" if NOT_THE_STACK.search(f"{error!r} {error}") else "failed", symptom, describe(error), raised=True
-    )
+    # The judge reads DeepSpeed's inner state, which a release is free to lay out in another way.
+    ours = frames[-1].filename == worst_finding.__code__.co_filename or NOT_THE_STACK.search(f"{error!r} {error}")
+    return Trial("error" if ours else "failed", symptom, describe(error), raised=True)
 
 
 @contextlib.contextmanager
@@ -89,6 +87,3 @@ def _fresh(recipe: Recipe) -> Iterator[None]:
         del getattr(sys.modules.get("deepspeed.runtime.zero.parameter_offload"), "FWD_MODULE_STACK", [])[:]
         if recipe.backend:
             torch._dynamo.reset()
-        # DeepSpeed collects several times in every start, so what stays is put out of the collector's sight.
-        gc.collect()
-        gc.freeze()

@@ -63,6 +63,8 @@ def main(recipe: Recipe) -> None:
             variables = [{**os.environ, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(1, recipe.ranks)]
             others = [subprocess.Popen([sys.executable, __file__, folder], env=env) for env in variables]
         wrong = run_rank(recipe, folder)
-        if recipe.ranks > 1 and not wrong:
-            wrong = int(any(other.wait() for other in others))
+        if recipe.ranks > 1:
+            wrong = wrong or int(any(other.wait() for other in others))
+            for other in others:
+                other.kill()  # after an exception here, they would wait in a collective
     os._exit(wrong)

@@ -1,0 +1,97 @@
+"""The one case that has a running engine's features, with that engine's own config."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+from .axes import AXES, HALF, OPTIONS
+from .cases import PLAIN, VALUES, Case, is_valid, merged, recipe_of
+from .recipe import Recipe
+
+# The keys that bear on the weights. The rest are about logs, files and other things that a twin must not touch.
+KEPT = (
+    "zero_optimization",
+    "data_types",
+    "communication_data_type",
+    "torch_autocast",
+    "prescale_gradients",
+    "gradient_predivide_factor",
+    "disable_allgather",
+)
+# Under these the weights differ from torch's on purpose, or the twin would write into the user's folders.
+UNLIKE_TORCH = (
+    *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients", "zenflow"),
+    *("fp16_master_weights_and_grads", "bf16_master_weights_and_grads", "nvme_path"),
+)
+# A twin's tensors are tiny, so its sizes come from the case.
+SIZES = ("bucket_size", "threshold", "max_live_parameters", "max_reuse_distance", "sub_group_size")
+
+
+def unlike_torch(config: dict[str, Any]) -> str:
+    """The first key that rules a twin out, if any."""
+    for key, value in config.items():
+        if key in UNLIKE_TORCH and value:
+            return key
+        if isinstance(value, dict) and (found := unlike_torch(value)):
+            return found
+    return ""
+
+
+def case_of(engine: Any, driver: str, bypass: bool) -> Case:
+    """A buffer, checkpointing, compiling and checkpoints stay plain: the script's own run and its audit show those."""
+    parameters = list(engine.module.parameters())
+    sizes = [getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters]
+    tied = len(list(engine.module.named_parameters(remove_duplicate=False))) > len(parameters)
+    offload = [_offloads(engine.zero_offload_optimizer()), _offloads(engine.zero_offload_param())]
+    autocast = getattr(engine, "torch_autocast_enabled", bool)()
+    scheduler = (engine.scheduler_name() or "").lower() if engine.client_lr_scheduler is None else "torch"
+    wanted = {
+        "stage": str(int(engine.zero_optimization_stage())),
+        "dtype": "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "autocast" * autocast,
+        "accumulation": "3" * (engine.gradient_accumulation_steps() > 1),
+        "clipping": "on" * (engine.gradient_clipping() > 0),
+        "offload": ("", "optimizer", "parameters", "both")[offload[0] + 2 * offload[1]],
+        "optimizer": _optimizer(engine.basic_optimizer),
+        "given": "named" * (engine.client_optimizer is None),
+        "groups": "several" * (len(engine.basic_optimizer.param_groups) > 1 and not _takes_optimizers_rate(engine)),
+        "scheduler": scheduler,
+        "buckets": "small" * (sum(sizes) > engine.zero_reduce_bucket_size()),
+        "persistent": "none" * (not all(getattr(parameter, "ds_persist", True) for parameter in parameters)),
+        "model": "tied" if tied else "frozen" * (not all(parameter.requires_grad for parameter in parameters)),
+        "driver": driver,
+        "loss": "bypass" * bypass,
+    }
+    case = dict(PLAIN)
+    for axis, name in wanted.items():
+        if (axis, name) in VALUES and is_valid({**case, axis: name}):
+            case[axis] = name
+    return case
+
+
+def _offloads(section: Any) -> bool:
+    return section is not None and section.device != "none"
+
+
+def _optimizer(optimizer: Any) -> str:
+    return next((each.name for each in AXES["optimizer"] if each.sets["optimizer"] == type(optimizer).__name__), "")
+
+
+def _takes_optimizers_rate(engine: Any) -> bool:
+    return engine.scheduler_name() == "WarmupLR" and "warmup_max_lr" not in (engine.scheduler_params() or {})
+
+
+def twin_of(engine: Any, case: Case, ranks: int) -> Recipe:
+    recipe = recipe_of(case, ranks, "")
+    own = {key: copy.deepcopy(value) for key, value in engine._config._param_dict.items() if key in KEPT}
+    zero = own.get("zero_optimization", {})
+    own["zero_optimization"] = {key: value for key, value in zero.items() if not key.endswith(SIZES)}
+    own["zero_optimization"]["overlap_comm"] = bool(engine.zero_overlap_comm())
+    if recipe.scheduler == "WarmupLR" and not _takes_optimizers_rate(engine):
+        rate = OPTIONS[recipe.rule]["lr"]
+        own["scheduler"] = {"params": {"warmup_max_lr": [rate, rate / 4] if recipe.groups else rate}}
+    if recipe.autocast:
+        recipe = replace(recipe, autocast=str(engine.torch_autocast_dtype()).removeprefix("torch."))
+    rounds = "16" in str(engine.communication_data_type) + str(engine.get_data_types()[1])
+    return replace(recipe, config=merged(recipe.config, own), limit=max(recipe.limit, HALF * rounds))
