@@ -31,6 +31,7 @@ CHECKS = {
     "gradients": CheckSpec(1, "numerics"),
     "update": CheckSpec(1, "numerics"),
     "replicas": CheckSpec(1, "numerics"),
+    "settings": CheckSpec(1, "numerics", kinds=("script",), needs_engine=False),
     "leak": CheckSpec(1, "train"),
     "export": CheckSpec(1, "checkpoint"),
     "resume": CheckSpec(1, "checkpoint"),  # last, as it ends the measured engine

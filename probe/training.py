@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from .audit.engine_audit import EngineAudit
 from .blueprint import Blueprint
 from .checkpoint import Checkpoint
+from .features.twin import Twin
 from .protocol import Outcome, TrainingJob
 from .reporter import Reporter
 from .workload import Workload
@@ -19,6 +20,8 @@ class Finished:
     job: TrainingJob
     reporter: Reporter
     workload: Workload | None
+    # For each of a script's engines, what the `settings` check trains.
+    twins: list[Twin | Outcome]
 
 
 @dataclass

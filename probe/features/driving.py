@@ -2,71 +2,64 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import is_dataclass
 from typing import Any
 
-import deepspeed
 import torch
 
+from ..patching import wrap
 
-@dataclass
+
 class Driving:
-    calls_backward: bool = False
-    sets_boundary: bool = False
-    scales_itself: bool = False
-    # Some term of the loss reaches a weight without passing the engine's output.
-    bypasses: bool = False
-    # The autograd nodes of the engine's outputs since the last backward pass.
-    outputs: list[Any] = field(default_factory=list)
+    def __init__(self, engine: Any) -> None:
+        self._calls_backward = self._sets_boundary = self._scales_itself = False
+        # Some term of the loss reaches a weight without passing the engine's output.
+        self.bypasses = False
+        self._weights = {id(parameter) for parameter in engine.module.parameters()}
+        # The autograd nodes of the engine's outputs since the last backward pass.
+        self._outputs: list[Any] = []
+        self._hook = engine.register_forward_hook(self._forward_ended)
+        wrap(engine, "backward", self._backward)
+        wrap(engine, "set_gradient_accumulation_boundary", self._set_boundary)
 
     @property
     def driver(self) -> str:
-        if not self.calls_backward:
+        if not self._calls_backward:
             return "loss.backward"
-        return "trainer" if self.scales_itself else "accelerate" if self.sets_boundary else "engine"
+        return "trainer" if self._scales_itself else "accelerate" if self._sets_boundary else "engine"
 
+    def first_step_ended(self) -> None:
+        """One step shows the shape of the loss, and the later ones are timed."""
+        self._hook.remove()
+        self._outputs = []
 
-def driving_of(engine: Any) -> Driving:
-    return vars(engine).setdefault("_zeromatrix_driving", Driving())
+    def _forward_ended(self, engine: Any, inputs: Any, output: Any) -> None:
+        if not torch._dynamo.is_compiling():
+            self._outputs += [tensor.grad_fn for tensor in _tensors(output) if tensor.grad_fn]
 
+    def _set_boundary(self, set_boundary: Any, *args: Any, **kwargs: Any) -> Any:
+        self._sets_boundary = True
+        return set_boundary(*args, **kwargs)
 
-def watch() -> None:
-    """Call it before the script starts an engine."""
-    engines = deepspeed.DeepSpeedEngine
-    forward, backward, step = engines.forward, engines.backward, engines.step
-    set_boundary = engines.set_gradient_accumulation_boundary
+    def _backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
+        self._calls_backward = True
+        self._scales_itself |= kwargs.get("scale_wrt_gas") is False
+        if self._outputs:
+            self.bypasses |= self._reaches_a_weight(args[0] if args else kwargs.get("loss"))
+            self._outputs = []
+        return backward(*args, **kwargs)
 
-    @functools.wraps(forward)
-    def watched_forward(engine: Any, *arguments: Any, **options: Any) -> Any:
-        output = forward(engine, *arguments, **options)
-        if engine.global_steps == 0 and not torch.compiler.is_compiling():
-            driving_of(engine).outputs += [each.grad_fn for each in _tensors(output) if each.grad_fn]
-        return output
-
-    @functools.wraps(backward)
-    def watched_backward(engine: Any, loss: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-        driving = driving_of(engine)
-        driving.calls_backward = True
-        driving.scales_itself |= options.get("scale_wrt_gas") is False
-        if driving.outputs:
-            driving.bypasses |= _bypasses(loss, driving.outputs, engine)
-            driving.outputs = []
-        return backward(engine, loss, *arguments, **options)
-
-    @functools.wraps(step)
-    def watched_step(engine: Any, *arguments: Any, **options: Any) -> Any:
-        driving_of(engine).outputs = []
-        return step(engine, *arguments, **options)
-
-    @functools.wraps(set_boundary)
-    def watched_boundary(engine: Any, *arguments: Any, **options: Any) -> Any:
-        driving_of(engine).sets_boundary = True
-        return set_boundary(engine, *arguments, **options)
-
-    engines.forward, engines.backward, engines.step = watched_forward, watched_backward, watched_step
-    engines.set_gradient_accumulation_boundary = watched_boundary
+    def _reaches_a_weight(self, loss: Any) -> bool:
+        seen, waiting = set(self._outputs), [getattr(loss, "grad_fn", None)]
+        while waiting:
+            node = waiting.pop()
+            if node is not None and node not in seen:
+                seen.add(node)
+                if id(getattr(node, "variable", None)) in self._weights:
+                    return True
+                waiting += [earlier for earlier, _ in node.next_functions]
+        return False
 
 
 def _tensors(output: Any) -> Iterator[torch.Tensor]:
@@ -75,16 +68,5 @@ def _tensors(output: Any) -> Iterator[torch.Tensor]:
     elif isinstance(output, (Mapping, list, tuple)):
         for each in output.values() if isinstance(output, Mapping) else output:
             yield from _tensors(each)
-
-
-def _bypasses(loss: torch.Tensor, outputs: list[Any], engine: Any) -> bool:
-    weights = {id(parameter) for parameter in engine.module.parameters()}
-    seen, waiting = set(outputs), [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if id(getattr(node, "variable", None)) in weights:
-                return True
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return False
+    elif is_dataclass(output):
+        yield from _tensors(vars(output))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ..protocol import Outcome
+from ..stops import as_stop
 from .axes import AXES, HALF, OPTIONS
-from .cases import PLAIN, VALUES, Case, is_valid, merged, recipe_of
+from .cases import PLAIN, VALUES, Case, features_of, is_valid, merged, recipe_of, spelled
+from .driving import Driving
 from .recipe import Recipe
 
 # The keys that bear on the weights. The rest are about logs, files and other things that a twin must not touch.
@@ -29,17 +32,36 @@ UNLIKE_TORCH = (
 SIZES = ("bucket_size", "threshold", "max_live_parameters", "max_reuse_distance", "sub_group_size")
 
 
-def unlike_torch(config: dict[str, Any]) -> str:
+@dataclass(frozen=True)
+class Twin:
+    features: str
+    recipe: Recipe
+
+
+def twin_of(engine: Any, driving: Driving, ranks: int) -> Twin | Outcome:
+    """Where there can be none, the check's outcome."""
+    try:
+        if engine.dp_world_size != ranks or engine.pipeline_parallelism or engine.sequence_parallel_size > 1:
+            return Outcome("skipped", detail="the script's model is split over the ranks, and the small model is not")
+        if key := _unlike_torch(engine._config._param_dict):
+            return Outcome("skipped", detail=f"plain torch has nothing like the config's {key}")
+        case = _case(engine, driving)
+        return Twin(spelled(features_of(case)), _recipe(engine, case, ranks))
+    except Exception as error:  # the other checks have no need of a twin
+        return Outcome("error", detail=str(as_stop(error)), crashed=True)
+
+
+def _unlike_torch(config: dict[str, Any]) -> str:
     """The first key that rules a twin out, if any."""
     for key, value in config.items():
         if key in UNLIKE_TORCH and value:
             return key
-        if isinstance(value, dict) and (found := unlike_torch(value)):
+        if isinstance(value, dict) and (found := _unlike_torch(value)):
             return found
     return ""
 
 
-def case_of(engine: Any, driver: str, bypass: bool) -> Case:
+def _case(engine: Any, driving: Driving) -> Case:
     """A buffer, checkpointing, compiling and checkpoints stay plain: the script's own run and its audit show those."""
     parameters = list(engine.module.parameters())
     sizes = [getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters]
@@ -60,8 +82,8 @@ def case_of(engine: Any, driver: str, bypass: bool) -> Case:
         "buckets": "small" * (sum(sizes) > engine.zero_reduce_bucket_size()),
         "persistent": "none" * (not all(getattr(parameter, "ds_persist", True) for parameter in parameters)),
         "model": "tied" if tied else "frozen" * (not all(parameter.requires_grad for parameter in parameters)),
-        "driver": driver,
-        "loss": "bypass" * bypass,
+        "driver": driving.driver,
+        "loss": "bypass" * driving.bypasses,
     }
     case = dict(PLAIN)
     for axis, name in wanted.items():
@@ -82,7 +104,7 @@ def _takes_optimizers_rate(engine: Any) -> bool:
     return engine.scheduler_name() == "WarmupLR" and "warmup_max_lr" not in (engine.scheduler_params() or {})
 
 
-def twin_of(engine: Any, case: Case, ranks: int) -> Recipe:
+def _recipe(engine: Any, case: Case, ranks: int) -> Recipe:
     recipe = recipe_of(case, ranks, "")
     own = {key: copy.deepcopy(value) for key, value in engine._config._param_dict.items() if key in KEPT}
     zero = own.get("zero_optimization", {})

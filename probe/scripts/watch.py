@@ -16,6 +16,8 @@ from ..audit.observer import Observer
 from ..checks import run_checks
 from ..compiling.breaks import Places, locate
 from ..compiling.watch import CompileWatch
+from ..features.driving import Driving
+from ..features.twin import twin_of
 from ..patching import Patches
 from ..protocol import NO_BACKEND, SETTLED_STEPS, ScriptJob
 from ..reporter import Reporter
@@ -36,6 +38,7 @@ class ScriptWatch:
         self._compiling = CompileWatch(self._places)
         self._observer = Observer(reporter, job.checks, self._engine_started, self._step_ended)
         self._lead: EngineAudit | None = None
+        self._driving: dict[int, Driving] = {}
         self._backend = ""
         self._patches = Patches()
         self._patches.wrap(torch, "compile", self._compile)
@@ -82,6 +85,7 @@ class ScriptWatch:
 
     def _engine_started(self, engine: Any) -> None:
         self._guards.training = True
+        self._driving[id(engine)] = Driving(engine)
         gc.disable()  # a collection at a chance moment changes what Dynamo recompiles
 
         def first_forward(*_: Any) -> None:
@@ -96,6 +100,7 @@ class ScriptWatch:
     def _step_ended(self, audit: EngineAudit) -> None:
         if len(audit.trajectory) == 1:
             self._hold_to_the_cell(audit.engine)
+            self._driving[id(audit.engine)].first_step_ended()
         self._lead = self._lead or audit
         if audit is not self._lead:
             return
@@ -133,6 +138,9 @@ class ScriptWatch:
                 self._compiling.prove()
             seconds = statistics.median(step.seconds for step in self._lead.trajectory[-SETTLED_STEPS:])
             measured.report(self._reporter, self._observer.stepped, seconds, compiling)
-            run_checks(Finished(self._job, self._reporter, None), self._observer)
+            twins = [
+                twin_of(each.engine, self._driving[id(each.engine)], self._job.ranks) for each in self._observer.stepped
+            ]
+            run_checks(Finished(self._job, self._reporter, None, twins), self._observer)
         self._report.wait()
         self._reporter.end()

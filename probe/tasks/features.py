@@ -14,7 +14,7 @@ from ..features.script import script_of
 from ..features.search import Search
 from ..protocol import FEATURES_REPORT, CaseLine, FeaturesJob, FeaturesReport
 from ..reporter import Reporter
-from ..stack import DsReport, import_stack, prove_group, start_distributed
+from ..stack import DsReport, announce_builds, import_stack, prove_group, start_distributed
 from ..stops import blaming_the_stack
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 def run(job: FeaturesJob, reporter: Reporter) -> None:
+    announce_builds(reporter)
     import_stack(job, reporter)
     with blaming_the_stack():
         from ..features.runner import OutOfStep, Ranks, Runner

@@ -72,7 +72,7 @@ class Ending:
     def tidy(self) -> bool:
         """Whether no compiler can have been cut off, by a kill or by a full disk."""
         outcomes = [outcome.status for state in self.states for outcome in state.checks.values()]
-        no_compiler = all(state.compiles is False for state in self.states)
+        no_compiler = all(state.compiles is False and not state.building for state in self.states)
         return (self.orderly or no_compiler) and "error" not in (self.status, *outcomes)
 
     @property

@@ -21,11 +21,8 @@ from .training import train
 
 def start_rank() -> torch.device:
     # On CPU this op takes a minute to build, and gloo does without it.
-    lent = "__compatible_ops__" not in vars(deepspeed.ops)
-    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
     deepspeed.init_distributed()
-    if lent:
-        del deepspeed.ops.__compatible_ops__
     accelerator = deepspeed.get_accelerator()
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     return torch.device(accelerator.current_device_name())

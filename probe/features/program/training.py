@@ -13,7 +13,24 @@ from ..recipe import Recipe
 from .model import Net, adapt, loss_of, parameter_groups, parameters_of, start_value
 
 
+def keep_gathers_in_order() -> None:
+    """As a device's stream does. Many releases wait only for the last of several, which gloo may finish first."""
+    backend = deepspeed.comm.comm.cdb
+    if torch.distributed.get_backend() == "gloo" and "all_gather_into_tensor" not in vars(backend):
+        gather = backend.all_gather_into_tensor
+
+        def in_order(*args: Any, **kwargs: Any) -> Any:
+            handle = gather(*args, **kwargs)
+            if handle is not None:
+                handle.wait()
+            return handle
+
+        backend.all_gather_into_tensor = in_order
+
+
 def start_engine(recipe: Recipe, seed: int = 0) -> Any:
+    if recipe.stage == 3 and recipe.ranks > 1:
+        keep_gathers_in_order()
     config = copy.deepcopy(recipe.config)
     if recipe.zero_init:
         with deepspeed.zero.Init(config_dict_or_path=config):
