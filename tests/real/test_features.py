@@ -119,3 +119,39 @@ def test_bisect_follows_a_cause(real):
     )
     found = real.run("bisect", "cpu-features(one)", "deepspeed", "0.18.2", "0.18.3", "--json").json
     assert found["first_bad"] == "0.18.3"
+
+
+TRAINER_S_WAY = """
+    import sys, deepspeed, torch
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1))
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=sys.argv[1])[0]
+    if "planted" in sys.argv:  # as in DeepSpeed 0.18.3
+        backward = deepspeed.DeepSpeedEngine.backward
+        deepspeed.DeepSpeedEngine.backward = lambda self, loss, **ignored: backward(self, loss)
+    while True:
+        x = torch.randn(4, 8)
+        loss = engine(x).square().mean() + (model[0](x).square().mean() if "bypass" in sys.argv else 0)
+        engine.backward(loss / 2, scale_wrt_gas=False)
+        engine.step()
+    """
+
+
+def test_settings_sees_a_gradient_that_autograd_made_wrongly(real):
+    real.write("train.py", TRAINER_S_WAY)
+    real.write(
+        "ds.json", '{"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2, "gradient_clipping": 0}'
+    )
+    workloads = {
+        name: {"script": f"train.py {{ds_config}} {name}", "ds_config": "ds.json"} for name in ("bypass", "planted")
+    }
+    real.matrix(
+        {"one": shipped_stack("torch2.13")}, workloads=workloads, steps=3, checks={"export": False, "resume": False}
+    )
+    real.run("run", expect=1)
+    right, wrong = (real.row("checks.csv", workload=name, check="settings") for name in workloads)
+    assert right["detail"] == "a small model with stage=2 accumulation=3 optimizer=adamw loss=bypass driver=trainer"
+    assert right["status"] == "passed"
+    assert float(right["figure"]) < float(right["limit"]) / 5
+    assert (wrong["status"], real.row(workload="planted")["phase"]) == ("failed", "numerics")
+    assert "loss=bypass" not in wrong["detail"]
+    assert real.row("checks.csv", workload="planted", check="gradients")["status"] == "passed"

@@ -73,7 +73,7 @@ class Ending:
         """Whether no compiler can have been cut off, by a kill or by a full disk."""
         outcomes = [outcome.status for state in self.states for outcome in state.checks.values()]
         no_compiler = all(state.compiles is False and not state.building for state in self.states)
-        return (self.orderly or no_compiler) and "error" not in (self.status, *outcomes)
+        return no_compiler or (self.orderly and "error" not in (self.status, *outcomes))
 
     @property
     def output(self) -> str:
