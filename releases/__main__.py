@@ -1,8 +1,6 @@
-"""Tries each known cause on every release, runs its script, and writes the page.
+"""Tries each known cause on DeepSpeed's releases, runs its script, and writes the page."""
 
-`nox -s releases -- RELEASE...` first runs the suite on those releases, and adds what it finds to causes.txt.
-"""
-
+import argparse
 import sys
 from pathlib import Path
 
@@ -13,22 +11,27 @@ ROOT = Path(__file__).resolve().parent.parent
 CAUSES = ROOT / "releases" / "causes.txt"
 
 
-def main(searched: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser("nox -s releases --", description=__doc__)
+    parser.add_argument("--search", nargs="+", default=[], help="first add the causes that the suite finds on these")
+    parser.add_argument("--only", nargs="+", default=[], help="try just these releases; the page names the rest")
+    options = parser.parse_args()
     work = ROOT / "results" / "releases"
     releases = measure.released(work)
-    for release in set(searched) - set(releases):
+    for release in {*options.search, *options.only} - set(releases):
         raise UsageError(f"no release {release!r} from {measure.OLDEST} on{suggest(release, releases)}")
     causes = set(CAUSES.read_text("utf-8").splitlines())
-    if searched:
-        causes |= measure.searched(work, searched)
+    if options.search:
+        causes |= measure.searched(work, options.search)
         CAUSES.write_text("".join(f"{cause}\n" for cause in sorted(causes)), encoding="utf-8")
-    faults = page.faults(measure.swept(work, releases, causes))
+    tried = [release for release in releases if release in (options.only or releases)]
+    faults = page.faults(measure.swept(work, tried, causes))
     for fault in faults:
         measure.confirm(fault.example)
-    (ROOT / "docs" / "releases.md").write_text(page.render(releases, faults), encoding="utf-8")
+    (ROOT / "docs" / "releases.md").write_text(page.render(releases, tried, faults), encoding="utf-8")
 
 
 try:
-    main(sys.argv[1:])
+    main()
 except ZeromatrixError as error:
     sys.exit(f"error: {error}")

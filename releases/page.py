@@ -17,9 +17,10 @@ INTRO = """\
 These are the faults that the [features suite](features.md) finds in DeepSpeed {oldest} to {newest}, on torch
 {torch} and on CPU. No other device has run. `nox -s releases` writes this page.
 
-The causes are those of `releases/causes.txt`, which the suite found on some of the releases. Each was tried on every
-release, and its stand-alone script was run on the newest one that has it. So a release may have others:
-`nox -s releases -- VERSION` searches it and adds them. Compiled cases and C++ optimizers are left out,
+The causes are those of `releases/causes.txt`, which the suite found on some of the releases. Each was tried on the
+releases of the last table, and its stand-alone script was run on the newest one that has it.
+So a release may have others:
+`nox -s releases -- --search VERSION` searches it and adds them. Compiled cases and C++ optimizers are left out,
 and so is fp16, which DeepSpeed refuses on many CPUs.
 """
 
@@ -73,8 +74,10 @@ def _where(releases: Sequence[str], fault: Fault) -> str:
     return "; ".join(f"{spans(releases, chosen)} (stage {stages})" for stages, chosen in by_stages.items())
 
 
-def render(releases: Sequence[str], found: Sequence[Fault]) -> str:
+def render(releases: Sequence[str], tried: Sequence[str], found: Sequence[Fault]) -> str:
     intro = INTRO.format(oldest=releases[0], newest=releases[-1], torch=TORCH)
+    if untried := set(releases) - set(tried):
+        intro += f"\n**Not tried, so nothing here speaks for them:** {spans(releases, untried)}."
     lines = ["\n\n".join(textwrap.fill(paragraph, 120) for paragraph in intro.split("\n\n")), ""]
     ordered = sorted(found, key=lambda fault: not fault.is_silent)
     for title, silent in (("Wrong results, with no error", True), ("Crashes", False)):
@@ -99,6 +102,6 @@ def render(releases: Sequence[str], found: Sequence[Fault]) -> str:
             ", ".join(str(number) for number, fault in own if fault.is_silent == silent) for silent in (True, False)
         ]
 
-    for (wrong, crashes), same in itertools.groupby(reversed(releases), numbers):
+    for (wrong, crashes), same in itertools.groupby(reversed(tried), numbers):
         lines.append(f"| {spans(releases, list(same))} | {wrong} | {crashes} |")
     return "\n".join(lines) + "\n"

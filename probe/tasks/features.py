@@ -34,7 +34,7 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
 
     # Before the ranks meet, so that all read the same journal.
     runner = Runner(Ranks(reporter.folder, reporter.rank, job.ranks), Path(job.journal), job.backend, announce)
-    ds_report = None if runner.known else DsReport(job, reporter)
+    ds_report = None if runner.known or job.cases else DsReport(job, reporter)
     reporter.publish(phase="init", doing="starting the ranks")
     start_distributed()
     prove_group(job, reporter)
