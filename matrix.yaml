@@ -44,11 +44,89 @@ accelerators:
         install: [torch==2.13.0, deepspeed==0.20.3]
         ops: [cpu_adam]
         unit: *by-path
+        known_failures:
+          - &zero-step
+            reason: the bf16 wrapper takes one step with a zero gradient as it starts
+            cause: stage=0 dtype=bf16 optimizer=adamw
+          - &unreduced
+            reason: with overlap_comm, a gradient is not reduced if the last micro-step doesn't use its weight
+            cause: stage=1 accumulation=3 overlap_comm=on model=unused
+          - &exports
+            reason: zero_to_fp32 lacks ZeRO-1's frozen weights, and can't read what its bf16 optimizer saves
+            cause:
+              - stage=1 model=frozen export=state_dict
+              - stage=1 dtype=bf16 accumulation_dtype=fp32 export=state_dict
+          - &twice
+            reason: reentrant checkpointing makes a reused layer's gradient twice, which ZeRO-3 doesn't expect
+            cause: stage=3 model=reused checkpointing=reentrant
+          - reason: the bf16 wrapper leaves the experts out of the norm that it clips by
+            cause: stage=0 dtype=bf16 clipping=on model=moe
+          - reason: the experts' gradients are reduced wrongly; ZeRO-2 refuses this combination, and ZeRO-1 doesn't
+            cause: stage=1 contiguous_gradients=off model=moe
+          - reason: Adagrad doesn't survive a resume, as DeepSpeed makes it anew or swaps its weights
+            cause:
+              - stage=0 dtype=bf16 optimizer=adagrad resume=midway
+              - stage=1 optimizer=adagrad scheduler=torch resume=midway
+              - stage=2 optimizer=adagrad scheduler=torch resume=midway
+              - stage=3 optimizer=adagrad scheduler=torch resume=midway
+          - reason: the loss is not scaled, but its gradient is unscaled; it shows only on a CPU that has fp16
+            cause: stage=0 dtype=fp16
       ipex2.8:
         default: true
         python: ">=3.10,<3.14"
         install: [torch==2.8.0, intel-extension-for-pytorch==2.8.0, deepspeed==0.18.6]
         unit: *by-path
+        known_failures:
+          - *zero-step
+          - *unreduced
+          - *exports
+          - *twice
+          - reason: a loss term that bypasses the engine's output is not divided by the accumulation (DeepSpeed's 8224)
+            cause: accumulation=3 loss=bypass
+          - reason: an fp32 buffer is rounded to bf16 (DeepSpeed's 8066)
+            cause: dtype=bf16 model=buffer
+          - reason: offload drops micro-batches (DeepSpeed's 7967)
+            cause: stage=2 accumulation=3 offload=optimizer
+          - reason: frozen weights are released before they are recomputed (DeepSpeed's 8148)
+            cause: stage=3 model=frozen checkpointing=nonreentrant
+          - reason: a weight that a step doesn't use keeps its last gradient
+            cause: [offload=optimizer model=unused, stage=3 model=unused]
+          - reason: one of a reused layer's two gradients is lost
+            cause: stage=3 buckets=small model=reused checkpointing=reentrant
+          - reason: these schedulers give the later parameter groups wrong rates
+            cause:
+              - groups=several scheduler=warmuplr
+              - groups=several scheduler=warmupcosinelr
+              - scheduler=warmupcosinelr model=moe
+          - reason: on two ranks these paths give a wrong update
+            cause:
+              - stage=1 contiguous_gradients=off
+              - stage=2 contiguous_gradients=off
+              - stage=1 dtype=bf16 accumulation_dtype=fp32
+          - reason: DeepSpeed makes Adagrad anew, without its groups, its scheduler or its state
+            cause:
+              - stage=0 dtype=bf16 optimizer=adagrad
+              - stage=1 optimizer=adagrad groups=several
+              - stage=2 optimizer=adagrad groups=several
+              - stage=3 optimizer=adagrad groups=several
+              - optimizer=adagrad groups=several offload=optimizer
+              - optimizer=adagrad offload=optimizer model=moe
+              - stage=1 optimizer=adagrad scheduler=torch
+              - stage=2 optimizer=adagrad scheduler=torch
+              - stage=3 optimizer=adagrad resume=midway
+          - reason: Muon's update is wrong, and it takes no parameter groups
+            cause: [optimizer=muon given=named, optimizer=muon given=named groups=several]
+          - reason: with experts, the norm for clipping is wrong or raises, and stage 0 can't resume
+            cause:
+              - stage=0 clipping=on model=moe
+              - stage=0 model=moe resume=midway
+              - stage=1 dtype=bf16 accumulation_dtype=fp32 model=moe
+          - reason: once compiled, the layers before the frozen ones get no gradient
+            cause:
+              - stage=0 model=frozen compile=on
+              - stage=1 model=frozen compile=on
+              - stage=2 buckets=small model=frozen compile=on
+              - stage=2 model=frozen loss=bypass compile=on
       torch2.3:
         python: ">=3.10,<3.13"
         install: [torch==2.3.1, deepspeed==0.15.1, numpy<2]
