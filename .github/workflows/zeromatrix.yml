@@ -62,7 +62,7 @@ jobs:
         key: zeromatrix-cpu-torch2.13-${{ hashFiles('matrix.yaml') }}
     - name: Run
       run: |
-        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(torch2.13)' 'cpu-zero3(torch2.13)' 'cpu-unit(torch2.13)' 'cpu-ops(torch2.13)'
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(torch2.13)' 'cpu-zero3(torch2.13)' 'cpu-unit(torch2.13)' 'cpu-ops(torch2.13)' 'cpu-features(torch2.13)'
     - name: Upload the results
       if: always()
       uses: actions/upload-artifact@v4
@@ -95,7 +95,7 @@ jobs:
         key: zeromatrix-cpu-ipex2.8-${{ hashFiles('matrix.yaml') }}
     - name: Run
       run: |
-        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(ipex2.8)' 'cpu-zero3(ipex2.8)' 'cpu-unit(ipex2.8)'
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(ipex2.8)' 'cpu-zero3(ipex2.8)' 'cpu-unit(ipex2.8)' 'cpu-features(ipex2.8)'
     - name: Upload the results
       if: always()
       uses: actions/upload-artifact@v4
@@ -128,7 +128,7 @@ jobs:
         key: zeromatrix-cpu-torch2.3-${{ hashFiles('matrix.yaml') }}
     - name: Run
       run: |
-        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(torch2.3)' 'cpu-zero3(torch2.3)'
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(torch2.3)' 'cpu-zero3(torch2.3)' 'cpu-features(torch2.3)'
     - name: Upload the results
       if: always()
       uses: actions/upload-artifact@v4

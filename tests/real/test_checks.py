@@ -23,7 +23,8 @@ ANY_OPTIMIZER = {"zero_force_ds_cpu_optimizer": False}
 
 
 def planted(code, **options):
-    return loop("--plant", AFTER + code, **options)
+    # A fault planted in DeepSpeed's classes would reach the small model of `settings` too.
+    return loop("--plant", AFTER + code, **{"checks": {"settings": False}, **options})
 
 
 FAULTS = {
