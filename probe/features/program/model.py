@@ -60,6 +60,8 @@ class Net(nn.Module):
     def forward(self, x: torch.Tensor, number: int) -> torch.Tensor:
         recipe = self.recipe
         x = self.first(x).tanh()
+        if recipe.model == "adapters" and recipe.checkpointing == "reentrant":
+            x = x + torch.zeros((), device=x.device, requires_grad=True)  # else no gradient enters the block
         if recipe.model == "buffer":
             x = x * (4095 * self.frequencies.float()).cos().to(x.dtype)
         for _ in range(2 if recipe.model == "reused" else 1):
@@ -77,11 +79,11 @@ class Net(nn.Module):
 
 def adapt(recipe: Recipe, model: Net) -> None:
     """Changes the built model, as peft does: outside zero.Init, and with adapters in fp32."""
-    if recipe.model in ("frozen", "adapters"):
-        model.middle.requires_grad_(False)
     if recipe.model == "frozen":
+        model.middle.requires_grad_(False)
         model.norm.requires_grad_(False)
     if recipe.model == "adapters":
+        model.requires_grad_(False)
         model.down, model.up = nn.Linear(WIDTH, 3), nn.Linear(3, WIDTH)
 
 
