@@ -18,7 +18,7 @@ These are the faults that the [features suite](features.md) finds in DeepSpeed {
 {torch} and on CPU. No other device has run. `nox -s releases` writes this page.
 
 The causes are those of `releases/causes.txt`, which the suite found on some of the releases. Each was tried on the
-releases of the last table, and its stand-alone script was run on the newest one that has it.
+releases of the last table, {scripts}.
 So a release may have others:
 `nox -s releases -- --search VERSION` searches it and adds them. Compiled cases and C++ optimizers are left out,
 and so is fp16, which DeepSpeed refuses on many CPUs.
@@ -74,8 +74,9 @@ def _where(releases: Sequence[str], fault: Fault) -> str:
     return "; ".join(f"{spans(releases, chosen)} (stage {stages})" for stages, chosen in by_stages.items())
 
 
-def render(releases: Sequence[str], tried: Sequence[str], found: Sequence[Fault]) -> str:
-    intro = INTRO.format(oldest=releases[0], newest=releases[-1], torch=TORCH)
+def render(releases: Sequence[str], tried: Sequence[str], found: Sequence[Fault], confirmed: bool) -> str:
+    scripts = "and its script was run on the newest one that has it" if confirmed else "but its script was not run"
+    intro = INTRO.format(scripts=scripts, oldest=releases[0], newest=releases[-1], torch=TORCH)
     if untried := set(releases) - set(tried):
         intro += f"\n**Not tried, so nothing here speaks for them:** {spans(releases, untried)}."
     lines = ["\n\n".join(textwrap.fill(paragraph, 120) for paragraph in intro.split("\n\n")), ""]
