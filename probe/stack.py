@@ -10,6 +10,7 @@ import os
 import resource
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 from .patching import when_imported, wrap
@@ -73,6 +74,32 @@ def start_distributed() -> None:
     without_shared_memory_op()
     with blaming_the_stack():
         deepspeed.init_distributed()
+
+
+@contextlib.contextmanager
+def gathers_in_order() -> Iterator[None]:
+    """Many releases wait only for the last of several gathers. A device's stream keeps their order, and gloo doesn't.
+
+    Not for the forward pass, where Dynamo would trace it.
+    """
+    import deepspeed
+
+    backend = deepspeed.comm.comm.cdb
+
+    def waited_for(gather: Any, *args: Any, **kwargs: Any) -> Any:
+        handle = gather(*args, **kwargs)
+        if handle is not None:
+            handle.wait()
+        return handle
+
+    if deepspeed.get_accelerator()._name != "cpu" or "all_gather_into_tensor" in vars(backend):
+        yield
+        return
+    wrap(backend, "all_gather_into_tensor", waited_for)
+    try:
+        yield
+    finally:
+        vars(backend).pop("all_gather_into_tensor", None)
 
 
 def allow_fp16_on_cpu(reporter: Reporter) -> None:

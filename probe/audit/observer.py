@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ..blueprint import Blueprint
 from ..patching import Patches
 from ..reporter import Reporter
+from ..stack import gathers_in_order
 from . import advice
 from .engine_audit import EngineAudit, loss_scale
 
@@ -158,7 +159,8 @@ class Observer:
     def _model_step(self, audit: EngineAudit, step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._timed(audit.step_starts)
         self._stepping = audit
-        step(*args, **kwargs)
+        with gathers_in_order():
+            step(*args, **kwargs)
         if not self._in_step:  # a pipeline engine has no `step`
             self._step_ended(audit)
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from ..audit.observer import Observer
 from ..checkpoint import Checkpoint
 from ..protocol import CHECKS, Outcome, worst
+from ..stack import gathers_in_order
 from ..stops import as_stop, blaming_the_stack
 from ..training import Finished, Training
 
@@ -32,8 +33,9 @@ def run_checks(finished: Finished, observer: Observer) -> None:
         for number, audit in enumerate(observer.stepped)
     ]
     observer.stop()
-    for name in (name for name in names if CHECKS[name].needs_engine):
-        _run(name, trainings)
+    with gathers_in_order():
+        for name in (name for name in names if CHECKS[name].needs_engine):
+            _run(name, trainings)
     if later := [name for name in names if not CHECKS[name].needs_engine]:
         with blaming_the_stack():
             while trainings:

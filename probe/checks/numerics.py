@@ -18,6 +18,7 @@ from ..dropout import functional_dropout_off
 from ..protocol import NO_BACKEND, ModuleJob, Outcome
 from ..reference import Plan, Weights, difference, norm
 from ..reporter import Reporter
+from ..stack import gathers_in_order
 from ..stops import CouldNotTell, Stop, blaming_the_stack, describe
 from ..training import Finished
 from ..workload import Workload
@@ -144,7 +145,8 @@ def _under_zero(job: ModuleJob, rank: int, workload: Workload, plan: Plan, expec
         trainer = engine.start(model, engine.sized_for(model, _config(job), job.auto_sizes), backend, optimizer)
         for micro_step in range(reference.STEPS * reference.ACCUMULATION):
             trainer.backward(plan.loss(workload, trainer, trainer.device, micro_step, rank))
-            trainer.step()
+            with gathers_in_order():
+                trainer.step()
             gc.collect(0)
     masters, stale = {}, {}
     for name, parameter in parameters.items():
