@@ -13,7 +13,8 @@ from bench.timing import STACK, ZEROMATRIX, Figure, timed, write_matrix
 from zeromatrix.cells.project import Project
 from zeromatrix.matrix.ds_config import at_stage
 
-STAGES, STEPS, ROUNDS = (2, 3), 5, 2
+STAGES, STEPS = (2, 3), 6
+AFTER_THE_STEPS = ("settings", "export", "resume")
 # In fp32: most processors emulate bf16, so slowly that any audit would look free beside it.
 CONFIG = {
     "train_micro_batch_size_per_gpu": 1,
@@ -32,23 +33,20 @@ def _last_run(folder: Path) -> tuple[float, float]:
 
 
 def audit(folder: Path) -> Iterator[Figure]:
-    """The same script, run bare and as a workload. The checkpoint checks come after the steps, and are off."""
+    """The same script, run bare and as a workload."""
     shutil.copy(Path(__file__).with_name("audit_script.py"), folder)
     for stage in STAGES:
         (folder / "ds.json").write_text(json.dumps(at_stage(CONFIG, stage)))
         line = f"audit_script.py ds.json {STEPS}"
-        workload = {"script": line, "steps": STEPS + 1, "checks": {"export": False, "resume": False}}
+        workload = {"script": line, "steps": STEPS + 1, "checks": dict.fromkeys(AFTER_THE_STEPS, False)}
         write_matrix(folder, {"one": STACK}, stages=[stage], workloads={"large": workload})
         python = python_of(Project.load(folder / "matrix.yaml"))
         launcher = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-        bare, audited = [], []
-        for _ in range(ROUNDS):
-            timed([python, *shlex.split(line)], folder, {**launcher, "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"})
-            bare.append(_last_run(folder))
-            timed([*ZEROMATRIX, "run"], folder)
-            audited.append(_last_run(folder))
-        for column, (what, unit, target) in enumerate((("a step", "s", 1.2), ("peak memory", "MB", 1.1))):
-            theirs, ours = (min(run[column] for run in runs) for runs in (bare, audited))
+        timed([python, *shlex.split(line)], folder, {**launcher, "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"})
+        bare = _last_run(folder)
+        timed([*ZEROMATRIX, "run"], folder)
+        targets = (("a step", "s", 1.2), ("peak memory", "MB", 1.1))
+        for (what, unit, target), theirs, ours in zip(targets, bare, _last_run(folder), strict=True):
             measured = f"{ours:.4g} {unit} against {theirs:.4g} {unit}: {ours / theirs:.2f}x"
             yield Figure(
                 f"{what} with the audit, 110 million weights at ZeRO-{stage}",

@@ -1,4 +1,4 @@
-"""Trains a transformer of 110 million weights, and logs each optimizer step's time and the peak resident size."""
+"""Trains a transformer of 110 million weights, and logs each optimizer step's CPU time and the peak resident size."""
 
 import resource
 import sys
@@ -18,9 +18,9 @@ model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH,
 engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters(), lr=1e-4), config=config)[0]
 with open("steps.log", "w") as log:
     for _step in range(steps):
-        start = time.perf_counter()
+        start = time.process_time()
         for _micro_step in range(engine.gradient_accumulation_steps()):
             tokens = torch.randint(VOCABULARY, (1, TOKENS))
             engine.backward(nn.functional.cross_entropy(engine(tokens)[0].float(), tokens[0]))
             engine.step()
-        print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, sep=",", file=log)
+        print(time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, sep=",", file=log)

@@ -159,21 +159,11 @@ def test_right_training_stays_far_below_every_limit(real, name):
     assert_far_below_the_limits(real)
 
 
-# The CPU accelerator doesn't offer these two, but offload builds the same code on every other.
-OFFLOAD_KERNELS = """
-import importlib
-for name in ("Lion", "Adagrad"):
-    kernel = f"cpu_{name.lower()}"
-    builder = getattr(importlib.import_module(f"deepspeed.ops.op_builder.{kernel}"), f"CPU{name}Builder")
-    setattr(importlib.import_module(f"deepspeed.ops.{name.lower()}.{kernel}"), f"CPU{name}Builder", builder)
-"""
-
-
 @full
 @pytest.mark.parametrize(("kind", "zero"), [("AdamW", {}), ("Adam", OFFLOAD), ("Lion", OFFLOAD), ("Adagrad", OFFLOAD)])
 def test_deepspeeds_own_optimizers(real, kind, zero):
     config = {"optimizer": {"type": kind, "params": {"lr": 1e-3, "weight_decay": 0.1}}}
-    scripts(real, {"own": loop("--optimizer", "config", "--before", OFFLOAD_KERNELS, config=config, zero=zero)})
+    scripts(real, {"own": loop("--optimizer", "config", config=config, zero=zero)})
     real.run("run")
     assert checks(real)["update"]["status"] == "passed"
     assert_far_below_the_limits(real)

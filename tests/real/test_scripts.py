@@ -92,7 +92,7 @@ def test_the_probe_compiles_where_the_workload_asks_and_the_audit_changes_no_cou
         "helper.py",
         "def noisy(forward):\n    def inner(x):\n        print('a')\n        return forward(x)\n    return inner",
     )
-    off = dict.fromkeys(("gradients", "update", "replicas", "leak", "export", "resume"), False)
+    off = dict.fromkeys(("gradients", "update", "replicas", "leak", "export", "resume", "settings"), False)
     scripts(
         real,
         {"on": loop("--plant", plant, backend="eager"), "off": loop("--plant", plant, backend="eager", checks=off)},
