@@ -13,6 +13,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from .imports import record_imports
+from .on_cpu import allow_fp16_on_cpu, without_shared_memory_op
 from .patching import when_imported, wrap
 from .protocol import Job, TrainingJob
 from .reporter import Reporter
@@ -63,60 +65,12 @@ def _require_devices(job: Job, reporter: Reporter, torch: Any) -> None:
         raise StackFault(f"torch {torch.__version__} is not a {wanted.name} build", phase="init")
 
 
-def without_shared_memory_op() -> None:
-    """On CPU this op takes a minute to build and leaves 66 MiB in /dev/shm; gloo does without it."""
-    wrap(importlib.import_module("deepspeed.comm.torch"), "build_shm_op", lambda build: None)
-
-
 def start_distributed() -> None:
     import deepspeed
 
     without_shared_memory_op()
     with blaming_the_stack():
         deepspeed.init_distributed()
-
-
-@contextlib.contextmanager
-def gathers_in_order() -> Iterator[None]:
-    """Many releases wait only for the last of several gathers. A device's stream keeps their order, and gloo doesn't.
-
-    Not for the forward pass, where Dynamo would trace it.
-    """
-    import deepspeed
-
-    backend = deepspeed.comm.comm.cdb
-
-    def waited_for(gather: Any, *args: Any, **kwargs: Any) -> Any:
-        handle = gather(*args, **kwargs)
-        if handle is not None:
-            handle.wait()
-        return handle
-
-    if deepspeed.get_accelerator()._name != "cpu" or "all_gather_into_tensor" in vars(backend):
-        yield
-        return
-    wrap(backend, "all_gather_into_tensor", waited_for)
-    try:
-        yield
-    finally:
-        vars(backend).pop("all_gather_into_tensor", None)
-
-
-def allow_fp16_on_cpu(reporter: Reporter) -> None:
-    """DeepSpeed refuses it where the processor has no instructions for it, though torch then only runs slower."""
-    import deepspeed
-
-    accelerator = deepspeed.get_accelerator()
-    if accelerator._name != "cpu" or accelerator.is_fp16_supported():
-        return
-
-    def starting(start: Any, engine: Any, /, *args: Any, **kwargs: Any) -> None:
-        start(engine, *args, **kwargs)
-        if engine.fp16_enabled():
-            reporter.remark("DeepSpeed's refusal of fp16 on this CPU was lifted")
-
-    accelerator.is_fp16_supported = lambda: True
-    wrap(deepspeed.DeepSpeedEngine, "__init__", starting)
 
 
 def announce_builds(reporter: Reporter) -> None:
@@ -178,6 +132,21 @@ def peak_memory_mb() -> int:
     if get_accelerator()._name == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     return int(get_accelerator().max_memory_allocated()) >> 20
+
+
+@contextlib.contextmanager
+def ready_to_train(job: TrainingJob, reporter: Reporter) -> Iterator[DsReport]:
+    """Import what needs torch only inside, so that a broken stack's own import error comes first."""
+    record_imports(reporter)
+    announce_builds(reporter)
+    import_stack(job, reporter)
+    report = DsReport(job, reporter)
+    try:
+        without_shared_memory_op()
+        allow_fp16_on_cpu(reporter)
+        yield report
+    finally:
+        report.wait()
 
 
 class DsReport:

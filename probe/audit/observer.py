@@ -16,9 +16,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..blueprint import Blueprint
+from ..on_cpu import gathers_in_order
 from ..patching import Patches
 from ..reporter import Reporter
-from ..stack import gathers_in_order
 from . import advice
 from .engine_audit import EngineAudit, loss_scale
 

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from ..audit.observer import Observer
 from ..checkpoint import Checkpoint
+from ..on_cpu import gathers_in_order
 from ..protocol import CHECKS, Outcome, worst
-from ..stack import gathers_in_order
 from ..stops import as_stop, blaming_the_stack
 from ..training import Finished, Training
 

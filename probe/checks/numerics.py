@@ -15,10 +15,10 @@ from deepspeed.utils import safe_get_full_fp32_param
 
 from .. import engine, reference
 from ..dropout import functional_dropout_off
+from ..on_cpu import gathers_in_order
 from ..protocol import NO_BACKEND, ModuleJob, Outcome
 from ..reference import Plan, Weights, difference, norm
 from ..reporter import Reporter
-from ..stack import gathers_in_order
 from ..stops import CouldNotTell, Stop, blaming_the_stack, describe
 from ..training import Finished
 from ..workload import Workload

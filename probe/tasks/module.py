@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-from ..imports import record_imports
 from ..protocol import ModuleJob
 from ..reporter import Reporter
-from ..stack import DsReport, allow_fp16_on_cpu, announce_builds, import_stack, start_distributed
+from ..stack import ready_to_train, start_distributed
 
 
 def run(job: ModuleJob, reporter: Reporter) -> None:
-    record_imports(reporter)
-    announce_builds(reporter)
-    import_stack(job, reporter)
-    report = DsReport(job, reporter)
-    allow_fp16_on_cpu(reporter)
-    try:
-        # Only now, so that a broken stack's own import error comes first.
+    with ready_to_train(job, reporter):
         from .. import module_loop
         from ..audit.observer import Observer
         from ..checks import run_checks
@@ -29,5 +22,3 @@ def run(job: ModuleJob, reporter: Reporter) -> None:
         start_distributed()
         module_loop.train(job, reporter, workload, observer)
         run_checks(Finished(job, reporter, workload, []), observer)
-    finally:
-        report.wait()

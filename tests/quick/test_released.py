@@ -60,3 +60,10 @@ def test_released_rows_need_no_new_run(tmp_path):
     before = work.runs()
     assert work.run("run", "--resume").out.count("passed in an earlier run") == 4
     assert work.runs() == before
+
+
+@pytest.mark.parametrize("command", ["check", "compare ./results ./results"])
+def test_the_checks_that_released_rows_lack_show_as_not_checked(tmp_path, command):
+    found = copy_of("shipped", tmp_path).run(*command.split(), "--json").json
+    lacking = {each["check"] for each in found["not_checked"]}
+    assert {"gradients", "resume"} <= lacking and "numerics" not in lacking

@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from zeromatrix.base.text import one_line
+from zeromatrix.kinds.suite import NOW_PASSES
+from zeromatrix.matrix.schema import KnownFailure
 from zeromatrix.model import protocol
 from zeromatrix.model.blame import NOT_THE_STACK
 from zeromatrix.model.protocol import CHECKS, Outcome
-from zeromatrix.model.records import Check, Result, Row
+from zeromatrix.model.records import Check, Result, Status
 
 if TYPE_CHECKING:
     from zeromatrix.probing.supervise import Ending
@@ -74,8 +76,31 @@ def completed(result: Result, applying: Mapping[str, bool]) -> list[Check]:
     return [*found, *stored.values()]
 
 
-def decide(row: Row, checks: Sequence[Check]) -> Row:
-    worst = min(checks, key=lambda check: WORST_FIRST.index(check.status))
-    if worst.status in ("passed", "skipped"):
-        return row
-    return row.changed(status=worst.status, phase=worst.phase, error=worst.detail)
+def judged(result: Result, listed: Sequence[KnownFailure]) -> tuple[Result, list[str]]:
+    """Gives the row the status of its worst check, and notes on the known failures that are `listed` for it."""
+    expected: list[KnownFailure] = []
+
+    def status(measured: Status, check: str, error: str) -> Status:
+        if measured not in ("failed", "xfailed"):
+            return measured
+        matching = [entry for entry in listed if entry.check in (None, check) and entry.expects(error)]
+        expected.extend(matching[:1])
+        return "xfailed" if matching else "failed"
+
+    row = result.row
+    found = [check.changed(status=status(check.status, check.name, check.detail)) for check in result.checks]
+    worst = min(found, key=lambda check: WORST_FIRST.index(check.status), default=None)
+    if worst and worst.status not in ("passed", "skipped"):
+        row = row.changed(status=worst.status, phase=worst.phase, error=worst.detail)
+    else:  # it passed, or stopped before its checks
+        row = row.changed(status=status(row.status, "", row.error))
+    row = row.changed(not_checked=" ".join(check.name for check in found if check.status == "skipped"))
+
+    notes = list(dict.fromkeys(f"known failure: {one_line(entry.reason)}" for entry in expected))
+    passed = {check.name for check in found if check.status == "passed"}
+    for entry in (entry for entry in listed if entry not in expected):
+        if entry.check in passed or (row.status == "passed" and not entry.check):
+            notes.append(f"{entry.check or ''} {NOW_PASSES} ({one_line(entry.reason)})".lstrip())
+        elif row.status == "failed" and entry.error:
+            notes.append(f"not the known failure, which expects {entry.error!r}")
+    return result._replace(row=row, checks=found), notes

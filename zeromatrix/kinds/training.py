@@ -6,9 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zeromatrix.base.text import counted, one_line
+from zeromatrix.base.text import counted
 from zeromatrix.kinds import checks, figures
-from zeromatrix.kinds.suite import NOW_PASSES
 from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import DEFAULT_STAGES, Matrix
 from zeromatrix.model.protocol import CHECKS, NO_BACKEND, SETTLED_STEPS, TrainingJob
@@ -116,46 +115,21 @@ class TrainingTask(Task):
         return row.changed(steps=self.measured_steps)
 
     def judged(self, result: Result) -> Result:
-        row = result.row
         listed = [
             entry
             for entry in self.known_failures
             if entry.is_for_rows
-            and entry.workload in (None, row.workload)
+            and entry.workload in (None, self.name)
             and (entry.stage is None or self.stage in entry.stage)
         ]
-        found = checks.completed(result, self.checks)
-        # A row that stopped in training has no check to go by.
-        on_checks = any(check.status != "skipped" for check in found)
-        failures = (
-            {check.name: check.detail for check in found if check.status in ("failed", "xfailed")}
-            if on_checks
-            else {"": row.error}
-            if row.status in ("failed", "xfailed")
-            else {}
-        )
-        expected = {
-            name: next((entry for entry in listed if entry.check in (None, name) and entry.expects(error)), None)
-            for name, error in failures.items()
-        }
-        statuses = {name: "xfailed" if entry else "failed" for name, entry in expected.items()}
-        found = [check.changed(status=statuses.get(check.name, check.status)) for check in found]
-        row = checks.decide(row, found) if on_checks else row.changed(status=statuses.get("", row.status))
-        row = row.changed(not_checked=" ".join(check.name for check in found if check.status == "skipped"))
+        judged, notes = checks.judged(result._replace(checks=checks.completed(result, self.checks)), listed)
+        idle = [pattern for pattern, paths in self._listed_files.items() if not paths]
+        return noted(judged, [*(f"`files` has {pattern}, which matches nothing" for pattern in idle), *notes])
 
-        notes = [
-            f"`files` has {pattern}, which matches nothing"
-            for pattern, paths in self._listed_files.items()
-            if not paths
-        ]
-        notes += dict.fromkeys(f"known failure: {one_line(entry.reason)}" for entry in expected.values() if entry)
-        passed = {check.name for check in found if check.status == "passed"}
-        for entry in (entry for entry in listed if entry not in expected.values()):
-            if entry.check in passed or (row.status == "passed" and not entry.check):
-                notes.append(f"{entry.check or ''} {NOW_PASSES} ({one_line(entry.reason)})".lstrip())
-            elif row.status == "failed" and entry.error:
-                notes.append(f"not the known failure, which expects {entry.error!r}")
-        return noted(result._replace(row=row, checks=found), notes)
+    @classmethod
+    def as_stored(cls, result: Result) -> Result:
+        applying = {name: True for name, spec in CHECKS.items() if cls.kind in spec.kinds}
+        return result._replace(checks=checks.completed(result, applying))
 
     @classmethod
     def baseline_needs(cls, row: Row) -> Sequence[str]:

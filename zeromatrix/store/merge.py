@@ -10,6 +10,7 @@ from zeromatrix.base.files import read_json
 from zeromatrix.cells import inputs
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
+from zeromatrix.kinds import kind_of
 from zeromatrix.model.records import Absence, Key, Result, Row
 from zeromatrix.store import runs
 from zeromatrix.store.losses import Losses
@@ -79,8 +80,8 @@ class _Chooser:
             rows = [row for row in history if (row.base_definition or row.definition) == definition]
             changed = lambda result: inputs.changed(task, result.inputs, definitions.contents)  # noqa: E731
         result = self._newest_current(rows, changed) if rows else _out_of_date(history[-1], "its definition")
-        if task and result.row.definition and not result.row.absence:
-            result = task.judged(result)
+        if result.row.definition and not result.row.absence:
+            result = task.judged(result) if task else kind_of(result.row).as_stored(result)
         return self._unless_lost(self._unless_misdated(result, rows))
 
     def _newest_current(self, rows: Sequence[Row], changed: Callable[[Result], str]) -> Result:

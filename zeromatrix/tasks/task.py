@@ -169,6 +169,11 @@ class Task(ABC):
     def judged(self, result: Result) -> Result:
         """Derives the status. It starts from what was measured, so that editing known failures needs no new run."""
 
+    @classmethod
+    def as_stored(cls, result: Result) -> Result:
+        """In place of `judged`, for a results folder without its matrix.yaml."""
+        return result
+
     @property
     def known_failures(self) -> list[schema.KnownFailure]:
         stack = self.session.base.stack
