@@ -1,6 +1,5 @@
 """What is read from the machine: pip's configuration, its Pythons and its compiler."""
 
-import ast
 import subprocess
 import sys
 
@@ -26,7 +25,7 @@ def test_doctor_takes_a_blank_cxx_for_unset(work):
 
 
 @pytest.mark.parametrize("chosen", ["chosen.conf", "missing.conf"])
-def test_pips_settings_are_those_that_pip_lists(work, monkeypatch, chosen):
+def test_pips_settings_are_those_that_pip_gets(work, monkeypatch, chosen):
     files = ["shared/pip/pip.conf", "home/.pip/pip.conf", "user/pip/pip.conf", "chosen.conf"]
     for rank, file in enumerate(files):
         keys = "".join(f"Key_{later} = from {file} 100%\n" for later in range(rank, len(files)))
@@ -35,14 +34,14 @@ def test_pips_settings_are_those_that_pip_lists(work, monkeypatch, chosen):
     for name, place in places.items():
         monkeypatch.setenv(name, str(work.folder / place))
     monkeypatch.setenv("PIP_KEY_0", "from a variable")
-    listed = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True).splitlines()
+    monkeypatch.setenv("PIP_KEY_1", "")  # pip passes over an empty value
+    # Not `pip config list`, which newer releases sort by file and not by precedence.
+    asked = {"key-1": "global.key-1", "key-2": "global.key-2", "key-3": "install.key-3", "key-0": ":env:.key-0"}
     expected = {
-        key.removeprefix(section): ast.literal_eval(value)
-        for section in ("global.", "install.", ":env:.")
-        for key, _, value in (line.partition("=") for line in listed)
-        if key.startswith(f"{section}key")
+        key: subprocess.check_output([sys.executable, "-m", "pip", "config", "get", name], text=True).strip()
+        for key, name in asked.items()
     }
-    assert len(expected) == 4 and expected.items() <= pip_config.settings().items()
+    assert expected.items() <= pip_config.settings().items()
 
 
 def test_a_broken_pip_configuration_is_named_and_not_quoted(work, monkeypatch):

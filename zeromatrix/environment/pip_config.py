@@ -1,4 +1,4 @@
-"""pip's settings, from the places that its manual lists. `pip config list` would add half a second to each run."""
+"""pip's settings, from the places that its manual lists. `pip config list` doesn't show which file wins."""
 
 import configparser
 import os
@@ -39,4 +39,4 @@ def settings() -> dict[str, str]:
         for name in filter(parser.has_section, sections):
             sections[name] |= {_key(key): value for key, value in parser.items(name)}
     variables = {_key(name[4:]): value for name, value in os.environ.items() if name.startswith("PIP_")}
-    return sections["global"] | sections["install"] | variables
+    return {key: value for level in (*sections.values(), variables) for key, value in level.items() if value}
