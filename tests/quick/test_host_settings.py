@@ -37,10 +37,10 @@ def test_pips_settings_are_those_that_pip_gets(work, monkeypatch, chosen):
     monkeypatch.setenv("PIP_KEY_1", "")  # pip passes over an empty value
     # Not `pip config list`, which newer releases sort by file and not by precedence.
     asked = {"key-1": "global.key-1", "key-2": "global.key-2", "key-3": "install.key-3", "key-0": ":env:.key-0"}
-    expected = {
-        key: subprocess.check_output([sys.executable, "-m", "pip", "config", "get", name], text=True).strip()
-        for key, name in asked.items()
-    }
+    ask = "import sys; from pip._internal.configuration import Configuration as C; c = C(False); c.load(); "
+    ask += "print(*map(c.get_value, sys.argv[1:]), sep='\\n')"
+    answers = subprocess.check_output([sys.executable, "-c", ask, *asked.values()], text=True).splitlines()
+    expected = dict(zip(asked, answers, strict=True))
     assert expected.items() <= pip_config.settings().items()
 
 
