@@ -84,10 +84,12 @@ FAULTS = {
         "1 of 7 weights are wrong: head.bias",
     ),
 }
+# Every check has another fault in the quicker tests.
+SECOND_FAULTS = ("sparse-rows-lost", "stale", "thawed", "buffer-not-loaded")
 PHASES = {"leak": "train", "resume": "checkpoint", "export": "checkpoint"}
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=full) if name in SECOND_FAULTS else name for name in FAULTS])
 def test_a_planted_fault_fails_its_own_check_and_no_other(real, name):
     workload, check, words = FAULTS[name]
     scripts(real, {name: workload})

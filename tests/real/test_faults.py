@@ -10,6 +10,7 @@ from tests.support.stored import store
 from tests.support.workspace import finish, shipped_stack, wait_for
 
 pytestmark = pytest.mark.real
+full = pytest.mark.full
 # It leaves the process group and drops its variables, as no well-behaved child would.
 WAIT = """
 def wait():
@@ -33,7 +34,9 @@ def assert_nothing_left(work):
         wait_for(lambda: not os.path.exists(f"/proc/{(work.folder / 'child').read_text()}"), 30)
 
 
-@pytest.mark.parametrize("phase", STALLS)
+@pytest.mark.parametrize(
+    "phase", ["import", pytest.param("init", marks=full), pytest.param("train", marks=full), "numerics"]
+)
 def test_signals_at_each_phase(real, phase):
     plant(real, module(**STALLS[phase]))
     store(real, "cpu-zero2(torch2.13)", "failed")

@@ -95,7 +95,11 @@ def test_inductor_is_the_default_and_every_column_is_filled(real):
 def test_planted_breaks_have_the_right_count_and_line(real, stack):
     for name, (text, _) in PLANTED.items():
         real.write(f"models/{name}.py", text)
-    real.matrix({stack: shipped_stack(stack)}, workloads={name: {"module": f"models/{name}.py"} for name in PLANTED})
+    real.matrix(
+        {stack: shipped_stack(stack)},
+        workloads={name: {"module": f"models/{name}.py"} for name in PLANTED},
+        checks={"export": False, "resume": False},
+    )
     real.run("run")
     for name, (text, counter) in PLANTED.items():
         own = [

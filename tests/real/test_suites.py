@@ -99,7 +99,8 @@ def test_cpu_adam_is_built_and_a_killed_build_does_not_hang_the_next(real):
     running = real.start("run", "cpu-ops", env=env)
     wait_for(
         lambda: any(
-            process.name() == "cc1plus" and "cpu_adam" in str(process.cmdline()) for process in real.processes()
+            process.info["name"] == "cc1plus" and "cpu_adam" in str(process.info["cmdline"])
+            for process in real.processes()
         )
     )
     os.killpg(running.pid, signal.SIGKILL)

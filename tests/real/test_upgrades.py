@@ -86,6 +86,7 @@ def test_bisect_walks_the_commits_of_a_checkout(real):
     assert (found["last_good"], found["first_bad"]) == (commits[1][:10], commits[2][:10])
 
 
+@full
 def test_check_follows_edits_of_the_users_model(real):
     plant(real, module(forward='print("old")'))
     real.run("run")

@@ -107,7 +107,7 @@ class Workspace:
     def processes(self):
         """All that this workspace's commands started and that still runs."""
         found = []
-        for process in psutil.process_iter(["environ"]):
+        for process in psutil.process_iter(["environ", "name", "cmdline"]):
             if (process.info["environ"] or {}).get(MARK) == str(self.folder):
                 found.append(process)
         return found
