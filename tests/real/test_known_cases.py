@@ -240,3 +240,9 @@ def test_fewer_steps_than_the_accumulation_and_an_exception_in_the_probe(real):
     short, broken = real.csv()
     assert [short[name] for name in ("status", "steps", "optimizer_steps", "settled")] == ["passed", "2", "4", "true"]
     assert broken["status"] == "error" and "zeromatrix's probe failed" in broken["error"]
+
+
+@full
+def test_a_bare_sequential_that_dynamo_passes_over_says_so(real):
+    plant(real, module(model="return torch.nn.Sequential(torch.nn.Linear(16, 16))"), "ipex2.8", numerics=False)
+    assert "passed, nothing was compiled" in real.run("run").out
