@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.utils import safe_get_full_fp32_param
 
 from .. import engine, reference
 from ..dropout import functional_dropout_off
+from ..features.program.judge import partitioned_master
 from ..on_cpu import gathers_in_order
 from ..protocol import NO_BACKEND, ModuleJob, Outcome
 from ..reference import Plan, Weights, difference, norm
@@ -173,7 +173,7 @@ def _config(job: ModuleJob) -> dict[str, Any]:
 
 def _master(trainer: Any, name: str, parameter: torch.nn.Parameter) -> torch.Tensor:
     """The module's own weights are rounded too coarsely to show a small update."""
-    master = safe_get_full_fp32_param(parameter)
+    master = partitioned_master(trainer, parameter)
     if master is not None:
         return master
     wrapped = trainer.optimizer  # stage 0 keeps its masters here

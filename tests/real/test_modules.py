@@ -72,3 +72,16 @@ def test_fp32_adapters_on_a_base_that_was_built_under_zero_init(real):
     plant(real, ADAPTED, stages=[3], ranks=2, backend="none", timeout=600)
     real.run("run")
     assert_far_below_the_limits(real)
+
+
+@pytest.mark.full
+def test_reordered_weights_are_no_fault(real):
+    real.write("ds.json", json.dumps({"zero_optimization": {"round_robin_gradients": True}}))
+    real.matrix(
+        {"torch2.13": shipped_stack("torch2.13")},
+        workloads={"transformer": {"ds_config": "ds.json"}},
+        ranks=2,
+        backend="none",
+    )
+    real.run("run")
+    assert_far_below_the_limits(real)

@@ -17,9 +17,27 @@ from .model import Net, parameters_of, start_value
 Finding = tuple[str, float, str]
 
 
+def partitioned_master(engine: Any, parameter: torch.nn.Parameter) -> torch.Tensor | None:
+    """With `round_robin_gradients` the weights are reordered, and DeepSpeed's own function reads another's master."""
+    zero = engine.optimizer
+    if not getattr(zero, "round_robin_gradients", False):
+        return safe_get_full_fp32_param(parameter)
+    group = next(at for at, members in enumerate(zero.bit16_groups) if any(each is parameter for each in members))
+    flat, own = zero.bit16_groups_flat[group], zero.single_partition_of_fp32_groups[group].detach()
+    ranks = zero.real_dp_process_group[group]
+    first = flat.numel() // torch.distributed.get_world_size(ranks) * torch.distributed.get_rank(ranks)
+    offset = (parameter.data_ptr() - flat.data_ptr()) // flat.element_size() - first
+    whole = torch.zeros(parameter.numel(), dtype=torch.float32, device=parameter.device)
+    start, end = max(offset, 0), min(offset + parameter.numel(), own.numel())
+    if start < end:
+        whole[start - offset : end - offset] = own[start:end]
+    torch.distributed.all_reduce(whole, group=ranks)
+    return whole.view_as(parameter)
+
+
 def master_of(engine: Any, parameter: torch.nn.Parameter) -> torch.Tensor:
     """The module's 16-bit weights are too coarse to show a small update."""
-    master = safe_get_full_fp32_param(parameter)
+    master = partitioned_master(engine, parameter)
     if master is not None:
         return master
     # Stage 0 keeps the masters in its wrapper: one for each parameter, or one for each group.
