@@ -165,6 +165,7 @@ def test_right_training_stays_far_below_every_limit(real, name):
 @pytest.mark.parametrize(("kind", "zero"), [("AdamW", {}), ("Adam", OFFLOAD), ("Lion", OFFLOAD), ("Adagrad", OFFLOAD)])
 def test_deepspeeds_own_optimizers(real, kind, zero):
     config = {"optimizer": {"type": kind, "params": {"lr": 1e-3, "weight_decay": 0.1}}}
+    config["bf16"] = {"enabled": kind != "Lion"}  # in bf16, rounding flips some signs of the small model's Lion
     scripts(real, {"own": loop("--optimizer", "config", config=config, zero=zero)})
     real.run("run")
     assert checks(real)["update"]["status"] == "passed"
@@ -173,7 +174,11 @@ def test_deepspeeds_own_optimizers(real, kind, zero):
 
 @full
 def test_a_script_that_clips_by_itself_is_not_blamed_on_the_stack(real):
-    scripts(real, {"own": loop("--each-step", "torch.nn.utils.clip_grad_norm_(weights, 0.01)")}, stages=[0])
+    scripts(
+        real,
+        {"own": loop("--optimizer", "SGD(lr=0.1)", "--each-step", "torch.nn.utils.clip_grad_norm_(weights, 0.01)")},
+        stages=[0],
+    )
     real.run("run")
     assert "changes the gradients itself" in checks(real)["gradients"]["detail"]
 
