@@ -21,19 +21,20 @@ class Blueprint:
         self._scheduler = _scheduler_for(arguments.get("lr_scheduler"), self._optimizer)
 
     def start(self) -> Any:
-        """Once only, and on the same module."""
+        """On the same module."""
         if isinstance(self._config, dict):  # the probe's own checkpoint is not a universal one
             self._config.get("checkpoint", {}).pop("load_universal", None)
         for part in self.model.modules():  # an expert layer takes its group from one engine only
             if type(part).__module__.startswith("deepspeed.moe") and hasattr(part, "ep_group"):
                 part.ep_group = None
+        optimizer = _unused_twin(self._optimizer)
         return deepspeed.initialize(
             model=self.model,
-            optimizer=self._optimizer,
-            model_parameters=self._parameters,
-            lr_scheduler=self._scheduler,
+            optimizer=optimizer,
+            model_parameters=_groups(self._parameters),
+            lr_scheduler=_scheduler_for(self._scheduler, optimizer),
             mpu=self._mpu,
-            config=self._config,
+            config=copy.deepcopy(self._config),
         )[0]
 
 

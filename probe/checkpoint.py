@@ -63,10 +63,10 @@ def _free_host_memory() -> int:
 
 
 class Checkpoint:
-    """Saved when it is first asked for."""
+    """Saved when it is first asked for. One that is `kept` is for the next stack too."""
 
-    def __init__(self, engine: Any, folder: Path) -> None:
-        self._engine, self.folder = engine, folder
+    def __init__(self, engine: Any, folder: Path, kept: bool) -> None:
+        self._engine, self.folder, self._kept = engine, folder, kept
         self.saved = False
 
     def why_not(self) -> str:
@@ -81,3 +81,7 @@ class Checkpoint:
             torch.distributed.barrier()
             self.saved = True
         return str(self.folder)
+
+    def remove(self) -> None:
+        if not self._kept:
+            shutil.rmtree(self.folder, ignore_errors=True)

@@ -20,7 +20,9 @@ def is_enough(audit: EngineAudit, wanted: int) -> bool:
 def report(reporter: Reporter, audits: list[EngineAudit], step_seconds: float, compiling: Compiling | None) -> None:
     """Raises if the run can't go on to its checks."""
     lead = audits[0]
-    reporter.publish(trained=Trained(round(step_seconds, 4), peak_memory_mb(), compiling, lead.trajectory))
+    reporter.publish(
+        trained=Trained(round(step_seconds, 4), peak_memory_mb(), compiling, lead.trajectory, lead.conditions.found())
+    )
     if bad_loss := next((audit.first_bad_loss for audit in audits if audit.first_bad_loss), ""):
         raise StackFault(bad_loss, phase="numerics")
     if not any(audit.judged_steps for audit in audits):

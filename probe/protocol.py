@@ -71,6 +71,13 @@ class TrainingJob(Job):
     steps: int
     backend: str
     checks: list[str]
+    # In an upgrade, the folder in which OLD leaves its first weights and its checkpoint, and from which NEW takes them.
+    leave_in: str
+    take_from: str
+
+
+# They are reported as checks are, but are no part of a row's status.
+LEFT_CHECKPOINT, TAKEN_CHECKPOINT = "the checkpoint for the next stack", "the last stack's checkpoint"
 
 
 @dataclass(frozen=True)
@@ -185,6 +192,20 @@ class Step:
     grad_norm: float | None = None
     used_norm: float | None = None
     update_norm: float | None = None
+    held_mb: float | None = None
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What one rank's trajectory started from and ran under."""
+
+    weights: str = ""
+    # For each input of the model, a projection and a norm at every step.
+    data: dict[str, list[float]] = field(default_factory=dict)
+    # For every step, a mark of the random numbers that the model drew, or 0 if it drew none.
+    random: list[int] = field(default_factory=list)
+    # As JSON, by their key in a ds_config.
+    settings: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -197,6 +218,10 @@ class BreakLine:
     reason: str
     source: str
     count: int = 0
+    hint: str = ""
+    dynamo_id: str = ""
+    library: str = ""
+    called_from: str = ""
 
 
 @dataclass(frozen=True)
@@ -220,6 +245,7 @@ class Trained:
     peak_memory_mb: int
     compiling: Compiling | None
     trajectory: list[Step]
+    conditions: Conditions = field(default_factory=Conditions)
 
 
 @dataclass
@@ -241,6 +267,10 @@ class RankState:
     # The digest of each file that was imported from outside the environment.
     imports: dict[str, str] = field(default_factory=dict)
     trained: Trained | None = None
+    # The stage of a script's engine, where it is not the cell's.
+    other_stage: int | None = None
+    # The tensors that would have started otherwise than on the last stack.
+    replaced: list[str] = field(default_factory=list)
     checks: dict[str, Outcome] = field(default_factory=dict)
     # The checks that this rank has come to the end of, well or not.
     checks_ended: int = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib
 import importlib.util
@@ -35,6 +36,8 @@ def import_stack(job: Job, reporter: Reporter) -> None:
     # Collecting while torch's modules load takes a third of the time and frees nothing.
     # It also invalidates Dynamo's guards, so the measurement collects only at fixed points.
     gc.disable()
+    # DeepSpeed asks for each CPU optimizer and each op, and every answer takes a second.
+    when_imported("cpuinfo", lambda module: setattr(module, "get_cpu_info", functools.cache(module.get_cpu_info)))
     torch = load("torch", "torch", "torch")
     # DeepSpeed leaves an installed IPEX unimported on CPU, which would test nothing of it.
     if importlib.util.find_spec(IPEX):

@@ -51,7 +51,9 @@ def _project(folder: Path, suites: Mapping[str, Mapping[str, Any]]) -> Project:
 
 def _run(folder: Path, suites: Mapping[str, Mapping[str, Any]]) -> list[Sighting]:
     project = _project(folder, suites)
-    subprocess.run([sys.executable, "-m", "zeromatrix", "run", "cpu-features", "--resume"], cwd=folder, check=False)
+    subprocess.run(
+        [sys.executable, "-m", "zeromatrix", "run", "cpu-features", "--resume", "-j", "auto"], cwd=folder, check=False
+    )
     results = {key.stack: result for key, result in merge(project).results.items() if key.column == "features"}
     sightings = []
     for release in suites:

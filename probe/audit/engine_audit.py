@@ -12,6 +12,7 @@ import torch
 from torch import distributed
 
 from ..protocol import Outcome, Step
+from .conditions import ConditionWatch
 from .gradients import Gradients, GradientWatch
 from .layout import Layout, UnknownLayout, Weight
 from .memory import MIB, TensorMemory
@@ -44,6 +45,7 @@ class EngineAudit:
         # The bytes in tensors after each step that was not skipped.
         self.held: list[int] = []
         self.memory = TensorMemory()
+        self.conditions = ConditionWatch(engine, guarded)
         self.judged_steps = 0
         self.losses: list[torch.Tensor] = []
         self.first_bad_loss = ""
@@ -70,6 +72,7 @@ class EngineAudit:
         self.gradients_unknown = self.gradients_unknown or reason
 
     def backward_starts(self) -> None:
+        self.conditions.backward_starts()
         self.memory.glance()
         if self.layout and not self.trajectory and not self._frozen:  # now that the script has loaded its weights
             self._frozen = {weight: shard_sample(weight) for weight in self.layout.weights if not weight.optimized}
@@ -119,12 +122,13 @@ class EngineAudit:
         loss = self._mean_loss()
         if loss is not None and not math.isfinite(loss) and not (skipped and self._scale > 1):
             self.first_bad_loss = self.first_bad_loss or f"the loss is {loss} at step {number}"
+        self.conditions.step_ends()
         held, peak = self.memory.end_step()
         if not skipped:
             self.held.append(held)
         figures = {
             name: value
-            for name, value in {**figures, "loss": loss}.items()
+            for name, value in {**figures, "loss": loss, "held_mb": round(held / MIB, 3)}.items()
             if value is not None and math.isfinite(value)
         }
         self.trajectory.append(Step(number, self._rates, round(seconds, 4), round(peak / MIB, 3), **figures))
@@ -171,6 +175,7 @@ class EngineAudit:
             self.engine.destroy()
 
     def stop(self) -> None:
+        self.conditions.stop()
         if self.watch:
             self.watch.unhook()
 

@@ -16,8 +16,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..blueprint import Blueprint
+from ..handover.start import SameStart
 from ..on_cpu import gathers_in_order
 from ..patching import Patches
+from ..protocol import TrainingJob
 from ..reporter import Reporter
 from . import advice
 from .engine_audit import EngineAudit, loss_scale
@@ -37,11 +39,12 @@ class Observer:
     def __init__(
         self,
         reporter: Reporter,
-        checks: list[str],
+        job: TrainingJob,
         on_start: Callable[[Any], None] = lambda engine: None,
         on_step: Callable[[EngineAudit], None] = lambda audit: None,
     ) -> None:
-        self._reporter, self._checks, self._on_start, self._on_step = reporter, checks, on_start, on_step
+        self._reporter, self._checks, self._on_start, self._on_step = reporter, job.checks, on_start, on_step
+        self._same_start = SameStart(job, reporter)
         self.audits: list[EngineAudit] = []
         self.blueprints: dict[EngineAudit, Blueprint] = {}
         # The time spent between steps, which is not the stack's.
@@ -89,7 +92,9 @@ class Observer:
             named["model_parameters"] = kwargs["model_parameters"] = list(kwargs["model_parameters"])
         blueprint = self._guarded(Blueprint)({**kwargs, **named})
         buffers = self._guarded(advice.fp32_buffers)(blueprint.model)
+        self._guarded(self._same_start.engine_starts)(blueprint.model, named.get("mpu") is not None)
         start(engine, *args, **kwargs)
+        self._guarded(self._same_start.engine_started)()
         if getattr(engine, "basic_optimizer", None) is not None:  # else it is frozen, as DPO's reference model is
             self._guarded(self._attach)(engine, blueprint, buffers)
 

@@ -8,12 +8,14 @@ from __future__ import annotations
 import gc
 import importlib
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 from ..audit.observer import Observer
 from ..checkpoint import Checkpoint
 from ..on_cpu import gathers_in_order
-from ..protocol import CHECKS, Outcome, worst
+from ..protocol import CHECKS, LEFT_CHECKPOINT, TAKEN_CHECKPOINT, Outcome, worst
 from ..stops import as_stop, blaming_the_stack
 from ..training import Finished, Training
 
@@ -22,20 +24,25 @@ CATCH_UP_SECONDS = 10
 
 def run_checks(finished: Finished, observer: Observer) -> None:
     """Every check runs, also after another has failed."""
-    names = finished.job.checks
+    job, names = finished.job, finished.job.checks
+    folder = Path(job.leave_in or finished.reporter.folder)
     trainings = [
         Training(
             **vars(finished),
             audit=audit,
             blueprint=observer.blueprints[audit],
-            checkpoint=Checkpoint(audit.engine, finished.reporter.folder / f"checkpoint{number}"),
+            checkpoint=Checkpoint(audit.engine, folder / f"checkpoint{number}", kept=bool(job.leave_in)),
         )
         for number, audit in enumerate(observer.stepped)
     ]
     observer.stop()
     with gathers_in_order():
         for name in (name for name in names if CHECKS[name].needs_engine):
+            if name == "resume" and job.leave_in:
+                _run(LEFT_CHECKPOINT, trainings)
             _run(name, trainings)
+            if name == "resume" and job.take_from:
+                _run(TAKEN_CHECKPOINT, trainings)
     if later := [name for name in names if not CHECKS[name].needs_engine]:
         with blaming_the_stack():
             while trainings:
@@ -45,12 +52,19 @@ def run_checks(finished: Finished, observer: Observer) -> None:
         _run(name, [finished])
 
 
+def _question(name: str) -> Callable[[Any], Outcome]:
+    from ..handover import checkpoint  # it imports a check
+
+    handover = {LEFT_CHECKPOINT: checkpoint.leave, TAKEN_CHECKPOINT: checkpoint.take}
+    return handover.get(name) or importlib.import_module(f"{__name__}.{name}").run
+
+
 def _run(name: str, subjects: Sequence[Finished]) -> None:
     job, reporter = subjects[0].job, subjects[0].reporter
     reporter.publish(phase="train", doing=f"checking {name}", item=name)
     ended = reporter.state.checks_ended + 1
     try:
-        outcome = worst([importlib.import_module(f"{__name__}.{name}").run(subject) for subject in subjects])
+        outcome = worst([_question(name)(subject) for subject in subjects])
     except Exception as error:
         reporter.publish(checks_ended=ended)
         if not reporter.others_catch_up(job.ranks, CATCH_UP_SECONDS):

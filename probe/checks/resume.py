@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import gc
-import shutil
 import traceback
 from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ..audit.engine_audit import loss_scale
 from ..audit.layout import Layout
-from ..audit.views import checksum
 from ..checkpoint import lack_of_room, sizes
+from ..engine_state import GATHERED, spoil, state_of
 from ..protocol import Outcome
 from ..stops import blaming_the_stack, describe
 from ..training import Training
@@ -21,16 +19,31 @@ from ..wording import some
 
 
 def run(training: Training) -> Outcome:
-    audit, checkpoint = training.audit, training.checkpoint
-    if audit.layout is None or checkpoint.why_not():
-        return Outcome("skipped", detail=audit.unknown or checkpoint.why_not())
-    if reason := _lack_of_room(training, audit.layout):
+    if reason := why_not(training):
         return Outcome("skipped", detail=reason)
-    saved = _state(audit.engine, audit.layout)
-    folder = checkpoint.save()
+    assert training.audit.layout is not None
+    saved = state_of(training.audit.engine, training.audit.layout)
+    outcome = load(training, training.checkpoint.save(), saved)
+    training.checkpoint.remove()
+    return outcome
+
+
+def why_not(training: Training) -> str:
+    audit = training.audit
+    return (
+        audit.unknown
+        if audit.layout is None
+        else training.checkpoint.why_not() or _lack_of_room(training, audit.layout)
+    )
+
+
+def load(training: Training, folder: str, saved: dict[str, Any]) -> Outcome:
+    """Ends the measured engine, and holds a new one that has loaded `folder` to the state that was `saved`."""
+    audit = training.audit
+    assert audit.layout is not None
     with blaming_the_stack():
         audit.destroy_engine()
-    _spoil(audit.engine.module, audit.layout)
+    spoil(audit.engine.module, audit.layout)
     gc.collect()
     try:
         engine = training.blueprint.start()
@@ -39,17 +52,18 @@ def run(training: Training) -> Outcome:
         return Outcome("skipped", detail=f"a second engine can't be started on this model: {describe(error)}")
     with blaming_the_stack():
         found = engine.load_checkpoint(folder)[0]
-    loaded = _state(engine, Layout(engine))
+    loaded = state_of(engine, Layout(engine))
     with blaming_the_stack():
         engine.destroy()
     torch.distributed.barrier()
-    shutil.rmtree(folder, ignore_errors=True)
 
-    wrong = [name for name, value in saved.items() if loaded.get(name) != value]
+    # Another release may keep other weights gathered.
+    compared = [name for name in saved if name in loaded or not name.startswith(GATHERED)]
+    wrong = [name for name in compared if loaded.get(name) != saved[name]]
     if not wrong:
         return Outcome("passed", 0, 0)
     described = [
-        name if isinstance(saved[name], bytes) else f"{name} ({loaded.get(name)} in place of {saved[name]})"
+        name if isinstance(saved[name], str) else f"{name} ({loaded.get(name)} in place of {saved[name]})"
         for name in wrong
     ]
     lead = "a new engine that loads the checkpoint" if found else "a new engine finds no checkpoint, and"
@@ -70,59 +84,3 @@ def _lack_of_room(training: Training, layout: Layout) -> str:
         host=read + (0 if on_device else needs.optimizer),
         device=needs.optimizer / ranks if on_device else 0,
     )
-
-
-def _buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Those that a checkpoint holds."""
-    return {
-        f"{prefix}.{name}".lstrip("."): buffer
-        for prefix, part in module.named_modules()
-        for name, buffer in part.named_buffers(recurse=False)
-        if name not in part._non_persistent_buffers_set
-    }
-
-
-def _state(engine: Any, layout: Layout) -> dict[str, Any]:
-    """Each part of this rank's state: numbers as they are, and tensors as checksums of all their bytes."""
-    state: dict[str, Any] = {
-        "the step count": engine.global_steps,
-        "the count of skipped steps": engine.skipped_steps,
-        "the loss scale": loss_scale(engine),
-    }
-    for name, value in (engine.lr_scheduler.state_dict() if hasattr(engine.lr_scheduler, "state_dict") else {}).items():
-        if name in ("last_epoch", "last_batch_iteration"):
-            state["the scheduler's step"] = value
-    for master in layout.masters:
-        state[f"the learning rate of group {master.group}"] = float(master.settings.get("lr", 0))
-    for weight in layout.weights:
-        state[f"the weight {weight.name}"] = _mark(weight.shard()[1])
-        if weight.whole() is not None and getattr(weight.parameter, "ds_persist", False):
-            state[f"the gathered weight {weight.name}"] = _mark(weight.parameter.data)
-    if torch.distributed.get_rank() == 0:  # every rank gets rank 0's
-        state |= {f"the buffer {name}": _mark(buffer) for name, buffer in _buffers(engine.module).items()}
-    for master in layout.masters:
-        for piece in master.pieces:
-            for key, value in {"master": master.tensor, **master.state}.items():
-                name = f"the optimizer's {key} of {piece.weight.name}"
-                if torch.is_tensor(value) and value.shape == master.tensor.shape and key != "step":
-                    state[name] = _mark(piece.of(value))
-                elif isinstance(value, (int, float)) or (torch.is_tensor(value) and value.numel() == 1):
-                    state[name] = float(value)
-                elif torch.is_tensor(value):
-                    state[name] = _mark(value)
-    return state
-
-
-def _mark(tensor: torch.Tensor) -> bytes:
-    return checksum(tensor).to_bytes(4, "big")
-
-
-def _spoil(module: torch.nn.Module, layout: Layout) -> None:
-    """The new engine gets the same module, so nothing in it may be right until the checkpoint has made it so."""
-    tensors = [weight.shard()[1] for weight in layout.weights] + list(_buffers(module).values())
-    tensors += [weight.parameter.data for weight in layout.weights if hasattr(weight.parameter, "ds_tensor")]
-    for tensor in tensors:
-        if tensor.is_floating_point():
-            tensor.detach().fill_(0.123)
-    for master in layout.masters:
-        master.optimizer.state.clear()

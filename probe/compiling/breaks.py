@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import linecache
 import os
 import re
@@ -32,6 +34,8 @@ class Event(NamedTuple):
     function: str
     line: int
     reason: str
+    # The file and the line of each frame that led there, the innermost first.
+    callers: tuple[tuple[str, int], ...] = ()
 
 
 def one_line(reason: str) -> str:
@@ -88,11 +92,38 @@ def locate(path: str, places: Places) -> tuple[str, str]:
 
 def lines(events: Counter[Event], places: Places) -> list[BreakLine]:
     counts: Counter[BreakLine] = Counter()
+    first: dict[BreakLine, Event] = {}
     for event, count in events.items():
         owner, file = locate(event.path, places)
         number = event.line or 0
         source = linecache.getline(event.path, number).strip()
-        counts[
-            BreakLine(event.kind, owner, file, source_name(event.function), number, one_line(event.reason), source)
-        ] += count
-    return [replace(line, count=count) for line, count in counts.items()]
+        line = BreakLine(event.kind, owner, file, source_name(event.function), number, one_line(event.reason), source)
+        counts[line] += count
+        first.setdefault(line, event)
+    return [_explained(replace(line, count=count), first[line], places) for line, count in counts.items()]
+
+
+def _explained(line: BreakLine, event: Event, places: Places) -> BreakLine:
+    hint = re.search(r"Hint: *(.*)", event.reason)
+    line = replace(line, hint=without_volatile(hint[1]) if hint else "", dynamo_id=_dynamo_id(event.reason))
+    if line.owner == "user":
+        return line
+    located = ((*locate(path, places), number) for path, number in event.callers)
+    called_from = next((f"{file}:{number}" for owner, file, number in located if owner == "user"), "")
+    library = line.owner if line.owner != "other" else line.file.partition("/")[0].removesuffix(".py")
+    return replace(line, library=library, called_from=called_from)
+
+
+def _dynamo_id(reason: str) -> str:
+    """Newer torch links to it. Older torch has only its registry, and the oldest no ids."""
+    linked = re.search(r"/gb(\d{4})\b", reason)
+    return f"GB{linked[1]}" if linked else _registry().get(reason.strip().partition("\n")[0].strip(), "")
+
+
+@functools.cache
+def _registry() -> dict[str, str]:
+    file = (
+        Path(getattr(sys.modules.get("torch"), "__file__", "none")).with_name("_dynamo") / "graph_break_registry.json"
+    )
+    entries = json.loads(file.read_bytes()) if file.is_file() else {}
+    return {entry["Gb_type"]: name for name, versions in entries.items() for entry in versions}

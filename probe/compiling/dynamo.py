@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import time
+import traceback
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Callable
@@ -178,10 +179,14 @@ def _event(kind: str, attempt: _Attempt, error: BaseException) -> Event:
 
 
 def _located(kind: str, attempt: _Attempt, stack: Any, reason: str) -> Event:
+    # Dynamo's own stack has the frames that it has inlined, and Python's those that are running.
+    inlined = [(frame.filename, frame.lineno) for frame in reversed(stack or [])]
+    running = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    callers = (*inlined, *running)
     if stack:
-        return Event(kind, stack[-1].filename, stack[-1].name, stack[-1].lineno, str(reason))
+        return Event(kind, stack[-1].filename, stack[-1].name, stack[-1].lineno, str(reason), callers)
     code = attempt.code
-    return Event(kind, code.co_filename, code.co_name, code.co_firstlineno, str(reason))
+    return Event(kind, code.co_filename, code.co_name, code.co_firstlineno, str(reason), callers)
 
 
 def unreadable(detail: str) -> CouldNotTell:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import pprint
 import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,8 @@ CONSTANT = (
 )
 
 
-def script_of(recipe: Recipe, cause: str, seen: str) -> str:
-    """`seen` says on which stack it went wrong, and how."""
+def script_of(recipe: Recipe, cause: str, seen: str, extensions: Sequence[str] = ()) -> str:
+    """`seen` says on which stack it went wrong, and how. `extensions` of torch, such as IPEX, may be the cause."""
     settings = asdict(recipe)
     tables = {name.upper(): value for name, value in settings.items() if isinstance(value, dict)}
     source = [Path(__file__).with_name("program").joinpath(f"{name}.py").read_text("utf-8") for name in MODULES]
@@ -38,11 +39,14 @@ def script_of(recipe: Recipe, cause: str, seen: str) -> str:
     notes = [
         f"Fails with {cause}",
         seen,
-        "Run it with `python`. It needs only torch and DeepSpeed, and exits 1 if wrong.",
+        f"Run it with `python`. It needs only {', '.join(['torch', *extensions])} and DeepSpeed, and exits 1 if wrong.",
     ]
+    first = [f"import {name}" for name in ("torch", *extensions)] if extensions else []
     return "\n\n\n".join(
         [
-            "\n".join(f"# {line}" for note in notes for line in textwrap.wrap(note, 110)) + "\n" + _imports(body, used),
+            "\n".join(
+                [*(f"# {line}" for note in notes for line in textwrap.wrap(note, 110)), *first, _imports(body, used)]
+            ),
             "\n".join(
                 f"{name} = {pprint.pformat(value, width=110, sort_dicts=False)}" for name, value in tables.items()
             ),

@@ -20,7 +20,7 @@ from .recipe import Recipe
 REFUSAL = re.compile(
     r"not (yet |currently )?(supported|compatible|implemented)|(does not|doesn't|do not) (yet |currently )?support"
     r"|unsupported|incompatible|only (supported|supports|compatible)|cannot be used (together|with)"
-    r"|must use|must be set|requires",
+    r"|must use|must be set|requires\b",
     re.IGNORECASE,
 )
 

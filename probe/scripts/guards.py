@@ -37,8 +37,9 @@ HUB_WRITES = (
 
 
 class Guards:
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, leave_in: str) -> None:
         self._scratch = scratch
+        self._ours = [scratch, *([Path(leave_in)] if leave_in else [])]
         # A script may save a model and load it again before it trains. What it saves afterwards is its result.
         self.training = False
 
@@ -69,7 +70,7 @@ class Guards:
     def _place(self, path: Any) -> str:
         """The stand-in for `path`, which is the same on every rank."""
         absolute = Path(os.path.abspath(path or "unnamed"))
-        if absolute.is_relative_to(self._scratch):
+        if any(map(absolute.is_relative_to, self._ours)):
             return str(absolute)
         return str(
             self._scratch / "redirected" / hashlib.sha256(os.fsencode(absolute)).hexdigest()[:12] / absolute.name

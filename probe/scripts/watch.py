@@ -36,7 +36,7 @@ class ScriptWatch:
         root = Path(job.root)
         self._places = Places(root, root / "script" if job.command[0] == "-m" else (root / job.command[0]).resolve())
         self._compiling = CompileWatch(self._places)
-        self._observer = Observer(reporter, job.checks, self._engine_started, self._step_ended)
+        self._observer = Observer(reporter, job, self._engine_started, self._step_ended)
         self._lead: EngineAudit | None = None
         self._driving: dict[int, Driving] = {}
         self._backend = ""
@@ -116,6 +116,7 @@ class ScriptWatch:
         dtype = "bf16" if engine.bfloat16_enabled() else "fp16" if engine.fp16_enabled() else ""
         self._reporter.publish(facts={"dtype": dtype or DTYPES.get(next(engine.module.parameters()).dtype, "fp32")})
         if stage != job.stage:
+            self._reporter.publish(other_stage=stage)
             raise CouldNotTell(
                 f"the script's engine has ZeRO stage {stage}, not the cell's {job.stage}; give it {{ds_config}} or "
                 f"{{stage}} in `script`, or set the workload's `stages` to [{stage}]"

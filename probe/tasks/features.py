@@ -14,7 +14,7 @@ from ..features.script import script_of
 from ..features.search import Search
 from ..protocol import FEATURES_REPORT, CaseLine, FeaturesJob, FeaturesReport
 from ..reporter import Reporter
-from ..stack import DsReport, announce_builds, import_stack, prove_group, start_distributed
+from ..stack import IPEX, DsReport, announce_builds, import_stack, prove_group, start_distributed
 from ..stops import blaming_the_stack
 
 if TYPE_CHECKING:
@@ -57,10 +57,12 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
 
 
 def _report(job: FeaturesJob, search: Search, facts: dict[str, str]) -> FeaturesReport:
+    extensions = [*[IPEX] * ("ipex" in facts), *job.accelerator.imports]
+
     def script(obstacle: Obstacle) -> str:
         stack = f"DeepSpeed {facts['deepspeed']} and torch {facts['torch']}, {job.ranks} rank(s) on {facts['device']}"
         recipe = recipe_of(obstacle.smallest, job.ranks, job.backend)
-        return script_of(recipe, obstacle.cause, f"Seen with {stack}: {obstacle.outcome.error}")
+        return script_of(recipe, obstacle.cause, f"Seen with {stack}: {obstacle.outcome.error}", extensions)
 
     scripts = {name_of(obstacle.smallest): script(obstacle) for obstacle in search.causes().values()}
     lines = [

@@ -16,7 +16,7 @@ def run(job: ModuleJob, reporter: Reporter) -> None:
         from ..workload import Workload
 
         reporter.publish(doing="loading the workload")
-        observer = Observer(reporter, job.checks)  # first, as the workload may wrap DeepSpeed too
+        observer = Observer(reporter, job)  # first, as the workload may wrap DeepSpeed too
         workload = Workload(job.module, job.dtype, job.builtin, job.stage)
         reporter.publish(phase="init", doing="starting the process group")
         start_distributed()

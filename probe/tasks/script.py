@@ -17,7 +17,7 @@ def run(job: ScriptJob, reporter: Reporter) -> None:
         from ..scripts.guards import Guards
         from ..scripts.watch import ScriptWatch
 
-        guards = Guards(Path(job.scratch))
+        guards = Guards(Path(job.scratch), job.leave_in)
         guards.install()
         if job.accelerator.device_type == "cpu":
             cpu.lift_refusals(reporter)

@@ -7,8 +7,8 @@ from tests.support.stored import store
 from zeromatrix.base.errors import UsageError
 from zeromatrix.cells.project import Project
 from zeromatrix.store.merge import merge
-from zeromatrix.verdict.facts import Facts
-from zeromatrix.verdict.rules import Pair, judge
+from zeromatrix.verdict.facts import Facts, Pair
+from zeromatrix.verdict.rules import judge
 
 OLD, NEW = "cpu-features(old)", "cpu-features(new)"
 TIED, BF16 = "stage=2 model=tied", "dtype=bf16 optimizer=adamw"

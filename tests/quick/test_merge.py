@@ -13,8 +13,8 @@ from zeromatrix.model.csv_text import from_csv, to_csv
 from zeromatrix.model.records import Break
 from zeromatrix.store.merge import as_stored, merge
 from zeromatrix.verdict import baseline
-from zeromatrix.verdict.facts import Facts
-from zeromatrix.verdict.rules import Pair, judge
+from zeromatrix.verdict.facts import Facts, Pair
+from zeromatrix.verdict.rules import judge
 
 CELL = "cpu-zero2(one)"
 CONTRACT = [

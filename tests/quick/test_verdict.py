@@ -10,8 +10,8 @@ from tests.support.stored import a_break, a_check, outcomes, store
 from zeromatrix.base.errors import UsageError
 from zeromatrix.model.records import Key, Result, Row, breaking_lines
 from zeromatrix.verdict import baseline
-from zeromatrix.verdict.facts import Facts
-from zeromatrix.verdict.rules import Pair, judge
+from zeromatrix.verdict.facts import Facts, Pair
+from zeromatrix.verdict.rules import judge
 
 KEY = Key("cpu", "one", 2, "mlp")
 OLD, NEW = "cpu-zero2(old)", "cpu-zero2(new)"

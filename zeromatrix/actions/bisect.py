@@ -1,13 +1,13 @@
 """Finds the release or commit of a package at which a cell went bad."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from zeromatrix.actions.halving import Judgement, narrow, releases_between
 from zeromatrix.actions.run import Options, plan, run_plan
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell, UsageError, suggest
@@ -16,15 +16,16 @@ from zeromatrix.cells.project import Project
 from zeromatrix.environment import indexes
 from zeromatrix.environment.recipe import find_site
 from zeromatrix.matrix import requirements
+from zeromatrix.matrix.packages import options_of
+from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.features import holds
 from zeromatrix.model.records import Result
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import merge
 from zeromatrix.tasks.task import Session
-from zeromatrix.verdict.facts import Facts
-from zeromatrix.verdict.rules import WORKING, Pair, judge
+from zeromatrix.verdict.facts import Facts, Pair
+from zeromatrix.verdict.rules import WORKING, judge
 
-Judgement = Literal["good", "bad", "not judged"]
 Symptom = tuple[str, tuple[str, ...]]
 
 
@@ -79,21 +80,12 @@ def candidates(
         commits = _commits(repo, good, bad)
         return [Candidate(commit[:10], f"{prefix} @ git+{repo.resolve().as_uri()}@{commit}") for commit in commits]
     python = find_site(project.tasks(session)[0]).python.version
-    released = indexes.released_versions(project.matrix, name, current.index if current else None, python)
+    index, options = current.index if current else None, options_of(session.stack.steps)
+    released = indexes.released_versions(project.matrix, name, index, python, options)
     ends = [_released(text, name, released) for text in (good, bad)]
     if ends[0] == ends[1]:
         raise UsageError("GOOD and BAD are the same version")
-    # Between the ends, one build of each release: that of GOOD's flavour where there is one.
-    builds = {version.public: version for version in sorted(released, key=lambda each: each.local == ends[0].local)}
-    between = [
-        each
-        for each in builds.values()
-        if min(ends) < each < max(ends) and each.public not in {end.public for end in ends}
-    ]
-    return [
-        Candidate(str(version), f"{prefix}=={version}")
-        for version in sorted([*ends, *between], reverse=ends[0] > ends[1])
-    ]
+    return [Candidate(str(version), f"{prefix}=={version}") for version in releases_between(released, *ends)]
 
 
 def _released(text: str, name: str, released: Sequence[Version]) -> Version:
@@ -132,13 +124,19 @@ def measurer(
 ) -> Callable[[Candidate], list[Result]]:
     """Every run is stored at once and found again by its definition, so an interrupted search resumes."""
 
+    held: dict[str, dict[str, str]] = {}
+
     def measure(candidate: Candidate) -> list[Result]:
-        options = Options(workloads, [candidate.requirement], trial="bisect", resume=True)
+        options = Options(workloads, [candidate.requirement], trial="bisect", held=dict(held), resume=True)
         rows = run_plan(project, plan(project, [session], options)[0], options, terminal)
         interrupts.check()
         if all(row.status == "skipped" for row in rows):
             raise CouldNotTell(f"nothing ran: {rows[0].error}")
-        stored = merge(project).results
+        merged = merge(project)
+        stored = merged.results
+        for row in rows:
+            if packages := merged.environment(row).get("packages"):
+                held.setdefault(row.workload, packages)
         return [
             stored[row.key] if row.run and row.key in stored else Result(row) for row in rows if row.status != "skipped"
         ]
@@ -147,8 +145,13 @@ def measurer(
 
 
 def search(
-    versions: Sequence[Candidate], measure: Callable[[Candidate], list[Result]], scan: bool = False
+    versions: Sequence[Candidate],
+    measure: Callable[[Candidate], list[Result]],
+    scan: bool = False,
+    gates: Mapping[str, Gates] | None = None,
 ) -> Bisection:
+    """`gates` are by workload."""
+    gates = gates or {}
     last = len(versions) - 1
     good = measure(versions[0])
     unfit = next(
@@ -159,22 +162,20 @@ def search(
         rung = Rung(versions[0].label, "not judged", unfit.error, good)
         return Bisection(ladder=[rung], problem=f"{versions[0].label} is not good: {unfit.status}: {unfit.error}")
     measured = {0: good, last: measure(versions[last])}
-    symptoms = _symptoms(good, measured[last])
+    symptoms = _symptoms(good, measured[last], gates)
 
     def rung_at(position: int) -> Rung:
         if position not in measured:
             measured[position] = measure(versions[position])
-        return Rung(versions[position].label, *_judge(good, measured[position], symptoms), measured[position])
+        return Rung(versions[position].label, *_judge(good, measured[position], symptoms, gates), measured[position])
 
     low, high = 0, last
     if scan:
         judged = [rung_at(position).judgement for position in range(len(versions))]
         high = judged.index("bad") if "bad" in judged else last
         low = max((position for position in range(high) if judged[position] == "good"), default=0)
-    while symptoms and (untried := [position for position in range(low + 1, high) if position not in measured]):
-        position = min(untried, key=lambda each: abs(2 * each - low - high))
-        judgement = rung_at(position).judgement
-        low, high = position if judgement == "good" else low, position if judgement == "bad" else high
+    elif symptoms:
+        low, high = narrow(low, high, lambda position, _: rung_at(position).judgement)
     ladder = [rung_at(position) for position in sorted(measured)]
     if unfit:
         return Bisection(ladder=ladder, problem=f"{versions[0].label} is not good: {unfit.status}: {unfit.error}")
@@ -185,21 +186,28 @@ def search(
     return Bisection(versions[high].label, versions[low].label, ladder)
 
 
-def _all_symptoms(good: Sequence[Result], other: Sequence[Result]) -> dict[Symptom, str]:
+def _all_symptoms(good: Sequence[Result], other: Sequence[Result], gates: Mapping[str, Gates]) -> dict[Symptom, str]:
     before = {result.row.workload: Facts.of(result) for result in good}
-    pairs = [Pair(result.row.key, before.get(result.row.workload), Facts.of(result)) for result in other]
+    pairs = [
+        Pair(
+            result.row.key, before.get(result.row.workload), Facts.of(result), gates.get(result.row.workload) or Gates()
+        )
+        for result in other
+    ]
     regressions = [finding for finding in judge(pairs).findings if finding.level == "no-go" and finding.symptom]
     return {(finding.key.workload, finding.symptom): finding.text for finding in regressions if finding.key}
 
 
-def _symptoms(good: Sequence[Result], bad: Sequence[Result]) -> dict[Symptom, str]:
+def _symptoms(good: Sequence[Result], bad: Sequence[Result], gates: Mapping[str, Gates]) -> dict[Symptom, str]:
     """A failure outranks the break counts that came with it."""
-    found = _all_symptoms(good, bad)
+    found = _all_symptoms(good, bad, gates)
     return {symptom: text for symptom, text in found.items() if symptom[1][0] == "failed"} or found
 
 
-def _judge(good: Sequence[Result], results: Sequence[Result], symptoms: dict[Symptom, str]) -> tuple[Judgement, str]:
-    shown = _all_symptoms(good, results)
+def _judge(
+    good: Sequence[Result], results: Sequence[Result], symptoms: dict[Symptom, str], gates: Mapping[str, Gates]
+) -> tuple[Judgement, str]:
+    shown = _symptoms(good, results, gates)
     if same := [text for symptom, text in shown.items() if symptom in symptoms]:
         return "bad", same[0]
     for row, items in ((result.row, result.items) for result in results):

@@ -4,7 +4,7 @@ import importlib
 import shlex
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from zeromatrix.model.records import Absence, Result, Row, exit_code
 from zeromatrix.pages import summary
 from zeromatrix.pages.terminal import Terminal, on_github
 from zeromatrix.store import losses, runs
-from zeromatrix.store.merge import merge
+from zeromatrix.store.merge import Merged, merge
 from zeromatrix.tasks.task import Session, Task
 
 NO_WORKLOAD = "no workload has this stage under its `stages`"
@@ -45,6 +45,8 @@ class Options:
     started: float = field(default_factory=time.time)
     # Where the command was typed; nox has left that folder by the time a session runs.
     typed_in: Path = field(default_factory=Path.cwd)
+    # For each workload, the versions that a trial keeps if its stack has no result to take them from.
+    held: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     @property
     def requirements(self) -> list[Requirement]:
@@ -67,10 +69,11 @@ class Plan:
 def plan(project: Project, sessions: Sequence[Session], options: Options) -> list[Plan]:
     project.check_workloads(options.workloads)
     definitions = Definitions(project)
-    present = merge(project).results if options.resume else {}
+    merged = merge(project) if options.resume or options.swaps else Merged(project.results)
+    present = merged.results if options.resume else {}
     plans = []
     for session in (definitions.trial(each, options.requirements, options.trial) for each in sessions):
-        tasks = project.tasks(session, options.workloads)
+        tasks = [_holding(task, merged, options) for task in project.tasks(session, options.workloads)]
         if not (tasks or options.workloads or project.default_workloads):
             raise UsageError("every workload has `default: false`; name one with --workload")
         rows = {task.name: present[task.key].row for task in tasks if task.key in present}
@@ -85,10 +88,19 @@ def plan(project: Project, sessions: Sequence[Session], options: Options) -> lis
     return plans
 
 
+def _holding(task: Task, merged: Merged, options: Options) -> Task:
+    """A trial differs from its stack in what was swapped, and not in what has been released since."""
+    base = merged.results.get(task.base().key)
+    if not task.stack.base:
+        return task
+    resolved = merged.environment(base.row).get("packages") if base and not base.row.absence else None
+    return task.holding(resolved or options.held.get(task.name, {}))
+
+
 def run_plan(project: Project, planned: Plan, options: Options, terminal: Terminal) -> list[Row]:
     """Runs one session and stores it as one run folder."""
     for row in planned.kept:
-        terminal.say(f"{row.key}: {row.status} in an earlier run", row.status)
+        say_stored(terminal, row)
     if not (planned.tasks or planned.kept or options.install_only):
         terminal.say(f"{planned.session.name}: skipped: {NO_WORKLOAD}", "skipped")
     start, log = runs.Start.beginning(project.results, options.run_id), Log()
@@ -136,6 +148,10 @@ def store(
     for result in stored:
         losses.clear(project.results, result.row.key)
     return [result.row for result in stored]
+
+
+def say_stored(terminal: Terminal, row: Row) -> None:
+    terminal.say(f"{row.key}: {row.status} in an earlier run", row.status)
 
 
 def say_result(terminal: Terminal, result: Result) -> None:

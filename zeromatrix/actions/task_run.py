@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -91,6 +91,10 @@ class TaskRun:
         for conflict in compatibility.conflicts(task.stack, task.matrix.root):
             log.write(f"warning: {conflict}")
         self.report |= {"python": site.python.version, **machine_report(task.stack.accelerator, site.variables)}
+        if task.stack.base and not task.stack.held and task.stack.trial != "upgrade":
+            with suppress(CouldNotTell):  # then its stack can't have been built either
+                base = make_recipe(task.base(), site, self._definitions.contents, Log(), reuse=True)
+                task = task.holding(cache.built_versions(base))
         recipe = make_recipe(task, site, self._definitions.contents, log, installing.reuse)
         sourced = {path: self._definitions.contents.of(path) for path in site.sourced}
         self._inputs = [*recipe.commits, *file_inputs(task.name, task.matrix.root, sourced)]

@@ -17,10 +17,13 @@ def git_variables() -> dict[str, str]:
     return {**kept, "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"}
 
 
-def git(folder: Path, *arguments: str) -> str:
+def git(folder: Path, *arguments: str, **variables: str) -> str:
     try:
         done = subprocess.run(
-            ["git", "-C", folder, *arguments], env=git_variables(), stdin=subprocess.DEVNULL, capture_output=True
+            ["git", "-C", folder, *arguments],
+            env=git_variables() | variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
         )
     except FileNotFoundError as error:
         raise CouldNotTell("git is not installed") from error

@@ -1,6 +1,7 @@
 """Keeps outside text from being read as a terminal code, Markdown or a formula."""
 
 import re
+from collections.abc import Sequence
 
 from zeromatrix.base.secrets import mask, mask_addresses
 
@@ -28,8 +29,9 @@ def one_line(text: str) -> str:
     return displayed_line(printable(text))
 
 
-def markdown(text: object) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~#$@:])", r"\\\1", displayed_line(str(text)))
+def markdown(text: object, whole: bool = False) -> str:
+    line = " ".join(displayed(str(text)).split()) if whole else displayed_line(str(text))
+    return re.sub(r"([\\`*_\[\]<>|&~#$@:])", r"\\\1", line)
 
 
 def to_spreadsheet(text: str) -> str:
@@ -42,3 +44,7 @@ def from_spreadsheet(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Sequence[str], shown: int = 3) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

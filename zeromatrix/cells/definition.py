@@ -7,8 +7,8 @@ from typing import Literal
 from zeromatrix.base.files import digest
 from zeromatrix.base.secrets import is_secret, without_credentials
 from zeromatrix.cells.project import Project
+from zeromatrix.matrix.packages import Package, options_of
 from zeromatrix.matrix.requirements import Requirement
-from zeromatrix.tasks.stack import Package
 from zeromatrix.tasks.task import Session, Task
 
 # Raise it when the probe measures differently, so that older rows go out of date.
@@ -25,6 +25,7 @@ class Definitions:
     def of(self, task: Task) -> str:
         stack = task.stack
         script = stack.own_setup_script(self._project.root)
+        options = options_of(task.steps).with_addresses(without_credentials).lines()
         facts = {
             "measurement": MEASUREMENT,
             "accelerator": stack.accelerator.name,
@@ -40,6 +41,9 @@ class Definitions:
             "setup_script": stack.settings.setup_script,
             "open_files": stack.settings.open_files,
             **({"setup_script_content": self.contents.of(script)} if script else {}),
+            **({"pip_options": options} if options else {}),
+            # Another trial holds what its stack resolved on this machine, which is no part of a definition.
+            **({"held": dict(stack.held)} if stack.held and stack.trial == "upgrade" else {}),
         }
         return digest([facts, task.facts(self.contents)])
 
@@ -47,9 +51,20 @@ class Definitions:
         wanted = package.requirement
         where = self.contents.of(wanted.local(self._project.root)) if wanted.path else without_credentials(wanted.url)
         where += wanted.fragment
-        index = self._project.matrix.file.indexes[package.index] if package.index else None
+        index = self._project.matrix.index(package.index) if package.index else None
         tie = [without_credentials(index.url), index.flat] if index else None
-        return digest([wanted.name, wanted.extras, wanted.specifier, wanted.marker, where, tie, package.no_deps])
+        return digest(
+            [
+                wanted.name,
+                wanted.extras,
+                wanted.specifier,
+                wanted.marker,
+                where,
+                tie,
+                package.no_deps,
+                *package.from_file,
+            ]
+        )
 
     def trial(
         self, session: Session, swaps: Sequence[Requirement], kind: Literal["with", "bisect"] = "with"

@@ -21,11 +21,8 @@ OF_THE_MACHINE = re.compile(
 
 
 def _variables(task: Task) -> set[str]:
-    packages = [package for step in task.steps for package in step]
-    addresses = [package.requirement.url for package in packages]
-    addresses += [task.matrix.file.indexes[package.index].url for package in packages if package.index]
     # Which password opens an address makes no difference to what comes from it.
-    in_addresses = VARIABLE.findall(" ".join(map(without_credentials, addresses)))
+    in_addresses = VARIABLE.findall(" ".join(map(without_credentials, task.addresses)))
     settings = [*filter(None, task.env.values()), task.stack.settings.setup_script or "", *task.templates()]
     names = VARIABLE.findall(" ".join(map(without_credentials, settings)))
     names += [name for name in in_addresses if not names_a_secret(name)]

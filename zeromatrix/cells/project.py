@@ -26,7 +26,10 @@ class Project:
 
     @classmethod
     def load(cls, matrix: Path | str = "matrix.yaml", results: Path | str | None = None) -> "Project":
-        loaded = load(Path(matrix))
+        return cls.of(load(Path(matrix)), results)
+
+    @classmethod
+    def of(cls, loaded: Matrix, results: Path | str | None) -> "Project":
         folder = Path(results).resolve() if results else loaded.root / "results"
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder}: the results folder is a file")
@@ -44,7 +47,8 @@ class Project:
         file, stacks = self.matrix.file, []
         for accelerator, section in file.accelerators.items():
             for name, written in section.stacks.items():
-                stack = Stack(ACCELERATORS[accelerator], name, (written, section, file), steps_of(written.install))
+                steps = steps_of(written.install, self.matrix.listings)
+                stack = Stack(ACCELERATORS[accelerator], name, (written, section, file), steps)
                 if os.environ.get(SWAP_VARIABLE) == "1" and (swaps := stack.ci.swap):
                     stack = stack.swapped([requirements.parse(text) for text in swaps], self.root)
                 stacks.append(stack)

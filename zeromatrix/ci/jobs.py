@@ -11,7 +11,7 @@ from zeromatrix.cells.project import Project
 from zeromatrix.model.records import StackId
 from zeromatrix.store import runs
 from zeromatrix.store.merge import merge
-from zeromatrix.tasks.stack import Stack
+from zeromatrix.tasks.stack import Stack, file_entries
 from zeromatrix.verdict import baseline
 from zeromatrix.verdict.facts import Facts
 
@@ -71,6 +71,7 @@ def own_files(project: Project, root: Path) -> list[str]:
     contents, workloads = project.contents(), project.matrix.workloads.values()
     paths = {project.root / name for each in workloads for name in (each.ds_config, *each.files) if name}
     listed = set(paths)
+    paths |= {file for listing in project.matrix.listings.values() for file in listing.files}
     paths |= {script for stack in project.stacks if (script := stack.own_setup_script(project.root))}
     paths |= {
         file for task in {task.name: task for task in project.all_tasks()}.values() for file in task.code(contents)
@@ -100,9 +101,32 @@ def touches(patterns: Sequence[str], path: str) -> bool:
     return matched
 
 
+def requirement_files(project: Project, job: StackJob) -> list[str]:
+    """Those of its stack, from the top of the repository; none if the workflow is to have no `upgrade`."""
+    root, workflow = repository(project.root), project.matrix.file.ci
+    has_cells = any(not session.suite for session in project.select(job.sessions))
+    entries = file_entries(job.stack.levels[0].install) if has_cells and (not workflow or workflow.upgrade) else ()
+    files = [file for entry in entries for file in project.matrix.listings[entry].files]
+    return [file.relative_to(root).as_posix() for file in files if file.is_relative_to(root)]
+
+
+def _changed_files(root: Path, base: str, *options: str) -> list[str]:
+    return git(root, "diff", "--name-only", "--no-renames", "-z", *options, "--end-of-options", base, "HEAD").split(
+        "\0"
+    )
+
+
+def upgraded_since(project: Project, candidates: Sequence[StackJob], base: str) -> list[StackJob]:
+    """Those whose requirements have changed. A file that is new has nothing to be compared with."""
+    root = repository(project.root)
+    changed, added = _changed_files(root, base), _changed_files(root, base, "--diff-filter=A")
+    files = {job.name: requirement_files(project, job) for job in candidates}
+    return [job for job in candidates if set(files[job.name]) & set(changed) and files[job.name][0] not in added]
+
+
 def changed_since(project: Project, candidates: Sequence[StackJob], base: str) -> list[StackJob]:
     root = repository(project.root)
-    changed = git(root, "diff", "--name-only", "--no-renames", "-z", "--end-of-options", base, "HEAD").split("\0")
+    changed = _changed_files(root, base)
     own = own_files(project, root)
     return [
         job

@@ -12,7 +12,7 @@ from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import digest
 from zeromatrix.base.secrets import VARIABLE
 from zeromatrix.cells.project import SWAP_VARIABLE, Project
-from zeromatrix.ci.jobs import StackJob, jobs, own_files
+from zeromatrix.ci.jobs import StackJob, jobs, own_files, requirement_files
 from zeromatrix.matrix.schema import Workflow, python_specifier
 
 PATH = Path(".github/workflows/zeromatrix.yml")
@@ -20,6 +20,7 @@ HEADER = "# Written by `zeromatrix ci --write`. Change matrix.yaml and run that 
 MAX_JOBS = 256
 PYTHONS = ("3.11", "3.12", "3.10", "3.13", "3.14", "3.9")
 CHECKOUT = {"uses": "actions/checkout@v5", "with": {"persist-credentials": False}}
+WITH_PARENT = {**CHECKOUT, "with": {"persist-credentials": False, "fetch-depth": 2}}
 NOT_A_FORK = (
     "(github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)"
 )
@@ -74,12 +75,13 @@ class _Writer:
             f'"$RUNNER_TEMP/zeromatrix/bin/python" -m pip install {shlex.quote(install)}\n',
         }
 
-    def plan(self) -> dict[str, Any]:
+    def plan(self, upgrades: bool) -> dict[str, Any]:
+        outputs = ["jobs", "sessions", *["upgrades"] * upgrades]
         return {
             "runs-on": "ubuntu-latest",
-            "outputs": {name: f"${{{{ steps.plan.outputs.{name} }}}}" for name in ("jobs", "sessions")},
+            "outputs": {name: f"${{{{ steps.plan.outputs.{name} }}}}" for name in outputs},
             "steps": [
-                {**CHECKOUT, "with": {"persist-credentials": False, "fetch-depth": 2}},
+                WITH_PARENT,
                 self.install,
                 {
                     "name": "Choose the jobs",
@@ -90,11 +92,11 @@ class _Writer:
             ],
         }
 
-    def stack(self, job: StackJob) -> dict[str, Any]:
+    def _prepared(self, job: StackJob, checkout: Step) -> list[Step]:
         steps: list[Step] = []
         if setup := job.stack.ci.setup:
             steps.append({"name": "Set up", "run": "\n".join(setup) + "\n"})
-        steps.append(CHECKOUT)
+        steps.append(checkout)
         if job.container:  # the checkout belongs to the runner's user, and the container runs as another
             trust = 'if command -v git; then git config --global --add safe.directory "$GITHUB_WORKSPACE"; fi\n'
             steps.append({"name": "Trust the checkout", "run": trust})
@@ -110,7 +112,8 @@ class _Writer:
             )
         steps.append(self.install)
         if job.container or not job.self_hosted:  # a bare self-hosted runner keeps its cache folder
-            key = f"zeromatrix-{job.name}-${{{{ hashFiles({_quoted(self.matrix)}) }}}}"
+            files = ", ".join(map(_quoted, [self.matrix, *requirement_files(self.project, job)]))
+            key = f"zeromatrix-{job.name}-${{{{ hashFiles({files}) }}}}"
             steps.append(
                 {
                     "name": "Cache the environments",
@@ -118,17 +121,40 @@ class _Writer:
                     "with": {"path": "~/.cache/zeromatrix", "key": key},
                 }
             )
-        run: Step = {"name": "Run", "run": f"{self.zeromatrix} run -j auto {shlex.join(job.sessions)}\n"}
-        if secrets := self._secrets(job):
-            run["env"] = {name: f"${{{{ secrets.{name} }}}}" for name in secrets}
+        return steps
+
+    def stack(self, job: StackJob) -> dict[str, Any]:
         upload = {"name": f"results-{job.name}", "path": f"{self.results}/runs", "overwrite": True}
-        steps += [
-            run,
+        steps = [
+            *self._prepared(job, CHECKOUT),
+            self._run(job, "Run", ["run", "-j", "auto", *job.sessions]),
             {"name": "Upload the results", "if": "always()", "uses": "actions/upload-artifact@v4", "with": upload},
         ]
-        chosen = f"contains(fromJSON(needs.plan.outputs.jobs), '{job.name}')"
+        return self._on_its_runner(job, job.name, "jobs", steps)
+
+    def upgrade(self, job: StackJob) -> dict[str, Any]:
+        """A pull request is checked out as a merge, whose first parent is the base branch."""
+        sides = [f"HEAD^:{requirement_files(self.project, job)[0]}", str(job.stack.id)]
+        upload = {"name": f"upgrade-{job.name}", "path": f"{self.results}/upgrade*", "overwrite": True}
+        steps = [
+            *self._prepared(job, WITH_PARENT),
+            self._run(job, "Judge the upgrade", ["upgrade", *sides]),
+            {"name": "Upload the answer", "if": "always()", "uses": "actions/upload-artifact@v4", "with": upload},
+        ]
+        return self._on_its_runner(job, f"upgrade {job.name}", "upgrades", steps)
+
+    def _run(self, job: StackJob, name: str, words: list[str]) -> Step:
+        secrets = {name: f"${{{{ secrets.{name} }}}}" for name in self._secrets(job)}
         return {
-            "name": job.name,
+            "name": name,
+            "run": f"{self.zeromatrix} {shlex.join(words)}\n",
+            **({"env": secrets} if secrets else {}),
+        }
+
+    def _on_its_runner(self, job: StackJob, name: str, listed_in: str, steps: list[Step]) -> dict[str, Any]:
+        chosen = f"contains(fromJSON(needs.plan.outputs.{listed_in}), '{job.name}')"
+        return {
+            "name": name,
             "needs": "plan",
             "if": f"{chosen} && {NOT_A_FORK}" if job.self_hosted else chosen,
             "runs-on": job.runs_on,
@@ -140,12 +166,7 @@ class _Writer:
     def _secrets(self, job: StackJob) -> list[str]:
         """The variables in the addresses that the job installs from."""
         tasks = [task for session in self.project.select(job.sessions) for task in self.project.tasks(session)]
-        packages = [package for task in tasks for step in task.steps for package in step]
-        addresses = [
-            self.project.matrix.file.indexes[each.index].url if each.index else each.requirement.url
-            for each in packages
-        ]
-        return sorted({name for address in addresses for name in VARIABLE.findall(address)})
+        return sorted({name for task in tasks for address in task.addresses for name in VARIABLE.findall(address)})
 
     def _on_sessions(self, command: str) -> str:
         return f'read -ra sessions <<< "$SESSIONS"\n{self.zeromatrix} {command} "${{sessions[@]}}"\n'
@@ -236,6 +257,9 @@ def render(project: Project, root: Path, install: str) -> str:
     for job in stack_jobs:
         name = re.sub(r"\.", "_", job.name)
         by_id[f"{name}-{digest(job.name)[:4]}" if name in by_id else name] = job
+    upgrades = {
+        f"upgrade-{name}": writer.upgrade(job) for name, job in by_id.items() if requirement_files(project, job)
+    }
     filters = [job.stack.ci.paths for job in stack_jobs]
     # The union; the plan job applies each accelerator's own filter, with its exclusions.
     paths = [path for patterns in filters for path in patterns or [] if not path.startswith("!")]
@@ -253,8 +277,9 @@ def render(project: Project, root: Path, install: str) -> str:
         "defaults": {"run": {"shell": "bash"}},
         **({"env": {SWAP_VARIABLE: "1"}} if any(job.stack.ci.swap for job in stack_jobs) else {}),
         "jobs": {
-            "plan": writer.plan(),
+            "plan": writer.plan(bool(upgrades)),
             **{name: writer.stack(job) for name, job in by_id.items()},
+            **upgrades,
             "merge": writer.merge(list(by_id)),
             "publish": _publish(),
         },

@@ -12,11 +12,12 @@ import typer
 
 from zeromatrix import __version__
 from zeromatrix.base.errors import Exit, ZeromatrixError
-from zeromatrix.cli import running, setup, verdicts
+from zeromatrix.cli import running, setup, upgrading, verdicts
 from zeromatrix.cli.common import Paths, complain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS: dict[str, Callable[..., None]] = {
+    "upgrade": upgrading.upgrade,
     "list": running.list_sessions,
     "run": running.run,
     "report": running.report,

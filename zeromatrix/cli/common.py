@@ -17,6 +17,7 @@ Names = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME]...", help="Sessions or families; * matches any text.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+Stages = Annotated[list[int] | None, typer.Option("--stage", min=0, max=3, help="Only this stage; repeatable.")]
 Workloads = Annotated[
     list[str] | None, typer.Option("--workload", metavar="NAME", help="Only this workload; repeatable.")
 ]

@@ -61,6 +61,8 @@ def ci(
             raise UsageError("--github-output needs GITHUB_OUTPUT, which GitHub Actions sets")
         with open(os.environ["GITHUB_OUTPUT"], "a", encoding="utf-8") as file:
             print(f"jobs={json.dumps([job.name for job in chosen])}", file=file)
+            upgraded = jobs.upgraded_since(project, chosen, changed_since) if changed_since else []
+            print(f"upgrades={json.dumps([job.name for job in upgraded])}", file=file)
             print(f"sessions={' '.join(name for job in chosen for name in job.sessions)}", file=file)
 
 

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,45 +10,22 @@ from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Exit, Interrupted, UsageError
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
-from zeromatrix.cli.common import Json, Names, Workloads, load_project, open_terminal, print_json
+from zeromatrix.cli.answers import give_answer, verdict_json
+from zeromatrix.cli.common import Json, Names, Stages, Workloads, load_project, open_terminal, print_json
 from zeromatrix.model.records import ROW_COLUMNS
 
 if TYPE_CHECKING:
     from zeromatrix.actions.bisect import Bisection
     from zeromatrix.pages.terminal import Terminal
-    from zeromatrix.verdict.rules import Verdict
 
 Side = Annotated[str, typer.Argument(help="STACK, ACCELERATOR/STACK or a results folder.")]
-
-
-def _as_json(verdict: "Verdict") -> dict[str, Any]:
-    from zeromatrix.pages.summary import not_checked
-
-    return {
-        "verdict": verdict.outcome,
-        "findings": [
-            {"level": finding.level, **(finding.key._asdict() if finding.key else {}), "text": finding.text}
-            for finding in verdict.findings
-        ],
-        "not_checked": [
-            {**result.row.key._asdict(), "check": check.name, "reason": check.detail}
-            for result in verdict.results
-            for check in not_checked(result)
-        ],
-        "rows": [
-            {name: side and side.row.public() for name, side in (("old", pair.old), ("new", pair.new))}
-            for pair in verdict.pairs
-        ],
-    }
 
 
 def compare(
     context: typer.Context,
     old: Side,
     new: Side,
-    stages: Annotated[
-        list[int] | None, typer.Option("--stage", min=0, max=3, help="Only this stage; repeatable.")
-    ] = None,
+    stages: Stages = None,
     workloads: Workloads = None,
     as_json: Json = False,
 ) -> None:
@@ -56,23 +33,11 @@ def compare(
 
     Example: zeromatrix compare torch2.3 torch2.13
     """
-    from zeromatrix.pages import github
-    from zeromatrix.pages.screens import show_figures, show_findings
     from zeromatrix.verdict.compare import compare
 
-    comparison = compare(old, new, lambda: load_project(context), stages or [], workloads or [])
-    verdict, terminal = comparison.verdict, open_terminal(as_json)
-    show_figures(terminal, verdict)
-    if comparison.packages:
-        terminal.table(["package", old, new], [[cell or "-" for cell in change] for change in comparison.packages])
-        terminal.say()
-    show_findings(terminal, verdict)
-    github.show_verdict(terminal, verdict, context.obj.matrix.resolve().parent)
-    terminal.say(f"Verdict: {verdict.outcome} from {old} to {new}", verdict.outcome)
-    if as_json:
-        packages = [dict(zip(("name", "old", "new"), change, strict=True)) for change in comparison.packages]
-        print_json({**_as_json(verdict), "packages": packages})
-    raise typer.Exit(verdict.exit_code)
+    answer = compare(old, new, lambda: load_project(context), stages or [], workloads or [])
+    root = context.obj.matrix.resolve().parent
+    give_answer(answer, context.obj.results or root / "results", root, as_json)
 
 
 def check(context: typer.Context, names: Names = None, as_json: Json = False) -> None:
@@ -101,7 +66,7 @@ def check(context: typer.Context, names: Names = None, as_json: Json = False) ->
         f"Verdict: {verdict.outcome} for {counted(len(verdict.pairs), 'row')} against the baseline", verdict.outcome
     )
     if as_json:
-        print_json(_as_json(verdict))
+        print_json(verdict_json(verdict))
     raise typer.Exit(verdict.exit_code)
 
 
@@ -153,7 +118,10 @@ def bisect(
         versions = bisect.candidates(project, sessions[0], package, good, bad, repo)
         terminal.say(f"{counted(len(versions), 'version')} from {versions[0].label} to {versions[-1].label}")
         try:
-            found = bisect.search(versions, bisect.measurer(project, sessions[0], workloads or [], terminal), scan)
+            gates = {task.name: task.gates() for task in project.tasks(sessions[0], workloads or [])}
+            found = bisect.search(
+                versions, bisect.measurer(project, sessions[0], workloads or [], terminal), scan, gates
+            )
         except Interrupted as interrupt:
             raise Interrupted(f"{interrupt}; the same command goes on from what was measured") from None
         finally:

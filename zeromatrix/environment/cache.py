@@ -79,6 +79,11 @@ def _listing(folder: Path) -> str:
     return digest(sorted(path.name for path in site_packages(folder).glob("*.*-info")))
 
 
+def built_versions(recipe: Recipe) -> dict[str, str]:
+    """Empty if it has never been built."""
+    return dict(read_json(cache_folder() / "envs" / recipe.key / "ready.json").get("versions", {}))
+
+
 @contextlib.contextmanager
 def provide(recipe: Recipe, log: Log, progress: Callable[[str], None], built_since: float = 0) -> Iterator[Environment]:
     """One built before `built_since` is resolved and built anew."""

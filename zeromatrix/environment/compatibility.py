@@ -13,7 +13,8 @@ DEEPSPEED_WITHOUT_IPEX = Version("0.18.7")
 def _stated_versions(stack: Stack, root: Path) -> dict[str, Version | None]:
     """None for a package that is asked for without one version."""
     versions: dict[str, Version | None] = {}
-    for wanted in (*(stack.inherit or []), *(package.requirement for step in stack.steps for package in step)):
+    listed = [package.requirement for step in stack.steps for package in step if not package.constraint]
+    for wanted in (*(stack.inherit or []), *listed):
         try:
             versions[wanted.package(root)] = Version(
                 wanted.pin or wanted.specifier.removeprefix("==").removesuffix(".*")

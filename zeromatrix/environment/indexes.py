@@ -16,6 +16,7 @@ from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import VARIABLE, expand_address, remember_address, without_credentials
 from zeromatrix.environment import pip_config
 from zeromatrix.matrix.load import Matrix
+from zeromatrix.matrix.packages import NO_OPTIONS, PipOptions
 
 PIP = [sys.executable, "-m", "pip"]
 
@@ -36,8 +37,16 @@ def override_variable(index: str) -> str:
 
 def address(matrix: Matrix, index: str) -> str:
     """May still hold an unset `${VAR}`: an environment that is already built needs no password."""
-    url = expand_address(os.environ.get(override_variable(index)) or matrix.file.indexes[index].url)
-    return url if "://" in url or VARIABLE.search(url) else (matrix.root / Path(url).expanduser()).as_uri()
+    return _expanded(os.environ.get(override_variable(index)) or matrix.index(index).url, matrix.root)
+
+
+def _expanded(written: str, root: Path) -> str:
+    url = expand_address(written)
+    return url if "://" in url or VARIABLE.search(url) else (root / Path(url).expanduser()).as_uri()
+
+
+def on_this_machine(options: PipOptions, root: Path) -> PipOptions:
+    return options.with_addresses(lambda written: _expanded(written, root))
 
 
 def complete(url: str, owner: str) -> str:
@@ -46,15 +55,28 @@ def complete(url: str, owner: str) -> str:
     return url
 
 
-def user_options() -> tuple[list[str], dict[str, str]]:
+def _pip_settings(own: PipOptions) -> dict[str, list[str]]:
+    """pip's configuration, as a requirements file's `own` lines change it."""
+    own = own.with_addresses(lambda url: complete(url, "a requirements file"))
+    configured = pip_config.settings()
+    keys = ("index-url", "extra-index-url", "find-links", "trusted-host", "proxy")
+    settings = {key: configured.get(key, "").split() for key in keys}
+    if own.index_url:
+        settings |= {"index-url": [own.index_url[-1]], "extra-index-url": []}
+    settings["extra-index-url"] += own.extra_index_url
+    settings["find-links"] += own.find_links
+    settings["trusted-host"] += own.trusted_host
+    return settings | {"cert": list(filter(None, [configured.get("cert")]))}
+
+
+def user_options(own: PipOptions = NO_OPTIONS) -> tuple[list[str], dict[str, str]]:
     """pip's trusted hosts, and uv's variables for its other index settings. Not arguments: `ps` shows those."""
-    pip = pip_config.settings()
-    addresses = {key: pip.get(key, "").split() for key in ("index-url", "extra-index-url", "find-links", "proxy")}
+    addresses = _pip_settings(own)
     for urls in (*addresses.values(), *(value.split() for name, value in os.environ.items() if name.startswith("UV_"))):
         for url in urls:
             remember_address(url)
     variables = {"UV_INDEX_STRATEGY": "unsafe-best-match"}  # as pip chooses; tied packages are not affected
-    if addresses["index-url"] and not {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & os.environ.keys():
+    if own.index_url or (addresses["index-url"] and not {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & os.environ.keys()):
         variables["UV_DEFAULT_INDEX"] = _as_url(addresses["index-url"][0])
     # pip passes over a local folder that is missing; uv would stop at it.
     extra, links = (
@@ -66,9 +88,9 @@ def user_options() -> tuple[list[str], dict[str, str]]:
         variables["UV_FIND_LINKS"] = ",".join(links)
     if addresses["proxy"]:
         variables |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), addresses["proxy"][0])
-    if pip.get("cert"):
-        variables["SSL_CERT_FILE"] = str(Path(pip["cert"]).expanduser().absolute())
-    return pip.get("trusted-host", "").split(), variables
+    if addresses["cert"]:
+        variables["SSL_CERT_FILE"] = str(Path(addresses["cert"][0]).expanduser().absolute())
+    return addresses["trusted-host"], variables
 
 
 def untied(variables: Mapping[str, str]) -> list[Index]:
@@ -96,14 +118,22 @@ def _exists(location: str) -> bool:
     return parts.scheme != "file" or Path(unquote(parts.path)).exists()
 
 
-def released_versions(matrix: Matrix, package: str, index: str | None, python: str) -> list[Version]:
+def released_versions(
+    matrix: Matrix, package: str, index: str | None, python: str, own: PipOptions = NO_OPTIONS
+) -> list[Version]:
     """Oldest first, without pre-releases and yanked ones."""
     variables = {**os.environ, "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1"}
     user_options()  # so that its passwords are masked
+    if own.lines():
+        settings = _pip_settings(on_this_machine(own, matrix.root))
+        if own.index_url:  # an empty variable would leave the extra indexes of pip's own file in place
+            settings["extra-index-url"] += settings["index-url"]
+        variables |= {f"PIP_{key.upper().replace('-', '_')}": " ".join(each) for key, each in settings.items() if each}
+        variables |= {"PIP_NO_INDEX": "1"} if "--no-index" in own.flags else {}
     if index:
         url = complete(address(matrix, index), f"the index {index}")
         variables |= {"PIP_CONFIG_FILE": os.devnull, "PIP_EXTRA_INDEX_URL": "", "PIP_FIND_LINKS": ""}
-        flat = matrix.file.indexes[index].flat
+        flat = matrix.index(index).flat
         variables |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": url} if flat else {"PIP_INDEX_URL": url}
     _, output = process.run(
         [*PIP, "index", "versions", "--python-version", python, package], variables, Log(), timeout=600

@@ -1,7 +1,8 @@
 """Builds one environment from its recipe, step by step."""
 
+import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +17,8 @@ from zeromatrix.environment import indexes, pythons, uv
 from zeromatrix.environment.recipe import Recipe
 from zeromatrix.environment.ties import Ties
 from zeromatrix.matrix import requirements
+from zeromatrix.matrix.packages import Package
 from zeromatrix.tasks import sources
-from zeromatrix.tasks.stack import Package
 
 # DeepSpeed imports setuptools without declaring it.
 UNDECLARED = Package(requirements.parse("setuptools"))
@@ -44,7 +45,8 @@ class Builder:
             self._log,
             self._scratch,
         )
-        steps = [list(step) for step in recipe.steps] or [[]]
+        self._ranges += [self._line(package) for step in recipe.steps for package in step if package.constraint]
+        steps = [[package for package in step if not package.constraint] for step in recipe.steps] or [[]]
         if any(package.requirement.package(recipe.root) == "deepspeed" for step in steps for package in step):
             steps[-1].append(UNDECLARED)
         installed = None
@@ -53,6 +55,9 @@ class Builder:
                 self._install([package for package in step if not package.no_deps])
                 self._install([package for package in step if package.no_deps], "--no-deps")
                 installed = self._hold(step)
+            if installed and "deepspeed" in installed and "setuptools" not in installed:  # it came as a dependency
+                self._install([UNDECLARED])
+                installed = None
         if installed is None or recipe.site.host:
             installed = pythons.installed(self._python, variables)
         versions = {name: found.version for name, found in installed.items()}
@@ -98,7 +103,12 @@ class Builder:
         variables = {**self._recipe.site.variables, **ties.credentials()}
         # A held package is declared free of dependencies: a later step may need other versions of them.
         held = [{"name": name, "version": version} for name, version in self._held.items()]
-        lines = [self._line(package) for package in packages if not package.index]
+        # A tied package's line only adds its hashes.
+        lines = [
+            " --hash=".join([self._line(package), *package.hashes])
+            for package in packages
+            if package.hashes or not package.index
+        ]
         constraints = [*self._ranges, *(f"{name}=={version}" for name, version in self._held.items())]
         files = {
             "pyproject.toml": tomli_w.dumps(ties.pyproject()),
@@ -111,11 +121,30 @@ class Builder:
             (self._scratch / name).write_text(f"{text}\n", encoding="utf-8")
         wanted = [package.requirement for package in packages]
         self._log.write(f"installing {', '.join(each.text for each in wanted)}")
-        inputs = [f"--requirements={name}" for name in ("pyproject.toml", "requirements.txt") if files[name]]
-        arguments = ["pip", "install", f"--python={self._python}", *inputs, "--constraints=constraints.txt", *options]
+        inputs = [name for name in ("pyproject.toml", "requirements.txt") if files[name]]
+        arguments = [f"--python={self._python}", "--constraints=constraints.txt", *options]
+        arguments += ["--refresh"] if self._refresh else []
         names = [each.name for each in wanted if each.name] + list(self._held)
-        origins = uv.Sources(names, ties.index_of(), [each.url for each in wanted if each.url])
-        uv.run([*arguments, *(["--refresh"] if self._refresh else [])], variables, self._log, self._scratch, origins)
+        origins = uv.Sources(names, ties.index_of(), [each.url for each in wanted if each.url], self._recipe.options)
+
+        def run(command: str, *more: str) -> None:
+            uv.run(["pip", command, *arguments, *more], variables, self._log, self._scratch, origins)
+
+        if self._recipe.held:
+            self._resolve_near_held(lambda *more: run("compile", *inputs, *more))
+            arguments.append("--constraints=resolved.txt")
+        run("install", *(f"--requirements={name}" for name in inputs))
+
+    def _resolve_near_held(self, compile_with: Callable[..., None]) -> None:
+        """Writes resolved.txt. uv keeps the versions that it finds in its output file, wherever the rest allows."""
+        host, resolved = self._recipe.site.host, self._scratch / "resolved.txt"
+        present = [*self._held, *(host.versions if host else ())]
+        (self._scratch / "present.txt").write_text("".join(f"{name}\n" for name in present), encoding="utf-8")
+        held = [f"{name}=={version}\n" for name, version in self._recipe.held.items() if _is_version(version)]
+        resolved.write_text("".join(held), encoding="utf-8")
+        compile_with("--quiet", "--excludes=present.txt", "--output-file=resolved.txt")
+        pins = re.findall(r"(?m)^[\w.-]+==[^\s;]+", resolved.read_text("utf-8"))
+        resolved.write_text("".join(f"{pin}\n" for pin in pins), encoding="utf-8")
 
     def _line(self, package: Package) -> str:
         wanted, root = package.requirement, self._recipe.root
@@ -163,7 +192,7 @@ class Builder:
         return installed
 
     def _check(self, versions: dict[str, str]) -> None:
-        wanted = [package.requirement for step in self._recipe.steps for package in step]
+        wanted = [package.requirement for step in self._recipe.steps for package in step if not package.constraint]
         for need in (*wanted, *self._recipe.inherit):
             found = versions.get(need.name)
             if need.name and not need.marker and not (found and need.allows(found)):

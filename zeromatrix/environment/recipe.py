@@ -10,10 +10,10 @@ from zeromatrix.base.secrets import expand_address, without_credentials
 from zeromatrix.environment import indexes, pythons, remotes
 from zeromatrix.environment.pythons import Host, Python
 from zeromatrix.environment.variables import host_variables
+from zeromatrix.matrix.packages import Package, PipOptions, Steps, options_of
 from zeromatrix.matrix.requirements import Requirement
 from zeromatrix.model.records import Input
 from zeromatrix.tasks.sources import Contents
-from zeromatrix.tasks.stack import Package, Steps
 from zeromatrix.tasks.task import Task
 
 LAYOUT = 1
@@ -42,20 +42,34 @@ class Recipe:
     not_source: list[Path]
     # The commit that each git branch or tag stood for.
     commits: list[Input]
+    options: PipOptions
+    held: dict[str, str]
 
     @property
     def key(self) -> str:
         host, python = self.site.host, self.site.python
         steps = [sorted(map(self._identity, step)) for step in self.steps]
         inherited = host and [host.sites, host.versions, [need.name for need in self.inherit]]
-        return digest([LAYOUT, str(python.path), python.version, steps, inherited])
+        more = filter(None, [self.options.with_addresses(without_credentials).lines(), self.held])
+        return digest([LAYOUT, str(python.path), python.version, steps, inherited, *more])
 
     def _identity(self, package: Package) -> str:
         wanted = package.requirement
         where = self.contents[wanted.path] if wanted.path else without_credentials(wanted.url)
         where += wanted.fragment
         index = without_credentials(self.indexes[package.index][0]) if package.index else ""
-        return digest([wanted.name, wanted.extras, wanted.specifier, wanted.marker, where, index, package.no_deps])
+        return digest(
+            [
+                wanted.name,
+                wanted.extras,
+                wanted.specifier,
+                wanted.marker,
+                where,
+                index,
+                package.no_deps,
+                *package.from_file,
+            ]
+        )
 
 
 def find_site(task: Task, to_run: bool = True) -> Site:
@@ -82,13 +96,15 @@ def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: boo
         inherit=task.stack.inherit or [],
         steps=steps,
         indexes={
-            name: (indexes.address(matrix, name), matrix.file.indexes[name].flat)
+            name: (indexes.address(matrix, name), matrix.index(name).flat)
             for package in packages
             if (name := package.index)
         },
         contents={written: contents.of(path) for written, path in paths.items()},
         not_source=contents.not_source,
         commits=commits,
+        options=indexes.on_this_machine(options_of(steps), matrix.root),
+        held=dict(task.stack.held),
     )
 
 

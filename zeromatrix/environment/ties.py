@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 from zeromatrix.base.secrets import without_credentials
 from zeromatrix.environment import indexes
-from zeromatrix.tasks.stack import Package
+from zeromatrix.matrix.packages import Package
 
 
 class Ties:

@@ -14,6 +14,7 @@ from zeromatrix.base.files import cache_folder
 from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import without_credentials
 from zeromatrix.environment import indexes, stalls
+from zeromatrix.matrix.packages import NO_OPTIONS, PipOptions
 
 # Of the user's UV_ variables only those about reaching an index count; a constraint must not move a pin.
 USER_SETTINGS = re.compile(
@@ -50,6 +51,7 @@ class Sources:
     packages: Sequence[str] = ()
     tied: Mapping[str, indexes.Index] = field(default_factory=dict)
     urls: Sequence[str] = ()
+    options: PipOptions = NO_OPTIONS
 
 
 def drop_built_sources() -> None:
@@ -88,12 +90,13 @@ class _Call:
         self, arguments: Sequence[str | Path], base: Mapping[str, str], log: Log, folder: Path, sources: Sources
     ) -> None:
         self._log, self._folder, self._sources = log, folder, sources
-        self._insecure_hosts, pip_variables = indexes.user_options()
+        self._insecure_hosts, pip_variables = indexes.user_options(sources.options)
         self._variables = _variables(base, pip_variables)
         config = folder / "uv.toml"
         config.touch()
         self._command: list[str | Path] = [find_uv_bin(), "--config-file", config, "--color", "never", "--no-progress"]
         self._command += [*(f"--allow-insecure-host={host}" for host in self._insecure_hosts), *arguments]
+        self._command += ["--prerelease=allow" if flag == "--pre" else flag for flag in sources.options.flags]
 
     def attempt(self, *options: str, **variables: str) -> tuple[int, str]:
         return stalls.run([*self._command, *options], self._variables | variables, self._log, self._named, self._folder)
@@ -110,7 +113,7 @@ class _Call:
         from zeromatrix.environment.index_health import Client  # slow to import, and seldom needed
 
         # In best-match mode uv takes an index that refuses us for one that lacks the package; this mode tells.
-        _, output = self.attempt("--dry-run", UV_INDEX_STRATEGY="first-index")
+        _, output = self.attempt(*["--dry-run"] * ("install" in self._command), UV_INDEX_STRATEGY="first-index")
         if refusal := re.search(r"hint: (An index .*\b40[13]\b.*)", output):
             raise CouldNotTell(refusal[1])
         client = Client(self._variables, [*self._insecure_hosts, *self._variables.get("UV_INSECURE_HOST", "").split()])

@@ -8,6 +8,8 @@ from zeromatrix.model import protocol
 from zeromatrix.model.protocol import BreakLine, Compiling, RankState
 from zeromatrix.model.records import Break, Result, Row, Step, breaking_lines
 
+FREE_TEXT = ("reason", "source", "hint")
+
 
 def read(row: Row, states: Sequence[RankState]) -> Result:
     ranks = [state.trained for state in states if state.trained]
@@ -33,6 +35,7 @@ def _step(workload: str, ranks: Sequence[protocol.Step]) -> Step:
         lr=" ".join(f"{rate:.6g}" for rate in ranks[0].rates),
         seconds=max(rank.seconds for rank in ranks),
         memory_mb=max(rank.memory_mb for rank in ranks),
+        held_mb=max(rank.held_mb or 0 for rank in ranks),
     )
 
 
@@ -63,6 +66,6 @@ def _union(workload: str, lines: Sequence[BreakLine]) -> list[Break]:
     }
     # Only the free text is masked: the other fields say which break it is.
     return [
-        Break(workload=workload, **asdict(line) | {"reason": one_line(line.reason), "source": one_line(line.source)})
+        Break(workload=workload, **asdict(line) | {name: one_line(getattr(line, name)) for name in FREE_TEXT})
         for _, line in sorted(highest.items())
     ]

@@ -2,12 +2,13 @@
 
 import glob
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zeromatrix.base.text import counted
-from zeromatrix.kinds import checks, figures
+from zeromatrix.kinds import checks, conditions, figures
 from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import DEFAULT_STAGES, Matrix
 from zeromatrix.model.protocol import CHECKS, NO_BACKEND, SETTLED_STEPS, TrainingJob
@@ -22,8 +23,11 @@ if TYPE_CHECKING:
 DEFAULT_STEPS, DEFAULT_TIMEOUT = 8, 1800
 
 
+@dataclass(frozen=True)
 class TrainingTask(Task):
     charted = "breaks"
+
+    handover: conditions.Handover = conditions.NO_HANDOVER
 
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
@@ -102,11 +106,15 @@ class TrainingTask(Task):
             "stage": self.stage,
             "steps": self.measured_steps,
             "checks": [name for name, on in self.checks.items() if on],
+            "leave_in": str(self.handover.leave_in or ""),
+            "take_from": str(self.handover.take_from or ""),
         }
 
     def train(self, rig: "Rig", job: TrainingJob) -> Result:
         ending = rig.run(job, "cell", self.timeout, distributed=True)
-        result = figures.read(rig.row(ending), ending.states)._replace(inputs=rig.imported(ending))
+        result = figures.read(rig.row(ending), ending.states)._replace(
+            inputs=rig.imported(ending), conditions=conditions.read(self.name, ending.states, self.handover)
+        )
         if result.row.optimizer_steps is None or result.row.phase == "import":
             return result
         return result._replace(checks=checks.read(self.name, job.checks, ending))

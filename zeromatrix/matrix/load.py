@@ -10,8 +10,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from zeromatrix.base.errors import UsageError, suggest
-from zeromatrix.matrix import ds_config, requirements, script
-from zeromatrix.matrix.schema import UNION_TAGS, Entry, Group, MatrixFile, Shared, Then, Workload
+from zeromatrix.matrix import ds_config, requirement_files, requirements, script
+from zeromatrix.matrix.requirement_files import Listing
+from zeromatrix.matrix.schema import UNION_TAGS, Entry, Group, Index, MatrixFile, Shared, Then, Workload
 from zeromatrix.matrix.yaml_lines import Document, Location
 
 BUILTIN_WORKLOADS = ("mlp", "transformer")
@@ -35,10 +36,16 @@ class Matrix:
     file: MatrixFile
     workloads: dict[str, Workload]
     ds_configs: dict[str, dict[str, Any]]
+    # For each entry of an `install` that names a file, what the file lists.
+    listings: dict[str, Listing]
 
     @property
     def root(self) -> Path:
         return self.path.parent
+
+    def index(self, name: str) -> Index:
+        """`name` may also be an address, as lock files give them."""
+        return self.file.indexes.get(name) or Index(url=name)
 
 
 def load(path: Path) -> Matrix:
@@ -55,7 +62,18 @@ def load(path: Path) -> Matrix:
     root = path.absolute().parent.resolve()
     configs = {name: _check_workload(document, root, name, workload) for name, workload in workloads.items()}
     _check_references(document, file, workloads)
-    return Matrix(root / path.name, file, workloads, configs)
+    return Matrix(root / path.name, file, workloads, configs, _listings(document, file, root))
+
+
+def _listings(document: Document, file: MatrixFile, root: Path) -> dict[str, Listing]:
+    listings = {}
+    for here, entry in _entries(file):
+        if isinstance(entry, str) and entry not in listings and (named := requirement_files.reference(entry)):
+            try:
+                listings[entry] = requirement_files.read(named, root)
+            except UsageError as error:
+                raise document.error(here, str(error)) from None
+    return listings
 
 
 def _explained(document: Document, error: ErrorDetails) -> UsageError:
@@ -116,12 +134,30 @@ def _levels(file: MatrixFile) -> Iterator[tuple[Location, Shared, list[str]]]:
             yield ("accelerators", accelerator, "stacks", name), stack, [name]
 
 
+def _entries(file: MatrixFile) -> Iterator[tuple[Location, str | Group]]:
+    """Those of every `install` in the file."""
+
+    def within(here: Location, entries: Sequence[Entry]) -> Iterator[tuple[Location, str | Group]]:
+        for at, entry in enumerate(entries):
+            if isinstance(entry, Then):
+                yield from within((*here, at, "then"), entry.then)
+            else:
+                yield (*here, at), entry
+
+    for name, workload in file.workloads.items():
+        yield from within(("workloads", name, "install"), workload.install)
+    for here, level, _ in _levels(file):
+        yield from within((*here, "unit", "install"), level.unit.install if level.unit else [])
+        yield from within((*here, "install"), getattr(level, "install", []))
+
+
 def _check_references(document: Document, file: MatrixFile, workloads: dict[str, Workload]) -> None:
-    for name, workload in workloads.items():
-        _check_install(document, file, ("workloads", name, "install"), workload.install)
+    for here, entry in _entries(file):
+        if isinstance(entry, Group) and entry.index:
+            if entry.index not in file.indexes:
+                raise document.error((*here, "index"), f"no index {entry.index!r}{suggest(entry.index, file.indexes)}")
+            _check_named(document, (*here, "packages"), entry.packages, "tied to an index")
     for here, level, stacks in _levels(file):
-        if level.unit:
-            _check_install(document, file, (*here, "unit", "install"), level.unit.install)
         for at, known in enumerate(level.known_failures or []):
             for key, value, valid in (("stack", known.stack, stacks), ("workload", known.workload, list(workloads))):
                 if value and value not in valid:
@@ -134,24 +170,11 @@ def _check_references(document: Document, file: MatrixFile, workloads: dict[str,
             here = ("accelerators", accelerator, "stacks", name)
             if not stack.install and stack.inherit is None:
                 raise document.error(here, "a stack needs `install` or `inherit`")
-            _check_install(document, file, (*here, "install"), stack.install)
             _check_named(document, (*here, "inherit"), stack.inherit or [], "inherited")
             chosen = [level.stages for level in (stack, section, file) if level.stages is not None]
             cells += len(set(chosen[0] if chosen else DEFAULT_STAGES))
     if cells > MAX_CELLS:
         raise document.error(("accelerators",), f"{cells} cells, more than the limit of {MAX_CELLS}")
-
-
-def _check_install(document: Document, file: MatrixFile, here: Location, entries: Sequence[Entry]) -> None:
-    for at, entry in enumerate(entries):
-        if isinstance(entry, Then):
-            _check_install(document, file, (*here, at, "then"), entry.then)
-        elif isinstance(entry, Group) and entry.index:
-            if entry.index not in file.indexes:
-                raise document.error(
-                    (*here, at, "index"), f"no index {entry.index!r}{suggest(entry.index, file.indexes)}"
-                )
-            _check_named(document, (*here, at, "packages"), entry.packages, "tied to an index")
 
 
 def _check_named(document: Document, here: Location, texts: Sequence[str], use: str) -> None:

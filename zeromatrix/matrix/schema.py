@@ -22,15 +22,16 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from zeromatrix.base.errors import suggest
-from zeromatrix.matrix import requirements, script
+from zeromatrix.matrix import requirement_files, requirements, script
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.features import axes, checked_features, checked_value
 from zeromatrix.model.protocol import CHECKS
 
 NAME = r"[a-z][a-z0-9._-]*"
 # They stand in pydantic's error locations, but not in the file.
-UNION_TAGS = ("<requirement>", "<group>", "<step>", "[key]")
+UNION_TAGS = ("<requirement>", "<group>", "<step>", "<number>", "<off>", "[key]")
 TOLERANCES = {"bf16": 0.05, "fp16": 0.05, "fp32": 0.005}
+MOST_RANKS = 256
 T = TypeVar("T")
 
 
@@ -78,6 +79,22 @@ def _requirement(value: str) -> str:
     return requirements.parse(value).text
 
 
+def _requirement_or_file(value: str) -> str:
+    if requirement_files.reference(value):
+        return value
+    return _requirement(re.sub(r"^(-e|--editable)[\s=]+", "", value.strip()))
+
+
+def _off(value: Any) -> Any:
+    return "off" if _lower(value) in ("off", "false", "no") else value
+
+
+def _ratio(value: float | str) -> float | str:
+    if not isinstance(value, str) and value < 1:
+        raise ValueError(f"{value:g} would fail a stack against itself; it is a ratio, so write 1.1 for a tenth more")
+    return value
+
+
 def _script(value: str) -> str:
     script.parse(value)
     return value
@@ -122,6 +139,12 @@ Env = dict[Annotated[str, AfterValidator(_variable)], Scalar | None]
 Dtype = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_lower)]
 FeatureText = Annotated[str, AfterValidator(checked_features)]
 Limit = Annotated[PositiveFloat, Field(allow_inf_nan=False)]
+Gate = Annotated[
+    Annotated[Limit, Tag("<number>")] | Annotated[Literal["off"], Tag("<off>")],
+    Discriminator(lambda value: "<off>" if value == "off" else "<number>"),
+    BeforeValidator(_off),
+    WithJsonSchema({"anyOf": [{"type": "number", "exclusiveMinimum": 0}, {"enum": ["off", False]}]}),
+]
 
 
 def _at_key(key: str, text: str) -> PydanticCustomError:
@@ -188,7 +211,7 @@ class Then(Section):
 
 
 Entry = Annotated[
-    Annotated[RequirementText, Tag("<requirement>")]
+    Annotated[str, AfterValidator(_requirement_or_file), Tag("<requirement>")]
     | Annotated[Group, Tag("<group>")]
     | Annotated[Then, Tag("<step>")],
     Discriminator(_entry_kind),
@@ -258,7 +281,7 @@ def _chosen_values(only: dict[str, list[str]]) -> dict[str, list[str]]:
 
 class Features(Section):
     enabled: bool = Field(True, description="`features: false` stands for this.")
-    ranks: Annotated[int, Field(gt=0, le=256)] | None = Field(None, description="By default the stack's ranks.")
+    ranks: Annotated[int, Field(gt=0, le=MOST_RANKS)] | None = Field(None, description="By default the stack's ranks.")
     backend: Annotated[Text, BeforeValidator(_lower)] | None = Field(None, description="For the compiled cases.")
     only: Annotated[dict[str, Many[Scalar]], AfterValidator(_chosen_values)] = Field(
         {}, description="For each axis named, the values to try beside its plainest."
@@ -289,6 +312,7 @@ class Runner(Section):
 class Workflow(Runner):
     install: Text | None = Field(None, description="The pip requirement that installs zeromatrix.")
     accelerators: Many[AcceleratorName] | None = Field(None, description="By default all of them.")
+    upgrade: bool = Field(True, description="Run `upgrade` when a pull request changes a stack's requirements file.")
     schedule: Text = Field("0 0 * * *", description="The nightly's cron line, in UTC.")
 
 
@@ -299,10 +323,23 @@ class Slurm(Section):
     options: Many[Text] | None = Field(None, description="Further arguments of sbatch.")
 
 
+class Gates(Section):
+    """What makes a comparison no-go. A key that is left out has the command's default."""
+
+    breaks: Annotated[
+        Literal["all", "user", "off"],
+        BeforeValidator(lambda value: _lower(_off(value))),
+        WithJsonSchema({"enum": ["all", "user", "off", False]}),
+    ] = Field("all", description="Whose graph breaks decide.")
+    trajectory: Gate = Field(0.1, description="The highest relative difference between two trajectories.")
+    memory: Annotated[Gate, AfterValidator(_ratio)] = Field("off", description="The highest ratio of tensor memory.")
+    time: Annotated[Gate, AfterValidator(_ratio)] = Field("off", description="The highest ratio of step time.")
+
+
 class Training(Section):
     """Keys that can stand at every level, down to a workload."""
 
-    ranks: Annotated[int, Field(gt=0, le=256)] | None = None
+    ranks: Annotated[int, Field(gt=0, le=MOST_RANKS)] | None = None
     backend: Annotated[Text, BeforeValidator(_lower)] | None = Field(
         None, description="torch.compile's backend, or none."
     )
@@ -312,6 +349,7 @@ class Training(Section):
     numerics: bool | None = Field(None, description="Whether to check the weight update against plain torch.")
     tolerance: Limit | None = Field(None, description="The largest weight_error that passes.")
     checks: dict[CheckName, bool] = Field({}, description="false turns a check off.")
+    gates: Gates | None = None
     env: Env = Field({}, description="null unsets.")
 
     @model_validator(mode="after")

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from zeromatrix.base.errors import Exit
 
 Status = Literal["passed", "failed", "xfailed", "error", "skipped"]
+TrialKind = Literal["", "with", "bisect", "upgrade"]
 # The parts of a suite that run in another's session.
 SESSION_OF = {"hipify": "ops"}
 
@@ -119,7 +120,7 @@ class Row(Record):
     step_seconds: float | None = None
     peak_memory_mb: int | None = None
     note: str = ""
-    trial: Literal["", "with", "bisect"] = ""
+    trial: TrialKind = ""
     kind: str = ""
     optimizer_steps: int | None = None
     tolerance: float | None = None
@@ -174,6 +175,11 @@ class Break(Part):
     count: int
     reason: str = ""
     source: str = ""
+    hint: str = ""
+    dynamo_id: str = ""
+    # For a break outside the user's code: whose it is, and the user's FILE:LINE that led there.
+    library: str = ""
+    called_from: str = ""
 
 
 class Item(Part):
@@ -212,6 +218,16 @@ class Step(Part):
     lr: str = ""
     seconds: float | None = None
     memory_mb: float | None = None
+    # What stays between steps. It is exact on a CPU too, where the peak is not; steps.csv leaves it out.
+    held_mb: float | None = None
+
+
+class Condition(Part):
+    """What a trajectory started from and ran under. Two trajectories can be compared only where these agree."""
+
+    kind: Literal["weights", "data", "random", "setting", "handover"]
+    name: str = ""
+    value: str = ""
 
 
 class Input(Part):
@@ -229,6 +245,10 @@ class Result(NamedTuple):
     checks: Sequence[Check] = ()
     inputs: Sequence[Input] = ()
     steps: Sequence[Step] = ()
+    conditions: Sequence[Condition] = ()
+
+    def conditions_of(self, kind: str) -> dict[str, str]:
+        return {each.name: each.value for each in self.conditions if each.kind == kind}
 
     def with_row(self, **fields: Any) -> "Result":
         return self._replace(row=self.row.changed(**fields))

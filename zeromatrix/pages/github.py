@@ -46,8 +46,9 @@ def show_matrix(terminal: Terminal, merged: Merged, root: Path) -> None:
         _annotate(terminal, "warning", "Graph break", found.reason, root, found)
 
 
-def show_verdict(terminal: Terminal, verdict: Verdict, root: Path) -> None:
-    add_summary(markdown.render_verdict(verdict))
+def show_verdict(terminal: Terminal, verdict: Verdict, root: Path, text: str = "") -> None:
+    """`text` is Markdown that takes the place of the table of findings."""
+    add_summary(text or markdown.render_verdict(verdict))
     if on_github():
         for found in {found for finding in verdict.findings if finding.level == "no-go" for found in finding.breaks}:
             _annotate(terminal, "error", "New graph break", found.reason, root, found)

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from zeromatrix.model.records import Break, Result
-from zeromatrix.pages import badges, chart, features, summary, templates
+from zeromatrix.pages import answer, badges, chart, features, summary, templates
 from zeromatrix.store.merge import Merged
+from zeromatrix.verdict.rules import Verdict
 
 # The page holds the end of each log, and links to the whole.
 LOG_BYTES, ALL_LOGS_BYTES = 64 << 10, 4 << 20
@@ -32,7 +33,8 @@ def _log_end(path: Path | None, size: int) -> str:
         return ("[...]\n" if cut else "") + file.read().decode(errors="replace")
 
 
-def render(merged: Merged) -> str:
+def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
+    """`verdict` is that against the baseline, or else why the baseline can't be read."""
     results = summary.shown_results(merged)
     log_size = min(LOG_BYTES, ALL_LOGS_BYTES // max(1, len(results)))
     details = []
@@ -55,6 +57,8 @@ def render(merged: Merged) -> str:
         .render(
             grid=summary.grid(merged),
             details=details,
+            verdict=verdict,
+            words=answer,
             features=features.tables(results),
             not_checked=summary.not_checked_lines(results),
             unreadable=merged.unreadable,

@@ -1,11 +1,15 @@
 """matrix.md, which is also the step summary of a CI job."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 
 from zeromatrix.base.text import counted, markdown
+from zeromatrix.model.csv_text import csv_field
 from zeromatrix.model.records import Result
+from zeromatrix.pages import answer as words
 from zeromatrix.pages import summary
 from zeromatrix.store.merge import Merged
+from zeromatrix.verdict.answer import Answer
 from zeromatrix.verdict.rules import Verdict
 
 CUT = "\n\nThe rest is cut to fit GitHub's size limit; the results folder has all of it.\n"
@@ -85,6 +89,52 @@ def render_verdict(verdict: Verdict) -> str:
             *_not_checked(verdict.results),
         ]
     )
+
+
+def render_answer(answer: Answer) -> str:
+    """upgrade.md. GitHub and GitLab draw its charts."""
+    verdict = answer.verdict
+    lines = [f"## Verdict: {verdict.outcome} from {markdown(answer.old)} to {markdown(answer.new)}", ""]
+    lines += [_paragraph(words.reason(verdict)), ""]
+    for section in words.sections(verdict):
+        lines += [f"### {section.part.capitalize()}: {section.outcome}", ""]
+        lines += [f"- **{level}:** {_paragraph(text)}" for level, text in section.findings]
+        lines += [*(f"- {_paragraph(text)}" for text in section.figures), ""]
+    if unchecked := [line.removeprefix("not checked: ") for line in words.not_checked(verdict)]:
+        lines += ["### Not checked", "", *(f"- {_paragraph(line)}" for line in unchecked), ""]
+    if curves := list(words.curves(verdict)):
+        lines += ["### Trajectories", "", "<details><summary>OLD is grey, and NEW is blue.</summary>", ""]
+        lines += [*(line for curve in curves for line in _chart(curve)), "</details>", ""]
+    if culprits := words.culprit_lines(answer):
+        lines += ["### Culprit", "", *(f"- {_paragraph(line)}" for line in culprits), ""]
+    if answer.packages:
+        rows = ([cell or "-" for cell in change] for change in answer.packages)
+        lines += ["### Packages", "", *_table(["package", "OLD", "NEW"], rows)]
+    return "\n".join(lines)
+
+
+def _paragraph(text: str) -> str:
+    return markdown(text, whole=True)
+
+
+def _chart(curve: words.Curve) -> list[str]:
+    """Only numbers and our own words stand inside it."""
+    sides = [(colour, dict(values)) for colour, values in (("#8c959f", curve.old), ("#0969da", curve.new)) if values]
+    steps = sorted(set.intersection(*(set(values) for _, values in sides)))
+    if not steps:
+        return []
+    theme = {"xyChart": {"plotColorPalette": ",".join(colour for colour, _ in sides)}}
+    return [
+        f"{markdown(curve.row)}: {words.SERIES_TITLES[curve.name]}",
+        "",
+        "```mermaid",
+        f"%%{{init: {json.dumps({'xyChart': {'height': 220}, 'themeVariables': theme})}}}%%",
+        "xychart-beta",
+        f"  x-axis step [{', '.join(map(str, steps))}]",
+        *(f"  line [{', '.join(csv_field(values[step]) for step in steps)}]" for _, values in sides),
+        "```",
+        "",
+    ]
 
 
 def within(text: str, size: int) -> str:

@@ -6,11 +6,15 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import write_whole
 from zeromatrix.cells.project import Project
 from zeromatrix.pages import badges, features, html, junit, markdown, tables
 from zeromatrix.store.merge import Merged, add_history, merge
 from zeromatrix.tasks.task import Session
+from zeromatrix.verdict import baseline
+from zeromatrix.verdict.check import check
+from zeromatrix.verdict.rules import Verdict
 
 
 @contextlib.contextmanager
@@ -26,6 +30,15 @@ def _one_writer(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _against_baseline(project: Project, merged: Merged, expected: Sequence[Session]) -> Verdict | str | None:
+    if not baseline.path_of(project).exists():
+        return None
+    try:
+        return check(project, [session.name for session in expected], merged)
+    except UsageError as error:
+        return str(error).replace(f"{project.results}/", "")
+
+
 def publish(project: Project, expected: Sequence[Session] = (), history: Path | None = None) -> Merged:
     with _one_writer(project.results):
         merged = merge(project, expected)
@@ -35,7 +48,7 @@ def publish(project: Project, expected: Sequence[Session] = (), history: Path | 
         files |= {
             "matrix.md": markdown.render(merged),
             "junit.xml": junit.render(merged),
-            "index.html": html.render(merged),
+            "index.html": html.render(merged, _against_baseline(project, merged, expected)),
         }
         for name, text in files.items():
             path = project.results / name

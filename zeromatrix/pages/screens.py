@@ -1,27 +1,20 @@
 """The matrix and a verdict, as the terminal shows them."""
 
+import itertools
 from collections.abc import Sequence
 
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
-from zeromatrix.model.records import Result, Row
+from zeromatrix.model.records import Result
+from zeromatrix.pages import answer as words
 from zeromatrix.pages import summary
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import Merged
-from zeromatrix.verdict.facts import Facts
+from zeromatrix.verdict.answer import Answer
 from zeromatrix.verdict.rules import Verdict
 
 TOP_BREAKS, ITEMS_SHOWN, REASON_WIDTH = 8, 20, 110
-FIGURES = {
-    "status": "status",
-    "breaks": "breaks",
-    "dynamo_breaks": "dynamo_breaks",
-    "graphs": "graphs",
-    "weight_error": "weight error",
-    "compile_seconds": "compile s",
-    "step_seconds": "step s",
-    "peak_memory_mb": "peak MB",
-}
+STEPS_SHOWN = 8
 
 
 def show_matrix(terminal: Terminal, merged: Merged, command: str, default_workloads: Sequence[str]) -> None:
@@ -76,34 +69,45 @@ def _show_breaks(terminal: Terminal, results: Sequence[Result]) -> None:
         terminal.say(f"      {reason}", "dim")
 
 
-def _figure(row: Row | None, name: str) -> str:
-    value = getattr(row, name, None)
-    return "-" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
-def _change(old: Facts | None, new: Facts | None, name: str) -> str:
-    was, now = (_figure(side.row if side else None, name) for side in (old, new))
-    return now if was == now else f"{was} -> {now}"
-
-
-def show_figures(terminal: Terminal, verdict: Verdict) -> None:
-    if verdict.pairs:
-        whole = len({pair.key.stack_id for pair in verdict.pairs if pair.new}) > 1
-        names = [
-            str(pair.key) if whole else f"{pair.key.column} {'' if pair.key.is_suite else pair.key.workload}"
-            for pair in verdict.pairs
-        ]
-        rows = [
-            [name, *(_change(pair.old, pair.new, figure) for figure in FIGURES)]
-            for name, pair in zip(names, verdict.pairs, strict=True)
-        ]
-        terminal.table(["row", *FIGURES.values()], rows)
-        terminal.say()
-
-
 def show_findings(terminal: Terminal, verdict: Verdict) -> None:
-    order = ("no-go", "could-not-tell", "gain", "change")
-    for finding in sorted(verdict.findings, key=lambda finding: order.index(finding.level)):
+    for finding in verdict.ranked:
         terminal.say(f"{finding.level}: {f'{finding.key}: ' if finding.key else ''}{finding.text}", finding.level)
     for line in summary.not_checked_lines(verdict.results):
         terminal.say(line, "skipped")
+
+
+def show_answer(terminal: Terminal, answer: Answer) -> None:
+    verdict = answer.verdict
+    terminal.say(words.headline(answer), verdict.outcome)
+    terminal.say(words.reason(verdict))
+    for section in words.sections(verdict):
+        terminal.say(f"\n{section.part}: {section.outcome}", section.outcome)
+        for level, text in section.findings:
+            terminal.say(f"  {level}: {text}", level)
+        for text in section.figures:
+            terminal.say(f"  {text}", "dim")
+    if unchecked := words.not_checked(verdict):
+        terminal.say("\n" + "\n".join(unchecked), "skipped")
+    _show_trajectories(terminal, list(words.curves(verdict)))
+    if lines := words.culprit_lines(answer):
+        terminal.say("\n" + "\n".join(lines), "bold")
+    if answer.packages:
+        terminal.say()
+        terminal.table(
+            ["package", answer.old, answer.new], [[cell or "-" for cell in each] for each in answer.packages]
+        )
+
+
+def _show_trajectories(terminal: Terminal, curves: Sequence[words.Curve]) -> None:
+    for row, own in itertools.groupby(curves, lambda curve: curve.row):
+        lines = [
+            (f"{each.name}, {side}", dict(values))
+            for each in own
+            for side, values in (("OLD", each.old), ("NEW", each.new))
+        ]
+        steps = sorted({step for _, values in lines for step in values})[:STEPS_SHOWN]
+        terminal.say()
+        terminal.table(
+            [row, *(f"step {step}" for step in steps)],
+            ([name, *(f"{values[step]:.3g}" if step in values else "-" for step in steps)] for name, values in lines),
+        )

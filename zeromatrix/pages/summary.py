@@ -31,7 +31,9 @@ class Grid:
 
 def shown_results(merged: Merged) -> list[Result]:
     return [
-        result for result in merged.results.values() if result.row.trial != "bisect" and result.row.status != "skipped"
+        result
+        for result in merged.results.values()
+        if result.row.trial in ("", "with") and result.row.status != "skipped"
     ]
 
 

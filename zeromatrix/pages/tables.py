@@ -11,7 +11,8 @@ from zeromatrix.store.merge import Merged
 SUITE_COLUMNS = ["accelerator", "stack", "suite", "status", "phase", "error", "torch", "deepspeed", "ipex"]
 SUITE_COLUMNS += ["seconds", "run", "started", "definition", "note", "trial"]
 BREAK_COLUMNS = [*Key._fields, "kind", "owner", "file", "function", "line", "count", "reason"]
-STEP_COLUMNS = [*Key._fields, *(name for name in Step.model_fields if name != "workload")]
+BREAK_COLUMNS += ["hint", "dynamo_id", "library", "called_from"]
+STEP_COLUMNS = [*Key._fields, *(name for name in Step.model_fields if name not in ("workload", "held_mb"))]
 CHECK_COLUMNS = [*Key._fields, "check", "status", "figure", "limit", "detail"]
 
 

@@ -22,7 +22,7 @@ STYLES = {
     **dict.fromkeys(("failed", "no-go", "bad", "problem"), "bold red"),
     **dict.fromkeys(("xfailed", "warning"), "yellow"),
     **dict.fromkeys(("error", "could-not-tell", "not judged"), "magenta"),
-    **dict.fromkeys(("skipped", "change"), "dim"),
+    **dict.fromkeys(("skipped", "change", "not checked"), "dim"),
 }
 WORKFLOW_COMMAND = re.compile(r"^\s*::|##\[", re.MULTILINE)
 # In a log, a step that says nothing new is mentioned again this often.

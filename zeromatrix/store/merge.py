@@ -182,3 +182,12 @@ def add_history(merged: Merged, folder: Path) -> None:
     for key, rows in _read(folder).history.items():
         by_run = {row.run: row for row in (*rows, *merged.history.get(key, []))}
         merged.history[key] = sorted(by_run.values(), key=lambda row: (row.started, row.run))
+
+
+def stored(project: Project, task: Task) -> tuple[Result, dict[str, str]] | None:
+    """A task's current result with its packages, also where the task is in no matrix."""
+    merged, definitions = _read(project.results), Definitions(project)
+    result = _Chooser(merged).choose(task.key, task.base(), definitions)
+    if result.row.absence or result.row.definition != definitions.of(task):
+        return None
+    return result, merged.environment(result.row).get("packages", {})

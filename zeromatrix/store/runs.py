@@ -18,12 +18,19 @@ from zeromatrix import __version__
 from zeromatrix.base.files import read_json
 from zeromatrix.base.text import one_line
 from zeromatrix.model.csv_text import from_csv, to_csv
-from zeromatrix.model.records import Break, Check, Input, Item, Part, Result, Row, Step
+from zeromatrix.model.records import Break, Check, Condition, Input, Item, Part, Result, Row, Step
 from zeromatrix.store import format1
 
 FORMAT = 2
 # Each field of Result but its row, stored as NAME.csv.
-PARTS: dict[str, type[Part]] = {"breaks": Break, "items": Item, "checks": Check, "inputs": Input, "steps": Step}
+PARTS: dict[str, type[Part]] = {
+    "breaks": Break,
+    "items": Item,
+    "checks": Check,
+    "inputs": Input,
+    "steps": Step,
+    "conditions": Condition,
+}
 ROW_FIELDS = [name for name in Row.model_fields if name != "absence"]
 PARTIAL = ".partial-"
 READ_ERRORS = (OSError, ValueError, TypeError, KeyError, AttributeError, csv.Error)

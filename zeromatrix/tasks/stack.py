@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
@@ -13,33 +13,38 @@ from zeromatrix.base.files import digest
 from zeromatrix.base.git import repository
 from zeromatrix.base.secrets import VARIABLE, expand, without_credentials
 from zeromatrix.matrix import requirements, schema
+from zeromatrix.matrix.packages import Package, Steps
+from zeromatrix.matrix.requirement_files import Listing, reference
 from zeromatrix.matrix.requirements import Requirement
 from zeromatrix.model.accelerators import Accelerator
-from zeromatrix.model.records import StackId
+from zeromatrix.model.records import StackId, TrialKind
 
 
-@dataclass(frozen=True)
-class Package:
-    requirement: Requirement
-    index: str | None = None
-    no_deps: bool = False
-
-
-Steps = tuple[tuple[Package, ...], ...]
-
-
-def steps_of(entries: Sequence[schema.Entry]) -> Steps:
-    """Entries outside any `then` are the first step, wherever they stand."""
+def steps_of(entries: Sequence[schema.Entry], listings: Mapping[str, Listing]) -> Steps:
+    """Entries outside any `then` are one step, wherever they stand. Only a lock file comes before it."""
+    locked: list[Package] = []
     first: list[Package] = []
     later: list[tuple[Package, ...]] = []
     for entry in entries:
         if isinstance(entry, schema.Then):
-            later += steps_of(entry.then)
+            later += steps_of(entry.then, listings)
         elif isinstance(entry, schema.Group):
             first += [Package(requirements.parse(text), entry.index, entry.no_deps) for text in entry.packages]
+        elif entry in listings:
+            for package in listings[entry].packages:
+                (locked if package.locked else first).append(package)
         else:
             first.append(Package(requirements.parse(entry)))
-    return tuple(step for step in (tuple(first), *later) if step)
+    return tuple(step for step in (tuple(locked), tuple(first), *later) if step)
+
+
+def file_entries(entries: Sequence[schema.Entry]) -> Iterator[str]:
+    """Those that name a requirements or lock file."""
+    for entry in entries:
+        if isinstance(entry, schema.Then):
+            yield from file_entries(entry.then)
+        elif isinstance(entry, str) and reference(entry):
+            yield entry
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,12 @@ class Stack:
     name: str
     levels: tuple[schema.Stack, schema.AcceleratorSection, schema.MatrixFile]
     steps: Steps
-    trial: Literal["", "with", "bisect"] = ""
+    trial: TrialKind = ""
     base: "Stack | None" = None
     # Swapped in: these also replace the package of their name in a workload's or suite's `install`.
     swapped_names: frozenset[str] = frozenset()
+    # The version that each package keeps, unless a requirement needs another.
+    held: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def inherit(self) -> list[Requirement] | None:
@@ -84,7 +91,8 @@ class Stack:
         return script if script and Path(os.path.normpath(script)).is_relative_to(repository(root)) else None
 
     def find(self, name: str, root: Path) -> Package | None:
-        named = [package for step in self.steps for package in step if package.requirement.package(root) == name]
+        wanted = [package for step in self.steps for package in step if not package.constraint]
+        named = [package for package in wanted if package.requirement.package(root) == name]
         return named[-1] if named else None
 
     def swapped(self, swaps: Sequence[Requirement], root: Path) -> "Stack":
@@ -101,21 +109,26 @@ class Stack:
                 if package.requirement.package(root) == name
             ]
             for step, at in places:
-                step[at] = replace(step[at], requirement=swap, index=None if swap.location else step[at].index)
+                index = None if swap.location else step[at].index
+                step[at] = replace(step[at], requirement=swap, index=index, constraint=False, hashes=())
             if not places:
                 steps[-1].append(Package(swap))
         names = self.swapped_names | {swap.package(root) for swap in swaps}
-        return replace(self, steps=tuple(tuple(step) for step in steps), swapped_names=names)
+        # A lock file doesn't hold the dependencies of another release, so that comes after it, with its own.
+        unlocked = [each for step in steps for each in step if each.locked and each.requirement in swaps]
+        steps = [[each for each in step if each not in unlocked] for step in steps]
+        steps.append([replace(each, no_deps=False, locked=False) for each in unlocked])
+        return replace(self, steps=tuple(tuple(step) for step in steps if step), swapped_names=names)
 
     def tried_with(
         self, swaps: Sequence[Requirement], root: Path, trial: Literal["with", "bisect"], content: str = ""
     ) -> "Stack":
         """A stack named `STACK+PACKAGE-VERSION`; `content` tells states of a local checkout apart."""
-        labels = sorted(f"{swap.package(root)}-{_version_label(swap, content)}" for swap in swaps)
+        labels = sorted(f"{swap.package(root)}-{version_label(swap, content)}" for swap in swaps)
         return replace(self.swapped(swaps, root), name="+".join([self.name, *labels]), trial=trial, base=self)
 
 
-def _version_label(requirement: Requirement, content: str) -> str:
+def version_label(requirement: Requirement, content: str) -> str:
     if requirement.pin:
         return requirement.pin
     if requirement.git:

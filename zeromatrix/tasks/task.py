@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 from zeromatrix.base.log import Log
 from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import Matrix
+from zeromatrix.matrix.packages import Steps, options_of
 from zeromatrix.model.records import Input, Key, Result, Row
 from zeromatrix.tasks.sources import Contents
-from zeromatrix.tasks.stack import Stack, Steps, merged, steps_of
+from zeromatrix.tasks.stack import Stack, merged, steps_of
 
 if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
@@ -128,9 +129,23 @@ class Task(ABC):
     def steps(self) -> Steps:
         added = [
             tuple(each for each in step if each.requirement.package(self.matrix.root) not in self.stack.swapped_names)
-            for step in steps_of(getattr(self.section, "install", []))
+            for step in steps_of(getattr(self.section, "install", []), self.matrix.listings)
         ]
         return (*self.stack.steps, *filter(None, added))
+
+    @property
+    def addresses(self) -> list[str]:
+        """Those that it installs from, as written."""
+        packages = [package for step in self.steps for package in step]
+        tied = [self.matrix.index(package.index).url for package in packages if package.index]
+        return [*(package.requirement.url for package in packages), *tied, *options_of(self.steps).addresses]
+
+    def on(self: T, stack: Stack) -> T:
+        return replace(self, session=replace(self.session, stack=stack))
+
+    def holding(self: T, versions: Mapping[str, str]) -> T:
+        held = {name: version for name, version in versions.items() if name not in self.stack.swapped_names}
+        return self.on(replace(self.stack, held=held))
 
     # What its row depends on
 
@@ -178,6 +193,10 @@ class Task(ABC):
     def known_failures(self) -> list[schema.KnownFailure]:
         stack = self.session.base.stack
         return [entry for entry in stack.settings.known_failures or [] if entry.stack in (None, stack.name)]
+
+    def gates(self, defaults: schema.Gates | None = None) -> schema.Gates:
+        levels = [getattr(level, "gates", None) for level in (self.section, *self.stack.levels)]
+        return merged(schema.Gates, [*levels, defaults])
 
     @classmethod
     def baseline_needs(cls, row: Row) -> Sequence[str]:

@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=matrix.schema.json
 version: 1
 stages: [2, 3]                # ZeRO stages, 0 to 3; each stack gets a session for each
+gates: {breaks: user}         # only graph breaks in your own code make a no-go
 
 workloads:
   mlp: {}                     # built in: mlp, transformer

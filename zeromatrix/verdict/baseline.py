@@ -23,7 +23,9 @@ FORMAT = 2
 MAX_MB = 32
 ROW_COLUMNS = ("status", "breaks", "settled", *SETTINGS)
 FORMAT_1_COLUMNS = ("format", *Key._fields, *ROW_COLUMNS, "numerics", *Place._fields, "item")
-COLUMNS = (*FORMAT_1_COLUMNS, "compiled", "tolerance", "checks", "commits", "imports")
+FORMAT_2_COLUMNS = (*FORMAT_1_COLUMNS, "compiled", "tolerance", "checks", "commits", "imports")
+COLUMNS = (*FORMAT_2_COLUMNS, "model_graphs")
+OPTIONAL_FIGURES = ("tolerance", "model_graphs")
 CASE_MATTERS = ("file", "function", "item", "commits", "imports")
 
 
@@ -42,7 +44,7 @@ def write(path: Path, baseline: Mapping[Key, Facts]) -> None:
         lines.append(
             {
                 **start,
-                **{name: getattr(facts.row, name) for name in (*ROW_COLUMNS, "tolerance")},
+                **{name: getattr(facts.row, name) for name in (*ROW_COLUMNS, *OPTIONAL_FIGURES)},
                 "numerics": "checked" if "numerics" in facts.checks else "",
                 "compiled": facts.compiled,
                 "checks": _pairs_text(facts.checks),
@@ -103,7 +105,7 @@ def _lines(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
                 raise UsageError(
                     f"{where}: format {line['format']} is newer than this release's {FORMAT}; upgrade zeromatrix"
                 )
-            for name in COLUMNS if line.get("format", "").startswith("2") else FORMAT_1_COLUMNS:
+            for name in FORMAT_2_COLUMNS if line.get("format", "").startswith("2") else FORMAT_1_COLUMNS:
                 if names.count(name) != 1:
                     odd = [other for other in names if other and other not in COLUMNS]
                     raise UsageError(
@@ -125,7 +127,7 @@ class _Judged(BaseModel):
 
 
 def _add(baseline: dict[Key, Facts], line: dict[str, str]) -> None:
-    for name in ("format", "stage", "breaks", "ranks", "steps"):
+    for name in ("format", "stage", "breaks", "ranks", "steps", "model_graphs"):
         if not re.fullmatch(r"(\d+([.,]0{1,2})?)?", line[name]):
             raise ValueError(f"{name}: {line[name]!r} is not a whole number")
         line[name] = re.sub(r"[.,].*", "", line[name])
@@ -146,7 +148,7 @@ def _add(baseline: dict[Key, Facts], line: dict[str, str]) -> None:
     if line["status"] not in ("passed", "xfailed"):
         raise ValueError(f"status: {line['status']!r} can't be in a baseline; choose from passed, xfailed")
     line["tolerance"] = line["tolerance"].replace(",", ".")
-    figures = {name: line[name] for name in (*ROW_COLUMNS, "tolerance") if line[name]}
+    figures = {name: line[name] for name in (*ROW_COLUMNS, *OPTIONAL_FIGURES) if line[name]}
     row = Row.model_validate({**key._asdict(), **figures})
     if row.status == "passed" and (empty := [name for name in kind_of(row).baseline_needs(row) if not line[name]]):
         raise ValueError(f"{empty[0]} is empty in a passed row")

@@ -1,15 +1,15 @@
 """`accept` and `check`: the present results against the committed baseline."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zeromatrix.base.errors import CouldNotTell, StackFault
 from zeromatrix.cells.project import Project
 from zeromatrix.model.records import Key
 from zeromatrix.store.merge import Merged, merge
 from zeromatrix.verdict import baseline
-from zeromatrix.verdict.facts import Facts
-from zeromatrix.verdict.rules import Pair, Verdict, judge
+from zeromatrix.verdict.facts import Facts, Pair
+from zeromatrix.verdict.rules import Verdict, judge
 
 
 def _sides(
@@ -24,13 +24,25 @@ def _sides(
     return baseline.accepted(project), present, chosen
 
 
-def check(project: Project, names: Sequence[str] = ()) -> Verdict:
+def gated(project: Project, pairs: Sequence[Pair]) -> list[Pair]:
+    """Each with the gates that matrix.yaml gives its new side."""
+    tasks = {task.key: task for task in project.all_tasks()}
+    found = []
+    for pair in pairs:
+        task = next(
+            (tasks[side.row.base_key] for side in (pair.new, pair.old) if side and side.row.base_key in tasks), None
+        )
+        found.append(replace(pair, gates=task.gates()) if task else pair)
+    return found
+
+
+def check(project: Project, names: Sequence[str] = (), merged: Merged | None = None) -> Verdict:
     """Named sessions must have a result, and the baseline's other rows are left out."""
-    merged = merge(project, project.select(names) if names else ())
+    merged = merged or merge(project, project.select(names) if names else ())
     accepted, present, chosen = _sides(project, merged, names)
     keys = present.keys() | {key for key in accepted if not names or key.session in chosen}
     pairs = [Pair(key, accepted.get(key), present.get(key)) for key in sorted(keys, key=lambda key: key.order)]
-    return judge(pairs, ("the baseline", "this matrix"))
+    return judge(gated(project, pairs), ("the baseline", "this matrix"))
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from zeromatrix.base.errors import UsageError, suggest
 from zeromatrix.cells.project import Project
 from zeromatrix.model.records import Key, Result, StackId
 from zeromatrix.store.merge import Merged, as_stored, merge
-from zeromatrix.verdict.facts import Facts
-from zeromatrix.verdict.rules import Pair, Verdict, judge
+from zeromatrix.verdict.answer import Answer, Change, changes
+from zeromatrix.verdict.check import gated
+from zeromatrix.verdict.facts import Facts, Pair
+from zeromatrix.verdict.rules import judge
 
 
 @dataclass(frozen=True)
@@ -25,18 +27,9 @@ class Side:
         return {key.stack_id for key in self.results}
 
 
-@dataclass(frozen=True)
-class Comparison:
-    old: str
-    new: str
-    verdict: Verdict
-    # Name, old version, new version; empty where a side lacks the package.
-    packages: list[tuple[str, str, str]]
-
-
 def compare(
     old: str, new: str, load: Callable[[], Project], stages: Sequence[int] = (), workloads: Sequence[str] = ()
-) -> Comparison:
+) -> Answer:
     """`load` is called only if a side may be a stack."""
 
     @cache
@@ -50,6 +43,8 @@ def compare(
         for pair in _pairs(*sides)
         if (not stages or pair.key.stage in stages) and (not workloads or pair.key.workload in workloads)
     ]
+    if not all(side.is_folder for side in sides):
+        pairs = gated(current()[0], pairs)
     # As stored, a session whose only run is unreadable has no row that could say so.
     lost = [
         folder
@@ -58,7 +53,7 @@ def compare(
         if side.is_folder and folder.session not in {"", *(key.session for key in side.results)}
     ]
     verdict = judge(pairs, (old, new), list(dict.fromkeys(lost)))
-    return Comparison(old, new, verdict, _packages(pairs, sides[0].merged, sides[1].merged))
+    return Answer(old, new, verdict, _packages(pairs, sides[0].merged, sides[1].merged))
 
 
 def _side(name: str, current: Callable[[], tuple[Project, Merged]]) -> Side:
@@ -117,22 +112,21 @@ def _pairs(old: Side, new: Side) -> list[Pair]:
     pairs = [
         Pair(
             (news.get(name) or olds[name]).row.key,
-            *(Facts.of(side[name]) if name in side else None for side in (olds, news)),
+            Facts.of(olds[name]) if name in olds else None,
+            Facts.of(news[name]) if name in news else None,
         )
         for name in olds | news
     ]
     return sorted(pairs, key=lambda pair: pair.key.order if by_whole_key else pair.key.slot)
 
 
-def _packages(pairs: Sequence[Pair], old: Merged, new: Merged) -> list[tuple[str, str, str]]:
-    changes = set()
+def _packages(pairs: Sequence[Pair], old: Merged, new: Merged) -> list[Change]:
+    found = set()
     for pair in pairs:
         if pair.old and pair.new:
             was, now = (
                 merged.environment(side.row).get("packages") for merged, side in ((old, pair.old), (new, pair.new))
             )
             if was and now:
-                changes |= {
-                    (name, was.get(name, ""), now.get(name, "")) for name in was | now if was.get(name) != now.get(name)
-                }
-    return sorted(changes)
+                found |= set(changes(was, now))
+    return sorted(found)

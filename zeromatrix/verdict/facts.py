@@ -3,11 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
+from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.records import Break, Key, Result, Row
 
 Level = Literal["no-go", "could-not-tell", "gain", "change"]
+Part = Literal["training", "checkpoints", "compile", "cost"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+PARTS: tuple[Part, ...] = get_args(Part)
 # Two rows can be compared only if they agree in these.
 SETTINGS = ("ranks", "backend", "dtype", "steps")
 
@@ -69,3 +73,42 @@ class Finding:
     # Equal for the same fault in two versions; bisect looks for it.
     symptom: tuple[str, ...] = ()
     breaks: Sequence[Break] = ()
+    part: Part = "training"
+    # NEW's figure over OLD's, where that is steady.
+    factor: float | None = None
+    # OLD has the same fault, so the upgrade is not its cause.
+    already_there: bool = False
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """A question that was not answered, and that the verdict therefore doesn't speak for."""
+
+    key: Key | None
+    what: str
+    reason: str
+
+
+class Turns(NamedTuple):
+    """The step time of each run, where OLD and NEW took turns."""
+
+    old: Sequence[float]
+    new: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Pair:
+    key: Key
+    old: Facts | None
+    new: Facts | None
+    gates: Gates = field(default_factory=Gates)
+    # `upgrade` ran NEW from OLD's start, so what can't be compared is a doubt and not only left out.
+    in_upgrade: bool = False
+    old_again: Result | None = None
+    turns: Turns | None = None
+
+    @property
+    def trained(self) -> tuple[Result, Result] | None:
+        """Both results, if both have a trajectory. A baseline has none."""
+        old, new = (side and side.detail for side in (self.old, self.new))
+        return (old, new) if old and new and old.steps and new.steps else None

@@ -1,34 +1,37 @@
-"""The rules that `compare`, `check` and `bisect` share."""
+"""The rules that `upgrade`, `compare`, `check` and `bisect` share."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from zeromatrix.base.errors import Exit
 from zeromatrix.matrix.schema import TOLERANCES
 from zeromatrix.model.records import Key, Result
-from zeromatrix.verdict import compiling, features
-from zeromatrix.verdict.facts import SETTINGS, Facts, Finding
+from zeromatrix.verdict import compiling, cost, failures, features, handover, trajectory
+from zeromatrix.verdict.facts import LEVELS, PARTS, SETTINGS, Facts, Finding, Pair, Part, Unchecked
 
 WORKING = ("passed", "built")
-
-
-@dataclass(frozen=True)
-class Pair:
-    key: Key
-    old: Facts | None
-    new: Facts | None
 
 
 @dataclass(frozen=True)
 class Verdict:
     pairs: Sequence[Pair]
     findings: Sequence[Finding]
+    # Beyond the checks that the rows themselves skipped.
+    unchecked: Sequence[Unchecked] = ()
 
     @property
     def outcome(self) -> str:
-        levels = {finding.level for finding in self.findings}
-        return next((level for level in ("no-go", "could-not-tell") if level in levels), "go")
+        return _outcome(self.findings)
+
+    def of_part(self, part: Part) -> str:
+        """A part of which nothing was measured is not go."""
+        outcome = _outcome([finding for finding in self.findings if finding.part == part])
+        return outcome if outcome != "go" or any(_shows(pair, part) for pair in self.pairs) else "not checked"
+
+    @property
+    def ranked(self) -> list[Finding]:
+        """The one that decides comes first."""
+        return sorted(self.findings, key=lambda finding: (LEVELS.index(finding.level), PARTS.index(finding.part)))
 
     @property
     def results(self) -> list[Result]:
@@ -40,59 +43,65 @@ class Verdict:
         return {"go": Exit.PASSED, "no-go": Exit.FAILED, "could-not-tell": Exit.UNKNOWN}[self.outcome]
 
 
+def _outcome(findings: Sequence[Finding]) -> str:
+    levels = {finding.level for finding in findings}
+    return next((level for level in ("no-go", "could-not-tell") if level in levels), "go")
+
+
+def _shows(pair: Pair, part: Part) -> bool:
+    if not (pair.old and pair.new):
+        return False
+    return {
+        "training": True,
+        "checkpoints": any(failures.part_of(check) == part for check in pair.new.checks),
+        "compile": None not in (pair.old.row.breaks, pair.new.row.breaks),
+        "cost": pair.trained is not None,
+    }[part]
+
+
 def judge(pairs: Sequence[Pair], names: tuple[str, str] = ("OLD", "NEW"), doubts: Sequence[object] = ()) -> Verdict:
-    findings = [finding for pair in pairs for finding in _pair(pair, names)]
+    said = [each for pair in pairs for each in _pair(pair, names)]
+    findings = [each for each in said if isinstance(each, Finding)]
     findings += [Finding("could-not-tell", None, str(doubt)) for doubt in doubts]
     if not pairs:
         findings.append(Finding("could-not-tell", None, "there is no result to compare"))
-    return Verdict(pairs, findings)
+    return Verdict(pairs, findings, [each for each in said if isinstance(each, Unchecked)])
 
 
-def _failure_symptom(failed: Facts) -> tuple[str, ...]:
-    row = failed.row
-    check = next((name for name, status in failed.checks.items() if status == row.status), "")
-    if row.phase in ("numerics", "checkpoint") or check == "leak":  # a wrong figure, whatever its size
-        return ("failed", row.phase, check)
-    # Line numbers, sizes and versions differ between releases with the same fault.
-    return (
-        "failed",
-        row.phase,
-        re.sub(r"\(?/\S+|0x[0-9a-f]+|[\d.]*\d", "", row.error.removeprefix("rank ")).lstrip(": "),
-    )
-
-
-def _pair(pair: Pair, names: tuple[str, str]) -> Iterator[Finding]:
+def _pair(pair: Pair, names: tuple[str, str]) -> Iterator[Finding | Unchecked]:
     key, old, new = pair.key, pair.old, pair.new
     usable = True
     for name, side in zip(names, (old, new), strict=True):
         if side is None or side.row.status in ("skipped", "error"):
             usable = False
-            why = f"has an error: {side.row.error}" if side and side.row.status == "error" else "has no result"
-            yield Finding("could-not-tell", key, f"{name} {why}")
-    before = old.row.status if old else None
-    if new and (new.row.status == "failed" or (new.row.status == "xfailed" and before == "passed")):
-        how = {"passed": "newly fails", "failed": "still fails"}.get(before or "", "fails")
-        where = f" in {new.row.phase}" if new.row.phase else ""
-        # A suite that ran has its symptoms in its items.
-        yield Finding("no-go", key, f"{how}{where}: {new.row.error}", _failure_symptom(new) if where else ())
+            cause = side.row.error if side else ""
+            why = f"has an error: {cause}" if side and side.row.status == "error" else "has no result"
+            yield Finding("could-not-tell", key, f"{name} {why}{f': {cause}' if cause and cause not in why else ''}")
+    if new:
+        yield from failures.findings(key, old, new, names[0])
     if old is None or new is None:
         return
-    if before in ("failed", "xfailed") and new.row.status == "passed":
-        yield Finding("gain", key, f"fixed{f'; it failed with {old.row.error}' if old.row.error else ''}")
-    elif new.row.status == "xfailed" and before != "passed":
-        yield Finding("change", key, f"a known failure: {new.row.error}")
     decides = old.row.accelerator == new.row.accelerator
     if old.items and new.items:
         yield from (features.findings if key.column == "features" else _items)(key, old, new, decides)
     if not usable:
         return
-    if decides:
-        for setting in SETTINGS:
-            if (was := getattr(old.row, setting)) != (now := getattr(new.row, setting)):
-                yield Finding("could-not-tell", key, f"the two differ in {setting}: {was} and {now}")
+    # A script that stopped early has not said which backend and dtype it would have had.
+    settings = {name: (getattr(old.row, name), getattr(new.row, name)) for name in SETTINGS}
+    unlike = {
+        name: (was, now) for name, (was, now) in settings.items() if decides and was != now and "" not in (was, now)
+    }
+    for name, (was, now) in unlike.items():
+        yield Finding("could-not-tell", key, f"the two differ in {name}: {was} and {now}")
     yield from _checks(key, old, new, names[1], decides)
     yield from _commits(key, old, new)
-    yield from compiling.findings(key, old, new, "no-go" if decides else "change")
+    yield from compiling.findings(key, old, new, decides, pair.gates.breaks)
+    if pair.trained and decides and not unlike:
+        for rules in (trajectory, handover, cost):
+            yield from rules.findings(pair, *pair.trained)
+    elif old.detail and new.row.status == "passed" and not key.is_suite:
+        why = "a side has no trajectory" if decides and not unlike else "the two didn't run alike"
+        yield Unchecked(key, "trajectory and cost", why)
 
 
 def _checks(key: Key, old: Facts, new: Facts, name: str, decides: bool) -> Iterator[Finding]:
@@ -101,9 +110,20 @@ def _checks(key: Key, old: Facts, new: Facts, name: str, decides: bool) -> Itera
         now = new.checks.get(check)
         if now is None and (new.row.status == "passed" or (was, new.row.status) == ("passed", "xfailed")):
             why = f": {details[check]}" if details.get(check) else ""
-            yield Finding("could-not-tell" if decides else "change", key, f"{name} ran without the {check} check{why}")
+            yield Finding(
+                "could-not-tell" if decides else "change",
+                key,
+                f"{name} ran without the {check} check{why}",
+                part=failures.part_of(check),
+            )
         elif (was, now) == ("passed", "xfailed") and old.row.status != "passed":
-            yield Finding("no-go", key, f"newly fails the {check} check: {details.get(check)}", ("check", check))
+            yield Finding(
+                "no-go",
+                key,
+                f"newly fails the {check} check: {details.get(check)}",
+                ("check", check),
+                part=failures.part_of(check),
+            )
     before, now_allowed = old.row.tolerance or TOLERANCES.get(old.row.dtype), new.row.tolerance
     if "numerics" in new.checks and before and now_allowed and now_allowed > before:
         origin = f"rose from {before:g}" if old.row.tolerance else f"is above the default of {before:g}, set"

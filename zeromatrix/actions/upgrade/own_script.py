@@ -1,0 +1,66 @@
+"""The workload that a command line after `--` stands for."""
+
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from zeromatrix.base.errors import UsageError
+from zeromatrix.base.files import read_user_text
+from zeromatrix.matrix import ds_config, script
+from zeromatrix.matrix.load import Matrix
+from zeromatrix.matrix.schema import Workload
+
+CONFIG_OPTION = re.compile(r"--(deepspeed|ds)([_-]config)?([_-](file|path))?")
+DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
+
+
+def with_script(matrix: Matrix, typed: Sequence[str]) -> Matrix:
+    """`matrix` with that script as its only workload."""
+    try:
+        words = script.parse(shlex.join(typed))
+    except ValueError as error:
+        raise UsageError(f"after --: {error}") from None
+    if words[0] != "-m" and not (matrix.root / words[0]).is_file():
+        raise UsageError(f"after --: no file {words[0]!r}")
+    config = None
+    if (at := _config_position(words, matrix.root)) is not None:
+        option, equals, config = words[at].rpartition("=")
+        words[at] = f"{option}{equals}{{ds_config}}"
+    elif "{ds_config}" in " ".join(words):
+        raise UsageError("after --: write the path of the config in place of {ds_config}")
+    stem = words[1] if words[0] == "-m" else Path(words[0]).stem
+    name = re.sub(r"[^a-z0-9._-]+", "-", stem.lower()).lstrip("0123456789._-")[:64] or "script"
+    workload = Workload(script=shlex.join(words), ds_config=config)
+    own = ds_config.read(matrix.root / config, for_script=True) if config else {}
+    return replace(matrix, workloads={name: workload}, ds_configs={name: own})
+
+
+def own_stage(matrix: Matrix) -> int | None:
+    """None where only a run can tell."""
+    ((name, workload),) = matrix.workloads.items()
+    stage = matrix.ds_configs[name].get("zero_optimization", {}).get("stage", 0)
+    if workload.ds_config and stage not in (0, 1, 2, 3, "auto"):
+        raise UsageError(f"{workload.ds_config}: {stage!r} is not a ZeRO stage; choose from 0, 1, 2, 3")
+    return int(stage) if workload.ds_config and stage != "auto" else None
+
+
+def _config_position(words: Sequence[str], root: Path) -> int | None:
+    """That of the value of an option such as --deepspeed, or else of the first file that looks like a ds_config."""
+    files = {at: word.rpartition("=")[2] for at, word in enumerate(words) if word.lower().endswith(".json")}
+    for at, file in files.items():
+        if CONFIG_OPTION.fullmatch(words[at].rpartition("=")[0] or words[at - 1]):
+            if not (root / file).is_file():
+                raise UsageError(f"after --: no file {file!r}")
+            return at
+    return next((at for at, file in files.items() if _is_ds_config(root / file)), None)
+
+
+def _is_ds_config(path: Path) -> bool:
+    try:
+        content = json.loads(read_user_text(path, ds_config.MAX_MB))
+    except (UsageError, ValueError, RecursionError):  # data, perhaps
+        return False
+    return isinstance(content, dict) and bool(DEEPSPEED_KEYS & content.keys())

@@ -1,0 +1,45 @@
+"""Finds the engine's setting that explains two trajectories' parting, by running NEW with OLD's value."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from zeromatrix.actions.upgrade.pairing import Measured, Pairing, Subject
+from zeromatrix.actions.upgrade.sides import variant
+from zeromatrix.actions.upgrade.trials import shows
+from zeromatrix.pages.terminal import Terminal
+from zeromatrix.verdict.facts import Finding
+from zeromatrix.verdict.trajectory import other_settings
+
+MOST_TRIED = 4
+CONFIG_KEY = re.compile(r"[\w.]+")
+LIKELY = re.compile(r"grad|dtype|data_type|scale|batch")
+
+
+def explained(finding: Finding, pairing: Pairing, new: Measured, terminal: Terminal) -> Finding:
+    config = new.task.section.ds_config
+    settings = other_settings(pairing.old.result, new.result)
+    keys = sorted(filter(CONFIG_KEY.fullmatch, settings), key=lambda key: not LIKELY.search(key))
+    for key in keys[:MOST_TRIED] if config else ():
+        was, now = settings[key]
+        terminal.say(f"Trying NEW with {key} at {was}", "bold")
+        if shows(pairing.pair(pairing.follow(_with_setting(new, key, was)), timed=False), finding) == "good":
+            cause = (
+                f"{key} went from {was} to {now}; with {json.dumps(_set({}, key, json.loads(was)))[1:-1]} in {config}"
+            )
+            return replace(finding, text=f"{finding.text}. The cause: {cause}, NEW trains as OLD did")
+    return finding
+
+
+def _with_setting(subject: Subject, key: str, value: str) -> Subject:
+    task, matrix = subject.task, subject.project.matrix
+    config = _set(matrix.ds_configs[task.name], key, json.loads(value))
+    matrix = replace(matrix, ds_configs={**matrix.ds_configs, task.name: config})
+    stack = variant(task.stack, f"{task.stack.name}+{key}-{value}")
+    return Subject(replace(subject.project, matrix=matrix), replace(task.on(stack), matrix=matrix))
+
+
+def _set(config: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    section, _, inner = key.partition(".")
+    return {**config, section: _set(config.get(section) or {}, inner, value) if inner else value}

@@ -1,0 +1,191 @@
+"""What OLD and NEW stand for: a stack, a requirements or lock file, or such a file at a git ref."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from zeromatrix.actions.upgrade.checkout import check_out
+from zeromatrix.actions.upgrade.own_script import with_script
+from zeromatrix.base.errors import UsageError, suggest
+from zeromatrix.base.git import top_level
+from zeromatrix.cells.project import Project
+from zeromatrix.kinds.training import TrainingTask
+from zeromatrix.matrix import requirement_files, schema
+from zeromatrix.matrix.load import Matrix, load
+from zeromatrix.matrix.requirement_files import Reference
+from zeromatrix.model.accelerators import ACCELERATORS
+from zeromatrix.tasks.stack import Stack, file_entries, steps_of
+from zeromatrix.tasks.task import Session
+
+
+@dataclass(frozen=True)
+class Request:
+    old: str
+    new: str
+    matrix: Path
+    results: Path | None = None
+    script: Sequence[str] = ()
+    stages: Sequence[int] = ()
+    workloads: Sequence[str] = ()
+    ranks: int | None = None
+    steps: int | None = None
+    python: str | None = None
+    search: bool = True
+
+
+@dataclass(frozen=True)
+class Side:
+    project: Project
+    stack: Stack
+
+    def task(self, stage: int, workload: str) -> TrainingTask | None:
+        """None if the workload doesn't run at that stage."""
+        tasks = self.project.tasks(Session(self.stack, stage), [workload])
+        return next((task for task in tasks if isinstance(task, TrainingTask)), None)
+
+
+class File(NamedTuple):
+    # From the project's root.
+    path: str
+    ref: str = ""
+
+
+def variant(stack: Stack, name: str) -> Stack:
+    """Its rows are stored beside the matrix's, and are never taken for them."""
+    return replace(stack, name=name, trial="upgrade", base=stack.base or (None if stack.trial else stack))
+
+
+def present_project(request: Request) -> Project:
+    if not (request.script or request.matrix.exists()):
+        raise UsageError(f"there is no {request.matrix}, so name the training after --, as in: -- train.py ARGUMENTS")
+    project = _project(request, request.matrix, request.results)
+    project.check_workloads(request.workloads)
+    return project
+
+
+def _project(request: Request, path: Path, results: Path | None) -> Project:
+    bare = Matrix(path.absolute().parent.resolve() / path.name, schema.MatrixFile(accelerators={}), {}, {}, {})
+    matrix = load(path) if path.exists() else bare
+    matrix = with_script(matrix, request.script) if request.script else matrix
+    chosen = {name: value for name in ("ranks", "steps") if (value := getattr(request, name))}
+    workloads = {name: each.model_copy(update=chosen) for name, each in matrix.workloads.items()}
+    return Project.of(replace(matrix, workloads=workloads), results)
+
+
+def sides(request: Request, project: Project, scratch: Path) -> tuple[Side, Side]:
+    named = [_named(text, project) for text in (request.old, request.new)]
+    files = [each for each in named if isinstance(each, File)]
+    model = next((each for each in named if isinstance(each, Stack)), None) or _stack_that_reads(project, files)
+    found = []
+    for role, each in zip(("old", "new"), named, strict=True):
+        if isinstance(each, Stack):
+            side = Side(project, each)
+        elif each.ref:
+            side = _at_ref(request, project, model, each, files, scratch / role)
+        else:
+            side = _from_file(project, model, each, files)
+        found.append(replace(side, stack=_as_asked(request, side.stack)))
+    old, new = found
+    if old.stack.accelerator != new.stack.accelerator:
+        raise UsageError("OLD and NEW are on different accelerators; run both, and use `compare`")
+    return old, replace(new, stack=variant(new.stack, f"{new.stack.name}+new")) if old.stack.id == new.stack.id else new
+
+
+def _as_asked(request: Request, stack: Stack) -> Stack:
+    chosen = [f"{name}-{value}" for name in ("ranks", "steps", "python") if (value := getattr(request, name))]
+    if chosen or (request.script and not stack.trial):
+        stack = variant(stack, "+".join([stack.name, *(chosen or ["script"])]))
+    if request.python:
+        stack = replace(
+            stack, levels=(stack.levels[0].model_copy(update={"python": request.python}), *stack.levels[1:])
+        )
+    return stack
+
+
+def _named(text: str, project: Project) -> Stack | File:
+    stacks = [stack for stack in project.stacks if text in (stack.name, str(stack.id))]
+    if len(stacks) > 1:
+        raise UsageError(f"{text!r} is ambiguous; write {' or '.join(str(stack.id) for stack in stacks)}")
+    if stacks:
+        return stacks[0]
+    if Path(text).is_file():
+        return File(os.path.relpath(Path(text).absolute().parent.resolve() / Path(text).name, project.root))
+    ref, colon, path = text.partition(":")
+    if not (ref and colon and path):
+        near = [*(stack.name for stack in project.stacks), *map(str, Path(text).parent.glob("*.txt"))]
+        raise UsageError(f"{text!r} is no stack, no file and no REF:PATH{suggest(text, near) if near else ''}")
+    repository = top_level(project.root)
+    if repository is None:
+        raise UsageError(f"{text!r} names a git ref, but {project.root} is in no repository")
+    start = Path.cwd() if path.startswith(("./", "../")) else repository  # as git reads it
+    return File(os.path.relpath(start / path, project.root), ref)
+
+
+def _accelerator_here() -> str:
+    return next((name for name, each in ACCELERATORS.items() if each.find and each.devices(os.environ)), "cpu")
+
+
+def _entry_for(project: Project, stack: Stack, file: File) -> str | None:
+    """The entry of the stack's `install` through which it reads that file."""
+    path = Path(os.path.normpath(project.root / file.path))
+    entries = file_entries(stack.levels[0].install)
+    return next((entry for entry in entries if path in project.matrix.listings[entry].files), None)
+
+
+def _stack_that_reads(project: Project, files: Sequence[File]) -> Stack | None:
+    """It gives both sides their settings."""
+    stacks = [stack for file in reversed(files) for stack in project.stacks if _entry_for(project, stack, file)]
+    return min(stacks, key=lambda stack: stack.accelerator.name != _accelerator_here(), default=None)
+
+
+def _from_file(project: Project, model: Stack | None, file: File, files: Sequence[File]) -> Side:
+    name = f"{file.ref}:{file.path}" if file.ref else f"./{file.path}"
+    if model and _entry_for(project, model, file):
+        return Side(project, variant(model, name) if file.ref else model)
+    matrix = project.matrix
+    # This file takes the place of the other side's, if the stack lists that; or else of its whole `install`.
+    entry = next(filter(None, (model and _entry_for(project, model, other) for other in files)), None)
+    entry = entry or next(file_entries(model.levels[0].install if model else []), None)
+    stated = requirement_files.reference(entry) if entry else None
+    listing = requirement_files.read(Reference(file.path, bool(stated and stated.constraint)), project.root)
+    steps = steps_of(
+        model.levels[0].install if model and entry else [name], {**matrix.listings, entry or name: listing}
+    )
+    if model:
+        return Side(project, replace(variant(model, name), steps=steps))
+    accelerator = _accelerator_here()
+    levels = (schema.Stack(), matrix.file.accelerators.get(accelerator) or schema.AcceleratorSection(), matrix.file)
+    return Side(project, Stack(ACCELERATORS[accelerator], name, levels, steps, trial="upgrade"))
+
+
+def _at_ref(
+    request: Request, present: Project, model: Stack | None, file: File, files: Sequence[File], tree: Path
+) -> Side:
+    repository = top_level(present.root)
+    assert repository is not None
+    check_out(repository, file.ref, tree, left_out=present.results)
+    root = tree.resolve() / present.root.relative_to(repository)
+    root.mkdir(parents=True, exist_ok=True)
+    path = root / present.matrix.path.name
+    try:
+        if (root / file.path).is_symlink() and not (root / file.path).resolve().is_relative_to(tree.resolve()):
+            raise UsageError(f"no file {file.path!r}")  # only the working tree has it
+        project = _project(request, path, present.results) if path.exists() else None
+        # A pull request may add matrix.yaml itself, a workload or a stack.
+        if not (project and _defines(project, present, model, request)):
+            path.unlink(missing_ok=True)
+            if present.matrix.path.exists():
+                shutil.copy(present.matrix.path, path)
+            project = _project(request, path, present.results)
+        own = next((stack for stack in project.stacks if model and stack.id == model.id), None)
+        return _from_file(project, own, file, files)
+    except UsageError as error:
+        raise UsageError(f"at {file.ref}: {str(error).replace(f'{root}/', '')}") from None
+
+
+def _defines(project: Project, present: Project, model: Stack | None, request: Request) -> bool:
+    has_stack = model is None or any(stack.id == model.id for stack in project.stacks)
+    return has_stack and set(request.workloads or present.default_workloads) <= project.matrix.workloads.keys()

@@ -1,0 +1,68 @@
+"""How the commands that judge give their verdict: as text, as files, as JSON and as their exit code."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import typer
+
+from zeromatrix.base.files import shown
+from zeromatrix.cli.common import complain, open_terminal, print_json
+
+if TYPE_CHECKING:
+    from zeromatrix.verdict.answer import Answer
+    from zeromatrix.verdict.facts import Finding
+    from zeromatrix.verdict.rules import Verdict
+
+
+def _finding_json(finding: "Finding") -> dict[str, Any]:
+    return {
+        "level": finding.level,
+        "part": finding.part,
+        **(finding.key._asdict() if finding.key else {}),
+        "text": finding.text,
+        **({"factor": finding.factor} if finding.factor else {}),
+        **({"breaks": [each.model_dump(exclude={"workload"}) for each in finding.breaks]} if finding.breaks else {}),
+    }
+
+
+def verdict_json(verdict: "Verdict") -> dict[str, Any]:
+    from zeromatrix.pages.summary import not_checked
+    from zeromatrix.verdict.facts import PARTS, Unchecked
+
+    skipped = [
+        Unchecked(each.row.key, check.name, check.detail) for each in verdict.results for check in not_checked(each)
+    ]
+    return {
+        "verdict": verdict.outcome,
+        "parts": {part: verdict.of_part(part) for part in PARTS},
+        "findings": list(map(_finding_json, verdict.findings)),
+        "not_checked": [
+            {**(each.key._asdict() if each.key else {}), "check": each.what, "reason": each.reason}
+            for each in (*skipped, *verdict.unchecked)
+        ],
+        "rows": [
+            {name: side and side.row.public() for name, side in (("old", pair.old), ("new", pair.new))}
+            for pair in verdict.pairs
+        ],
+    }
+
+
+def give_answer(answer: "Answer", results: Path, root: Path, as_json: bool) -> NoReturn:
+    from zeromatrix.pages import github, markdown, screens, upgrade_page
+
+    terminal = open_terminal(as_json)
+    screens.show_answer(terminal, answer)
+    github.show_verdict(terminal, answer.verdict, root, markdown.render_answer(answer))
+    try:
+        written = upgrade_page.write(results.absolute(), answer)
+        open_terminal(to_stderr=True).say(f"\nWrote {', '.join(map(shown, written))}")
+    except OSError as error:  # the verdict stands without them
+        complain(f"the answer's files could not be written: {error.filename}: {error.strerror}")
+    if as_json:
+        culprits = [
+            {"package": each.package, "last_good": each.last_good or None, "first_bad": each.first_bad or None}
+            for each in answer.search.culprits
+        ]
+        more = {"culprits": culprits, "newest_go": answer.search.newest_go, "search_notes": answer.search.notes}
+        print_json({**verdict_json(answer.verdict), **more, "packages": [each._asdict() for each in answer.packages]})
+    raise typer.Exit(answer.verdict.exit_code)

@@ -1,0 +1,65 @@
+"""upgrade."""
+
+from typing import Annotated
+
+import typer
+
+from zeromatrix.base import interrupts
+from zeromatrix.base.errors import Interrupted, UsageError
+from zeromatrix.cli.answers import give_answer
+from zeromatrix.cli.common import Json, Stages, Workloads, load_project, open_terminal
+from zeromatrix.matrix.schema import MOST_RANKS, python_specifier
+
+Side = Annotated[str, typer.Argument(help="A stack, a requirements or lock file, or REF:PATH.")]
+
+
+def upgrade(
+    context: typer.Context,
+    old: Side,
+    new: Side,
+    script: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- SCRIPT [ARGUMENT]...]", help="By default the matrix's workloads.")
+    ] = None,
+    stages: Stages = None,
+    workloads: Workloads = None,
+    ranks: Annotated[int | None, typer.Option(metavar="N", min=1, max=MOST_RANKS, help="Ranks on both sides.")] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="Steps on both sides.")] = None,
+    python: Annotated[str | None, typer.Option(metavar="V", help="The Python of both sides.")] = None,
+    no_search: Annotated[bool, typer.Option("--no-search", help="On no-go, don't look for the culprit.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train on OLD and on NEW, and say whether the upgrade is safe. If not, find the culprit and the newest safe pins.
+
+    Example: zeromatrix upgrade main:requirements.txt requirements.txt -- train.py --deepspeed ds.json
+    """
+    from zeromatrix.actions.upgrade import command, sides
+    from zeromatrix.pages.publish import publish
+
+    try:
+        python_specifier(python or "3")
+    except ValueError as error:
+        raise UsageError(f"--python: {error}") from None
+    paths = context.obj
+    request = sides.Request(
+        old,
+        new,
+        paths.matrix,
+        paths.results,
+        script or [],
+        stages or [],
+        workloads or [],
+        ranks,
+        steps,
+        python,
+        not no_search,
+    )
+    project = sides.present_project(request)
+    with interrupts.deferred():
+        try:
+            answer = command.upgrade(request, project, open_terminal(to_stderr=True))
+        except Interrupted as interrupt:
+            raise Interrupted(f"{interrupt}; the same command goes on from what was measured") from None
+        finally:
+            if paths.matrix.exists() and project.results.exists():
+                publish(load_project(context))
+    give_answer(answer, project.results, project.root, as_json)

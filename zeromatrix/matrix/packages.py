@@ -1,0 +1,65 @@
+"""One line of what a stack installs, whether it comes from matrix.yaml or from a file that matrix.yaml names."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass, replace
+
+from zeromatrix.matrix.requirements import Requirement
+
+
+@dataclass(frozen=True)
+class PipOptions:
+    """The option lines of a requirements file. As with pip, they hold for all that is installed with it."""
+
+    index_url: tuple[str, ...] = ()
+    extra_index_url: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    trusted_host: tuple[str, ...] = ()
+    # As pip spells them: --no-index, --pre, --no-binary=NAME and --only-binary=NAME.
+    flags: tuple[str, ...] = ()
+
+    @classmethod
+    def joined(cls, every: Iterable["PipOptions"]) -> "PipOptions":
+        columns = zip(*map(astuple, dict.fromkeys(every)), strict=True)
+        return cls(*(tuple(dict.fromkeys(value for values in column for value in values)) for column in columns))
+
+    @property
+    def addresses(self) -> list[str]:
+        return [*self.index_url, *self.extra_index_url, *self.find_links]
+
+    def with_addresses(self, change: Callable[[str], str]) -> "PipOptions":
+        names = ("index_url", "extra_index_url", "find_links")
+        return replace(self, **{name: tuple(map(change, getattr(self, name))) for name in names})
+
+    def lines(self) -> list[str]:
+        valued = {name.replace("_", "-"): values for name, values in vars(self).items() if name != "flags"}
+        return [*(f"--{name} {value}" for name, values in valued.items() for value in values), *self.flags]
+
+
+NO_OPTIONS = PipOptions()
+
+
+@dataclass(frozen=True)
+class Package:
+    requirement: Requirement
+    # A name under `indexes`, or the address that a lock file gives.
+    index: str | None = None
+    no_deps: bool = False
+    # It limits the version of a package, and installs none.
+    constraint: bool = False
+    # A lock file has its dependencies too.
+    locked: bool = False
+    hashes: tuple[str, ...] = ()
+    options: PipOptions = NO_OPTIONS
+
+    @property
+    def from_file(self) -> list[object]:
+        """What only a requirements or lock file can say of it; empty if nothing."""
+        said = {"constraint": self.constraint, "hashes": sorted(self.hashes)}
+        return [[name, value] for name, value in said.items() if value]
+
+
+Steps = tuple[tuple[Package, ...], ...]
+
+
+def options_of(steps: Steps) -> PipOptions:
+    return PipOptions.joined(package.options for step in steps for package in step)
