@@ -11,6 +11,7 @@ from tests.support.stored import a_break, store
 from tests.support.workspace import tool
 
 NASTY = "=1+1 <script>alert(1)</script> a|b `c` ::error::d ##[error]e [bold]f [g](h)"
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 FILE = "=a|<b>,c.py"
 
 
@@ -106,8 +107,7 @@ def test_badges_and_junit(reported):
 def test_a_browser_goes_from_the_matrix_to_a_breaks_source_line(reported, scheme, width, background):
     address = (reported.results / "index.html").as_uri()
     with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=flags)
+        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=QUIET)
         page = browser.new_page(color_scheme=scheme, viewport={"width": width, "height": 700})
         complaints, requests = [], []
         for event in ("console", "pageerror", "dialog"):

@@ -15,13 +15,13 @@ from packaging.utils import canonicalize_name
 LOGIN_PAGE = b'<html><form><input type="password"></form><a href="/help">help</a></html>'
 
 
-def wheel(name, version, requires=(), code="", tag="py3-none-any", checksums=True):
-    module = name.replace("-", "_")
-    info = f"{module}-{version}.dist-info"
+def wheel(name, version, requires=(), code="", tag="py3-none-any", checksums=True, module=None):
+    stem = name.replace("-", "_")
+    info = f"{stem}-{version}.dist-info"
     extras = sorted({found for need in requires for found in re.findall(r"extra == '(\w+)'", need)})
     fields = [f"Name: {name}", f"Version: {version}", *(f"Provides-Extra: {extra}" for extra in extras)]
     files = {
-        f"{module}/__init__.py": f"__version__ = {version!r}\n{code}\n",
+        f"{module or stem}/__init__.py": f"__version__ = {version!r}\n{code}\n",
         f"{info}/METADATA": "\n".join(
             ["Metadata-Version: 2.1", *fields, *(f"Requires-Dist: {need}" for need in requires), ""]
         ),
@@ -36,7 +36,7 @@ def wheel(name, version, requires=(), code="", tag="py3-none-any", checksums=Tru
     with zipfile.ZipFile(data, "w") as archive:
         for path, text in files.items():
             archive.writestr(path, text)
-    return f"{module}-{version}-{tag}.whl", data.getvalue()
+    return f"{stem}-{version}-{tag}.whl", data.getvalue()
 
 
 def source_tree(folder, name, version, requires=(), code=""):

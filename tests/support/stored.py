@@ -44,6 +44,8 @@ def store(
     items=(),
     checks=None,
     inputs=(),
+    trajectory=(),
+    conditions=(),
     swaps=(),
     packages=None,
     started=None,
@@ -60,7 +62,7 @@ def store(
         checks = (
             [a_check(name, workload=task.name) for name, on in task.checks.items() if on] if checks is None else checks
         )
-    result = Result(Row.of(task.key, status), breaks, items, checks or (), inputs)
+    result = Result(Row.of(task.key, status), breaks, items, checks or (), inputs, trajectory, conditions)
     result = described(result, task, definitions).with_row(**fields)
     report = {task.name: {"packages": packages or {"torch": "2.0"}, "with": list(swaps)}}
     return runs.write(work.results, runs.Start(started or runs.now()), [result], report, log)[0].row

@@ -1,0 +1,184 @@
+"""The search for culprits, the sides of `upgrade`, and whole commands on stacks that fail as torch is imported."""
+
+import json
+import shlex
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.quick.test_ci import actionlint
+from tests.support.workspace import commit, git
+from zeromatrix.actions.halving import smallest_set
+from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build
+from zeromatrix.actions.upgrade.own_script import own_stage
+from zeromatrix.actions.upgrade.pairing import Subject
+from zeromatrix.actions.upgrade.sides import Request, present_project, sides
+from zeromatrix.ci.workflow import PATH
+
+NAMES = [f"p{number}" for number in range(40)]
+some_names = st.sets(st.sampled_from(NAMES), min_size=1, max_size=3)
+
+
+@given(some_names, st.integers(0, 4))
+def test_it_finds_the_packages_that_it_takes_together(culprits, likely):
+    asked = set()
+
+    def judge(moved, left):
+        asked.add(moved)
+        return "bad" if culprits <= moved else "good"
+
+    assert set(smallest_set(NAMES, judge, likely)) == culprits
+    assert len(asked) <= (7 + likely) * len(culprits)
+
+
+@given(st.sampled_from(NAMES), some_names)
+def test_it_steps_around_packages_that_only_install_together(culprit, bound):
+    def judge(moved, left):
+        return "not judged" if bound & moved and bound - moved else "bad" if culprit in moved else "good"
+
+    found = set(smallest_set(NAMES, judge))
+    assert culprit in found and found <= {culprit, *bound}
+
+
+def resolve(work, tmp_path, monkeypatch, old, new, *script, **options):
+    monkeypatch.chdir(work.folder)
+    request = Request(old, new, work.folder / "matrix.yaml", script=script, **options)
+    return sides(request, present_project(request), tmp_path)
+
+
+def pins(side):
+    return [package.requirement.text for step in side.stack.steps for package in step]
+
+
+@pytest.fixture
+def repository(work):
+    work.write("requirements.txt", "torch==1.0\n")
+    work.write("train.py", "print('before')\n")
+    work.write("ds.json", '{"zero_optimization": {"stage": 3}}')
+    work.write(".gitignore", "data/\n")
+    commit(work.folder)
+    work.write("data/rows.json", "[1]")
+    work.write("requirements.txt", "torch==2.0\n")
+    work.write("train.py", "print('after')\n")
+    return work
+
+
+@pytest.mark.parametrize("option", [["--deepspeed", "ds.json"], ["--deepspeed_config=ds.json"], ["ds.json"]])
+def test_a_ref_has_its_own_files_and_the_data_that_git_ignores(repository, tmp_path, monkeypatch, option):
+    before = git(repository.folder, "status", "--porcelain")
+    words = ["train.py", "data/rows.json", *option]
+    old, new = resolve(repository, tmp_path, monkeypatch, "main:requirements.txt", "requirements.txt", *words)
+    assert (pins(old), pins(new)) == (["torch==1.0"], ["torch==2.0"])
+    assert [(side.project.root / "train.py").read_text()[7:-3] for side in (old, new)] == ["before", "after"]
+    assert (old.project.root / "data/rows.json").read_text() == "[1]"
+    assert new.task(3, "train").words == [word.replace("ds.json", "{ds_config}") for word in words]
+    assert own_stage(new.project.matrix) == 3
+    assert git(repository.folder, "status", "--porcelain") == before
+
+
+def test_a_file_takes_the_place_of_its_stacks_file(repository, tmp_path, monkeypatch):
+    repository.write("next.txt", "torch==3.0\n")
+    repository.matrix({"prod": {"install": ["-r requirements.txt", "tool"], "env": {"A": "1"}}})
+    old, new = resolve(repository, tmp_path, monkeypatch, "main:requirements.txt", "next.txt", steps=3)
+    assert (pins(old), pins(new)) == (["torch==1.0", "tool"], ["torch==3.0", "tool"])
+    assert [(side.task(2, "mlp").env, side.task(2, "mlp").measured_steps) for side in (old, new)] == [
+        ({"A": "1"}, 3)
+    ] * 2
+    old, new = resolve(repository, tmp_path, monkeypatch, "requirements.txt", "prod")
+    assert (old.stack.name, old.stack.trial, new.stack.name) == ("prod", "", "prod+new")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("requirements.txt requirements.txt", "name the training after --"),
+        ("requirement.txt requirements.txt -- train.py", "did you mean 'requirements.txt'"),
+        ("mian:requirements.txt requirements.txt -- train.py", "'mian' is no branch"),
+        ("main:other.txt requirements.txt -- train.py", "at main: no file 'other.txt'"),
+        ("requirements.txt requirements.txt -- trian.py", "no file 'trian.py'"),
+        ("requirements.txt requirements.txt -- train.py --deepspeed sd.json", "no file 'sd.json'"),
+        ("requirements.txt requirements.txt -- torchrun train.py", "not with a launcher"),
+        ("requirements.txt requirements.txt --python three -- train.py", "--python: 'three'"),
+        ("requirements.txt requirements.txt --workload other -- train.py", "no workload 'other'"),
+    ],
+)
+def test_bad_usage_names_the_cause_and_runs_nothing(repository, words, message):
+    assert message in repository.run("upgrade", *words.split(), expect=2).err
+    assert not repository.runs()
+
+
+def test_a_mixed_stack_moves_only_what_it_must(work, index, tmp_path, monkeypatch):
+    for version in ("1.0", "1.5", "2.0", "3.0"):
+        index.add("torch", version, [f"kernels=={version}", f"runtime{version[0]}"])
+        index.add("top", version, ["torch", "loose", f"hub>={version}"])
+        for name in ("kernels", "loose", "hub", "plugin", f"runtime{version[0]}"):
+            index.add(name, version)
+    work.write("train.py", "")
+    work.write("old.txt", "top==1.0\ntorch==1.0\nkernels==1.0\nruntime1==1.0\nloose==1.0\nhub==1.0\n")
+    work.write("new.txt", "top==2.0\ntorch==2.0\nhub==2.0\nplugin==2.0\n")
+    both = resolve(work, tmp_path, monkeypatch, "old.txt", "new.txt", "train.py")
+    subjects = [Subject(side.project, side.task(2, "train")) for side in both]
+    mixer = Mixer(*(Resolved(each, build(each, print).versions) for each in subjects))
+    assert mixer.candidates == ["torch", "hub", "kernels", "loose", "plugin", "top"]
+    assert mixer.new.unpinned() == ["kernels", "loose", "runtime2"]
+
+    def moved(rest, **pins):
+        versions = build(mixer.mixed(subjects[1], rest, pins), print).versions
+        return {
+            name: versions.get(name)
+            for name in {*versions, *rest.versions}
+            if versions.get(name) != rest.versions.get(name)
+        }
+
+    assert moved(mixer.old, torch="2.0") == {"torch": "2.0", "kernels": "2.0", "runtime1": None, "runtime2": "2.0"}
+    assert moved(mixer.old, top="1.5") == {"top": "1.5", "hub": "2.0"}
+    assert moved(mixer.old, loose="1.5", plugin="2.0") == {"loose": "1.5", "plugin": "2.0"}
+    assert moved(mixer.new, top="1.0", plugin="") == {"top": "1.0", "plugin": None}
+
+
+def test_a_fault_on_both_sides_starts_no_search_and_is_not_run_twice(repository, index):
+    for version in ("1.0", "2.0"):
+        index.add("torch", version, code="raise ImportError('broken')")
+    words = ["upgrade", "main:requirements.txt", "requirements.txt", "--json", "--", "train.py", "ds.json"]
+    for _ in range(2):
+        answer = repository.run(*words, expect=1).json
+        assert "already there" in answer["findings"][0]["text"] and (answer["culprits"], answer["newest_go"]) == (
+            [],
+            None,
+        )
+        assert answer["packages"] == [{"name": "torch", "old": "1.0", "new": "2.0"}]
+        assert len(repository.runs()) == 2
+    assert git(repository.folder, "ls-files", "--others", "--exclude-standard") == "results/.gitignore"
+
+
+def test_an_index_that_is_down_cannot_tell(repository, index):
+    index.outage = "404"
+    done = repository.run("upgrade", "main:requirements.txt", "requirements.txt", "--", "train.py", expect=3)
+    assert done.out.startswith("Verdict: could-not-tell")
+
+
+def test_the_workflow_judges_a_pull_request_that_changes_the_requirements(repository, index, tmp_path):
+    for version in ("2.0", "3.0"):
+        index.add("torch", version, code=f"raise ImportError('as of {version}')")
+    repository.matrix({"prod": ["-r requirements.txt"], "other": ["torch==2.0"]}, ci={"install": "zeromatrix.whl"})
+    repository.run("ci", "--write")
+    actionlint(repository.folder / PATH, [], tmp_path)
+    jobs = yaml.safe_load((repository.folder / PATH).read_text())["jobs"]
+    assert [name for name in jobs if "upgrade" in name] == ["upgrade-cpu-prod"]
+    commit(repository.folder)
+
+    def planned(file, text):
+        repository.write(file, text)
+        commit(repository.folder)
+        output = repository.write("data/output", "")
+        repository.run("ci", "--github-output", "--changed-since", "HEAD^", env={"GITHUB_OUTPUT": str(output)})
+        return json.loads(dict(line.split("=", 1) for line in output.read_text().splitlines())["upgrades"])
+
+    assert planned("train.py", "pass\n") == []
+    assert planned("requirements.txt", "torch==3.0\n") == ["cpu-prod"]
+    command = next(step["run"] for step in jobs["upgrade-cpu-prod"]["steps"] if step.get("name") == "Judge the upgrade")
+    summary = repository.folder / "data/summary"
+    repository.run(*shlex.split(command)[1:], expect=1, env={"GITHUB_STEP_SUMMARY": str(summary)})
+    assert "| torch | 2.0 | 3.0 |" in summary.read_text()
