@@ -83,36 +83,43 @@ accelerators:
           - *twice
           - reason: a loss term that bypasses the engine's output is not divided by the accumulation (DeepSpeed's 8224)
             cause: accumulation=3 loss=bypass
-          - reason: an fp32 buffer is rounded to bf16 (DeepSpeed's 8066)
+          - &buffer
+            reason: an fp32 buffer is rounded to bf16 (DeepSpeed's 8066)
             cause: dtype=bf16 model=buffer
           - reason: offload drops micro-batches (DeepSpeed's 7967)
             cause: stage=2 accumulation=3 offload=optimizer
           - reason: frozen weights are released before they are recomputed (DeepSpeed's 8148)
             cause: stage=3 model=frozen checkpointing=nonreentrant
-          - reason: a weight that a step doesn't use keeps its last gradient
+          - &stale
+            reason: a weight that a step doesn't use keeps its last gradient
             cause: [offload=optimizer model=unused, stage=3 model=unused]
-          - reason: one of a reused layer's two gradients is lost
+          - &lost
+            reason: one of a reused layer's two gradients is lost
             cause: stage=3 buckets=small model=reused checkpointing=reentrant
           - reason: these schedulers give the later parameter groups wrong rates
             cause:
               - groups=several scheduler=warmuplr
               - groups=several scheduler=warmupcosinelr
               - scheduler=warmupcosinelr model=moe
-          - reason: on two ranks these paths give a wrong update
+          - &two-ranks
+            reason: on two ranks these paths give a wrong update
             cause:
               - stage=1 contiguous_gradients=off
               - stage=2 contiguous_gradients=off
               - stage=1 dtype=bf16 accumulation_dtype=fp32
-          - reason: DeepSpeed makes Adagrad anew, without its groups, its scheduler or its state
+          - &adagrad
+            reason: DeepSpeed makes Adagrad anew, without its groups, its scheduler or its state
             cause:
               - stage=0 dtype=bf16 optimizer=adagrad
               - stage=1 optimizer=adagrad groups=several
               - stage=2 optimizer=adagrad groups=several
               - stage=3 optimizer=adagrad groups=several
               - optimizer=adagrad groups=several offload=optimizer
-              - optimizer=adagrad offload=optimizer model=moe
+              - stage=1 optimizer=adagrad model=moe
+              - stage=2 optimizer=adagrad model=moe
               - stage=1 optimizer=adagrad scheduler=torch
               - stage=2 optimizer=adagrad scheduler=torch
+              - stage=3 optimizer=adagrad scheduler=torch
               - stage=3 optimizer=adagrad resume=midway
           - reason: Muon's update is wrong, and it takes no parameter groups
             cause: [optimizer=muon given=named, optimizer=muon given=named groups=several]
@@ -121,15 +128,37 @@ accelerators:
               - stage=0 clipping=on model=moe
               - stage=0 model=moe resume=midway
               - stage=1 dtype=bf16 accumulation_dtype=fp32 model=moe
-          - reason: once compiled, the layers before the frozen ones get no gradient
+          - reason: with IPEX imported, a compiled layer norm with frozen weights passes no gradient on
             cause:
               - stage=0 model=frozen compile=on
               - stage=1 model=frozen compile=on
+              - stage=2 model=frozen compile=on
               - stage=2 buckets=small model=frozen compile=on
               - stage=2 model=frozen loss=bypass compile=on
       torch2.3:
         python: ">=3.10,<3.13"
         install: [torch==2.3.1, deepspeed==0.15.1, numpy<2]
+        known_failures:
+          - *unreduced
+          - *exports
+          - *twice
+          - *buffer
+          - *stale
+          - *lost
+          - *two-ranks
+          - *adagrad
+          - reason: the first step ignores the warm-up, and WarmupLR also the optimizer's rate (DeepSpeed's 7303)
+            cause: [scheduler=warmuplr, scheduler=warmupdecaylr, scheduler=warmupcosinelr]
+          - reason: the bf16 optimizer changes a view of a weight in place, which torch refuses
+            cause: stage=0 dtype=bf16
+          - reason: with experts, the gradients or the norm for clipping are wrong, bf16 raises, and a resume fails
+            cause:
+              - stage=1 model=moe
+              - stage=2 model=moe
+              - clipping=on model=moe
+              - dtype=bf16 model=moe
+              - dtype=bf16 accumulation_dtype=fp32 model=moe
+              - model=moe resume=midway
 
   xpu:
     ranks: 2

@@ -95,7 +95,7 @@ def user_options(own: PipOptions = NO_OPTIONS) -> tuple[list[str], dict[str, str
 
 def untied(variables: Mapping[str, str]) -> list[Index]:
     """Those in which a uv with these variables looks for a package that is tied to none."""
-    default = variables.get("UV_DEFAULT_INDEX") or variables.get("UV_INDEX_URL") or _public_index()
+    default = variables.get("UV_DEFAULT_INDEX") or variables.get("UV_INDEX_URL") or public_index()
     found = []
     for entry in (default, *variables.get("UV_INDEX", "").split(), *variables.get("UV_EXTRA_INDEX_URL", "").split()):
         named = re.fullmatch(r"([\w.-]+)=(.+)", entry)
@@ -103,7 +103,7 @@ def untied(variables: Mapping[str, str]) -> list[Index]:
     return found + [Index(_as_url(link), flat=True) for link in variables.get("UV_FIND_LINKS", "").split(",") if link]
 
 
-def _public_index() -> str:
+def public_index() -> str:
     from pip._internal.models.index import PyPI  # uv has the same default, and no way to ask for it
 
     return PyPI.simple_url

@@ -114,8 +114,6 @@ class Builder:
             "pyproject.toml": tomli_w.dumps(ties.pyproject()),
             "requirements.txt": "\n".join(lines),
             "constraints.txt": "\n".join(constraints),
-            # uv names a refusing index only if it stands here too.
-            "uv.toml": tomli_w.dumps({"dependency-metadata": held, "index": ties.tables()}),
         }
         for name, text in files.items():
             (self._scratch / name).write_text(f"{text}\n", encoding="utf-8")
@@ -125,7 +123,10 @@ class Builder:
         arguments = [f"--python={self._python}", "--constraints=constraints.txt", *options]
         arguments += ["--refresh"] if self._refresh else []
         names = [each.name for each in wanted if each.name] + list(self._held)
-        origins = uv.Sources(names, ties.index_of(), [each.url for each in wanted if each.url], self._recipe.options)
+        # uv names a refusing index only if it stands in its settings too.
+        settings = {"dependency-metadata": held, "index": ties.tables()}
+        urls = [each.url for each in wanted if each.url]
+        origins = uv.Sources(names, ties.index_of(), urls, self._recipe.options, settings)
 
         def run(command: str, *more: str) -> None:
             uv.run(["pip", command, *arguments, *more], variables, self._log, self._scratch, origins)

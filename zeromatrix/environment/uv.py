@@ -5,7 +5,9 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import tomli_w
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
@@ -30,6 +32,8 @@ NOT_THE_STACK = re.compile(
     r"|invalid package format",  # as when a login page comes in place of a wheel
     re.IGNORECASE,
 )
+# True of the public index's files. A proxy may drop the header that says so, and uv then builds DeepSpeed every time.
+NEVER_CHANGING = {"files": "max-age=31536000, immutable"}
 STALLED = re.compile(r"timed out|network timeout|Operation too slow", re.IGNORECASE)
 BROKEN_OFF = re.compile(r"Failed to (fetch|download)")
 NO_ADDRESS = re.compile(r"(?:Failed to download (?:and build )?|The structure of )`([\w.-]+)(?:==|`)")
@@ -52,6 +56,8 @@ class Sources:
     tied: Mapping[str, indexes.Index] = field(default_factory=dict)
     urls: Sequence[str] = ()
     options: PipOptions = NO_OPTIONS
+    # For uv.toml.
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 def drop_built_sources() -> None:
@@ -93,7 +99,10 @@ class _Call:
         self._insecure_hosts, pip_variables = indexes.user_options(sources.options)
         self._variables = _variables(base, pip_variables)
         config = folder / "uv.toml"
-        config.touch()
+        listed = list(sources.settings.get("index", []))
+        if sources.packages and not {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & self._variables.keys():
+            listed.append({"url": indexes.public_index(), "default": True, "cache-control": NEVER_CHANGING})
+        config.write_text(tomli_w.dumps({**sources.settings, "index": listed}), encoding="utf-8")
         self._command: list[str | Path] = [find_uv_bin(), "--config-file", config, "--color", "never", "--no-progress"]
         self._command += [*(f"--allow-insecure-host={host}" for host in self._insecure_hosts), *arguments]
         self._command += ["--prerelease=allow" if flag == "--pre" else flag for flag in sources.options.flags]

@@ -9,6 +9,7 @@ from zeromatrix.actions.upgrade.pairing import Measured, Pairing, Subject
 from zeromatrix.actions.upgrade.trials import Trials
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell
+from zeromatrix.base.text import some
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.environment import indexes
 from zeromatrix.environment.recipe import find_site
@@ -124,8 +125,11 @@ class _Hunt:
         later = self._proofs + TRIALS_FOR_A_PACKAGE
         likely = sum(name in USUAL_SUSPECTS for name in names)
         found = smallest_set(names, lambda moved, left: self._trials.judge(self._at_new(moved), left + later), likely)
+        judgement = self._trials.judge(self._at_new(found), later)
+        if judgement != "bad":
+            why = "didn't show it again" if judgement == "good" else "could not be judged apart from the rest"
+            raise CouldNotTell(f"NEW's {some(found)} {why}")
         # They may only have brought the true culprit with them.
-        self._trials.judge(self._at_new(found), later)
         brought = [name for name in self._trials.moved_by(self._at_new(found)) if name not in found]
         if brought and self._trials.judge(self._at_new(brought), later) == "bad":
             moved = self._trials.moved_by(self._at_new(brought))
