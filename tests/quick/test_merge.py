@@ -63,10 +63,8 @@ def test_the_columns_of_the_contract(work):
     passed, idle = work.csv()
     assert list(passed)[: len(CONTRACT)] == CONTRACT
     assert (passed["breaks"], passed["settled"], idle["status"], idle["breaks"]) == ("1", "true", "skipped", "")
-    assert (
-        ",".join(work.csv("breaks.csv")[0])
-        == "accelerator,stack,stage,workload,kind,owner,file,function,line,count,reason"
-    )
+    released = "accelerator,stack,stage,workload,kind,owner,file,function,line,count,reason"
+    assert ",".join(work.csv("breaks.csv")[0]) == f"{released},hint,dynamo_id,library,called_from"
 
 
 def test_an_empty_matrix_is_not_green(work):
