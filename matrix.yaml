@@ -19,6 +19,7 @@ workloads:
 
 ci:
   accelerators: [cpu]               # this project has no runner with an accelerator
+  suites: [ops]                     # those that results/baseline.csv has
 
 x-selection-by-path: &by-path
   paths:
@@ -159,6 +160,23 @@ accelerators:
               - dtype=bf16 model=moe
               - dtype=bf16 accumulation_dtype=fp32 model=moe
               - model=moe resume=midway
+          - reason: ZeRO-3 prefetches a branch that a later step leaves out, and then refuses to go on
+            cause:
+              - accumulation=3 scheduler=warmupcosinelr model=unused
+              - stage=3 accumulation=3 scheduler=onecycle model=unused
+      # The CPU builds of the XPU stacks' IPEX, with those stacks' DeepSpeed. Intel has yanked 2.3 and 2.5 for security.
+      ipex2.3:
+        python: ">=3.10,<3.12"
+        install: [torch==2.3.1, intel-extension-for-pytorch==2.3.100, deepspeed==0.15.3, numpy<2]
+      ipex2.5:
+        python: ">=3.10,<3.13"
+        install: [torch==2.5.1, intel-extension-for-pytorch==2.5.0, deepspeed==0.16.4]
+      ipex2.6:
+        python: ">=3.10,<3.13"
+        install: [torch==2.6.0, intel-extension-for-pytorch==2.6.0, deepspeed==0.16.4]
+      ipex2.7:
+        python: ">=3.10,<3.13"
+        install: [torch==2.7.0, intel-extension-for-pytorch==2.7.0, deepspeed==0.16.8]
 
   xpu:
     ranks: 2
@@ -177,6 +195,10 @@ accelerators:
         unit:
           <<: *by-path
           install: ["pytest>=7.2,<8.4", tabulate, transformers<4.46]
+          env:
+            ONEAPI_ROOT: /opt/intel/oneapi/redist
+            FI_PROVIDER_PATH: /opt/intel/oneapi/redist/opt/mpi/libfabric/lib/prov
+            LD_LIBRARY_PATH: /opt/intel/oneapi/redist/lib:/opt/intel/oneapi/redist/opt/mpi/libfabric/lib:${LD_LIBRARY_PATH}
       ipex2.3:
         python: "3.10"              # the Triton wheel is built for no other
         image: intel/oneapi-basekit:2024.2.1-0-devel-ubuntu22.04
@@ -234,21 +256,32 @@ accelerators:
               - deepspeed==0.16.9
       torch2.10:                    # native XPU support, which replaces IPEX
         python: ">=3.10,<3.15"
-        image: intel/oneapi-basekit:2025.0.2-0-devel-ubuntu22.04
+        image: intel/oneapi-basekit:2025.3.2-0-devel-ubuntu22.04
         unit: *by-path-over-tcp
         install:
           - index: pytorch-xpu
             packages: [torch==2.10.0+xpu, triton-xpu==3.6.0]
-          - deepspeed==0.18.7
+          - deepspeed==0.20.3
+      torch2.13-xpu:
+        python: ">=3.10,<3.14"
+        image: intel/deep-learning-essentials:2026.0.0-devel-ubuntu24.04
+        unit: *by-path-over-tcp
+        install:
+          - index: pytorch-xpu
+            packages: [torch==2.13.0+xpu, triton-xpu==3.7.2]
+          - deepspeed==0.20.3
 
   hpu:
     ranks: 2
     backend: hpu_backend
     env: {PT_HPU_LAZY_MODE: 0, TORCHINDUCTOR_COMPILE_THREADS: 1, TORCH_CUDA_ARCH_LIST: null}
     unit:
-      install:
+      install: &gaudi-test-tools
         - "pytest>=7.2,<8.4"
         - tabulate
+        - wandb                                 # these three for test_monitor.py
+        - comet_ml
+        - tensorboard
         - {packages: [mup], no_deps: true}      # its torchvision would ask for another torch
       keywords:
         - test_accelerator.py
@@ -298,23 +331,46 @@ accelerators:
         - test_zero_context.py and not TestSerialContext
         - test_zero.py and TestZero3ParamPartitioningLargeParam
     stacks:
-      gaudi1.18: &gaudi-1-18
-        image: vault.habana.ai/gaudi-docker/1.18.0/ubuntu22.04/habanalabs/pytorch-installer-2.4.0:latest
-        inherit: [torch==2.4.*, habana-torch-plugin]
+      gaudi1.18:
+        <<: &image-1-18
+          image: vault.habana.ai/gaudi-docker/1.18.0/ubuntu22.04/habanalabs/pytorch-installer-2.4.0:latest
+          inherit: [torch==2.4.*, habana-torch-plugin]
         install:
-          - deepspeed==0.15.3
+          - deepspeed==0.20.3
           - &transformers transformers @ git+https://github.com/huggingface/transformers.git@6c3f168b3
+        unit: &without-removed-features         # 0.20.3 has no compression, elasticity, layer drop or sparse gradients
+          install: *gaudi-test-tools
+          keywords: [
+            test_accelerator.py, test_autotuning.py, test_dist.py, test_ds_arguments.py, test_run.py,
+            test_multinode_runner.py, test_moe_tp.py, test_monitor.py, test_reshape_checkpoint.py,
+            test_shared_weights.py, test_tag_validation.py, test_pipe_module.py, test_get_optim_files.py,
+            test_groups.py, test_partition_balanced.py, test_coalesced_collectives.py,
+            test_activation_checkpointing_non_reentrant.py, test_activation_checkpointing.py, test_data.py,
+            test_ds_config_model.py, test_mup_optimizers.py, test_runtime_utils.py, test_pipe_schedule.py,
+            test_topology.py, test_partition.py, test_ignore_unused_parameters.py, test_zero_config.py,
+            test_zero_context_ancestry.py, test_zero_dynamic_class.py, test_zero_nesting_init.py, test_zeropp.py,
+            test_zero_optimizer.py and (TestSaveTensorClone or TestZeRONonDistributed),
+            test_latest_checkpoint.py and test_missing_latest,
+            test_flops_profiler.py and test_flops_profiler_in_inference, test_adamw.py and TestAdamConfigs,
+            test_ds_config_dict.py and (TestBasicConfig or TestBatchConfig),
+            test_ds_initialize.py and (TestClientOptimizer or TestClientLrScheduler),
+            test_fp16.py and (TestZeroEmptyGrad or TestZeroAllowUntestedOptimizer),
+            test_bf16.py and TestZeroDtypeCocktail, test_zero_context.py and not TestSerialContext,
+            test_zero.py and TestZero3ParamPartitioningLargeParam,
+          ]
       gaudi1.18-fork:
-        <<: *gaudi-1-18
+        <<: *image-1-18
         install:
           - deepspeed @ git+https://github.com/HabanaAI/DeepSpeed.git@1.18.0
           - *transformers
-      gaudi1.22: &gaudi-1-22
-        image: vault.habana.ai/gaudi-docker/1.22.0/ubuntu22.04/habanalabs/pytorch-installer-2.7.1:latest
-        inherit: [torch==2.7.*, habana-torch-plugin]
-        install: [deepspeed==0.17.4, *transformers]
+      gaudi1.22:
+        <<: &image-1-22
+          image: vault.habana.ai/gaudi-docker/1.22.0/ubuntu22.04/habanalabs/pytorch-installer-2.7.1:latest
+          inherit: [torch==2.7.*, habana-torch-plugin]
+        install: [deepspeed==0.20.3, *transformers]
+        unit: *without-removed-features
       gaudi1.22-fork:
-        <<: *gaudi-1-22
+        <<: *image-1-22
         install:
           - deepspeed @ git+https://github.com/HabanaAI/DeepSpeed.git@1.22.0
           - *transformers
@@ -323,6 +379,9 @@ accelerators:
     backend: inductor
     unit: *by-path
     stacks:
+      torch2.13-pypi:               # the default index's torch, which is a CUDA 13 build
+        python: ">=3.10,<3.14"
+        install: [torch==2.13.0, deepspeed==0.20.3]
       torch2.13-cu130:
         python: ">=3.10,<3.14"
         install:

@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.10"
 # dependencies = [
-#   "filelock>=3.15", "jinja2>=3.1", "junitparser>=4", "nox>=2026.10.20", "packaging>=26", "pandas>=2.1", "pip>=22",
-#   "platformdirs>=4", "psutil>=5.9", "pydantic>=2.10", "python-discovery>=1.9", "pyyaml>=6", "rich>=13.7",
+#   "filelock>=3.15", "hjson>=3.1", "jinja2>=3.1", "junitparser>=4", "nox>=2026.10.20", "packaging>=26", "pandas>=2.1",
+#   "pip>=22", "platformdirs>=4", "psutil>=5.9", "pydantic>=2.10", "python-discovery>=1.9", "pyyaml>=6", "rich>=13.7",
 #   "tomli>=2; python_version < '3.11'", "tomli-w>=1", "typer>=0.16", "uv>=0.13",
 # ]
 # ///

@@ -48,6 +48,10 @@ def import_stack(job: Job, reporter: Reporter) -> None:
     load("deepspeed", "deepspeed", "deepspeed")
 
 
+def node_count() -> int:
+    return int(os.environ.get("CROSS_SIZE", "1"))
+
+
 def _require_devices(job: Job, reporter: Reporter, torch: Any) -> None:
     wanted = job.accelerator
     if wanted.device_type == "cpu":
@@ -62,8 +66,8 @@ def _require_devices(job: Job, reporter: Reporter, torch: Any) -> None:
             f"so the cell would be running on CPU instead of {wanted.name}",
             phase="init",
         )
-    if count < job.ranks:
-        raise StackFault(f"torch sees {count} {wanted.name} device(s) for {job.ranks} ranks", phase="init")
+    if count < (here := job.ranks // node_count()):
+        raise StackFault(f"torch sees {count} {wanted.name} device(s) for {here} ranks", phase="init")
     if bool(getattr(torch.version, "hip", None)) != wanted.hip:
         raise StackFault(f"torch {torch.__version__} is not a {wanted.name} build", phase="init")
 

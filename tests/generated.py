@@ -5,7 +5,7 @@ from pathlib import Path
 from zeromatrix.actions.init import json_schema
 from zeromatrix.base.files import write_whole
 from zeromatrix.cells.project import Project
-from zeromatrix.ci import workflow
+from zeromatrix.ci.github import GitHub
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -14,8 +14,8 @@ def generated():
     own, example = (Project.load(folder / "matrix.yaml") for folder in (ROOT, ROOT / "examples/deepspeed"))
     return {
         ROOT / "matrix.schema.json": json_schema(),
-        own.root / workflow.PATH: workflow.render(own, own.root, "."),
-        example.root / workflow.PATH: workflow.render(example, example.root, example.matrix.file.ci.install),
+        own.root / GitHub.path: GitHub(own, own.root, ".").render(),
+        example.root / GitHub.path: GitHub(example, example.root, example.matrix.file.ci.install).render(),
     }
 
 

@@ -26,7 +26,7 @@ jobs:
         fetch-depth: 2
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
     - name: Choose the jobs
       id: plan
@@ -53,19 +53,24 @@ jobs:
         python-version: '3.11'
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
     - name: Cache the environments
-      uses: actions/cache@v4
+      uses: actions/cache@v5
       with:
         path: ~/.cache/zeromatrix
-        key: zeromatrix-cpu-torch2.13-${{ hashFiles('matrix.yaml') }}
+        key: zeromatrix-cpu-torch2.13-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
     - name: Run
       run: |
-        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(torch2.13)' 'cpu-zero3(torch2.13)' 'cpu-unit(torch2.13)' 'cpu-ops(torch2.13)' 'cpu-features(torch2.13)'
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(torch2.13)' 'cpu-zero3(torch2.13)' 'cpu-ops(torch2.13)'
     - name: Upload the results
       if: always()
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: results-cpu-torch2.13
         path: results/runs
@@ -86,19 +91,24 @@ jobs:
         python-version: '3.11'
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
     - name: Cache the environments
-      uses: actions/cache@v4
+      uses: actions/cache@v5
       with:
         path: ~/.cache/zeromatrix
-        key: zeromatrix-cpu-ipex2.8-${{ hashFiles('matrix.yaml') }}
+        key: zeromatrix-cpu-ipex2.8-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
     - name: Run
       run: |
-        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(ipex2.8)' 'cpu-zero3(ipex2.8)' 'cpu-unit(ipex2.8)' 'cpu-features(ipex2.8)'
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(ipex2.8)' 'cpu-zero3(ipex2.8)'
     - name: Upload the results
       if: always()
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: results-cpu-ipex2.8
         path: results/runs
@@ -119,21 +129,178 @@ jobs:
         python-version: '3.11'
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
     - name: Cache the environments
-      uses: actions/cache@v4
+      uses: actions/cache@v5
       with:
         path: ~/.cache/zeromatrix
-        key: zeromatrix-cpu-torch2.3-${{ hashFiles('matrix.yaml') }}
+        key: zeromatrix-cpu-torch2.3-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
     - name: Run
       run: |
-        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(torch2.3)' 'cpu-zero3(torch2.3)' 'cpu-features(torch2.3)'
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(torch2.3)' 'cpu-zero3(torch2.3)'
     - name: Upload the results
       if: always()
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: results-cpu-torch2.3
+        path: results/runs
+        overwrite: true
+  cpu-ipex2_3:
+    name: cpu-ipex2.3
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'cpu-ipex2.3')
+    runs-on:
+    - ubuntu-latest
+    timeout-minutes: 180
+    steps:
+    - uses: actions/checkout@v5
+      with:
+        persist-credentials: false
+    - uses: actions/setup-python@v6
+      with:
+        python-version: '3.11'
+    - name: Install zeromatrix
+      run: |
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
+        "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
+    - name: Cache the environments
+      uses: actions/cache@v5
+      with:
+        path: ~/.cache/zeromatrix
+        key: zeromatrix-cpu-ipex2.3-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
+    - name: Run
+      run: |
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(ipex2.3)' 'cpu-zero3(ipex2.3)'
+    - name: Upload the results
+      if: always()
+      uses: actions/upload-artifact@v7
+      with:
+        name: results-cpu-ipex2.3
+        path: results/runs
+        overwrite: true
+  cpu-ipex2_5:
+    name: cpu-ipex2.5
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'cpu-ipex2.5')
+    runs-on:
+    - ubuntu-latest
+    timeout-minutes: 180
+    steps:
+    - uses: actions/checkout@v5
+      with:
+        persist-credentials: false
+    - uses: actions/setup-python@v6
+      with:
+        python-version: '3.11'
+    - name: Install zeromatrix
+      run: |
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
+        "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
+    - name: Cache the environments
+      uses: actions/cache@v5
+      with:
+        path: ~/.cache/zeromatrix
+        key: zeromatrix-cpu-ipex2.5-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
+    - name: Run
+      run: |
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(ipex2.5)' 'cpu-zero3(ipex2.5)'
+    - name: Upload the results
+      if: always()
+      uses: actions/upload-artifact@v7
+      with:
+        name: results-cpu-ipex2.5
+        path: results/runs
+        overwrite: true
+  cpu-ipex2_6:
+    name: cpu-ipex2.6
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'cpu-ipex2.6')
+    runs-on:
+    - ubuntu-latest
+    timeout-minutes: 180
+    steps:
+    - uses: actions/checkout@v5
+      with:
+        persist-credentials: false
+    - uses: actions/setup-python@v6
+      with:
+        python-version: '3.11'
+    - name: Install zeromatrix
+      run: |
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
+        "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
+    - name: Cache the environments
+      uses: actions/cache@v5
+      with:
+        path: ~/.cache/zeromatrix
+        key: zeromatrix-cpu-ipex2.6-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
+    - name: Run
+      run: |
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(ipex2.6)' 'cpu-zero3(ipex2.6)'
+    - name: Upload the results
+      if: always()
+      uses: actions/upload-artifact@v7
+      with:
+        name: results-cpu-ipex2.6
+        path: results/runs
+        overwrite: true
+  cpu-ipex2_7:
+    name: cpu-ipex2.7
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'cpu-ipex2.7')
+    runs-on:
+    - ubuntu-latest
+    timeout-minutes: 180
+    steps:
+    - uses: actions/checkout@v5
+      with:
+        persist-credentials: false
+    - uses: actions/setup-python@v6
+      with:
+        python-version: '3.11'
+    - name: Install zeromatrix
+      run: |
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
+        "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
+    - name: Cache the environments
+      uses: actions/cache@v5
+      with:
+        path: ~/.cache/zeromatrix
+        key: zeromatrix-cpu-ipex2.7-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
+    - name: Run
+      run: |
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(ipex2.7)' 'cpu-zero3(ipex2.7)'
+    - name: Upload the results
+      if: always()
+      uses: actions/upload-artifact@v7
+      with:
+        name: results-cpu-ipex2.7
         path: results/runs
         overwrite: true
   merge:
@@ -142,6 +309,10 @@ jobs:
     - cpu-torch2_13
     - cpu-ipex2_8
     - cpu-torch2_3
+    - cpu-ipex2_3
+    - cpu-ipex2_5
+    - cpu-ipex2_6
+    - cpu-ipex2_7
     if: ${{ !cancelled() && needs.plan.result == 'success' && needs.plan.outputs.sessions != '' }}
     runs-on: ubuntu-latest
     env:
@@ -154,14 +325,14 @@ jobs:
         persist-credentials: false
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
-    - uses: actions/download-artifact@v5
+    - uses: actions/download-artifact@v8
       with:
         pattern: results-*
         path: results/runs
         merge-multiple: true
-    - uses: actions/cache/restore@v4
+    - uses: actions/cache/restore@v5
       with:
         path: ${{ runner.temp }}/history
         key: zeromatrix-history-${{ github.run_id }}-${{ github.run_attempt }}
@@ -177,7 +348,7 @@ jobs:
         "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" check "${sessions[@]}"
     - name: Upload the matrix
       if: ${{ !cancelled() }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: matrix
         path: results
@@ -188,13 +359,13 @@ jobs:
         mkdir -p "$RUNNER_TEMP/history" results/runs
         cp -r results/runs "$RUNNER_TEMP/history/"
     - if: ${{ !cancelled() && (github.event_name == 'schedule' || (github.event_name == 'workflow_dispatch' && github.ref_name == github.event.repository.default_branch)) }}
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v5
       with:
         path: ${{ runner.temp }}/history
         key: zeromatrix-history-${{ github.run_id }}-${{ github.run_attempt }}
     - id: page
       if: ${{ !cancelled() && (github.event_name == 'schedule' || (github.event_name == 'workflow_dispatch' && github.ref_name == github.event.repository.default_branch)) }}
-      uses: actions/upload-pages-artifact@v4
+      uses: actions/upload-pages-artifact@v5
       with:
         path: results
   publish:
@@ -227,4 +398,4 @@ jobs:
     - name: Publish the page
       id: deploy
       if: ${{ !cancelled() && needs.merge.outputs.page == 'success' }}
-      uses: actions/deploy-pages@v4
+      uses: actions/deploy-pages@v5

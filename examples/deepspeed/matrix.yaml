@@ -5,6 +5,7 @@ stages: []
 
 indexes:
   intel-xpu: https://pytorch-extension.intel.com/release-whl/stable/xpu/us/
+  pytorch-xpu: https://download.pytorch.org/whl/xpu
   pytorch-rocm: https://download.pytorch.org/whl/rocm7.1
 
 ci:
@@ -36,29 +37,19 @@ accelerators:
         - accelerator/cpu_accelerator.py
         - accelerator/real_accelerator.py
     stacks:
-      ipex2.3:                      # xpu-compile
+      torch2.13:                    # xpu-compile and xpu-max1100, for master: it has had no IPEX since 0.18.7
         stages: [2, 3]
-        python: "3.10"
-        image: intel/oneapi-basekit:2024.2.1-0-devel-ubuntu22.04
-        setup_script: /opt/intel/oneapi/setvars.sh
+        image: intel/deep-learning-essentials:2026.0.0-devel-ubuntu24.04
         env: {FI_HMEM: system}
         open_files: 1048575
         install:
-          - index: intel-xpu
-            packages:
-              - torch==2.3.1+cxx11.abi
-              - intel-extension-for-pytorch==2.3.110+xpu
-              - oneccl_bind_pt==2.3.100+xpu
-          - https://github.com/intel/intel-xpu-backend-for-triton/releases/download/v3.0.0b2/triton_xpu-3.0.0b2-cp310-cp310-linux_x86_64.whl
-          - deepspeed==0.15.3
-          - numpy<2
-      ipex2.1:                      # xpu-max1100
-        image: intel/intel-extension-for-pytorch:2.1.20-xpu
-        inherit: [torch==2.1.*, intel-extension-for-pytorch==2.1.20+xpu]
-        install: [deepspeed==0.14.4, numpy<2]
+          - index: pytorch-xpu      # torchvision too, or the `dev` extra would bring a CUDA build
+            packages: [torch==2.13.0+xpu, torchvision==0.28.0+xpu, triton-xpu==3.7.2]
+          - deepspeed==0.20.3
         unit:
-          install: ["pytest>=7.2,<8.4", tabulate, transformers<4.46]
-          paths:
+          install: ["pytest>=7.2,<8.4", tabulate]
+          env: {FI_PROVIDER: tcp, I_MPI_SHM: "off"}
+          paths: &selection
             - accelerator/*
             - autotuning/*
             - checkpoint/test_reshape_checkpoint.py
@@ -69,6 +60,36 @@ accelerators:
             - runtime/zero/test_zero_config.py
             - runtime/zero/test_zero_tiled.py
             - runtime/zero/test_zeropp.py
+      ipex2.3:                      # xpu-compile with IPEX
+        ci: {swap: []}              # take this out on a branch of DeepSpeed that still runs on this torch
+        stages: [2, 3]
+        python: "3.10"
+        image: intel/oneapi-basekit:2024.2.1-0-devel-ubuntu22.04
+        setup_script: /opt/intel/oneapi/setvars.sh
+        env: {FI_HMEM: system}
+        open_files: 1048575
+        install:
+          - index: intel-xpu
+            packages:
+              - torch==2.3.1+cxx11.abi
+              - torchvision==0.18.1+cxx11.abi
+              - intel-extension-for-pytorch==2.3.110+xpu
+              - oneccl_bind_pt==2.3.100+xpu
+          - https://github.com/intel/intel-xpu-backend-for-triton/releases/download/v3.0.0b2/triton_xpu-3.0.0b2-cp310-cp310-linux_x86_64.whl
+          - deepspeed==0.15.3
+          - numpy<2
+      ipex2.1:                      # xpu-max1100 with IPEX
+        ci: {swap: []}
+        image: intel/intel-extension-for-pytorch:2.1.20-xpu
+        inherit: [torch==2.1.*, intel-extension-for-pytorch==2.1.20+xpu]
+        install: [deepspeed==0.14.4, numpy<2]
+        unit:
+          install: ["pytest>=7.2,<8.4", tabulate, transformers<4.46]
+          env:
+            ONEAPI_ROOT: /opt/intel/oneapi/redist
+            FI_PROVIDER_PATH: /opt/intel/oneapi/redist/opt/mpi/libfabric/lib/prov
+            LD_LIBRARY_PATH: /opt/intel/oneapi/redist/lib:/opt/intel/oneapi/redist/opt/mpi/libfabric/lib:${LD_LIBRARY_PATH}
+          paths: *selection
 
   hpu:                              # hpu-gaudi2
     ranks: 2
@@ -101,13 +122,11 @@ accelerators:
         - deepspeed/ops/transformer/**
         - deepspeed/ops/adam/**
     unit:
-      install: ["pytest>=7.2,<8.4", tabulate, {packages: [mup], no_deps: true}]
-      keywords:
+      install: ["pytest>=7.2,<8.4", tabulate, wandb, comet_ml, tensorboard, {packages: [mup], no_deps: true}]
+      keywords:                     # less the tests of compression, elasticity, layer drop and sparse gradients, now gone
         - test_accelerator.py
         - test_autotuning.py
-        - test_compression.py
         - test_dist.py
-        - test_elastic.py
         - test_ds_arguments.py
         - test_run.py
         - test_multinode_runner.py
@@ -115,7 +134,6 @@ accelerators:
         - test_monitor.py
         - test_reshape_checkpoint.py
         - test_shared_weights.py
-        - test_sparse.py
         - test_tag_validation.py
         - test_pipe_module.py
         - test_get_optim_files.py
@@ -130,7 +148,6 @@ accelerators:
         - test_runtime_utils.py
         - test_pipe_schedule.py
         - test_topology.py
-        - test_csr.py
         - test_partition.py
         - test_ignore_unused_parameters.py
         - test_zero_config.py
@@ -143,7 +160,6 @@ accelerators:
         - test_flops_profiler.py and test_flops_profiler_in_inference
         - test_adamw.py and TestAdamConfigs
         - test_ds_config_dict.py and (TestBasicConfig or TestBatchConfig)
-        - test_pld.py and test_pld_schedule
         - test_ds_initialize.py and (TestClientOptimizer or TestClientLrScheduler)
         - test_fp16.py and (TestZeroEmptyGrad or TestZeroAllowUntestedOptimizer)
         - test_bf16.py and TestZeroDtypeCocktail
@@ -154,8 +170,8 @@ accelerators:
         image: vault.habana.ai/gaudi-docker/1.18.0/ubuntu22.04/habanalabs/pytorch-installer-2.4.0:latest
         inherit: [torch==2.4.*, habana-torch-plugin]
         install:
-          - deepspeed==0.15.3
-          - transformers @ git+https://github.com/huggingface/transformers.git@6c3f168b3
+          - deepspeed==0.20.3
+          - transformers>=4.51.3,<5 # what the `dev` extra asks for
 
   rocm:                             # hipify, every JIT op, and all of tests/unit
     ranks: 2

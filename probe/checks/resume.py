@@ -13,6 +13,7 @@ from ..audit.layout import Layout
 from ..checkpoint import lack_of_room, sizes
 from ..engine_state import GATHERED, spoil, state_of
 from ..protocol import Outcome
+from ..stack import node_count
 from ..stops import blaming_the_stack, describe
 from ..training import Training
 from ..wording import some
@@ -81,6 +82,6 @@ def _lack_of_room(training: Training, layout: Layout) -> str:
     return lack_of_room(
         training.reporter.folder,
         disk=0 if training.checkpoint.saved else needs.module + needs.optimizer,
-        host=read + (0 if on_device else needs.optimizer),
+        host=(read + (0 if on_device else needs.optimizer)) / node_count(),
         device=needs.optimizer / ranks if on_device else 0,
     )

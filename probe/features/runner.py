@@ -36,14 +36,18 @@ class Ranks:
         self.round += 1
         if self.count == 1:
             return own, True
-        files = [self.folder / f"vote{self.round}-{rank}.json" for rank in range(self.count)]
-        scratch = files[self.rank].with_suffix(".tmp")
+        folder = self.folder / f"votes{self.round}"
+        folder.mkdir(exist_ok=True)
+        scratch = folder / f"{self.rank}.tmp"
         scratch.write_text(json.dumps([time.time(), asdict(own)]), encoding="utf-8")
-        scratch.replace(files[self.rank])
+        scratch.replace(scratch.with_suffix(".json"))
         deadline = time.monotonic() + STRANDED_SECONDS
-        while not all(map(Path.exists, files)) and not (own.raised and time.monotonic() > deadline):
+        # By listing the folder: a network file system remembers for a long time that a name was not there.
+        while len(files := sorted(folder.glob("*.json"))) < self.count:
+            if own.raised and time.monotonic() > deadline:
+                break
             time.sleep(0.001)
-        votes = [json.loads(file.read_text("utf-8")) for file in files if file.exists()]
+        votes = [json.loads(file.read_text("utf-8")) for file in files]
         outcomes = [Trial(**vote[1]) for vote in sorted(votes, key=lambda vote: vote[0])]
         raised = [outcome for outcome in outcomes if outcome.raised]
         if raised:

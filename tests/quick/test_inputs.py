@@ -10,7 +10,7 @@ from tests.support.workspace import Workspace, commit
 from zeromatrix.actions import run
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.ci import jobs
-from zeromatrix.ci.workflow import PATH
+from zeromatrix.ci.github import GitHub
 from zeromatrix.store.merge import merge
 from zeromatrix.verdict.check import accept
 
@@ -69,7 +69,7 @@ def test_ci_paths_follow_the_imports_in_a_fresh_checkout(work, index):
     accept(work.project)
     shutil.rmtree(work.results / "runs")
     work.run("ci", "--write")
-    paths = yaml.safe_load((work.folder / PATH).read_text())["on"]["pull_request"]["paths"]
+    paths = yaml.safe_load((work.folder / GitHub.path).read_text())["on"]["pull_request"]["paths"]
     assert {"lib/helper.py", "beside.py", "data/**", "env.sh"} <= set(paths)
     commit(work.folder)
     for name, expected in (("lib/helper.py", 1), ("lib/unused.py", 0)):

@@ -17,7 +17,7 @@ from zeromatrix.cells.project import Project
 from zeromatrix.environment import leases
 project = Project.load(Path("matrix.yaml"))
 (task,) = project.tasks(next(session for session in project.sessions if session.stack.name == "wide"))
-with leases.lease(task, sys.argv[1:], lambda text: print(text, flush=True)):
+with leases.lease(leases.Needs.of(task), sys.argv[1:], lambda text: print(text, flush=True)):
     print("served", flush=True)
 """
 
@@ -49,12 +49,12 @@ def queue(request, work, two_cores):
     project, devices = work.project, ["0", "1"] if request.param == "xpu" else []
     (narrow,) = project.tasks(next(session for session in project.sessions if session.stack.name == "narrow"))
     with ExitStack() as running, ExitStack() as first:
-        first.enter_context(leases.lease(narrow, devices, refuse_to_wait))
+        first.enter_context(leases.lease(leases.Needs.of(narrow), devices, refuse_to_wait))
         command = [sys.executable, "-c", WAITER, *devices]
         wide = running.enter_context(subprocess.Popen(command, cwd=work.folder, stdout=subprocess.PIPE, text=True))
         running.callback(wide.kill)
         assert wide.stdout.readline().startswith("waiting for a")
-        yield first, wide, lambda: leases.lease(narrow, devices, refuse_to_wait)
+        yield first, wide, lambda: leases.lease(leases.Needs.of(narrow), devices, refuse_to_wait)
 
 
 def test_a_narrow_cell_does_not_overtake_a_wide_one(queue):

@@ -9,9 +9,9 @@ import pytest
 
 from tests.support.workspace import ROOT
 from zeromatrix.base.log import Log
-from zeromatrix.base.process import Process
 from zeromatrix.kinds import checks
 from zeromatrix.probing import supervise
+from zeromatrix.probing.nodes import Launch, LocalRank
 
 RANK = """
 import ctypes, json, os, pathlib, sys, time
@@ -38,11 +38,14 @@ def ranks(tmp_path, monkeypatch):
         with ExitStack() as running:
             processes = [
                 running.enter_context(
-                    Process(
-                        [sys.executable, "-c", RANK.format(textwrap.indent(body, "    "))],
-                        {**os.environ, "RANK": str(rank), "PYTHONPATH": str(ROOT)},
+                    LocalRank(
+                        Launch(
+                            [sys.executable, "-c", RANK.format(textwrap.indent(body, "    "))],
+                            {**os.environ, "RANK": str(rank), "PYTHONPATH": str(ROOT)},
+                            str(tmp_path),
+                            str(tmp_path / f"rank{rank}.json"),
+                        ),
                         Log(),
-                        folder=tmp_path,
                     )
                 )
                 for rank, body in enumerate(bodies)

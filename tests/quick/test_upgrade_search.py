@@ -15,7 +15,7 @@ from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build
 from zeromatrix.actions.upgrade.own_script import own_stage
 from zeromatrix.actions.upgrade.pairing import Subject
 from zeromatrix.actions.upgrade.sides import Request, present_project, sides
-from zeromatrix.ci.workflow import PATH
+from zeromatrix.ci.github import GitHub
 
 NAMES = [f"p{number}" for number in range(40)]
 some_names = st.sets(st.sampled_from(NAMES), min_size=1, max_size=3)
@@ -164,8 +164,8 @@ def test_the_workflow_judges_a_pull_request_that_changes_the_requirements(reposi
         index.add("torch", version, code=f"raise ImportError('as of {version}')")
     repository.matrix({"prod": ["-r requirements.txt"], "other": ["torch==2.0"]}, ci={"install": "zeromatrix.whl"})
     repository.run("ci", "--write")
-    actionlint(repository.folder / PATH, [], tmp_path)
-    jobs = yaml.safe_load((repository.folder / PATH).read_text())["jobs"]
+    actionlint(repository.folder / GitHub.path, [], tmp_path)
+    jobs = yaml.safe_load((repository.folder / GitHub.path).read_text())["jobs"]
     assert [name for name in jobs if "upgrade" in name] == ["upgrade-cpu-prod"]
     commit(repository.folder)
 

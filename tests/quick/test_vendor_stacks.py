@@ -32,7 +32,8 @@ VENDOR_WHEELS = {
         ("torch", "2.8.0+xpu", [f"{TRITON}==3.4.0", f"{SYCL}==2025.1.1"]),
         ("torch", "2.10.0+xpu", ["triton-xpu==3.6.0", SYCL]),
         *((TRITON, version, []) for version in ("3.2.0", "3.3.0", "3.4.0")),
-        ("triton-xpu", "3.6.0", []),
+        ("torch", "2.13.0+xpu", ["triton-xpu==3.7.2", SYCL]),
+        *(("triton-xpu", version, []) for version in ("3.6.0", "3.7.2")),
     ],
     "pytorch-xpu-nightly": [(TRITON, "3.1.0+91b14bf559", [])],
     "pytorch-cuda": [("torch", "2.13.0+cu130", ["triton"])],
@@ -73,11 +74,13 @@ EXPECTED = {
     },
     "xpu/ipex2.7": {"torch": "2.7.0+xpu", IPEX: "2.7.10+xpu", CCL: "2.7.0+xpu", TRITON: "3.3.0", "deepspeed": "0.16.8"},
     "xpu/ipex2.8": {"torch": "2.8.0+xpu", IPEX: "2.8.10+xpu", CCL: "2.8.0+xpu", TRITON: "3.4.0", "deepspeed": "0.16.9"},
-    "xpu/torch2.10": {"torch": "2.10.0+xpu", "triton-xpu": "3.6.0", "deepspeed": "0.18.7"},
-    "hpu/gaudi1.18": {"deepspeed": "0.15.3", "transformers": "4.44.0.dev0"},
+    "xpu/torch2.10": {"torch": "2.10.0+xpu", "triton-xpu": "3.6.0", "deepspeed": "0.20.3"},
+    "xpu/torch2.13-xpu": {"torch": "2.13.0+xpu", "triton-xpu": "3.7.2", "deepspeed": "0.20.3"},
+    "hpu/gaudi1.18": {"deepspeed": "0.20.3", "transformers": "4.44.0.dev0"},
     "hpu/gaudi1.18-fork": {"deepspeed": "0.14.4+hpu.synapse.v1.18.0", "transformers": "4.44.0.dev0"},
-    "hpu/gaudi1.22": {"deepspeed": "0.17.4", "transformers": "4.44.0.dev0"},
+    "hpu/gaudi1.22": {"deepspeed": "0.20.3", "transformers": "4.44.0.dev0"},
     "hpu/gaudi1.22-fork": {"deepspeed": "0.16.1+hpu.synapse.v1.22.0", "transformers": "4.44.0.dev0"},
+    "cuda/torch2.13-pypi": {"torch": "2.13.0", "triton": "3.7", "deepspeed": "0.20.3"},
     "cuda/torch2.13-cu130": {"torch": "2.13.0+cu130", "triton": "3.7", "deepspeed": "0.20.3"},
     "rocm/torch2.10-rocm7.1": {"torch": "2.10.0+rocm7.1", "triton-rocm": "3.6.0", "deepspeed": "0.20.3"},
 }
@@ -101,11 +104,12 @@ def vendors(work, index, monkeypatch, tmp_path):
         SYCL: ("2025.0.2", "2025.0.4", "2025.1.1"),
         "numpy": ("1.26", "2.2"),
         "sympy": ["1.13"],
-        "setuptools": ["80"],
+        "setuptools": ["80", "82"],
         "triton": ["3.7"],
     }.items():
         for version in versions:
             index.add(name, version, ["torch", "numpy"] if name == "deepspeed" else [])
+    index.add("torch", "2.13.0", ["triton"])
     for ref, version in (("1.18.0", "0.14.4"), ("1.22.0", "0.16.1")):
         fork = source_tree(tmp_path / "HabanaAI/DeepSpeed.git", "deepspeed", f"{version}+hpu.synapse.v{ref}", ["torch"])
         git(fork, "branch", ref, commit(fork))
@@ -138,6 +142,7 @@ def test_it_installs_its_exact_pins_without_a_device(work, vendors, tmp_path, na
 
     versions, expected = newest_versions(), EXPECTED[name] | HOSTS.get(name, {})
     assert {package: versions.get(package) for package in expected} == expected
+    assert versions["setuptools"] == ("80" if "ipex" in name and name != "xpu/ipex2.8" else "82")
     assert ("triton" in versions) == name.startswith("cuda/")
     assert bool(list(environments()[0][0].glob("lib/*/site-packages/torch*"))) == (name not in HOSTS)
 

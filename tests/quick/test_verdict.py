@@ -222,3 +222,23 @@ def test_a_wrong_baseline_names_the_cause(accepted, old, new, cause):
     accepted.write_text(accepted.read_text().replace(old, new))
     with pytest.raises(UsageError, match=cause):
         baseline.read(accepted)
+
+
+def test_of_two_stacks_with_one_name_the_one_that_has_run_is_meant(work):
+    stacks = "{stacks: {old: {install: a}, new: {install: b}}}"
+    work.write("matrix.yaml", f"stages: [2]\naccelerators: {{cpu: {stacks}, xpu: {stacks}}}")
+    assert "write cpu/old or xpu/old" in work.run("compare", "old", "new", expect=2).err
+    for stack in ("old", "new"):
+        store(work, f"xpu-zero2({stack})")
+    work.run("compare", "old", "new")
+
+
+def test_a_baseline_keeps_the_nodes(work):
+    work.matrix({"old": ["a"]}, ranks=2)
+    store(work, OLD)
+    work.run("accept")
+    work.matrix({"old": ["a"]}, nodes=2)
+    store(work, OLD)
+    assert "the two differ in nodes: 1 and 2" in work.run("check", expect=3).out
+    work.run("accept")
+    work.run("check")

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.workspace import ROOT, commit
-from zeromatrix.ci.workflow import PATH
+from zeromatrix.ci.github import GitHub
 
 pytestmark = pytest.mark.real
 
@@ -45,7 +45,7 @@ def test_init_and_nox_run_a_real_cell_in_an_empty_folder(tmp_path, origin):
             "skipped" if origin == "wheel" else "passed",
         ]
     sh(empty, programs / "zeromatrix", "ci", "--write")
-    assert f"pip install {requirement}\n" in (empty / PATH).read_text()
+    assert f"pip install {requirement}\n" in (empty / GitHub.path).read_text()
 
     sh(tmp_path, programs / "pip", "uninstall", "--yes", "zeromatrix")
     assert (

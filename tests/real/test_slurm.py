@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import machine
 from tests.support.slurm import ask, cluster
-from tests.support.workspace import finish, shipped_stack, wait_for
+from tests.support.workspace import finish, shipped_stack, tool, wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -91,3 +91,22 @@ def test_a_job_that_slurm_has_forgotten_is_an_error(work):
     work.write("bin/squeue", "#!/bin/sh\n").chmod(0o755)
     work.run("run", "--slurm", expect=3, env={"PATH": f"{work.folder / 'bin'}:{os.environ['PATH']}"})
     assert "ended as LOST" in work.row()["error"]
+
+
+def test_the_users_own_filters_and_a_named_cluster_lose_no_job(work, index):
+    index.add("torch", "1.0", code="import time\ntime.sleep(2)\nraise ImportError('it ran')")
+    work.matrix({"one": ["torch"]})
+    work.write("bin/sbatch", f'#!/bin/sh\necho "$({tool("sbatch")} "$@");tests"\necho "a word from the site"\n').chmod(
+        0o755
+    )
+    filters = {"SQUEUE_PARTITION": "closed", "SQUEUE_NAMES": "other"}
+    work.run("run", "--slurm", expect=1, env={"PATH": f"{work.folder / 'bin'}:{os.environ['PATH']}", **filters})
+    assert work.row()["error"] == "ImportError: it ran"
+
+
+def test_a_job_on_another_cluster_is_asked_for_there(work):
+    work.matrix({"one": ["torch"]})
+    work.write("bin/sbatch", "#!/bin/sh\necho '7;far'\n").chmod(0o755)
+    work.write("bin/squeue", '#!/bin/sh\ncase "$*" in *--clusters=far) echo "7|TIMEOUT|None";; esac\n').chmod(0o755)
+    work.run("run", "--slurm", expect=3, env={"PATH": f"{work.folder / 'bin'}:{os.environ['PATH']}"})
+    assert "job 7 ended as TIMEOUT" in work.row()["error"]

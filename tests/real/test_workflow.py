@@ -8,8 +8,9 @@ import subprocess
 import pytest
 import yaml
 
+from tests.support.gitlab import Pipeline
 from tests.support.workspace import ROOT, commit, git, shipped_stack
-from zeromatrix.ci.workflow import PATH
+from zeromatrix.ci.github import GitHub
 
 pytestmark = pytest.mark.real
 VARYING = ("seconds", "run", "started", "compile_seconds", "step_seconds", "peak_memory_mb")
@@ -18,7 +19,7 @@ VARYING = ("seconds", "run", "started", "compile_seconds", "step_seconds", "peak
 class Runner:
     def __init__(self, repository, folder):
         self.repository, self.folder = repository, folder
-        self.jobs = yaml.safe_load((repository / PATH).read_text())["jobs"]
+        self.jobs = yaml.safe_load((repository / GitHub.path).read_text())["jobs"]
         self.artifacts, self.installed, self.count = {}, None, 0
 
     def play(self, name, **variables):
@@ -80,3 +81,28 @@ def test_separate_jobs_give_the_matrix_of_one_run_and_a_lost_job_fails_the_merge
     _, steps = runner.play("merge", SESSIONS=sessions)
     for code, output in (steps["Merge"], steps["Check against the baseline"]):
         assert code == 3 and "cpu-zero1(two)" in output and "missing" in output
+
+
+def test_gitlabs_jobs_do_the_same(real, tmp_path):
+    real.matrix({"one": shipped_stack("torch2.13")}, ci={"install": str(ROOT)})
+    real.run("ci", "--write", "--gitlab")
+    real.write(".gitignore", "results/*\n!results/baseline.csv\n")
+    commit(real.folder)
+    pipeline = Pipeline(real.folder, tmp_path, installing=True, CI_COMMIT_BRANCH="main")
+    assert pipeline.play("plan")[0] == 0
+    pipeline.installing = False
+    code, out, checkout = pipeline.play("cpu-one")
+    assert code == 0, out
+    shutil.copytree(checkout / "results/runs", real.results / "runs")
+    real.run("accept")
+    commit(real.folder)
+
+    code, out, checkout = pipeline.play("merge")
+    assert code == 0, out
+    assert len(list(checkout.glob("results/history/runs/*"))) == 1
+    assert "cpu-zero2(one)" in (checkout / "results/junit.xml").read_text()
+    assert pipeline.play("pages")[0] == 0
+
+    del pipeline.artifacts["zeromatrix:cpu-one"]
+    code, out, _ = pipeline.play("merge")
+    assert code == 3 and "missing" in out

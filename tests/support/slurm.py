@@ -1,4 +1,4 @@
-"""A real one-node Slurm on loopback, started from a scratch folder."""
+"""A real Slurm of two nodes on loopback, started from a scratch folder."""
 
 import getpass
 import os
@@ -15,14 +15,13 @@ ClusterName=tests
 SlurmctldHost={host}(127.0.0.1)
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
 AuthInfo=socket={folder}/munge.socket
 SlurmUser={user}
 SlurmdUser={user}
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/controller.pid
-SlurmdPidFile={folder}/node.pid
+SlurmdPidFile={folder}/%n.pid
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
@@ -31,17 +30,17 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MailProg=/bin/true
 ReturnToService=2
 GresTypes=gpu
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:2
-PartitionName=main Nodes=ALL Default=YES State=UP
+NodeName=first NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 Gres=gpu:2
+NodeName=second NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 Gres=gpu:2
+PartitionName=main Nodes=first Default=YES State=UP
+PartitionName=both Nodes=ALL State=UP
 PartitionName=closed Nodes=ALL State=DOWN
 """
 
 
 def free_ports():
-    with socket.socket() as first, socket.socket() as second:
-        for listener in (first, second):
-            listener.bind(("127.0.0.1", 0))
-        return [listener.getsockname()[1] for listener in (first, second)]
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
 
 
 def ask(*command):
@@ -67,7 +66,7 @@ def cluster(monkeypatch):
         monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
 
         def start(name, *arguments):
-            log = running.enter_context((folder / f"{name}.log").open("w"))
+            log = running.enter_context((folder / f"{name}.log").open("a"))
             process = running.enter_context(subprocess.Popen([programs[name], *arguments], stdout=log, stderr=log))
             running.callback(process.terminate)
 
@@ -75,8 +74,9 @@ def cluster(monkeypatch):
         start("munged", "-F", "--force", *(f"--{option}={folder / name}" for option, name in files.items()))
         wait_for((folder / "munge.socket").exists, 30)
         start("slurmctld", "-D")
-        start("slurmd", "-D")
-        wait_for(lambda: ask("sinfo", "-h", "-p", "main", "-o", "%t") == "idle", 60)
+        for node in ("first", "second"):
+            start("slurmd", "-D", "-N", node)
+        wait_for(lambda: ask("sinfo", "-h", "-p", "both", "-o", "%t") == "idle", 60)
         try:
             yield
         finally:

@@ -73,9 +73,13 @@ def _stack(project: Project, subject: str, tasks: Sequence[Task]) -> list[Diagno
         return []
     task = max(tasks, key=lambda each: each.devices)
     found = [Diagnosis(subject, "problem", conflict) for conflict in compatibility.conflicts(task.stack, project.root)]
-    facts = []
+    facts, nodes = [], max(each.nodes for each in tasks)
+    if nodes > 1 and not shutil.which("srun"):
+        return [*found, Diagnosis(subject, "skipped", f"it needs {nodes} nodes, and Slurm's srun is not on PATH")]
     try:
-        if devices := leases.usable_devices(task, os.environ):
+        if nodes > 1:  # whose devices can't be seen from here
+            facts.append(f"on {nodes} nodes, with --slurm")
+        elif devices := leases.usable_devices(leases.Needs.of(task), os.environ):
             facts.append(f"devices {', '.join(devices)}")
     except Unavailable as reason:
         return [

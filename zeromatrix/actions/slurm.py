@@ -1,6 +1,7 @@
 """Sends sessions to Slurm, a job each, and gathers what they store in the shared results folder."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -37,6 +38,9 @@ ENDED = {
     "TIMEOUT",
     "LOST",
 }
+# These would hide a job from squeue or scancel, or change what sbatch answers.
+USERS_OWN_DEFAULTS = ("SQUEUE_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY_INX")
+SHOW_CONFIG = ("scontrol", "show", "config")
 FIRST_POLL, SLOWEST_POLL = 0.5, 10.0
 # How long the controller may be silent, and how long a network file system may take to show a new folder.
 OUTAGE_SECONDS, VISIBLE_SECONDS = 600, 60
@@ -47,24 +51,46 @@ class Submission:
     plan: Plan
     start: runs.Start = field(default_factory=runs.Start)
     id: str = ""
+    # Empty for the cluster that Slurm's commands ask by default.
+    cluster: str = ""
     state: str = "PENDING"
     reason: str = ""
     polled: float = 0
 
 
-def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
-    # In a session of its own: Ctrl-C must not end sbatch between submitting a job and naming it.
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True)
+def _slurm(*command: str, cluster: str = "") -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [*command, *[f"--clusters={cluster}"] * bool(cluster)],
+        env={name: value for name, value in os.environ.items() if not name.startswith(USERS_OWN_DEFAULTS)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        start_new_session=True,  # Ctrl-C must not end sbatch between submitting a job and naming it
+    )
+
+
+def _submit(project: Project, job: Submission, options: Options) -> str:
+    """Gives Slurm's refusal, if any."""
+    submitted = _slurm(*sbatch_arguments(project, job, options))
+    named = re.search(r"^(\d+)(?:;(\S+))?\s*$", submitted.stdout, re.MULTILINE)
+    if submitted.returncode or not named:
+        return f"Slurm refused the job: {submitted.stderr or submitted.stdout}"
+    job.id, cluster = named[1], named[2]
+    # Only a cluster with an accounting database can be asked by name, so the default one never is.
+    if cluster and not re.search(rf"(?mi)^ClusterName\s*= {re.escape(cluster)}$", _slurm(*SHOW_CONFIG).stdout):
+        job.cluster = cluster
+    return ""
 
 
 def sbatch_arguments(project: Project, job: Submission, options: Options) -> list[str]:
     session, tasks = job.plan.session, job.plan.tasks
     stack, slurm = session.stack, session.stack.slurm
-    devices = max(task.devices for task in tasks)
+    devices, nodes = max(task.devices for task in tasks), max(task.nodes for task in tasks)
     settings = {
         "job-name": session.name,
         "output": str(_output(project, job)).replace("%", "%%"),
-        "nodes": 1,
+        "nodes": nodes,
+        "ntasks-per-node": 1 if nodes > 1 else None,
         "cpus-per-task": max(task.ranks for task in tasks),
         "partition": slurm.partition,
         "gres": slurm.gres or (devices and stack.accelerator.gres and f"{stack.accelerator.gres}:{devices}"),
@@ -102,18 +128,16 @@ def run_on_slurm(project: Project, plans: Sequence[Plan], options: Options, term
                 Submission(planned, runs.Start.beginning(project.results)) for planned in plans if planned.tasks
             ):
                 interrupts.check()
-                submitted = _slurm(*sbatch_arguments(project, job, options))
-                if submitted.returncode:
-                    rows += _gather(project, job, f"Slurm refused the job: {submitted.stderr}", terminal)
+                if refusal := _submit(project, job, options):
+                    rows += _gather(project, job, refusal, terminal)
                     continue
-                job.id = last_line(submitted.stdout).partition(";")[0]
                 waiting.append(job)
                 terminal.say(f"{job.plan.session.name}: submitted as job {job.id}")
             pause, answered = FIRST_POLL, time.monotonic()
             while waiting:
                 interrupts.pause(pause)
                 pause = min(pause * 1.1, SLOWEST_POLL)
-                if _poll(waiting):
+                if False not in {_poll(cluster, jobs) for cluster, jobs in _by_cluster(waiting).items()}:
                     answered = time.monotonic()
                 elif time.monotonic() - answered > OUTAGE_SECONDS:
                     raise CouldNotTell(f"Slurm has not answered for {OUTAGE_SECONDS} s")
@@ -131,16 +155,21 @@ def run_on_slurm(project: Project, plans: Sequence[Plan], options: Options, term
     else:
         return rows
     finally:
-        if waiting:
-            _slurm("scancel", *(job.id for job in waiting))
+        for cluster, jobs in _by_cluster(waiting).items():
+            _slurm("scancel", *(job.id for job in jobs), cluster=cluster)
     return rows + [
         row for job in waiting for row in _gather(project, job, f"Slurm job {job.id} was cancelled: {cause}", terminal)
     ]
 
 
-def _poll(jobs: Sequence[Submission]) -> bool:
+def _by_cluster(jobs: Sequence[Submission]) -> dict[str, list[Submission]]:
+    return {cluster: [job for job in jobs if job.cluster == cluster] for cluster in {job.cluster for job in jobs}}
+
+
+def _poll(cluster: str, jobs: Sequence[Submission]) -> bool:
     """Whether Slurm answered. Not by job id: squeue fails for one that it has forgotten."""
-    listed = _slurm("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r")
+    every_job = ["--all", "--states=all", f"--user={os.getuid()}"]
+    listed = _slurm("squeue", "--noheader", *every_job, "--format=%i|%T|%r", cluster=cluster)
     if listed.returncode:
         return False
     states = {line.split("|")[0]: line.split("|", 2)[1:] for line in listed.stdout.splitlines() if line.count("|") >= 2}

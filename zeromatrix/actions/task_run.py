@@ -1,7 +1,8 @@
 """Runs one task from start to end. Whatever stops it, it gives a row."""
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +19,10 @@ from zeromatrix.environment.recipe import find_site, make_recipe
 from zeromatrix.environment.report import machine_report
 from zeromatrix.environment.variables import with_settings
 from zeromatrix.model.records import Absence, Input, Result, Row
+from zeromatrix.probing import allocation, remote
+from zeromatrix.probing.nodes import Node, ThisNode
 from zeromatrix.probing.rig import Rig
+from zeromatrix.probing.supervise import NodeLost
 from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
 
@@ -35,7 +39,8 @@ def described(result: Result, task: Task, definitions: Definitions) -> Result:
     """Adds what the row is a measurement of."""
     row = task.described(result.row).changed(
         kind=task.kind,
-        ranks=task.ranks,
+        ranks=task.world,
+        nodes=task.nodes,
         definition=definitions.of(task),
         base_definition=definitions.of_base(task),
         trial=task.stack.trial,
@@ -61,12 +66,14 @@ class TaskRun:
         self._log.write(f"=== {task.key} ===")
         before = described(Result(Row.of(task.key, "skipped")), task, self._definitions)
         try:
-            result = self._measure()
+            with ExitStack() as held:
+                result = self._measure(held)
         except Unavailable as reason:
             result = Result(Row.of(task.key, "skipped", error=one_line(str(reason))))
         except (StackFault, CouldNotTell, OSError) as error:
             row = Row.of(task.key, "failed" if isinstance(error, StackFault) else "error")
-            result = Result(row.changed(phase=self._phase, error=one_line(str(error))))
+            phase = error.phase if isinstance(error, NodeLost) else self._phase
+            result = Result(row.changed(phase=phase, error=one_line(str(error))))
         result = result._replace(inputs=[*self._inputs, *result.inputs])
         if result.row.status in ("passed", "failed") and self._changed_since(before, result):
             result = Result(Row.of(task.key, "error", phase=self._phase, error="its files changed while it ran"))
@@ -81,16 +88,18 @@ class TaskRun:
         read = [*before.inputs, *result.inputs]
         return now.of(task) != before.row.definition or bool(inputs.changed(task.base(), read, now.contents))
 
-    def _measure(self) -> Result:
+    def _measure(self, held: ExitStack) -> Result:
         task, installing, log = self._task, self._installing, self._log
         interrupts.check()
-        if not installing.only:  # first, as it is the quickest and needs no set-up script
-            leases.require_any_device(task)
+        nodes = [] if installing.only else self._nodes(held)
         site = find_site(task, to_run=not installing.only)
-        devices = [] if installing.only else leases.usable_devices(task, with_settings(site.variables, task.env))
+        variables = with_settings(site.variables, task.env)
+        settings = {name: variables[name] for name in task.env if name in variables}
+        machines = [node.survey(leases.Needs.of(task), variables, settings) for node in nodes]
         for conflict in compatibility.conflicts(task.stack, task.matrix.root):
             log.write(f"warning: {conflict}")
-        self.report |= {"python": site.python.version, **machine_report(task.stack.accelerator, site.variables)}
+        first, *others = machines or [machine_report(task.stack.accelerator, variables)]
+        self.report |= {"python": site.python.version, **first, **({"other_nodes": others} if others else {})}
         if task.stack.base and not task.stack.held and task.stack.trial != "upgrade":
             with suppress(CouldNotTell):  # then its stack can't have been built either
                 base = make_recipe(task.base(), site, self._definitions.contents, Log(), reuse=True)
@@ -98,15 +107,25 @@ class TaskRun:
         recipe = make_recipe(task, site, self._definitions.contents, log, installing.reuse)
         sourced = {path: self._definitions.contents.of(path) for path in site.sourced}
         self._inputs = [*recipe.commits, *file_inputs(task.name, task.matrix.root, sourced)]
-        with ExitStack() as held:
-            environment = held.enter_context(cache.provide(recipe, log, self._progress, installing.refresh_since))
-            self.report["packages"] = environment.versions
-            prepared = task.prepare(environment.versions, log, installing.reuse)
-            if installing.only:
-                return Result(Row.of(task.key, "skipped", error=Absence.INSTALLED.value, absence=Absence.INSTALLED))
-            self._phase = "import"
-            bytecode.share(environment)
-            mine = held.enter_context(leases.lease(task, devices, self._progress))
-            self.report |= {"devices_found": devices, "devices_used": mine}
-            scratch = held.enter_context(locks.scratch_folder())
-            return task.run(Rig(task, environment, mine, scratch, log, self._progress, prepared, self.report))
+        environment = held.enter_context(cache.provide(recipe, log, self._progress, installing.refresh_since))
+        self.report["packages"] = environment.versions
+        prepared = task.prepare(environment.versions, log, installing.reuse)
+        if installing.only:
+            return Result(Row.of(task.key, "skipped", error=Absence.INSTALLED.value, absence=Absence.INSTALLED))
+        self._phase = "import"
+        bytecode.share(environment)
+        scratch = held.enter_context(locks.scratch_folder())
+        with ExitStack() as leased:
+            # Node by node in one order, so that two tasks can't each hold a half.
+            devices = [leased.enter_context(node.lease(self._progress)) for node in nodes]
+            self.report["devices_used"] = devices[0]
+            return task.run(Rig(task, environment, nodes, scratch, log, self._progress, prepared, self.report))
+
+    def _nodes(self, held: ExitStack) -> Sequence[Node]:
+        task = self._task
+        if chosen := allocation.to_use(task.nodes):
+            self._progress(f"starting on {', '.join(chosen.nodes)}")
+            return remote.open_nodes(chosen, self._log, held)
+        # Before the stack's Python and its set-up script are looked for, as it is the quickest reason to skip.
+        leases.usable_devices(leases.Needs.of(task), with_settings(os.environ, task.env), at_least=1)
+        return [ThisNode()]

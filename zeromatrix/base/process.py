@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell
@@ -18,6 +19,7 @@ from zeromatrix.base.log import Log
 
 GUARD = Path(__file__).with_name("guard.py")
 CHUNK = 1 << 16
+P = TypeVar("P", bound="Process")
 
 
 class Overdue(CouldNotTell):
@@ -98,7 +100,7 @@ class Process:
     def send_signal(self, number: signal.Signals) -> None:
         self._send(str(int(number)))
 
-    def __enter__(self) -> "Process":
+    def __enter__(self: P) -> P:
         return self
 
     def __exit__(self, *_: object) -> None:

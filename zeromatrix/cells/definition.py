@@ -40,6 +40,7 @@ class Definitions:
             "python": stack.settings.python,
             "setup_script": stack.settings.setup_script,
             "open_files": stack.settings.open_files,
+            **({"nodes": task.nodes} if task.nodes > 1 else {}),
             **({"setup_script_content": self.contents.of(script)} if script else {}),
             **({"pip_options": options} if options else {}),
             # Another trial holds what its stack resolved on this machine, which is no part of a definition.

@@ -1,1 +1,1 @@
-"""The CI job matrix, and the GitHub Actions workflow that runs it."""
+"""The CI job matrix, and each provider's file that runs it."""

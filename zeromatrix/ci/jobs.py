@@ -1,5 +1,6 @@
 """The job matrix: one job for each stack."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,13 +56,12 @@ class StackJob:
 
 def jobs(project: Project) -> list[StackJob]:
     """A stack's cells, and the suites that matrix.yaml gives it."""
-    workflow = project.matrix.file.ci
+    accelerators = project.matrix.file.ci.accelerators if project.matrix.file.ci else None
     found: dict[StackId, StackJob] = {}
     for session in project.sessions:
         stack = session.stack
-        if session.in_ci and (
-            not workflow or workflow.accelerators is None or stack.accelerator.name in workflow.accelerators
-        ):
+        wanted = not session.suite or stack.ci.suites is None or session.suite in stack.ci.suites
+        if session.in_ci and wanted and (accelerators is None or stack.accelerator.name in accelerators):
             found.setdefault(stack.id, StackJob(stack, [])).sessions.append(session.name)
     return list(found.values())
 
@@ -72,6 +72,7 @@ def own_files(project: Project, root: Path) -> list[str]:
     paths = {project.root / name for each in workloads for name in (each.ds_config, *each.files) if name}
     listed = set(paths)
     paths |= {file for listing in project.matrix.listings.values() for file in listing.files}
+    paths |= {file for each in project.matrix.launchers.values() for file in each.files}
     paths |= {script for stack in project.stacks if (script := stack.own_setup_script(project.root))}
     paths |= {
         file for task in {task.name: task for task in project.all_tasks()}.values() for file in task.code(contents)
@@ -85,7 +86,7 @@ def own_files(project: Project, root: Path) -> list[str]:
     patterns = {path / "**" if path in listed and path.is_dir() else path for path in paths}
     inside = [path.resolve() for path in (project.matrix.path, baseline.path_of(project), *sorted(patterns))]
     names = [path.relative_to(root).as_posix() for path in inside if path.is_relative_to(root)]
-    return list(dict.fromkeys([".github/workflows/zeromatrix.yml", *names]))
+    return list(dict.fromkeys(names))
 
 
 def touches(patterns: Sequence[str], path: str) -> bool:
@@ -124,13 +125,25 @@ def upgraded_since(project: Project, candidates: Sequence[StackJob], base: str) 
     return [job for job in candidates if set(files[job.name]) & set(changed) and files[job.name][0] not in added]
 
 
-def changed_since(project: Project, candidates: Sequence[StackJob], base: str) -> list[StackJob]:
+def changed_since(
+    project: Project, candidates: Sequence[StackJob], base: str, workflows: Sequence[str]
+) -> list[StackJob]:
     root = repository(project.root)
     changed = _changed_files(root, base)
-    own = own_files(project, root)
+    own = [*workflows, *own_files(project, root)]
     return [
         job
         for job in candidates
         if job.stack.ci.paths is None
         or any(touches([*job.stack.ci.paths, *own], path) for path in filter(None, changed))
     ]
+
+
+def plan_text(project: Project, chosen: Sequence[StackJob], base: str | None) -> str:
+    """What the plan job tells the others, as lines of NAME=VALUE."""
+    upgraded = upgraded_since(project, chosen, base) if base else []
+    return (
+        f"jobs={json.dumps([job.name for job in chosen])}\n"
+        f"upgrades={json.dumps([job.name for job in upgraded])}\n"
+        f"sessions={' '.join(name for job in chosen for name in job.sessions)}\n"
+    )

@@ -1,9 +1,9 @@
 """doctor, ci, init, schema and clean."""
 
-import json
 import os
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,9 @@ from zeromatrix.base.git import repository
 from zeromatrix.base.text import counted, one_line
 from zeromatrix.cells.project import Project
 from zeromatrix.cli.common import Json, Names, load_project, open_terminal, print_json
+
+if TYPE_CHECKING:
+    from zeromatrix.ci.provider import Provider
 
 
 def doctor(context: typer.Context, names: Names = None, as_json: Json = False) -> None:
@@ -36,47 +39,54 @@ def doctor(context: typer.Context, names: Names = None, as_json: Json = False) -
 def ci(
     context: typer.Context,
     write: Annotated[bool, typer.Option("--write", help="Write .github/workflows/zeromatrix.yml.")] = False,
+    gitlab: Annotated[bool, typer.Option("--gitlab", help="With --write: .gitlab/zeromatrix.yml instead.")] = False,
     changed_since: Annotated[
         str | None, typer.Option(metavar="REF", help="Only jobs whose paths have changed.")
     ] = None,
     hosted_only: Annotated[bool, typer.Option("--hosted-only", help="Leave out self-hosted jobs.")] = False,
     github_output: Annotated[bool, typer.Option("--github-output", help="Also set the step's outputs.")] = False,
+    plan_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write those outputs here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The job matrix is always JSON.")] = False,
 ) -> None:
-    """Print the CI job matrix as JSON, or write a GitHub Actions workflow.
+    """Print the CI job matrix as JSON, or write a GitHub Actions workflow or a GitLab file.
 
     Example: zeromatrix ci --write
     """
     project = load_project(context)
     from zeromatrix.ci import jobs
+    from zeromatrix.ci.github import GitHub
+    from zeromatrix.ci.gitlab import GitLab
 
     if write:
-        _write_workflow(project, as_json)
+        _write_workflow(project, GitLab if gitlab else GitHub, as_json)
         return
+    if gitlab:
+        raise UsageError("--gitlab goes with --write; the job matrix is the same for every provider")
     chosen = [job for job in jobs.jobs(project) if not (hosted_only and job.self_hosted)]
-    chosen = jobs.changed_since(project, chosen, changed_since) if changed_since else chosen
+    chosen = jobs.changed_since(project, chosen, changed_since, [GitHub.path, GitLab.path]) if changed_since else chosen
     print_json({"include": [job.as_json() for job in chosen]})
+    if github_output and "GITHUB_OUTPUT" not in os.environ:
+        raise UsageError("--github-output needs GITHUB_OUTPUT, which GitHub Actions sets")
     if github_output:
-        if "GITHUB_OUTPUT" not in os.environ:
-            raise UsageError("--github-output needs GITHUB_OUTPUT, which GitHub Actions sets")
         with open(os.environ["GITHUB_OUTPUT"], "a", encoding="utf-8") as file:
-            print(f"jobs={json.dumps([job.name for job in chosen])}", file=file)
-            upgraded = jobs.upgraded_since(project, chosen, changed_since) if changed_since else []
-            print(f"upgrades={json.dumps([job.name for job in upgraded])}", file=file)
-            print(f"sessions={' '.join(name for job in chosen for name in job.sessions)}", file=file)
+            file.write(jobs.plan_text(project, chosen, changed_since))
+    if plan_file:
+        write_whole(plan_file, jobs.plan_text(project, chosen, changed_since))
 
 
-def _write_workflow(project: Project, as_json: bool) -> None:
-    from zeromatrix.ci import origin, workflow
+def _write_workflow(project: Project, kind: "type[Provider]", as_json: bool) -> None:
+    from zeromatrix.ci.origin import Origin, origin
+    from zeromatrix.ci.provider import MARK
 
     root, terminal = repository(project.root), open_terminal(as_json)
     stated = project.matrix.file.ci and project.matrix.file.ci.install
-    install = origin.Origin(stated, True) if stated else origin.origin(root)
-    path = root / workflow.PATH
-    if path.exists() and not path.read_bytes().startswith(b"# Written by `zeromatrix ci"):
+    install = Origin(stated, True) if stated else origin(root)
+    path, provider = root / kind.path, kind(project, root, install.requirement)
+    if path.exists() and not path.read_bytes().startswith(MARK.encode()):
         raise UsageError(f"{shown(path)} was not written by zeromatrix; move it away first")
-    write_whole(path, workflow.render(project, root, install.requirement))
-    terminal.say(f"Wrote {shown(path)}")
+    write_whole(path, provider.render())
+    for line in (f"Wrote {shown(path)}", *provider.advice()):
+        terminal.say(line)
     if not install.portable:
         advice = "set ci.install in matrix.yaml to a git or wheel URL that the runners can reach"
         terminal.say(

@@ -19,7 +19,7 @@ from zeromatrix.base import locks
 from zeromatrix.base.files import cache_folder, digest, read_json, write_whole
 from zeromatrix.base.log import Log
 from zeromatrix.environment import compiled, inventory, uv
-from zeromatrix.environment.install import Builder, site_packages
+from zeromatrix.environment.install import Builder, site_packages, undeclared
 from zeromatrix.environment.recipe import Recipe, Site
 
 
@@ -121,7 +121,9 @@ def _intact(recipe: Recipe, folder: Path, ready: dict[str, Any], log: Log) -> bo
         log.write(f"the environment {folder.parent.name} is damaged: {damage}")
         # A changed file is a hard link into uv's cache, where it has changed too. A deleted one is still there.
         _forget_downloads(recipe, inventory.packages_of(folder, damage.changed), log)
-    return not damage and (folder / "bin" / "python").exists() and ready.get("listing") == _listing(folder)
+    if lacking := undeclared(recipe, ready["versions"]):
+        log.write(f"the environment {folder.parent.name} lacks {lacking.requirement.text}")
+    return not (damage or lacking) and (folder / "bin" / "python").exists() and ready.get("listing") == _listing(folder)
 
 
 def _forget_downloads(recipe: Recipe, packages: set[str], log: Log) -> None:

@@ -8,6 +8,13 @@ from zeromatrix.tasks.stack import Stack
 
 IPEX, ONECCL = "intel-extension-for-pytorch", "oneccl-bind-pt"
 DEEPSPEED_WITHOUT_IPEX = Version("0.18.7")
+# They give the process group a `device_id`, which fails on Gaudi.
+DEEPSPEED_NOT_FOR_HPU = ("0.17.3", "0.17.4", "0.17.5")
+
+
+def needs_pkg_resources(ipex: str) -> bool:
+    """Before 2.8, IPEX imports it without saying so."""
+    return Version(ipex).release < (2, 8)
 
 
 def _stated_versions(stack: Stack, root: Path) -> dict[str, Version | None]:
@@ -43,4 +50,7 @@ def conflicts(stack: Stack, root: Path) -> list[str]:
     native_xpu = stack.accelerator.name == "xpu" and IPEX not in versions and stack.inherit is None
     if native_xpu and deepspeed and deepspeed < DEEPSPEED_WITHOUT_IPEX:
         found.append(f"DeepSpeed {deepspeed} needs IPEX on xpu: add it, or pin deepspeed>={DEEPSPEED_WITHOUT_IPEX}")
+    if stack.accelerator.name == "hpu" and deepspeed and deepspeed.public in DEEPSPEED_NOT_FOR_HPU:
+        releases = ", ".join(DEEPSPEED_NOT_FOR_HPU)
+        found.append(f"DeepSpeed {deepspeed} can't start a process group on hpu: pin another release than {releases}")
     return found

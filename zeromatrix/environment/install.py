@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from zeromatrix.base.errors import CouldNotTell, StackFault
 from zeromatrix.base.git import git
 from zeromatrix.base.log import Log
 from zeromatrix.environment import indexes, pythons, uv
+from zeromatrix.environment.compatibility import IPEX, needs_pkg_resources
 from zeromatrix.environment.recipe import Recipe
 from zeromatrix.environment.ties import Ties
 from zeromatrix.matrix import requirements
@@ -22,10 +23,20 @@ from zeromatrix.tasks import sources
 
 # DeepSpeed imports setuptools without declaring it.
 UNDECLARED = Package(requirements.parse("setuptools"))
+WITH_PKG_RESOURCES = Package(requirements.parse("setuptools<81"))
 
 
 def site_packages(folder: Path) -> Path:
     return next(folder.glob("lib/*/site-packages"), folder / "missing")
+
+
+def undeclared(recipe: Recipe, versions: Mapping[str, str]) -> Package | None:
+    """The setuptools that these packages need and lack. One that the stack names is left as it is."""
+    named = any(package.requirement.name == "setuptools" for step in recipe.steps for package in step)
+    old_ipex = IPEX in versions and needs_pkg_resources(versions[IPEX])
+    needed = WITH_PKG_RESOURCES if old_ipex and not named else UNDECLARED
+    has_it = "setuptools" in versions and needed.requirement.allows(versions["setuptools"])
+    return needed if (old_ipex or "deepspeed" in versions) and not has_it else None
 
 
 class Builder:
@@ -55,8 +66,8 @@ class Builder:
                 self._install([package for package in step if not package.no_deps])
                 self._install([package for package in step if package.no_deps], "--no-deps")
                 installed = self._hold(step)
-            if installed and "deepspeed" in installed and "setuptools" not in installed:  # it came as a dependency
-                self._install([UNDECLARED])
+            if installed and (lacking := undeclared(recipe, {name: each.version for name, each in installed.items()})):
+                self._install([lacking])
                 installed = None
         if installed is None or recipe.site.host:
             installed = pythons.installed(self._python, variables)

@@ -6,32 +6,41 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from zeromatrix.base.errors import Unavailable
 from zeromatrix.base.files import cache_folder
 from zeromatrix.environment import turns
-from zeromatrix.environment.variables import with_settings
+from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.tasks.task import Task
 
 MEMORY_PER_RANK = 2 << 30
 
 
-def require_any_device(task: Task) -> None:
-    usable_devices(task, with_settings(os.environ, task.env), needed=1)
+class Needs(NamedTuple):
+    """What a task takes of each node."""
+
+    accelerator: str
+    devices: int
+    cores: int
+
+    @classmethod
+    def of(cls, task: Task) -> "Needs":
+        return cls(task.stack.accelerator.name, task.devices, task.ranks)
 
 
-def usable_devices(task: Task, variables: Mapping[str, str], needed: int = 0) -> list[str]:
-    accelerator = task.stack.accelerator
-    if not task.devices:
+def usable_devices(needs: Needs, variables: Mapping[str, str], at_least: int = 0) -> list[str]:
+    accelerator = ACCELERATORS[needs.accelerator]
+    if not needs.devices:
         return []
     devices = accelerator.devices(variables)
-    if len(devices) >= (needed or task.devices):
+    if len(devices) >= (at_least or needs.devices):
         return devices
-    limits = [f"{name}={variables[name]}" for names in accelerator.visibility for name in names if name in variables]
+    limits = [f"{name}={variables[name]}" for name in accelerator.visibility_names if name in variables]
     found = (
-        f"{task.devices} {accelerator.name} devices needed, {len(devices)} found"
+        f"{needs.devices} {accelerator.name} devices needed, {len(devices)} found"
         if devices
         else f"no {accelerator.name} device"
     )
@@ -39,21 +48,19 @@ def usable_devices(task: Task, variables: Mapping[str, str], needed: int = 0) ->
 
 
 @contextmanager
-def lease(task: Task, devices: Sequence[str], progress: Callable[[str], None]) -> Iterator[list[str]]:
-    # Slurm gives each job its own share, and numbers each job's devices from 0.
-    machine = f"{socket.gethostname()}-{os.environ.get('SLURM_JOB_ID', '')}"
-    device_folder = Path(
-        tempfile.gettempdir(), f"zeromatrix-devices-{os.getuid()}", machine, task.stack.accelerator.name
-    )
+def lease(needs: Needs, devices: Sequence[str], progress: Callable[[str], None]) -> Iterator[list[str]]:
+    # Slurm gives each job its own share of a node, and numbers each job's devices from 0.
+    machine = f"{os.environ.get('SLURMD_NODENAME') or socket.gethostname()}-{os.environ.get('SLURM_JOB_ID', '')}"
+    device_folder = Path(tempfile.gettempdir(), f"zeromatrix-devices-{os.getuid()}", machine, needs.accelerator)
     cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
     # As many ranks at once as there are cores and memory for; a task that needs more runs alone.
     slots = cores[: max(1, psutil.virtual_memory().total // MEMORY_PER_RANK)]
     with ExitStack() as held:
-        mine = turns.take(device_folder, devices, task.devices, held, lambda: progress("waiting for a device"))
+        mine = turns.take(device_folder, devices, needs.devices, held, lambda: progress("waiting for a device"))
         turns.take(
             cache_folder() / "cores" / machine,
             slots,
-            min(task.ranks, len(slots)),
+            min(needs.cores, len(slots)),
             held,
             lambda: progress("waiting for a core"),
         )

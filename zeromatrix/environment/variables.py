@@ -16,8 +16,11 @@ from zeromatrix.tasks.stack import Stack
 MEASUREMENT_PREFIXES = ("TORCHDYNAMO_", "TORCH_DYNAMO_", "TORCH_COMPILE", "TORCH_LOGS", "TORCHINDUCTOR_", "PYTEST_")
 NEVER_PASSED = {
     *("DS_ACCELERATOR", "VIRTUAL_ENV", "OMP_NUM_THREADS", "PYTHONHOME", "PYTHONOPTIMIZE", "PYTHONDONTWRITEBYTECODE"),
-    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE", "CROSS_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "HLS_MODULE_ID"),
 }
+# Under srun or mpirun these give zeromatrix's own place, which every rank would take for its own.
+LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "PALS_", "TORCHELASTIC_")
 # Before each command, prints the file that it stands in, as an entry without a name.
 LIST_SOURCED = r"""exec 9>&1; set -T; trap '{ printf "=%s\0" "${BASH_SOURCE[0]-}" >&9; } 2>/dev/null || :' DEBUG"""
 
@@ -27,7 +30,7 @@ def host_variables(stack: Stack, root: Path, to_run: bool = True) -> tuple[dict[
     # Installing needs the script only to find a host's packages.
     script = stack.setup_script(root) if to_run or stack.inherit is not None else None
     variables, files = _sourced(stack, script) if script else (dict(os.environ), [])
-    dropped = (*MEASUREMENT_PREFIXES, *(["PYTHON"] if stack.inherit is None else []))
+    dropped = (*MEASUREMENT_PREFIXES, *LAUNCHER_PREFIXES, *(["PYTHON"] if stack.inherit is None else []))
     kept = {
         name: value for name, value in variables.items() if name not in NEVER_PASSED and not name.startswith(dropped)
     }

@@ -32,6 +32,7 @@ COMPILER_TIMEOUT = 1800
 
 class FeaturesTask(Suite):
     kind, noun = "features", "case"
+    spans_nodes = True
     item_table = ItemTable(
         "features.csv", {"case": "name", "status": "status", "cause": "cause", "figure": "figure", "error": "error"}
     )
@@ -55,7 +56,7 @@ class FeaturesTask(Suite):
         return named if named and named != NO_BACKEND else default
 
     def facts(self, contents: Contents) -> dict[str, Any]:
-        chosen = self.section.model_dump(exclude={"enabled", "ranks", "backend"}, exclude_defaults=True)
+        chosen = self.section.model_dump(exclude={"enabled", "ranks", "nodes", "backend"}, exclude_defaults=True)
         return {"version": VERSION, "backend": self.backend, **chosen}
 
     def run(self, rig: "Rig") -> Result:
@@ -63,7 +64,7 @@ class FeaturesTask(Suite):
         job = FeaturesJob(
             "features",
             rig.device,
-            self.ranks,
+            self.world,
             self.backend,
             features.only,
             features.builds,
@@ -74,7 +75,7 @@ class FeaturesTask(Suite):
             before = _trials(journal)
             ending = rig.run(job, "features", COMPILER_TIMEOUT, distributed=True, item_timeout=features.timeout)
             row = rig.row(ending)
-            if report := read_json(ending.ranks.folder / FEATURES_REPORT):
+            if report := read_json(ending.folder / FEATURES_REPORT):
                 return self._result(row, report)
             ended_itself = ending.orderly and ending.status != "passed"
             if ended_itself or interrupts.requested():

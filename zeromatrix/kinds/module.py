@@ -43,7 +43,7 @@ class ModuleTask(TrainingTask):
 
     @property
     def ds_config(self) -> dict[str, Any]:
-        return ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype, self.ranks)
+        return ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype, self.world)
 
     @property
     def auto_sizes(self) -> list[str]:
@@ -78,7 +78,7 @@ class ModuleTask(TrainingTask):
         job = ModuleJob(
             **self.job_fields(rig),
             backend=self.backend,
-            ds_config=self.ds_config,
+            ds_config=ds_config.whole_numbers(self.ds_config),
             auto_sizes=self.auto_sizes,
             module=str(self.module),
             builtin=self.section.module is None,

@@ -38,6 +38,12 @@ class ScriptTask(TrainingTask):
     def ds_config(self) -> dict[str, Any] | None:
         return ds_config.at_stage(self.matrix.ds_configs[self.name], self.stage) if self.section.ds_config else None
 
+    @property
+    def accelerates_own(self) -> dict[str, str]:
+        """The variables that follow from an accelerate file."""
+        launcher = self.matrix.launchers.get(self.name)
+        return launcher.variables if launcher else {}
+
     def code(self, contents: Contents) -> set[Path]:
         root = self.matrix.root
         if self.words[0] != "-m":
@@ -56,6 +62,7 @@ class ScriptTask(TrainingTask):
             "timeout": self.timeout,
             "ds_config": self.ds_config,
             "files": contents.named(self.files(contents), self.matrix.root, self.matrix.root),
+            **({"accelerate": self.accelerates_own} if self.accelerates_own else {}),
             **self.check_facts(),
         }
 
@@ -101,15 +108,14 @@ class ScriptTask(TrainingTask):
         return found
 
     def _launcher_variables(self, config: Path) -> dict[str, str]:
-        """What `deepspeed`, `torchrun` and `accelerate launch` set beyond the rank and the address."""
+        """What `accelerate launch` sets beyond the ranks and the address."""
         variables = {
-            "LOCAL_WORLD_SIZE": str(self.ranks),
-            "GROUP_RANK": "0",
-            "CROSS_RANK": "0",
-            "CROSS_SIZE": "1",
             "ACCELERATE_USE_DEEPSPEED": "true",
-            "ACCELERATE_DEEPSPEED_ZERO3_INIT": str(self.stage == 3).lower(),
+            "ACCELERATE_DEEPSPEED_ZERO3_INIT": "true",
+            **self.accelerates_own,
         }
+        if self.stage != 3:
+            variables["ACCELERATE_DEEPSPEED_ZERO3_INIT"] = "false"
         if self.ds_config is None:
             variables["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = str(self.stage)
         else:

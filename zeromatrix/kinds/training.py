@@ -26,6 +26,7 @@ DEFAULT_STEPS, DEFAULT_TIMEOUT = 8, 1800
 @dataclass(frozen=True)
 class TrainingTask(Task):
     charted = "breaks"
+    spans_nodes = True
 
     handover: conditions.Handover = conditions.NO_HANDOVER
 
@@ -101,7 +102,7 @@ class TrainingTask(Task):
         return {
             "task": self.kind,
             "accelerator": rig.device,
-            "ranks": self.ranks,
+            "ranks": self.world,
             "root": str(self.matrix.root),
             "stage": self.stage,
             "steps": self.measured_steps,

@@ -96,10 +96,8 @@ def _run_selection(rig: "Rig", unit: Unit, tests: Path, row: Row) -> Result:
     while paths:
         job = UnitJob("unit", rig.device, rig.task.ranks, str(tests), paths, unit.keywords, done=list(items))
         ending = rig.run(job, "unit", START_TIMEOUT, item_timeout=unit.timeout)
-        items |= {
-            item.name: item for file in sorted(ending.ranks.folder.glob("case*.xml")) for item in _read_junit(file)
-        }
-        selection = read_json(ending.ranks.folder / "selection.json")
+        items |= {item.name: item for file in sorted(ending.folder.glob("case*.xml")) for item in _read_junit(file)}
+        selection = read_json(ending.folder / "selection.json")
         current = ending.states[0].item
         if current and current not in items and not interrupts.requested():
             # It took pytest with it. DeepSpeed's own time limit does that through pytest.exit().

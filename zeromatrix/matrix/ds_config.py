@@ -1,9 +1,11 @@
 """The DeepSpeed config of a cell. A module's has its "auto" values filled in; a script's framework fills its own."""
 
-import json
 import math
+import re
 from pathlib import Path
 from typing import Any
+
+import hjson
 
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import read_user_text
@@ -13,6 +15,7 @@ LEARNING_RATE = 1e-4
 DEEPSPEED_DEFAULT = object()
 # The probe fills these in, as only it knows the model's hidden size.
 SIZES = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+OFFLOADS = ("offload_optimizer", "offload_param")
 AUTO: dict[str, Any] = {
     "train_batch_size": DEEPSPEED_DEFAULT,
     "train_micro_batch_size_per_gpu": 1,
@@ -28,15 +31,27 @@ AUTO: dict[str, Any] = {
     "scheduler.params.warmup_max_lr": LEARNING_RATE,
     "scheduler.params.warmup_num_steps": 2,
     "scheduler.params.total_num_steps": 1000,
+    "amp.enabled": False,
+    "amp.opt_level": DEEPSPEED_DEFAULT,
     "zero_optimization.stage": DEEPSPEED_DEFAULT,
+    "zero_optimization.stage3_gather_16bit_weights_on_model_save": False,
+    **{f"zero_optimization.{offload}.device": "none" for offload in OFFLOADS},
+    **{f"zero_optimization.{offload}.nvme_path": DEEPSPEED_DEFAULT for offload in OFFLOADS},
     **{f"zero_optimization.{key}": DEEPSPEED_DEFAULT for key in SIZES},
 }
 SECTIONS = ("bf16", "fp16", "optimizer", "scheduler", "zero_optimization")
 KNOWN_KEYS = {part for name in AUTO for part in name.split(".")} | {"type", "bfloat16"}
 
 
-def read(path: Path, for_script: bool = False) -> dict[str, Any]:
-    """As written, but with "auto" and the keys that zeromatrix reads in lower case."""
+class _AsWritten(float):
+    """Hjson makes 1 of 1.0. Trainer reads a script's config as JSON, and stored definitions hold the 1.0."""
+
+    def __eq__(self, other: object) -> bool:
+        return False
+
+
+def parsed(path: Path) -> dict[str, Any]:
+    """With Hjson, as DeepSpeed reads it, and with the keys that zeromatrix reads in lower case."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         # DeepSpeed's keys are all lower case, and it ignores most that it doesn't know.
@@ -48,16 +63,25 @@ def read(path: Path, for_script: bool = False) -> dict[str, Any]:
             found[name] = value
         return found
 
+    text = read_user_text(path, MAX_MB)
     try:
-        config = json.loads(read_user_text(path, MAX_MB), object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
-        found = repr(error.doc[error.pos :].partition("\n")[0][:40]) if error.doc[error.pos :] else "the end"
-        hint = "JSON has no comments and no trailing commas"
-        raise UsageError(f"{path}:{error.lineno}: not valid JSON: {error.msg}, at {found}; {hint}") from error
-    except (RecursionError, ValueError) as error:
+        config = hjson.loads(text, object_pairs_hook=unique, parse_float=_AsWritten)
+    except hjson.HjsonDecodeError as error:
+        rest = text[error.pos :].partition("\n")[0][:40]
+        found = f", at {rest!r}" if rest.strip() else ""
+        raise UsageError(f"{path}:{error.lineno}: not valid JSON or Hjson: {error.msg}{found}") from error
+    except IndexError as error:
+        raise UsageError(f"{path}: not valid JSON or Hjson: a comment or a text has no end") from error
+    except (RecursionError, ValueError, OverflowError) as error:
         raise UsageError(f"{path}: nested deeper than the limit of {MAX_DEPTH}, or a number is too long") from error
-    if not isinstance(config, dict):
+    if not isinstance(config, dict) or not (config or "{" in text):
         raise UsageError(f"{path}: must hold one JSON object")
+    return config
+
+
+def read(path: Path, for_script: bool = False) -> dict[str, Any]:
+    """As written, but with "auto" in lower case."""
+    config = parsed(path)
     if "bfloat16" in config:
         config.setdefault("bf16", config.pop("bfloat16"))
     for section in SECTIONS:
@@ -86,7 +110,19 @@ def _tidied(value: Any, location: tuple[str, ...], path: Path, for_script: bool)
         if (name := ".".join(location)) not in AUTO and not for_script:
             raise UsageError(f'{path}: {name} is "auto", which zeromatrix can\'t fill in; give it a value')
         return "auto"
-    return value
+    if isinstance(value, str) and value.removesuffix(",") in ("Infinity", "-Infinity"):  # as Python writes it
+        return float(value.removesuffix(","))
+    if isinstance(value, str) and re.fullmatch(r"(True|False|None|auto|none|cpu|nvme),", value):
+        advice = "write true, false and null in lower case, and put quotes around text"
+        raise UsageError(f"{path}: DeepSpeed would read {'.'.join(location)} as the text {value!r}; {advice}")
+    return float(value) if isinstance(value, _AsWritten) else value
+
+
+def whole_numbers(value: Any) -> Any:
+    """As DeepSpeed gets 5e8 or 4.0 from a file. Not in a list, as torch wants Adam's betas to be floats."""
+    if isinstance(value, dict):
+        return {key: whole_numbers(item) for key, item in value.items()}
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e10 else value
 
 
 def _filled(value: Any, location: tuple[str, ...] = ()) -> Any:
@@ -131,7 +167,7 @@ def for_cell(own: dict[str, Any], stage: int, dtype: str, ranks: int) -> dict[st
         # DeepSpeed's default differs between releases; a user's own config keeps that meaning.
         **({} if filled else {"gradient_clipping": 0.0}),
         **filled,
-        **_implied_accumulation(own, ranks),
+        **_implied_accumulation(whole_numbers(own), ranks),
     }
     config.pop("train_batch_size", None)  # it follows from the cell's ranks
     config.setdefault("zero_optimization", {})["stage"] = stage

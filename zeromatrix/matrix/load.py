@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from zeromatrix.base.errors import UsageError, suggest
-from zeromatrix.matrix import ds_config, requirement_files, requirements, script
+from zeromatrix.matrix import accelerate_config, ds_config, requirement_files, requirements, script
+from zeromatrix.matrix.accelerate_config import AccelerateFile, Launcher
 from zeromatrix.matrix.requirement_files import Listing
 from zeromatrix.matrix.schema import UNION_TAGS, Entry, Group, Index, MatrixFile, Shared, Then, Workload
 from zeromatrix.matrix.yaml_lines import Document, Location
@@ -18,6 +19,7 @@ from zeromatrix.matrix.yaml_lines import Document, Location
 BUILTIN_WORKLOADS = ("mlp", "transformer")
 DEFAULT_STAGES = [2, 3]
 MAX_CELLS = 10_000
+M = TypeVar("M", bound=BaseModel)
 EXPECTED = {
     "string_type": "text",
     "string_too_short": "some text",
@@ -38,6 +40,8 @@ class Matrix:
     ds_configs: dict[str, dict[str, Any]]
     # For each entry of an `install` that names a file, what the file lists.
     listings: dict[str, Listing]
+    # For each workload whose `ds_config` is an accelerate file.
+    launchers: dict[str, Launcher] = field(default_factory=dict)
 
     @property
     def root(self) -> Path:
@@ -52,17 +56,19 @@ def load(path: Path) -> Matrix:
     if not path.exists():
         raise UsageError(f"{path}: no such file; `zeromatrix init` writes one, and --matrix names another")
     document = Document(path)
-    try:
-        file = MatrixFile.model_validate(document.data)
-    except ValidationError as error:
-        raise _explained(document, error.errors()[0]) from None
+    file = _validated(MatrixFile, document)
     workloads = dict(file.workloads or {"mlp": Workload()})
     for name in BUILTIN_WORKLOADS:
         workloads.setdefault(name, Workload(default=False))
     root = path.absolute().parent.resolve()
-    configs = {name: _check_workload(document, root, name, workload) for name, workload in workloads.items()}
+    configs: dict[str, dict[str, Any]] = {}
+    launchers: dict[str, Launcher] = {}
+    for name, workload in workloads.items():
+        _check_workload(document, root, name, workload)
+        configs[name], launcher = _own_config(document, root, name, workload)
+        launchers |= {name: launcher} if launcher else {}
     _check_references(document, file, workloads)
-    return Matrix(root / path.name, file, workloads, configs, _listings(document, file, root))
+    return Matrix(root / path.name, file, workloads, configs, _listings(document, file, root), launchers)
 
 
 def _listings(document: Document, file: MatrixFile, root: Path) -> dict[str, Listing]:
@@ -76,6 +82,13 @@ def _listings(document: Document, file: MatrixFile, root: Path) -> dict[str, Lis
     return listings
 
 
+def _validated(model: type[M], document: Document) -> M:
+    try:
+        return model.model_validate(document.data)
+    except ValidationError as error:
+        raise _explained(document, error.errors()[0]) from None
+
+
 def _explained(document: Document, error: ErrorDetails) -> UsageError:
     location = tuple(part for part in error["loc"] if part not in UNION_TAGS)
     context, value = error.get("ctx", {}), error["input"]
@@ -87,7 +100,8 @@ def _explained(document: Document, error: ErrorDetails) -> UsageError:
         message = "this key is required"
     elif error["type"] == "literal_error":
         spelt_out = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}.get(str(value), str(value))
-        message = f"{value!r} is not valid{suggest(spelt_out, re.findall(r'[a-z0-9]{3,}', context['expected']))}"
+        choices = re.findall(r"'(\w+)'", context["expected"])
+        message = f"{value!r} is not valid{suggest(spelt_out, choices)}"
     elif error["type"] in EXPECTED:
         message = f"expected {EXPECTED[error['type']]}, found {'nothing' if value is None else repr(value)[:80]}"
     else:
@@ -95,8 +109,7 @@ def _explained(document: Document, error: ErrorDetails) -> UsageError:
     return document.error(location, message)
 
 
-def _check_workload(document: Document, root: Path, name: str, workload: Workload) -> dict[str, Any]:
-    """Gives the workload's own DeepSpeed config."""
+def _check_workload(document: Document, root: Path, name: str, workload: Workload) -> None:
     here = ("workloads", name)
     words = script.parse(workload.script) if workload.script else []
     if workload.module and words:
@@ -114,15 +127,24 @@ def _check_workload(document: Document, root: Path, name: str, workload: Workloa
                 str(Path(file).with_name(other.name)) for other in (root / file).parent.glob(f"*{Path(file).suffix}")
             ]
             raise document.error((*here, key), f"no file {file!r}{suggest(file, beside) if beside else ''}")
+
+
+def _own_config(
+    document: Document, root: Path, name: str, workload: Workload
+) -> tuple[dict[str, Any], Launcher | None]:
     if workload.ds_config is None:
-        return {}
-    config = ds_config.read(root / workload.ds_config, for_script=bool(words))
+        return {}, None
+    path, for_script, launcher = root / workload.ds_config, bool(workload.script), None
+    if path.suffix.lower() in accelerate_config.SUFFIXES:
+        own = Document(path)
+        config, launcher = accelerate_config.resolved(own, _validated(AccelerateFile, own), root, for_script)
+    else:
+        config = ds_config.read(path, for_script)
     stated = ds_config.stated_dtype(config)
     if stated and workload.dtype and stated != workload.dtype:
-        raise document.error(
-            (*here, "dtype"), f"{workload.dtype!r} contradicts {workload.ds_config}, which sets {stated}"
-        )
-    return config
+        message = f"{workload.dtype!r} contradicts {workload.ds_config}, which sets {stated}"
+        raise document.error(("workloads", name, "dtype"), message)
+    return config, launcher
 
 
 def _levels(file: MatrixFile) -> Iterator[tuple[Location, Shared, list[str]]]:

@@ -138,6 +138,7 @@ Scalar = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]}
 Env = dict[Annotated[str, AfterValidator(_variable)], Scalar | None]
 Dtype = Annotated[Literal["bf16", "fp16", "fp32"], BeforeValidator(_lower)]
 FeatureText = Annotated[str, AfterValidator(checked_features)]
+Count = Annotated[int, Field(gt=0, le=MOST_RANKS)]
 Limit = Annotated[PositiveFloat, Field(allow_inf_nan=False)]
 Gate = Annotated[
     Annotated[Limit, Tag("<number>")] | Annotated[Literal["off"], Tag("<off>")],
@@ -281,7 +282,8 @@ def _chosen_values(only: dict[str, list[str]]) -> dict[str, list[str]]:
 
 class Features(Section):
     enabled: bool = Field(True, description="`features: false` stands for this.")
-    ranks: Annotated[int, Field(gt=0, le=MOST_RANKS)] | None = Field(None, description="By default the stack's ranks.")
+    ranks: Count | None = Field(None, description="By default the stack's ranks.")
+    nodes: Count | None = Field(None, description="By default the stack's nodes.")
     backend: Annotated[Text, BeforeValidator(_lower)] | None = Field(None, description="For the compiled cases.")
     only: Annotated[dict[str, Many[Scalar]], AfterValidator(_chosen_values)] = Field(
         {}, description="For each axis named, the values to try beside its plainest."
@@ -306,6 +308,9 @@ class Runner(Section):
     setup: Many[Text] | None = Field(None, description="Shell commands that run first, such as apt-get.")
     paths: Many[Text] | None = Field(None, description="A pull request runs these jobs only if it touches one.")
     swap: Many[RequirementText] | None = Field(None, description="Requirements that replace the stack's in CI.")
+    suites: Many[Annotated[Literal["features", "ops", "unit"], BeforeValidator(_lower)]] | None = Field(
+        None, description="The suites that run beside the cells; by default all that are configured."
+    )
     timeout_minutes: PositiveInt | None = None
 
 
@@ -339,7 +344,8 @@ class Gates(Section):
 class Training(Section):
     """Keys that can stand at every level, down to a workload."""
 
-    ranks: Annotated[int, Field(gt=0, le=MOST_RANKS)] | None = None
+    ranks: Count | None = Field(None, description="Processes on each node, with a device each.")
+    nodes: Count | None = Field(None, description="More than one needs --slurm, or an allocation of your own.")
     backend: Annotated[Text, BeforeValidator(_lower)] | None = Field(
         None, description="torch.compile's backend, or none."
     )

@@ -111,10 +111,13 @@ class Accelerator:
             devices = list(dict.fromkeys(filter(None, named)))
         return devices
 
+    @property
+    def visibility_names(self) -> list[str]:
+        return [name for names in self.visibility for name in names]
+
     def restrict(self, variables: Variables, devices: list[str]) -> dict[str, str]:
         """`variables`, changed so that only `devices` are visible."""
-        ours = {name for names in self.visibility for name in names}
-        kept = {name: value for name, value in variables.items() if name not in ours}
+        kept = {name: value for name, value in variables.items() if name not in self.visibility_names}
         return {**kept, self.visibility[0][0]: ",".join(devices)} if devices else dict(variables)
 
     def for_probe(self) -> Device:

@@ -9,7 +9,7 @@ from zeromatrix.model.records import ROW_COLUMNS, Key, Step
 from zeromatrix.store.merge import Merged
 
 SUITE_COLUMNS = ["accelerator", "stack", "suite", "status", "phase", "error", "torch", "deepspeed", "ipex"]
-SUITE_COLUMNS += ["seconds", "run", "started", "definition", "note", "trial"]
+SUITE_COLUMNS += ["seconds", "run", "started", "definition", "note", "trial", "ranks", "nodes"]
 BREAK_COLUMNS = [*Key._fields, "kind", "owner", "file", "function", "line", "count", "reason"]
 BREAK_COLUMNS += ["hint", "dynamo_id", "library", "called_from"]
 STEP_COLUMNS = [*Key._fields, *(name for name in Step.model_fields if name not in ("workload", "held_mb"))]

@@ -1,9 +1,8 @@
-"""All that one task runs on: its environment, devices, log and scratch folder."""
+"""All that one task runs on: its environment, nodes, log and scratch folder."""
 
 import os
 import re
-import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +11,13 @@ from typing import Any
 
 from zeromatrix.base.files import probe_folder
 from zeromatrix.base.log import Log
-from zeromatrix.base.process import Process
 from zeromatrix.base.text import one_line, printable
+from zeromatrix.environment import libraries
 from zeromatrix.environment.cache import Environment
 from zeromatrix.environment.variables import compiler, with_settings
-from zeromatrix.model.protocol import Device, Job
+from zeromatrix.model.protocol import Device, Job, state_file
 from zeromatrix.model.records import Input, Row
+from zeromatrix.probing.nodes import Launch, Node
 from zeromatrix.probing.supervise import Ending, Ranks, supervise
 from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
@@ -29,7 +29,7 @@ PACKAGES = {"torch": "torch", "deepspeed": "deepspeed", "ipex": "intel-extension
 class Rig:
     task: Task
     environment: Environment
-    devices: list[str]
+    nodes: Sequence[Node]
     scratch: Path
     log: Log
     progress: Callable[[str], None]
@@ -53,6 +53,8 @@ class Rig:
             "VIRTUAL_ENV": str(environment.folder),
             "DS_ACCELERATOR": accelerator.device_type,
             "LOCAL_SIZE": str(self.task.ranks),
+            "LOCAL_WORLD_SIZE": str(self.task.ranks),
+            **libraries.variables_of(environment.folder),
             "PYTHONUNBUFFERED": "1",
             "PYTHONHASHSEED": "0",
             "PYTHONIOENCODING": "utf-8:backslashreplace",
@@ -68,7 +70,7 @@ class Rig:
         }
         if environment.site.host:  # no bytecode may be written into the host's packages
             ours["PYTHONPYCACHEPREFIX"] = str(environment.folder / "pycache")
-        return accelerator.restrict(with_settings({**base, **ours}, self.task.env), self.devices)
+        return libraries.own_first(environment.folder, with_settings({**base, **ours}, self.task.env))
 
     def run(
         self, job: Job, cache: str, timeout: float, *, distributed: bool = False, item_timeout: float = 0
@@ -79,10 +81,10 @@ class Rig:
         with self.environment.build_cache(cache) as built:
             with ExitStack() as running:
                 processes = [
-                    running.enter_context(self._start(folder, variables, distributed))
-                    for variables in self._rank_variables(built.folder, job.ranks if distributed else 0)
+                    running.enter_context(node.start(launch, self.log))
+                    for node, launch in self._launches(folder, self.variables(built.folder), distributed)
                 ]
-                ending = supervise(Ranks(folder, processes), timeout, self.progress, item_timeout)
+                ending = supervise(Ranks(folder, processes, self.nodes), timeout, self.progress, item_timeout)
             if ending.tidy:
                 built.finished()
         if (folder / "ds_report.txt").exists():
@@ -91,23 +93,35 @@ class Rig:
             self.report["devices_seen_by_torch"] = ending.states[0].devices_seen
         return ending
 
-    def _rank_variables(self, cache: Path, world: int) -> list[dict[str, str]]:
-        """With a `world` of 0, those of one process that joins no group."""
-        variables = self.variables(cache)
-        if not world:
-            return [{**variables, "RANK": "0"}]
-        variables |= {"WORLD_SIZE": str(world), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
-        return [{**variables, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world)]
+    def _launches(self, folder: Path, variables: dict[str, str], distributed: bool) -> Iterator[tuple[Node, Launch]]:
+        task = self.task
+        command = [str(self.environment.python), str(probe_folder() / "launch.py"), str(folder / "job.json")]
+        places = self._places() if distributed else [(self.nodes[0], {"RANK": "0"})]
+        for rank, (node, place) in enumerate(places):
+            launch = Launch(
+                command,
+                variables | place,
+                str(task.matrix.root if distributed else folder),
+                str(folder / state_file(rank)),
+                task.stack.settings.open_files,
+                f"[rank {rank}] " if distributed and task.world > 1 else "",
+            )
+            yield node, launch
 
-    def _start(self, folder: Path, variables: dict[str, str], distributed: bool) -> Process:
-        return Process(
-            [self.environment.python, probe_folder() / "launch.py", folder / "job.json"],
-            variables,
-            self.log,
-            folder=self.task.matrix.root if distributed else folder,
-            open_files=self.task.stack.settings.open_files,
-            prefix=f"[rank {variables['RANK']}] " if distributed and self.task.ranks > 1 else "",
-        )
+    def _places(self) -> list[tuple[Node, dict[str, str]]]:
+        """Each rank's node, and what `deepspeed`, `torchrun` or `srun` would tell it of its place."""
+        task, first, places = self.task, self.nodes[0], []
+        port, in_slurm = first.free_port(), "SLURM_JOB_ID" in self.environment.site.variables
+        for rank in range(task.world):
+            node, local = divmod(rank, task.ranks)
+            place = {"RANK": rank, "LOCAL_RANK": local, "WORLD_SIZE": task.world, "MASTER_PORT": port}
+            place |= {"GROUP_RANK": node, "CROSS_RANK": node, "CROSS_SIZE": task.nodes}
+            if in_slurm:
+                place |= {"SLURM_PROCID": rank, "SLURM_LOCALID": local, "SLURM_NTASKS": task.world}
+                place |= {"SLURM_NODEID": node, "SLURM_NNODES": task.nodes}
+            texts = {name: str(value) for name, value in place.items()}
+            places.append((self.nodes[node], {**texts, "MASTER_ADDR": first.address}))
+        return places
 
     def row(self, ending: Ending) -> Row:
         """The row for how a job ended, with the versions that it really imported."""
@@ -116,6 +130,8 @@ class Rig:
         row = row.changed(
             remarks=one_line("; ".join(dict.fromkeys(each for state in ending.states for each in state.remarks)))
         )
+        if mend := libraries.mend(row, self.environment.folder, self.variables(self.scratch)):
+            return row.changed(status="error", error=one_line(f"{mend}. It said: {row.error}"))
         for column, package in PACKAGES.items():
             ran, installed = facts.get(column), self.environment.versions.get(package)
             if ran and installed and _release(ran) != _release(installed):
@@ -130,9 +146,3 @@ class Rig:
 
 def _release(version: str) -> list[str]:
     return re.findall(r"\d+", version)[:3]
-
-
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])

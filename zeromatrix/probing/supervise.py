@@ -1,23 +1,20 @@
 """Waits for a probe job, and names the real cause of whatever ends it."""
 
-import functools
-import json
 import re
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter, ValidationError
-
 from zeromatrix.base import interrupts
-from zeromatrix.base.errors import Interrupted
-from zeromatrix.base.process import Process, last_line
+from zeromatrix.base.errors import CouldNotTell, Interrupted
+from zeromatrix.base.process import last_line
 from zeromatrix.base.text import one_line
 from zeromatrix.model.blame import NOT_THE_STACK
-from zeromatrix.model.protocol import RankState, state_file
+from zeromatrix.model.protocol import RankState
+from zeromatrix.probing.nodes import Node, Rank
 
 GRACE_SECONDS = 10
 # JIT builds have this limit of their own, and their time doesn't count against the stack's.
@@ -32,27 +29,25 @@ MISSING_HEADERS = re.compile(r"fatal error: Python\.h: No such file.*|.*No space
 
 @dataclass(frozen=True)
 class Ranks:
-    """The processes of one job."""
+    """The processes of one job, and the nodes that they run on."""
 
     folder: Path
-    processes: list[Process]
+    processes: Sequence[Rank]
+    nodes: Sequence[Node] = ()
 
     def states(self) -> list[RankState]:
-        return [_state(self.folder / state_file(rank)) for rank in range(len(self.processes))]
+        return [process.state() for process in self.processes]
+
+    def loss(self, ask: bool = False) -> str:
+        return next(filter(None, (node.loss(ask) for node in self.nodes)), "")
 
 
-@functools.cache
-def _state_reader() -> TypeAdapter[RankState]:
-    return TypeAdapter(RankState)
+class NodeLost(CouldNotTell):
+    """No ending can be trusted then, as the other ranks fail for want of their peers."""
 
-
-def _state(path: Path) -> RankState:
-    try:
-        return _state_reader().validate_json(path.read_bytes())
-    except FileNotFoundError:
-        return RankState()
-    except ValidationError:  # as JSON may hold a lone surrogate, which only the standard reader takes
-        return _state_reader().validate_python(json.loads(path.read_bytes()))
+    def __init__(self, message: str, phase: str) -> None:
+        super().__init__(message)
+        self.phase = phase
 
 
 @dataclass(frozen=True)
@@ -62,6 +57,10 @@ class Ending:
     status: Literal["passed", "failed", "error"] = "passed"
     phase: str = ""
     error: str = ""
+
+    @property
+    def folder(self) -> Path:
+        return self.ranks.folder
 
     @property
     def orderly(self) -> bool:
@@ -85,6 +84,18 @@ def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], item_
 
     An item that says that it compiles gets `timeout` instead.
     """
+    try:
+        ending = _followed(job, timeout, progress, item_timeout)
+        loss = job.loss(ask=True)
+    except Interrupted as interrupt:
+        states = job.states()
+        return Ending(job, states, "error", _slowest(states).phase, str(interrupt))
+    if loss:
+        raise NodeLost(loss, _slowest(ending.states).phase)
+    return ending
+
+
+def _followed(job: Ranks, timeout: float, progress: Callable[[str], None], item_timeout: float) -> Ending:
     now, longest = time.monotonic(), max(timeout, item_timeout)
     deadline, decided_at, item, building = now + timeout, None, "", 0.0
     while True:
@@ -108,12 +119,10 @@ def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], item_
             return _ending(job, states, codes)
         if decided_at is None and now > deadline:
             return _timed_out(job, states, timeout)
-        try:
-            progress(f"building {op}" if op else states[0].doing)
-            interrupts.pause(0.02)
-        except Interrupted as interrupt:
-            states = job.states()
-            return Ending(job, states, "error", _slowest(states).phase, str(interrupt))
+        if loss := job.loss():
+            raise NodeLost(loss, _slowest(states).phase)
+        progress(f"building {op}" if op else states[0].doing)
+        interrupts.pause(0.02)
 
 
 def _slowest(states: list[RankState]) -> RankState:

@@ -70,6 +70,7 @@ class Task(ABC):
     charted: ClassVar[str] = "seconds"
     # Whether what it runs, and not matrix.yaml, decides if anything is compiled.
     compiles_itself: ClassVar[bool] = False
+    spans_nodes: ClassVar[bool] = False
 
     matrix: Matrix
     session: Session
@@ -119,7 +120,16 @@ class Task(ABC):
 
     @property
     def ranks(self) -> int:
+        """On each node."""
         return self.settings.ranks or 1
+
+    @property
+    def nodes(self) -> int:
+        return (self.settings.nodes or 1) if self.spans_nodes else 1
+
+    @property
+    def world(self) -> int:
+        return self.ranks * self.nodes
 
     @property
     def devices(self) -> int:

@@ -17,15 +17,15 @@ from zeromatrix.cells.project import Project
 from zeromatrix.kinds import kind_of
 from zeromatrix.model.csv_text import to_csv
 from zeromatrix.model.records import Item, Key, Row
-from zeromatrix.verdict.facts import SETTINGS, Facts, Place
+from zeromatrix.verdict.facts import Facts, Place
 
 FORMAT = 2
 MAX_MB = 32
-ROW_COLUMNS = ("status", "breaks", "settled", *SETTINGS)
+ROW_COLUMNS = ("status", "breaks", "settled", "ranks", "backend", "dtype", "steps")
 FORMAT_1_COLUMNS = ("format", *Key._fields, *ROW_COLUMNS, "numerics", *Place._fields, "item")
 FORMAT_2_COLUMNS = (*FORMAT_1_COLUMNS, "compiled", "tolerance", "checks", "commits", "imports")
-COLUMNS = (*FORMAT_2_COLUMNS, "model_graphs")
-OPTIONAL_FIGURES = ("tolerance", "model_graphs")
+COLUMNS = (*FORMAT_2_COLUMNS, "model_graphs", "nodes")
+OPTIONAL_FIGURES = ("tolerance", "model_graphs", "nodes")
 CASE_MATTERS = ("file", "function", "item", "commits", "imports")
 
 
@@ -127,7 +127,7 @@ class _Judged(BaseModel):
 
 
 def _add(baseline: dict[Key, Facts], line: dict[str, str]) -> None:
-    for name in ("format", "stage", "breaks", "ranks", "steps", "model_graphs"):
+    for name in ("format", "stage", "breaks", "ranks", "steps", "model_graphs", "nodes"):
         if not re.fullmatch(r"(\d+([.,]0{1,2})?)?", line[name]):
             raise ValueError(f"{name}: {line[name]!r} is not a whole number")
         line[name] = re.sub(r"[.,].*", "", line[name])

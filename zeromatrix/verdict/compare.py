@@ -72,6 +72,9 @@ def _side(name: str, current: Callable[[], tuple[Project, Merged]]) -> Side:
         for stack in project.stacks
         if base in (stack.name, str(stack.id))
     ]
+    # Two accelerators may have a stack of one name. Then the one that has run is meant.
+    measured = {result.row.base_key.stack_id for result in merged.results.values() if result.row.run}
+    matches = [each for each in matches if each._replace(name=each.name.partition("+")[0]) in measured] or matches
     options = list(map(str, matches)) + ([f"./{name}"] if (Path(name) / "runs").is_dir() else [])
     if len(options) > 1:
         raise UsageError(f"{name!r} is ambiguous; write {' or '.join(options)}")

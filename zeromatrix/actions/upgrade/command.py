@@ -87,7 +87,7 @@ def _explained(verdict: Verdict, pairings: Sequence[Pairing], news: Sequence[Mea
 
 
 def _limits(olds: Sequence[Resolved], news: Sequence[Measured]) -> Iterator[Unchecked]:
-    if any(new.task.ranks == 1 for new in news):
+    if any(new.task.world == 1 for new in news):
         yield Unchecked(None, "several ranks", "one rank only, so no fault between ranks can show; try --ranks 2")
     if unpinned := list(dict.fromkeys(name for old in olds for name in old.unpinned())):
         reason = f"OLD leaves these unpinned, so yours may differ: {', '.join(unpinned)}"

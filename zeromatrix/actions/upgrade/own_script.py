@@ -1,6 +1,5 @@
 """The workload that a command line after `--` stands for."""
 
-import json
 import re
 import shlex
 from collections.abc import Sequence
@@ -8,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from zeromatrix.base.errors import UsageError
-from zeromatrix.base.files import read_user_text
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.schema import Workload
@@ -35,7 +33,7 @@ def with_script(matrix: Matrix, typed: Sequence[str]) -> Matrix:
     name = re.sub(r"[^a-z0-9._-]+", "-", stem.lower()).lstrip("0123456789._-")[:64] or "script"
     workload = Workload(script=shlex.join(words), ds_config=config)
     own = ds_config.read(matrix.root / config, for_script=True) if config else {}
-    return replace(matrix, workloads={name: workload}, ds_configs={name: own})
+    return replace(matrix, workloads={name: workload}, ds_configs={name: own}, launchers={})
 
 
 def own_stage(matrix: Matrix) -> int | None:
@@ -49,7 +47,7 @@ def own_stage(matrix: Matrix) -> int | None:
 
 def _config_position(words: Sequence[str], root: Path) -> int | None:
     """That of the value of an option such as --deepspeed, or else of the first file that looks like a ds_config."""
-    files = {at: word.rpartition("=")[2] for at, word in enumerate(words) if word.lower().endswith(".json")}
+    files = {at: word.rpartition("=")[2] for at, word in enumerate(words) if word.lower().endswith((".json", ".hjson"))}
     for at, file in files.items():
         if CONFIG_OPTION.fullmatch(words[at].rpartition("=")[0] or words[at - 1]):
             if not (root / file).is_file():
@@ -60,7 +58,6 @@ def _config_position(words: Sequence[str], root: Path) -> int | None:
 
 def _is_ds_config(path: Path) -> bool:
     try:
-        content = json.loads(read_user_text(path, ds_config.MAX_MB))
-    except (UsageError, ValueError, RecursionError):  # data, perhaps
+        return bool(DEEPSPEED_KEYS & ds_config.parsed(path).keys())
+    except UsageError:  # data, perhaps
         return False
-    return isinstance(content, dict) and bool(DEEPSPEED_KEYS & content.keys())

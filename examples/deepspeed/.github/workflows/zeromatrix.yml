@@ -57,7 +57,7 @@ jobs:
         fetch-depth: 2
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install ./tools/zeromatrix
     - name: Choose the jobs
       id: plan
@@ -68,6 +68,53 @@ jobs:
         if [ "$GITHUB_EVENT_NAME" = pull_request ]; then options+=(--changed-since HEAD^); fi
         if [ "$FORK" = true ]; then options+=(--hosted-only); fi
         "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" ci --github-output "${options[@]}"
+  xpu-torch2_13:
+    name: xpu-torch2.13
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'xpu-torch2.13') && (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)
+    runs-on:
+    - self-hosted
+    - intel
+    - xpu
+    container:
+      image: intel/deep-learning-essentials:2026.0.0-devel-ubuntu24.04
+      options: --privileged --device /dev/dri:/dev/dri -v /dev/dri/by-path:/dev/dri/by-path --ipc=host --cap-add=ALL
+    timeout-minutes: 180
+    steps:
+    - name: Set up
+      run: |
+        apt-get update
+        apt-get install -y clinfo git libaio-dev python3-dev python3-venv
+    - uses: actions/checkout@v5
+      with:
+        persist-credentials: false
+    - name: Trust the checkout
+      run: |
+        if command -v git; then git config --global --add safe.directory "$GITHUB_WORKSPACE"; fi
+    - name: Install zeromatrix
+      run: |
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
+        "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install ./tools/zeromatrix
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
+    - name: Cache the environments
+      uses: actions/cache@v5
+      with:
+        path: ~/.cache/zeromatrix
+        key: zeromatrix-xpu-torch2.13-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
+    - name: Run
+      run: |
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'xpu-zero2(torch2.13)' 'xpu-zero3(torch2.13)' 'xpu-unit(torch2.13)'
+    - name: Upload the results
+      if: always()
+      uses: actions/upload-artifact@v7
+      with:
+        name: results-xpu-torch2.13
+        path: results/runs
+        overwrite: true
   xpu-ipex2_3:
     name: xpu-ipex2.3
     needs: plan
@@ -93,19 +140,24 @@ jobs:
         if command -v git; then git config --global --add safe.directory "$GITHUB_WORKSPACE"; fi
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install ./tools/zeromatrix
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
     - name: Cache the environments
-      uses: actions/cache@v4
+      uses: actions/cache@v5
       with:
         path: ~/.cache/zeromatrix
-        key: zeromatrix-xpu-ipex2.3-${{ hashFiles('matrix.yaml') }}
+        key: zeromatrix-xpu-ipex2.3-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
     - name: Run
       run: |
         "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'xpu-zero2(ipex2.3)' 'xpu-zero3(ipex2.3)'
     - name: Upload the results
       if: always()
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: results-xpu-ipex2.3
         path: results/runs
@@ -135,19 +187,24 @@ jobs:
         if command -v git; then git config --global --add safe.directory "$GITHUB_WORKSPACE"; fi
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install ./tools/zeromatrix
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
     - name: Cache the environments
-      uses: actions/cache@v4
+      uses: actions/cache@v5
       with:
         path: ~/.cache/zeromatrix
-        key: zeromatrix-xpu-ipex2.1-${{ hashFiles('matrix.yaml') }}
+        key: zeromatrix-xpu-ipex2.1-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
     - name: Run
       run: |
         "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'xpu-unit(ipex2.1)'
     - name: Upload the results
       if: always()
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: results-xpu-ipex2.1
         path: results/runs
@@ -177,19 +234,24 @@ jobs:
         if command -v git; then git config --global --add safe.directory "$GITHUB_WORKSPACE"; fi
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install ./tools/zeromatrix
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
     - name: Cache the environments
-      uses: actions/cache@v4
+      uses: actions/cache@v5
       with:
         path: ~/.cache/zeromatrix
-        key: zeromatrix-hpu-gaudi1.18-${{ hashFiles('matrix.yaml') }}
+        key: zeromatrix-hpu-gaudi1.18-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
     - name: Run
       run: |
         "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'hpu-unit(gaudi1.18)'
     - name: Upload the results
       if: always()
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: results-hpu-gaudi1.18
         path: results/runs
@@ -209,14 +271,14 @@ jobs:
         persist-credentials: false
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install ./tools/zeromatrix
     - name: Run
       run: |
         "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'rocm-unit(torch2.10)' 'rocm-ops(torch2.10)'
     - name: Upload the results
       if: always()
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: results-rocm-torch2.10
         path: results/runs
@@ -224,6 +286,7 @@ jobs:
   merge:
     needs:
     - plan
+    - xpu-torch2_13
     - xpu-ipex2_3
     - xpu-ipex2_1
     - hpu-gaudi1_18
@@ -240,14 +303,14 @@ jobs:
         persist-credentials: false
     - name: Install zeromatrix
       run: |
-        python3 -m venv "$RUNNER_TEMP/zeromatrix"
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
         "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install ./tools/zeromatrix
-    - uses: actions/download-artifact@v5
+    - uses: actions/download-artifact@v8
       with:
         pattern: results-*
         path: results/runs
         merge-multiple: true
-    - uses: actions/cache/restore@v4
+    - uses: actions/cache/restore@v5
       with:
         path: ${{ runner.temp }}/history
         key: zeromatrix-history-${{ github.run_id }}-${{ github.run_attempt }}
@@ -263,7 +326,7 @@ jobs:
         "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" check "${sessions[@]}"
     - name: Upload the matrix
       if: ${{ !cancelled() }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: matrix
         path: results
@@ -274,13 +337,13 @@ jobs:
         mkdir -p "$RUNNER_TEMP/history" results/runs
         cp -r results/runs "$RUNNER_TEMP/history/"
     - if: ${{ !cancelled() && (github.event_name == 'schedule' || (github.event_name == 'workflow_dispatch' && github.ref_name == github.event.repository.default_branch)) }}
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v5
       with:
         path: ${{ runner.temp }}/history
         key: zeromatrix-history-${{ github.run_id }}-${{ github.run_attempt }}
     - id: page
       if: ${{ !cancelled() && (github.event_name == 'schedule' || (github.event_name == 'workflow_dispatch' && github.ref_name == github.event.repository.default_branch)) }}
-      uses: actions/upload-pages-artifact@v4
+      uses: actions/upload-pages-artifact@v5
       with:
         path: results
   publish:
@@ -313,4 +376,4 @@ jobs:
     - name: Publish the page
       id: deploy
       if: ${{ !cancelled() && needs.merge.outputs.page == 'success' }}
-      uses: actions/deploy-pages@v4
+      uses: actions/deploy-pages@v5

@@ -1,24 +1,17 @@
-"""The GitHub Actions workflow. It is built as data, so that the user's text is always quoted as YAML needs."""
+"""The GitHub Actions workflow."""
 
-import os
 import re
 import shlex
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import digest
 from zeromatrix.base.secrets import VARIABLE
-from zeromatrix.cells.project import SWAP_VARIABLE, Project
-from zeromatrix.ci.jobs import StackJob, jobs, own_files, requirement_files
-from zeromatrix.matrix.schema import Workflow, python_specifier
+from zeromatrix.cells.project import SWAP_VARIABLE
+from zeromatrix.ci.jobs import StackJob, requirement_files
+from zeromatrix.ci.provider import DEFAULT_MINUTES, Provider, python_for
+from zeromatrix.matrix.schema import Workflow
 
-PATH = Path(".github/workflows/zeromatrix.yml")
-HEADER = "# Written by `zeromatrix ci --write`. Change matrix.yaml and run that again, rather than editing this file.\n"
-MAX_JOBS = 256
-PYTHONS = ("3.11", "3.12", "3.10", "3.13", "3.14", "3.9")
+UPLOAD = "actions/upload-artifact@v7"
 CHECKOUT = {"uses": "actions/checkout@v5", "with": {"persist-credentials": False}}
 WITH_PARENT = {**CHECKOUT, "with": {"persist-credentials": False, "fetch-depth": 2}}
 NOT_A_FORK = (
@@ -33,6 +26,11 @@ options=()
 if [ "$GITHUB_EVENT_NAME" = pull_request ]; then options+=(--changed-since HEAD^); fi
 if [ "$FORK" = true ]; then options+=(--hosted-only); fi
 {zeromatrix} ci --github-output "${{options[@]}}"
+"""
+# An environment belongs to one patch release of Python. A stack on 3.9 has another Python than zeromatrix.
+PYTHON_VERSIONS = """\
+versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+echo "versions=$versions" >> "$GITHUB_OUTPUT"
 """
 ISSUE = """\
 title="Nightly zeromatrix run failed"
@@ -49,30 +47,43 @@ fi
 Step = dict[str, Any]
 
 
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
+class GitHub(Provider):
+    path = ".github/workflows/zeromatrix.yml"
+    options = "--write"
+    home = "$RUNNER_TEMP/zeromatrix"
+    most_stacks = 253  # a run takes 256 jobs
 
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style="|" if "\n" in data else None)
+    @property
+    def install(self) -> Step:
+        return {"name": "Install zeromatrix", "run": "".join(f"{line}\n" for line in self.installing)}
 
-
-_Dumper.add_representer(str, _Dumper.represent_str)
-
-
-class _Writer:
-    def __init__(self, project: Project, root: Path, install: str) -> None:
-        self.project, self.root = project, root
-        self.matrix, self.results = (os.path.relpath(path, root) for path in (project.matrix.path, project.results))
-        if self.results.startswith(".."):
-            raise UsageError(f"a workflow needs its results folder inside the repository, not {project.results}")
-        options = ["--matrix", self.matrix] * (self.matrix != "matrix.yaml")
-        options += ["--results", self.results] * (project.results != project.root / "results")
-        self.zeromatrix = " ".join(['"$RUNNER_TEMP/zeromatrix/bin/zeromatrix"', *map(shlex.quote, options)])
-        self.install = {
-            "name": "Install zeromatrix",
-            "run": 'python3 -m venv "$RUNNER_TEMP/zeromatrix"\n'
-            f'"$RUNNER_TEMP/zeromatrix/bin/python" -m pip install {shlex.quote(install)}\n',
+    def document(self) -> dict[str, Any]:
+        by_id: dict[str, StackJob] = {}
+        for job in self.jobs:
+            name = re.sub(r"\.", "_", job.name)
+            by_id[f"{name}-{digest(job.name)[:4]}" if name in by_id else name] = job
+        upgrades = {
+            f"upgrade-{name}": self.upgrade(job) for name, job in by_id.items() if requirement_files(self.project, job)
+        }
+        paths = self.watched_paths()
+        return {
+            "name": "zeromatrix",
+            "on": {
+                "workflow_dispatch": {},
+                "schedule": [{"cron": (self.project.matrix.file.ci or Workflow()).schedule}],
+                "pull_request": {"paths": paths} if paths else {},
+            },
+            "concurrency": {"group": "${{ github.workflow }}-${{ github.ref }}", "cancel-in-progress": True},
+            "permissions": {"contents": "read"},
+            "defaults": {"run": {"shell": "bash"}},
+            **({"env": {SWAP_VARIABLE: "1"}} if any(job.stack.ci.swap for job in self.jobs) else {}),
+            "jobs": {
+                "plan": self.plan(bool(upgrades)),
+                **{name: self.stack(job) for name, job in by_id.items()},
+                **upgrades,
+                "merge": self.merge(list(by_id)),
+                "publish": _publish(),
+            },
         }
 
     def plan(self, upgrades: bool) -> dict[str, Any]:
@@ -101,8 +112,7 @@ class _Writer:
             trust = 'if command -v git; then git config --global --add safe.directory "$GITHUB_WORKSPACE"; fi\n'
             steps.append({"name": "Trust the checkout", "run": trust})
         elif not job.self_hosted:
-            wanted = python_specifier(job.stack.settings.python or "3")
-            version = next((each for each in PYTHONS if wanted.contains(f"{each}.99")), str(job.stack.settings.python))
+            version = python_for(job)
             # The last one listed becomes python3, and zeromatrix needs 3.10.
             steps.append(
                 {
@@ -113,11 +123,12 @@ class _Writer:
         steps.append(self.install)
         if job.container or not job.self_hosted:  # a bare self-hosted runner keeps its cache folder
             files = ", ".join(map(_quoted, [self.matrix, *requirement_files(self.project, job)]))
-            key = f"zeromatrix-{job.name}-${{{{ hashFiles({files}) }}}}"
+            key = f"zeromatrix-{job.name}-${{{{ steps.python.outputs.versions }}}}-${{{{ hashFiles({files}) }}}}"
+            steps.append({"name": "Name the Python", "id": "python", "run": PYTHON_VERSIONS})
             steps.append(
                 {
                     "name": "Cache the environments",
-                    "uses": "actions/cache@v4",
+                    "uses": "actions/cache@v5",
                     "with": {"path": "~/.cache/zeromatrix", "key": key},
                 }
             )
@@ -127,8 +138,8 @@ class _Writer:
         upload = {"name": f"results-{job.name}", "path": f"{self.results}/runs", "overwrite": True}
         steps = [
             *self._prepared(job, CHECKOUT),
-            self._run(job, "Run", ["run", "-j", "auto", *job.sessions]),
-            {"name": "Upload the results", "if": "always()", "uses": "actions/upload-artifact@v4", "with": upload},
+            self._run(job, "Run", self.run_command(job)),
+            {"name": "Upload the results", "if": "always()", "uses": UPLOAD, "with": upload},
         ]
         return self._on_its_runner(job, job.name, "jobs", steps)
 
@@ -138,16 +149,16 @@ class _Writer:
         upload = {"name": f"upgrade-{job.name}", "path": f"{self.results}/upgrade*", "overwrite": True}
         steps = [
             *self._prepared(job, WITH_PARENT),
-            self._run(job, "Judge the upgrade", ["upgrade", *sides]),
-            {"name": "Upload the answer", "if": "always()", "uses": "actions/upload-artifact@v4", "with": upload},
+            self._run(job, "Judge the upgrade", f"{self.zeromatrix} upgrade {shlex.join(sides)}"),
+            {"name": "Upload the answer", "if": "always()", "uses": UPLOAD, "with": upload},
         ]
         return self._on_its_runner(job, f"upgrade {job.name}", "upgrades", steps)
 
-    def _run(self, job: StackJob, name: str, words: list[str]) -> Step:
+    def _run(self, job: StackJob, name: str, command: str) -> Step:
         secrets = {name: f"${{{{ secrets.{name} }}}}" for name in self._secrets(job)}
         return {
             "name": name,
-            "run": f"{self.zeromatrix} {shlex.join(words)}\n",
+            "run": f"{command}\n",
             **({"env": secrets} if secrets else {}),
         }
 
@@ -159,7 +170,7 @@ class _Writer:
             "if": f"{chosen} && {NOT_A_FORK}" if job.self_hosted else chosen,
             "runs-on": job.runs_on,
             **({"container": job.container} if job.container else {}),
-            "timeout-minutes": job.stack.ci.timeout_minutes or 180,
+            "timeout-minutes": job.stack.ci.timeout_minutes or DEFAULT_MINUTES,
             "steps": steps,
         }
 
@@ -188,10 +199,10 @@ class _Writer:
                 CHECKOUT,
                 self.install,
                 {
-                    "uses": "actions/download-artifact@v5",
+                    "uses": "actions/download-artifact@v8",
                     "with": {"pattern": "results-*", "path": runs, "merge-multiple": True},
                 },
-                {"uses": "actions/cache/restore@v4", "with": {**cache, "restore-keys": "zeromatrix-history-"}},
+                {"uses": "actions/cache/restore@v5", "with": {**cache, "restore-keys": "zeromatrix-history-"}},
                 {
                     "name": "Merge",
                     "run": self._on_sessions('report --history "$RUNNER_TEMP/history"'),
@@ -204,15 +215,15 @@ class _Writer:
                 {
                     "name": "Upload the matrix",
                     "if": always,
-                    "uses": "actions/upload-artifact@v4",
+                    "uses": UPLOAD,
                     "with": {"name": "matrix", "path": self.results, "overwrite": True},
                 },
                 {"name": "Add the runs to the history", "if": on_main, "run": keep},
-                {"if": on_main, "uses": "actions/cache/save@v4", "with": cache},
+                {"if": on_main, "uses": "actions/cache/save@v5", "with": cache},
                 {
                     "id": "page",
                     "if": on_main,
-                    "uses": "actions/upload-pages-artifact@v4",
+                    "uses": "actions/upload-pages-artifact@v5",
                     "with": {"path": self.results},
                 },
             ],
@@ -238,7 +249,7 @@ def _publish() -> dict[str, Any]:
                 "name": "Publish the page",
                 "id": "deploy",
                 "if": "${{ !cancelled() && needs.merge.outputs.page == 'success' }}",
-                "uses": "actions/deploy-pages@v4",
+                "uses": "actions/deploy-pages@v5",
             },
         ],
     }
@@ -246,42 +257,3 @@ def _publish() -> dict[str, Any]:
 
 def _quoted(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
-
-
-def render(project: Project, root: Path, install: str) -> str:
-    """`root` is the top of the repository that the workflow will run in."""
-    writer, stack_jobs = _Writer(project, root, install), jobs(project)
-    if not 0 < len(stack_jobs) <= MAX_JOBS - 3:
-        raise UsageError(f"a workflow takes 1 to {MAX_JOBS - 3} stacks, not {len(stack_jobs)}; see ci.accelerators")
-    by_id: dict[str, StackJob] = {}
-    for job in stack_jobs:
-        name = re.sub(r"\.", "_", job.name)
-        by_id[f"{name}-{digest(job.name)[:4]}" if name in by_id else name] = job
-    upgrades = {
-        f"upgrade-{name}": writer.upgrade(job) for name, job in by_id.items() if requirement_files(project, job)
-    }
-    filters = [job.stack.ci.paths for job in stack_jobs]
-    # The union; the plan job applies each accelerator's own filter, with its exclusions.
-    paths = [path for patterns in filters for path in patterns or [] if not path.startswith("!")]
-    workflow = {
-        "name": "zeromatrix",
-        "on": {
-            "workflow_dispatch": {},
-            "schedule": [{"cron": (project.matrix.file.ci or Workflow()).schedule}],
-            "pull_request": {}
-            if None in filters
-            else {"paths": list(dict.fromkeys([*paths, *own_files(project, root)]))},
-        },
-        "concurrency": {"group": "${{ github.workflow }}-${{ github.ref }}", "cancel-in-progress": True},
-        "permissions": {"contents": "read"},
-        "defaults": {"run": {"shell": "bash"}},
-        **({"env": {SWAP_VARIABLE: "1"}} if any(job.stack.ci.swap for job in stack_jobs) else {}),
-        "jobs": {
-            "plan": writer.plan(bool(upgrades)),
-            **{name: writer.stack(job) for name, job in by_id.items()},
-            **upgrades,
-            "merge": writer.merge(list(by_id)),
-            "publish": _publish(),
-        },
-    }
-    return HEADER + yaml.dump(workflow, Dumper=_Dumper, sort_keys=False, width=1000, allow_unicode=True)

@@ -1,0 +1,1 @@
+from . import hpu  # noqa: F401

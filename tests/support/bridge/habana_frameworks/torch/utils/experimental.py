@@ -1,0 +1,2 @@
+def _is_fp16_supported():
+    return True

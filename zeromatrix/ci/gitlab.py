@@ -1,0 +1,160 @@
+"""The GitLab file, for a team's own .gitlab-ci.yml to include. It sets nothing global, and its names are prefixed."""
+
+import shlex
+from typing import Any
+
+from zeromatrix.cells.project import SWAP_VARIABLE
+from zeromatrix.ci.jobs import HOSTED, StackJob, requirement_files
+from zeromatrix.ci.provider import DEFAULT_MINUTES, Provider, python_for
+
+BASE, PLAN, MERGE = ".zeromatrix", "zeromatrix:plan", "zeromatrix:merge"
+IMAGE = "python:3.11"
+BY_HAND_OR_NIGHTLY = '($CI_PIPELINE_SOURCE == "web" || $CI_PIPELINE_SOURCE == "schedule")'
+MERGE_REQUEST = '$CI_PIPELINE_SOURCE == "merge_request_event"'
+NEVER_FOR_A_FORK = {"if": "$CI_MERGE_REQUEST_SOURCE_PROJECT_ID != $CI_MERGE_REQUEST_PROJECT_ID", "when": "never"}
+WITH_HISTORY = {"GIT_DEPTH": "0"}
+CHOOSE = """\
+set --
+if [ -n "${{CI_MERGE_REQUEST_DIFF_BASE_SHA:-}}" ]; then set -- --changed-since "$CI_MERGE_REQUEST_DIFF_BASE_SHA"; fi
+if [ "${{CI_MERGE_REQUEST_SOURCE_PROJECT_ID:-}}" != "${{CI_MERGE_REQUEST_PROJECT_ID:-}}" ]; then
+  set -- "$@" --hosted-only
+fi
+{zeromatrix} ci --plan-file {plan} "$@"
+"""
+# GitLab settles which jobs a pipeline has before any runs, so one that the plan leaves out ends itself.
+UNLESS_PLANNED = """\
+planned=$(sed -n 's/^{listed_in}=//p' {plan})
+case "$planned" in *{name}*) ;; *) echo "The plan leaves this job out."; exit 0 ;; esac
+"""
+JUDGE = """\
+sessions=$(sed -n 's/^sessions=//p' {plan})
+if [ -z "$sessions" ]; then echo "The plan has no session."; exit 0; fi
+mkdir -p {history} {runs}
+merged=0
+{zeromatrix} report --history {history} $sessions || merged=$?
+if [ "${{CI_COMMIT_BRANCH:-}}" = "$CI_DEFAULT_BRANCH" ]; then cp -r {runs} {history}/; fi
+{zeromatrix} check $sessions
+exit "$merged"
+"""
+
+
+class GitLab(Provider):
+    path = ".gitlab/zeromatrix.yml"
+    options = "--write --gitlab"
+    # Beside the checkout, whose untracked files would count as its source under `swap`.
+    home = "$CI_PROJECT_DIR.tmp/zeromatrix"
+    most_stacks = 49  # a job can need 50 others
+
+    @property
+    def plan_file(self) -> str:
+        return f"{self.results}/plan.txt"
+
+    def advice(self) -> list[str]:
+        lines = [f"Add `include: {self.path}` to .gitlab-ci.yml, and a pipeline schedule for the nightly."]
+        if any(job.stack.ci.options for job in self.jobs):
+            lines.append(
+                "GitLab takes no container options from a job: put `ci.options` into the runner's config.toml."
+            )
+        return lines
+
+    def document(self) -> dict[str, Any]:
+        swapping = any(job.stack.ci.swap for job in self.jobs)
+        stacks = {f"zeromatrix:{job.name}": self._stack(job) for job in self.jobs}
+        upgrades = {
+            f"zeromatrix:upgrade:{job.name}": self._upgrade(job)
+            for job in self.jobs
+            if requirement_files(self.project, job)
+        }
+        return {
+            BASE: {
+                "stage": "test",
+                "interruptible": True,
+                "inherit": {"default": ["tags"]},
+                **({"variables": {SWAP_VARIABLE: "1"}} if swapping else {}),
+            },
+            PLAN: self._plan(),
+            **stacks,
+            **upgrades,
+            MERGE: self._merge(list(stacks)),
+            "zeromatrix:pages": self._pages(),
+        }
+
+    def _on_merge_requests(self) -> dict[str, Any]:
+        paths = self.watched_paths()
+        # Only `**/` crosses folders here.
+        changes = {"changes": [f"{path}/*" if path.endswith("**") else path for path in paths]} if paths else {}
+        return {"if": MERGE_REQUEST, **changes}
+
+    def _rules(self, **more: str) -> list[dict[str, Any]]:
+        return [{"if": BY_HAND_OR_NIGHTLY, **more}, {**self._on_merge_requests(), **more}]
+
+    def _plan(self) -> dict[str, Any]:
+        return {
+            "extends": BASE,
+            "image": IMAGE,
+            "needs": [],
+            "rules": self._rules(),
+            "variables": WITH_HISTORY,
+            "script": [*self.installing, CHOOSE.format(zeromatrix=self.zeromatrix, plan=shlex.quote(self.plan_file))],
+            "artifacts": {"paths": [self.plan_file]},
+        }
+
+    def _on_its_runner(self, job: StackJob, listed_in: str, command: str, kept: str) -> dict[str, Any]:
+        tags = [label for label in job.runs_on if label != "self-hosted" and not HOSTED.fullmatch(label)]
+        python = python_for(job)
+        default = None if job.self_hosted else IMAGE if python == "3.9" else f"python:{python}"
+        image = job.container["image"] if job.container else default
+        leave = UNLESS_PLANNED.format(
+            listed_in=listed_in, plan=shlex.quote(self.plan_file), name=shlex.quote(f'"{job.name}"')
+        )
+        return {
+            "extends": BASE,
+            **({"image": {"name": image, "entrypoint": [""]}} if image else {}),
+            **({"tags": tags} if tags else {}),
+            "needs": [PLAN],
+            "timeout": f"{job.stack.ci.timeout_minutes or DEFAULT_MINUTES} minutes",
+            "script": [leave, *(job.stack.ci.setup or []), *self.installing, command],
+            "artifacts": {"when": "always", "paths": [f"{self.results}/{kept}"]},
+        }
+
+    def _stack(self, job: StackJob) -> dict[str, Any]:
+        rules = [*[NEVER_FOR_A_FORK] * job.self_hosted, *self._rules()]
+        return {**self._on_its_runner(job, "jobs", self.run_command(job), "runs"), "rules": rules}
+
+    def _upgrade(self, job: StackJob) -> dict[str, Any]:
+        old = f'"$CI_MERGE_REQUEST_DIFF_BASE_SHA":{shlex.quote(requirement_files(self.project, job)[0])}'
+        command = f"{self.zeromatrix} upgrade {old} {shlex.quote(str(job.stack.id))}"
+        rules = [*[NEVER_FOR_A_FORK] * job.self_hosted, self._on_merge_requests()]
+        return {**self._on_its_runner(job, "upgrades", command, "upgrade*"), "rules": rules, "variables": WITH_HISTORY}
+
+    def _merge(self, stacks: list[str]) -> dict[str, Any]:
+        history = f"{self.results}/history"
+        places = {"plan": self.plan_file, "history": history, "runs": f"{self.results}/runs"}
+        judge = JUDGE.format(zeromatrix=self.zeromatrix, **{name: shlex.quote(path) for name, path in places.items()})
+        return {
+            "extends": BASE,
+            "image": IMAGE,
+            "needs": [PLAN, *({"job": name, "optional": True} for name in stacks)],
+            "rules": self._rules(when="always"),
+            "cache": {"key": "zeromatrix-history", "paths": [history], "when": "always"},
+            "script": [*self.installing, judge],
+            "artifacts": {
+                "when": "always",
+                "paths": [self.results],
+                "exclude": [f"{history}/**/*"],
+                "reports": {"junit": f"{self.results}/junit.xml"},
+            },
+        }
+
+    def _pages(self) -> dict[str, Any]:
+        """Only on request, as a project has one Pages site and this would replace it."""
+        asked = '$ZEROMATRIX_PAGES == "true" && $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH'
+        return {
+            "extends": BASE,
+            "image": IMAGE,
+            "needs": [MERGE],
+            "rules": [{"if": f"{asked} && {BY_HAND_OR_NIGHTLY}", "when": "always"}],
+            "script": [f"test -f {shlex.quote(f'{self.results}/index.html')}"],
+            "pages": {"publish": self.results},
+            "artifacts": {"paths": [self.results]},
+        }

@@ -1,0 +1,126 @@
+"""The machines that a task's ranks run on. This one is `ThisNode`; remote.py reaches the others through Slurm."""
+
+import functools
+import json
+import signal
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from pydantic import TypeAdapter, ValidationError
+
+from zeromatrix.base.log import Log
+from zeromatrix.base.process import Process
+from zeromatrix.environment import leases
+from zeromatrix.environment.report import machine_report
+from zeromatrix.model.accelerators import ACCELERATORS
+from zeromatrix.model.protocol import RankState
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start one rank."""
+
+    command: list[str]
+    variables: dict[str, str]
+    folder: str
+    state_file: str
+    open_files: int | None = None
+    prefix: str = ""
+
+
+class Rank(Protocol):
+    """One running process of the probe."""
+
+    output: Log
+
+    def state(self) -> RankState: ...
+
+    def poll(self) -> int | None: ...
+
+    def drain(self) -> None: ...
+
+    def send_signal(self, number: signal.Signals) -> None: ...
+
+
+class Node(ABC):
+    address = "127.0.0.1"
+
+    @abstractmethod
+    def survey(self, needs: leases.Needs, variables: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, Any]:
+        """Finds its devices, or raises Unavailable; gives its part of the environment report.
+
+        `settings` are the variables that matrix.yaml sets.
+        """
+
+    @abstractmethod
+    def lease(self, progress: Callable[[str], None]) -> AbstractContextManager[list[str]]:
+        """Waits for its cores and devices, and gives the devices."""
+
+    @abstractmethod
+    def free_port(self) -> int: ...
+
+    @abstractmethod
+    def start(self, launch: Launch, log: Log) -> AbstractContextManager[Rank]:
+        """Leaving the `with` block ends the rank and all that it started."""
+
+    @abstractmethod
+    def loss(self, ask: bool = False) -> str:
+        """Why it counts as lost, or nothing. With `ask`, only an answer from now on proves that it isn't."""
+
+
+class LocalRank(Process):
+    def __init__(self, launch: Launch, log: Log) -> None:
+        folder = Path(launch.folder)
+        super().__init__(
+            launch.command, launch.variables, log, folder=folder, open_files=launch.open_files, prefix=launch.prefix
+        )
+        self._state_file = Path(launch.state_file)
+
+    def state_text(self) -> str:
+        try:
+            return self._state_file.read_text("utf-8")
+        except FileNotFoundError:
+            return "{}"
+
+    def state(self) -> RankState:
+        return parse_state(self.state_text())
+
+
+@functools.cache
+def _state_reader() -> TypeAdapter[RankState]:
+    return TypeAdapter(RankState)
+
+
+def parse_state(text: str) -> RankState:
+    try:
+        return _state_reader().validate_json(text)
+    except ValidationError:  # as JSON may hold a lone surrogate, which only the standard reader takes
+        return _state_reader().validate_python(json.loads(text))
+
+
+class ThisNode(Node):
+    def survey(self, needs: leases.Needs, variables: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, Any]:
+        self._needs, self._accelerator = needs, ACCELERATORS[needs.accelerator]
+        self._found = leases.usable_devices(needs, variables)
+        return {**machine_report(self._accelerator, variables), "devices_found": self._found}
+
+    @contextmanager
+    def lease(self, progress: Callable[[str], None]) -> Iterator[list[str]]:
+        with leases.lease(self._needs, self._found, progress) as self._devices:
+            yield self._devices
+
+    def free_port(self) -> int:
+        with socket.socket() as listener:
+            listener.bind((self.address, 0))
+            return int(listener.getsockname()[1])
+
+    def start(self, launch: Launch, log: Log) -> LocalRank:
+        return LocalRank(replace(launch, variables=self._accelerator.restrict(launch.variables, self._devices)), log)
+
+    def loss(self, ask: bool = False) -> str:
+        return ""
