@@ -164,7 +164,14 @@ accelerators:
             cause:
               - accumulation=3 scheduler=warmupcosinelr model=unused
               - stage=3 accumulation=3 scheduler=onecycle model=unused
-      # The CPU builds of the XPU stacks' IPEX, with those stacks' DeepSpeed. Intel has yanked 2.3 and 2.5 for security.
+      # The CPU builds of the XPU stacks' IPEX, with those stacks' DeepSpeed. Those before 2.6 are yanked, for security.
+      ipex2.1:
+        backend: none               # its Dynamo is too old to be measured
+        dtype: fp32                 # its gloo has no bf16,
+        stages: [2]                 # and lacks the gather that ZeRO-3 needs
+        features: {ranks: 2, only: {stage: [0, 1, 2], compile: [], dtype: [], accumulation_dtype: []}}
+        python: ">=3.9,<3.12"
+        install: [torch==2.1.2, intel-extension-for-pytorch==2.1.100, deepspeed==0.14.4, numpy<2]
       ipex2.3:
         python: ">=3.10,<3.12"
         install: [torch==2.3.1, intel-extension-for-pytorch==2.3.100, deepspeed==0.15.3, numpy<2]

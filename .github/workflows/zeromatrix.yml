@@ -151,6 +151,44 @@ jobs:
         name: results-cpu-torch2.3
         path: results/runs
         overwrite: true
+  cpu-ipex2_1:
+    name: cpu-ipex2.1
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'cpu-ipex2.1')
+    runs-on:
+    - ubuntu-latest
+    timeout-minutes: 180
+    steps:
+    - uses: actions/checkout@v5
+      with:
+        persist-credentials: false
+    - uses: actions/setup-python@v6
+      with:
+        python-version: '3.11'
+    - name: Install zeromatrix
+      run: |
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
+        "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
+    - name: Cache the environments
+      uses: actions/cache@v5
+      with:
+        path: ~/.cache/zeromatrix
+        key: zeromatrix-cpu-ipex2.1-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
+    - name: Run
+      run: |
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(ipex2.1)'
+    - name: Upload the results
+      if: always()
+      uses: actions/upload-artifact@v7
+      with:
+        name: results-cpu-ipex2.1
+        path: results/runs
+        overwrite: true
   cpu-ipex2_3:
     name: cpu-ipex2.3
     needs: plan
@@ -309,6 +347,7 @@ jobs:
     - cpu-torch2_13
     - cpu-ipex2_8
     - cpu-torch2_3
+    - cpu-ipex2_1
     - cpu-ipex2_3
     - cpu-ipex2_5
     - cpu-ipex2_6

@@ -128,7 +128,7 @@ def _read(folder: Path) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     for file in (path for path in folder.iterdir() if path.suffix in (".bin", ".safetensors")):
         if file.suffix == ".bin":
-            found = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+            found = torch.load(str(file), map_location="cpu", mmap=True, weights_only=True)
         else:
             found = importlib.import_module("safetensors.torch").load_file(file)
         tensors |= {name: tensor for name, tensor in found.items() if not index or listed.get(name) == file.name}

@@ -2,18 +2,21 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
 import pytest
 
 from tests.support import machine
+from tests.support.index import wheel
 from tests.support.models import marked_lines, module, plant
 from tests.support.workspace import shipped_stack
 from zeromatrix.base.log import Log
 from zeromatrix.environment import cache
 from zeromatrix.environment.install import site_packages
 from zeromatrix.environment.recipe import find_site, make_recipe
+from zeromatrix.model.protocol import CHECKS
 
 pytestmark = pytest.mark.real
 full = pytest.mark.full
@@ -120,6 +123,20 @@ def test_planted_breaks_have_the_right_count_and_line(real, stack):
         assert all("print" in row["reason"] for row in own if name in ("print", "loop", "deep")), own
     assert [real.row(workload=name)["graphs"] for name in ("nothing", "branch", "loop")] == ["1", "2", "0"]
     assert not list(real.folder.rglob("models/__pycache__"))
+
+
+def test_a_break_in_a_library_has_dynamos_hint_and_id_and_the_users_line(real):
+    calling = module(top="import chatty", forward="chatty.show()  # here")
+    real.write("model.py", calling)
+    file, data = wheel("chatty", "1.0", code="def show():\n    print('shown')")
+    (real.folder / file).write_bytes(data)
+    workloads = {"own": {"module": "model.py", "install": [f"./{file}"]}}
+    real.matrix({"torch2.13": shipped_stack("torch2.13")}, workloads=workloads, checks=dict.fromkeys(CHECKS, False))
+    real.run("run")
+    (found,) = real.csv("breaks.csv")
+    (line,) = marked_lines(calling)
+    assert (found["library"], found["called_from"]) == ("chatty", f"model.py:{line}")
+    assert found["hint"] and re.fullmatch(r"gb\d+", found["dynamo_id"], re.IGNORECASE)
 
 
 @pytest.mark.parametrize("stack", STACKS)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.index import Index
 from tests.support.scripts import (
+    STACKS,
     TRAINER_CONFIG,
     assert_far_below_the_limits,
     checks,
@@ -57,6 +58,27 @@ def test_accelerate_on_two_ranks_leaves_them_alone_too(real):
     assert hub.requests == [] and files(real.folder / "real") == before and not (real.folder / "wandb").exists()
     assert [real.row()[name] for name in ("dtype", "optimizer_steps", "not_checked")] == ["fp32", "5", ""]
     assert_far_below_the_limits(real)
+
+
+@pytest.mark.full
+def test_an_accelerate_file_and_a_commented_config_steer_real_runs(real):
+    engine_is = "assert (model.gradient_accumulation_steps(), model.gradient_clipping()) == (3, 0.5)"
+    install = ["wandb", "tensorboard"]
+    script = (ROOT / "tests/scripts/accelerated.py").read_text().replace("model(batch)", "model(batch.bfloat16())")
+    real.write("accelerated.py", script.replace("for batch in data:", f"{engine_is}\nfor batch in data:"))
+    section = "{zero_stage: 3, gradient_accumulation_steps: 3, gradient_clipping: 0.5}"
+    real.write("accelerate.yaml", f"distributed_type: DEEPSPEED\nmixed_precision: bf16\ndeepspeed_config: {section}")
+    real.write(
+        "ds.json",
+        '{"gradient_accumulation_steps": 2.0, // why\n"zero_optimization": {"offload_param": {"device": "auto"},},}',
+    )
+    workloads = {
+        "own": {"script": "accelerated.py", "install": install, "ds_config": "accelerate.yaml"},
+        "mlp": {"ds_config": "ds.json"},
+    }
+    real.matrix({"new": {"python": ">=3.10,<3.14", "install": STACKS["new"]}}, workloads=workloads, steps=4)
+    real.run("run")
+    assert [(row["status"], row["dtype"]) for row in real.csv()] == [("passed", "bf16")] * 2
 
 
 ENDINGS = {

@@ -6,16 +6,16 @@ import pytest
 
 from tests.support import machine
 from tests.support.scripts import assert_far_below_the_limits, checks
-from tests.support.workspace import ROOT, SHIPPED, shipped_stack
+from tests.support.workspace import ROOT, SHIPPED
 
 pytestmark = [pytest.mark.real, pytest.mark.full]
 ACCELERATORS = SHIPPED["accelerators"]
 GAUDI = {name: stack for name, stack in ACCELERATORS["hpu"]["stacks"].items() if not name.endswith("-fork")}
 
 
-@pytest.mark.parametrize("name", ["ipex2.3", "ipex2.5", "ipex2.6", "ipex2.7"])
+@pytest.mark.parametrize("name", ["ipex2.1", "ipex2.3", "ipex2.5", "ipex2.6", "ipex2.7"])
 def test_each_ipex_generation_trains_on_its_cpu_build(real, name):
-    real.matrix({name: shipped_stack(name)}, stages=[2, 3])
+    real.matrix({name: ACCELERATORS["cpu"]["stacks"][name]}, stages=[2, 3])
     real.run("run")
     assert {(row["status"], row["ipex"][:3]) for row in real.csv()} == {("passed", name.removeprefix("ipex"))}
     assert_far_below_the_limits(real)

@@ -32,5 +32,6 @@ def _backward(*args, run=torch.autograd._engine_run_backward, **kwargs):
 
 OnTheCpu().__enter__()
 torch.autograd._engine_run_backward = _backward
+torch.Tensor.record_stream = lambda tensor, stream: None
 torch._register_device_module("hpu", hpu)
 torch.distributed.Backend.register_backend("hccl", torch.distributed.ProcessGroupGloo, devices=["cpu", "hpu"])
