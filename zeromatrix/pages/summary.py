@@ -74,7 +74,7 @@ def detail(result: Result) -> str:
 
 
 def cell_text(result: Result) -> str:
-    more = detail(result)
+    more = ", ".join(filter(None, [detail(result), f"on {result.row.nodes} nodes" if result.row.nodes > 1 else ""]))
     return status_word(result.row) + (f"{' ' if result.row.phase else ', '}{more}" if more else "")
 
 
