@@ -72,4 +72,6 @@ def _run(name: str, subjects: Sequence[Finished]) -> None:
         traceback.print_exc()
         stop = as_stop(error)
         outcome = Outcome(stop.status, detail=str(stop), crashed=True)
+    if reporter.rank == 0:
+        print(f"zeromatrix: {name} {outcome.status}{f': {outcome.detail}' if outcome.detail else ''}", flush=True)
     reporter.publish(checks={name: outcome}, checks_ended=ended)

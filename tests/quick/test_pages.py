@@ -135,3 +135,45 @@ def test_a_browser_goes_from_the_matrix_to_a_breaks_source_line(reported, scheme
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert (page.locator("script").count(), complaints, requests) == (0, [], [address])
         browser.close()
+
+
+def test_a_large_matrix_opens_with_its_counts_and_faults_and_is_filtered_without_scripts(work):
+    work.matrix({f"s{number}": ["torch"] for number in range(12)}, workloads={"mlp": {}, "transformer": {}})
+    for number in range(12):
+        versions = {"torch": "2.8.0", "deepspeed": "0.18.2" if number < 3 else NASTY}
+        store(work, f"cpu-zero2(s{number})", workload="mlp", **versions)
+        store(
+            work,
+            f"cpu-zero2(s{number})",
+            "failed" if number else "passed",
+            workload="transformer",
+            error="boom",
+            **versions,
+        )
+    work.run("report", expect=1)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=QUIET)
+        page = browser.new_context(java_script_enabled=False).new_page()
+        page.goto((work.results / "index.html").as_uri())
+        lines = page.locator(".matrix tbody tr:visible")
+        assert page.locator(".counts span").all_inner_texts() == ["✗ 11 failed", "✓ 13 passed"]
+        assert (page.locator(".faults li:visible").count(), lines.count()) == (10, 24)
+        assert "torch 2.8.0, DeepSpeed 0.18.2" in lines.first.inner_text()
+        page.get_by_label("failed").check()
+        assert lines.count() == 11
+        page.get_by_label("0.18.2").check()
+        assert [text.split()[0] for text in lines.all_inner_texts()] == ["cpu/s1", "cpu/s2"]
+        page.locator(".faults a").first.click()
+        assert "boom" in page.locator("section:target").inner_text()
+        browser.close()
+
+
+def test_the_terminal_gives_each_breaking_line_once_and_the_users_first(work):
+    work.matrix({"one": ["torch"]}, stages=[1, 2, 3])
+    library = [a_break(7, "deepspeed", "x.py", count=9, reason=f"reason {number}") for number in range(9)]
+    for stage in (1, 2, 3):
+        store(work, f"cpu-zero{stage}(one)", breaks=[*library, *[a_break(12)] * (stage == 3)])
+    assert re.findall(r"\d+x .*", work.run("report").out) == [
+        "1x mine.py:12 (user) in cpu-zero3(one) mlp",
+        "9x x.py:7 (deepspeed) in cpu-zero1(one) mlp and 2 more rows",
+    ]

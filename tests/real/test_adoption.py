@@ -1,12 +1,14 @@
 """Installed outside the checkout, as a user would."""
 
 import csv
+import json
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.scripts import CONFIG, STACKS
 from tests.support.workspace import ROOT, commit
 from zeromatrix.ci.github import GitHub
 
@@ -20,7 +22,7 @@ def sh(folder, *command):
 
 
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.full)])
-def test_init_and_nox_run_a_real_cell_in_an_empty_folder(tmp_path, origin):
+def test_init_and_nox_run_a_real_cell_in_an_empty_folder_and_in_one_with_a_training(tmp_path, origin):
     source, empty, programs = tmp_path / "source", tmp_path / "mon projé", tmp_path / "venv/bin"
     for name in ("zeromatrix", "probe"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -46,6 +48,14 @@ def test_init_and_nox_run_a_real_cell_in_an_empty_folder(tmp_path, origin):
         ]
     sh(empty, programs / "zeromatrix", "ci", "--write")
     assert f"pip install {requirement}\n" in (empty / GitHub.path).read_text()
+
+    team = tmp_path / "team"
+    team.mkdir()
+    shutil.copy(ROOT / "tests/scripts/loop.py", team / "train.py")
+    (team / "ds.json").write_text(json.dumps({**CONFIG, "zero_optimization": {"stage": 2}}))
+    (team / "requirements.txt").write_text("\n".join(STACKS["torch2.13"]))
+    sh(team, programs / "zeromatrix", "init")
+    assert "cpu-zero2(current) train: passed" in sh(team, programs / "zeromatrix", "run")
 
     sh(tmp_path, programs / "pip", "uninstall", "--yes", "zeromatrix")
     assert (

@@ -81,6 +81,13 @@ def test_an_accelerate_file_and_a_commented_config_steer_real_runs(real):
     assert [(row["status"], row["dtype"]) for row in real.csv()] == [("passed", "bf16")] * 2
 
 
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=full)])
+def test_a_row_is_repeated_by_hand(real, ranks):
+    scripts(real, {"own": loop()}, ranks=ranks)
+    assert "zeromatrix: gradients passed" in real.run("shell", "cpu-zero2", "--repeat").out
+    assert real.runs() == []
+
+
 ENDINGS = {
     "no-engine": ({"script": "-m package.idle"}, "error", "ended without starting a DeepSpeed engine"),
     "no-step": (loop("--plant", "raise SystemExit"), "error", "ended before its first optimizer step"),

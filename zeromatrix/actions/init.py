@@ -1,13 +1,20 @@
 """Writes a starting matrix.yaml and noxfile into the user's repository."""
 
 import json
+import math
 import shlex
 from importlib import resources
 from pathlib import Path
 
+import yaml
+from jinja2 import Environment, StrictUndefined
+
+from zeromatrix.actions.discover import Found
 from zeromatrix.base.files import write_whole
+from zeromatrix.base.text import some
 from zeromatrix.ci.origin import origin
 from zeromatrix.matrix.schema import MatrixFile
+from zeromatrix.model.accelerators import accelerator_here
 
 RESULTS_IGNORE = (
     "# Everything here is output, but for the accepted figures.\n*\n!.gitignore\n!baseline.csv\n!README.md\n"
@@ -18,7 +25,38 @@ def json_schema() -> str:
     return json.dumps(MatrixFile.model_json_schema(), indent=1) + "\n"
 
 
-def init(matrix: Path) -> dict[Path, bool]:
+def _yaml(text: str) -> str:
+    return yaml.safe_dump(text, width=math.inf, allow_unicode=True).removesuffix("...\n").strip()
+
+
+def _matrix_text(template: str, found: Found) -> str:
+    jinja = Environment(trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined)
+    jinja.filters["yaml"] = _yaml
+    training = found.training
+    return jinja.from_string(template).render(
+        training=training,
+        stages=str([2, 3] if training is None or training.stage is None else [training.stage]),
+        requirements=found.requirements,
+        # The pins that stand in for missing requirements are for the CPU.
+        accelerator=accelerator_here() if found.requirements else "cpu",
+    )
+
+
+def remarks(found: Found) -> list[str]:
+    """What was taken into matrix.yaml, and what the user must still add."""
+    training = found.training
+    taken = [*([training.script, training.config] if training else []), found.requirements]
+    lines = [f"It uses {', '.join(filter(None, taken))}."] if any(taken) else []
+    if training and training.unfilled:
+        lines.append(f"Add values for {', '.join(training.unfilled)} to its `script` line.")
+    if training and not found.requirements:
+        lines.append("No requirements file here names DeepSpeed, so add what the script needs to `install`.")
+    if found.others:
+        lines.append(f"Found too, and left out: {some(found.others)}.")
+    return lines
+
+
+def init(matrix: Path, found: Found) -> dict[Path, bool]:
     """Each file, and whether it was written: one that exists is left as it is."""
     folder, templates = matrix.parent, resources.files("zeromatrix") / "templates"
     source = shlex.quote(origin(folder).requirement)
@@ -27,7 +65,7 @@ def init(matrix: Path) -> dict[Path, bool]:
     if matrix.name != "matrix.yaml":
         noxfile = noxfile.replace("register(__file__)", f"register(__file__, {matrix.name!r})")
     files = {
-        matrix: (templates / "matrix.yaml").read_text("utf-8"),
+        matrix: _matrix_text((templates / "matrix.yaml.jinja").read_text("utf-8"), found),
         folder / "noxfile.py": noxfile,
         folder / "matrix.schema.json": json_schema(),
     }

@@ -12,7 +12,7 @@ import typer
 
 from zeromatrix import __version__
 from zeromatrix.base.errors import Exit, ZeromatrixError
-from zeromatrix.cli import running, setup, upgrading, verdicts
+from zeromatrix.cli import running, setup, shell, upgrading, verdicts
 from zeromatrix.cli.common import Paths, complain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -25,6 +25,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "check": verdicts.check,
     "accept": verdicts.accept,
     "bisect": verdicts.bisect,
+    "shell": shell.shell,
     "doctor": setup.doctor,
     "ci": setup.ci,
     "init": setup.init,

@@ -97,15 +97,19 @@ def _write_workflow(project: Project, kind: "type[Provider]", as_json: bool) -> 
 
 
 def init(context: typer.Context) -> None:
-    """Write a commented matrix.yaml and a noxfile. Files that exist are left alone.
+    """Write a matrix.yaml for the training that is here, and a noxfile. Files that exist are left alone.
 
     Example: zeromatrix init && nox
     """
-    from zeromatrix.actions.init import init
+    from zeromatrix.actions.discover import discover
+    from zeromatrix.actions.init import init, remarks
 
-    terminal = open_terminal()
-    for path, written in init(context.obj.matrix).items():
+    terminal, matrix = open_terminal(), context.obj.matrix
+    found = discover(matrix.parent.resolve())
+    for path, written in init(matrix, found).items():
         terminal.say(f"Wrote {path}" if written else f"Kept {path}, which exists")
+        for line in remarks(found) if written and path == matrix else ():
+            terminal.say(f"  {line}")
         if not written and path.name == "noxfile.py" and b"zeromatrix" not in path.read_bytes():
             terminal.say("  Add to it:\n    from zeromatrix.sessions import register\n    register(__file__)")
     terminal.say("Next: `zeromatrix doctor` says what can run here, and `nox` runs it.")

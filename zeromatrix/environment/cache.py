@@ -19,6 +19,7 @@ from zeromatrix.base import locks
 from zeromatrix.base.files import cache_folder, digest, read_json, write_whole
 from zeromatrix.base.log import Log
 from zeromatrix.environment import compiled, inventory, uv
+from zeromatrix.environment.downloads import DownloadLog
 from zeromatrix.environment.install import Builder, site_packages, undeclared
 from zeromatrix.environment.recipe import Recipe, Site
 
@@ -99,7 +100,7 @@ def provide(recipe: Recipe, log: Log, progress: Callable[[str], None], built_sin
         else:
             progress("installing")
             folder = home / secrets.token_hex(3)
-            versions = _build(recipe, folder, log, refresh=built_since > 0)
+            versions = _build(recipe, folder, DownloadLog(log, progress), refresh=built_since > 0)
             ready = {"folder": folder.name, "label": recipe.label, "built": time.time(), "versions": versions}
             write_whole(home / "ready.json", json.dumps({**ready, "listing": _listing(folder)}))
         for other in home.iterdir():

@@ -74,8 +74,8 @@ class ModuleTask(TrainingTask):
             **self.check_facts(),
         }
 
-    def run(self, rig: "Rig") -> Result:
-        job = ModuleJob(
+    def job(self, rig: "Rig") -> ModuleJob:
+        return ModuleJob(
             **self.job_fields(rig),
             backend=self.backend,
             ds_config=ds_config.whole_numbers(self.ds_config),
@@ -85,7 +85,9 @@ class ModuleTask(TrainingTask):
             dtype=self.dtype,
             tolerance=self.tolerance,
         )
-        result = self.train(rig, job)
+
+    def run(self, rig: "Rig") -> Result:
+        result = self.train(rig, self.job(rig))
         return result.with_row(
             weight_error=next((check.figure for check in result.checks if check.name == "numerics"), None)
         )

@@ -69,7 +69,7 @@ class ScriptTask(TrainingTask):
     def templates(self) -> list[str]:
         return self.words
 
-    def run(self, rig: "Rig") -> Result:
+    def job(self, rig: "Rig") -> ScriptJob:
         scratch = rig.scratch
         (scratch / "output").mkdir()
         config = scratch / "ds_config.json"
@@ -79,14 +79,17 @@ class ScriptTask(TrainingTask):
         command = [expand(word, rig.variables(scratch)) for word in script.filled(self.words, values)]
         if unset := VARIABLE.search(" ".join(command)):
             raise CouldNotTell(f"the script needs the environment variable {unset[1]}, which is not set")
-        named = {path: file_digest(path) for path in self._named_files(command, scratch)}
-        job = ScriptJob(
+        return ScriptJob(
             **self.job_fields(rig),
             backend=self.backend,
             command=command,
             variables={name: value for name, value in self._launcher_variables(config).items() if name not in self.env},
             scratch=str(scratch),
         )
+
+    def run(self, rig: "Rig") -> Result:
+        job = self.job(rig)
+        named = {path: file_digest(path) for path in self._named_files(job.command, rig.scratch)}
         result = self.train(rig, job)
         read = {path: digest for path, digest in named.items() if file_digest(path) == digest}  # not its own log
         return result._replace(inputs=[*result.inputs, *file_inputs(self.name, self.matrix.root, read)])

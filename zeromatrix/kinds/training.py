@@ -1,6 +1,7 @@
 """What the workloads share: each trains in a cell, and its row's status follows from its checks."""
 
 import glob
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -110,6 +111,10 @@ class TrainingTask(Task):
             "leave_in": str(self.handover.leave_in or ""),
             "take_from": str(self.handover.take_from or ""),
         }
+
+    @abstractmethod
+    def job(self, rig: "Rig") -> TrainingJob:
+        """It may write what the job needs into the rig's scratch folder."""
 
     def train(self, rig: "Rig", job: TrainingJob) -> Result:
         ending = rig.run(job, "cell", self.timeout, distributed=True)

@@ -39,6 +39,8 @@ AUTO: dict[str, Any] = {
     **{f"zero_optimization.{offload}.nvme_path": DEEPSPEED_DEFAULT for offload in OFFLOADS},
     **{f"zero_optimization.{key}": DEEPSPEED_DEFAULT for key in SIZES},
 }
+SUFFIXES = (".json", ".hjson")
+TELLING_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 SECTIONS = ("bf16", "fp16", "optimizer", "scheduler", "zero_optimization")
 KNOWN_KEYS = {part for name in AUTO for part in name.split(".")} | {"type", "bfloat16"}
 
@@ -77,6 +79,14 @@ def parsed(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict) or not (config or "{" in text):
         raise UsageError(f"{path}: must hold one JSON object")
     return config
+
+
+def is_one(path: Path) -> bool:
+    """Whether a file that may as well be data is a DeepSpeed config."""
+    try:
+        return bool(TELLING_KEYS & parsed(path).keys())
+    except UsageError:
+        return False
 
 
 def read(path: Path, for_script: bool = False) -> dict[str, Any]:

@@ -12,6 +12,7 @@ PLACEHOLDERS = ("ds_config", "stage", "output")
 PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 LAUNCHERS = ("deepspeed", "ds", "torchrun", "accelerate", "mpirun", "srun", "bash", "sh")
 LAUNCHER_MODULES = ("torch.distributed.", "accelerate.commands.", "deepspeed.launcher.")
+CONFIG_OPTION = re.compile(r"--(deepspeed|ds)([_-]config)?([_-](file|path))?")
 SHELL_WORDS = ("|", "||", "&&", "&", ";", ">", ">>", "<", "2>&1")
 
 
@@ -47,3 +48,9 @@ def parse(text: str) -> list[str]:
 def filled(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
     """Word by word, so that a path with a space stays one argument."""
     return [PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word) for word in words]
+
+
+def workload_name(words: Sequence[str]) -> str:
+    """For a script that the user has not named."""
+    stem = words[1] if words[0] == "-m" else PurePosixPath(words[0]).stem
+    return re.sub(r"[^a-z0-9._-]+", "-", stem.lower()).lstrip("0123456789._-")[:64] or "script"

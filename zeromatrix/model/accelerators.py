@@ -180,3 +180,7 @@ ACCELERATORS = {
         ),
     )
 }
+
+
+def accelerator_here() -> str:
+    return next((name for name, each in ACCELERATORS.items() if each.find and each.devices(os.environ)), "cpu")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from zeromatrix.model.records import Break, Result
-from zeromatrix.pages import answer, badges, chart, features, summary, templates
+from zeromatrix.pages import answer, badges, chart, features, overview, summary, templates
 from zeromatrix.store.merge import Merged
 from zeromatrix.verdict.rules import Verdict
 
@@ -51,11 +51,15 @@ def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
                 chart.chart(history) if history else None,
             )
         )
+    grid = summary.grid(merged)
     return (
         templates.environment()
         .get_template("index.html")
         .render(
-            grid=summary.grid(merged),
+            grid=grid,
+            overview=overview.Overview(results, grid),
+            outcomes=overview.OUTCOMES,
+            faults_shown=overview.FAULTS_SHOWN,
             details=details,
             verdict=verdict,
             words=answer,

@@ -49,6 +49,8 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
         if log := merged.log(row):
             terminal.say(f"  log:   {shown(log)}")
         terminal.say(f"  rerun: {summary.rerun_command(merged, row, command, default_workloads)}")
+        if not (command.startswith("nox") or row.absence or row.phase == "install"):
+            terminal.say(f"  debug: {summary.shell_command(merged, row, command, default_workloads)}")
     terminal.say(f"\nResults: {shown(merged.folder / 'matrix.csv')}, {shown(merged.folder / 'index.html')}")
 
 
@@ -59,14 +61,18 @@ def _cell(result: Result | None) -> tuple[str, str]:
 
 
 def _show_breaks(terminal: Terminal, results: Sequence[Result]) -> None:
-    ranked = summary.ranked_breaks(results)
-    if ranked:
+    lines = summary.breaking_lines(results)
+    if lines:
         terminal.say("\nTop graph breaks", "bold")
-    for key, found in ranked[:TOP_BREAKS]:
+    for found, keys in lines[:TOP_BREAKS]:
         skipped = ", frame skipped" if found.kind == "skipped_frame" else ""
         reason = found.reason if len(found.reason) <= REASON_WIDTH else f"{found.reason[: REASON_WIDTH - 3]}..."
-        terminal.say(f"{found.count:4}x {found.file}:{found.line} ({found.owner}{skipped}) in {key}")
+        terminal.say(
+            f"{found.count:4}x {found.file}:{found.line} ({found.owner}{skipped}) in {summary.some_rows(keys)}"
+        )
         terminal.say(f"      {reason}", "dim")
+    if more := len(lines[TOP_BREAKS:]):
+        terminal.say(f"      and {counted(more, 'more line')}; breaks.csv has all, with their whole reasons", "dim")
 
 
 def show_findings(terminal: Terminal, verdict: Verdict) -> None:

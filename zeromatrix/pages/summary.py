@@ -70,11 +70,12 @@ def detail(result: Result) -> str:
     row = result.row
     if row.absence:
         return row.absence.value
-    return f"in {row.phase}" if row.phase else kind_of(row).summary(result)
+    said = f"in {row.phase}" if row.phase else kind_of(row).summary(result)
+    return ", ".join(filter(None, [said, f"on {row.nodes} nodes" if row.nodes > 1 and row.run else ""]))
 
 
 def cell_text(result: Result) -> str:
-    more = ", ".join(filter(None, [detail(result), f"on {result.row.nodes} nodes" if result.row.nodes > 1 else ""]))
+    more = detail(result)
     return status_word(result.row) + (f"{' ' if result.row.phase else ', '}{more}" if more else "")
 
 
@@ -118,10 +119,10 @@ def not_checked_lines(results: Sequence[Result]) -> list[str]:
             names[check.detail].append(check.name)
         for reason, listed in names.items():
             rows[", ".join(listed), reason].append(result.row.key)
-    return [f"not checked: {names} in {_some(keys)}: {reason}" for (names, reason), keys in rows.items()]
+    return [f"not checked: {names} in {some_rows(keys)}: {reason}" for (names, reason), keys in rows.items()]
 
 
-def _some(keys: Sequence[Key]) -> str:
+def some_rows(keys: Sequence[Key]) -> str:
     return " and ".join(map(str, keys)) if len(keys) <= 2 else f"{keys[0]} and {counted(len(keys) - 1, 'more row')}"
 
 
@@ -131,11 +132,35 @@ def ranked_breaks(results: Iterable[Result]) -> list[tuple[Key, Break]]:
     return sorted(found, key=lambda entry: (entry[1].owner != "user", -entry[1].count))
 
 
+def breaking_lines(results: Iterable[Result]) -> list[tuple[Break, list[Key]]]:
+    """Each source line once, as its most frequent break, with the rows that have it."""
+    lines: dict[tuple[str, str, int], tuple[Break, dict[Key, None]]] = {}
+    for key, found in ranked_breaks(results):
+        lines.setdefault((found.owner, found.file, found.line), (found, {}))[1][key] = None
+    return [(found, list(keys)) for found, keys in lines.values()]
+
+
+def versions(line: Line) -> str:
+    """Those that its rows imported. They are all the same, unless a range has been resolved anew."""
+    found = {
+        label: dict.fromkeys(filter(None, (getattr(result.row, column) for result in line.cells.values())))
+        for column, label in (("torch", "torch"), ("deepspeed", "DeepSpeed"), ("ipex", "IPEX"))
+    }
+    return ", ".join(f"{label} {' or '.join(own)}" for label, own in found.items() if own)
+
+
+def _row_options(merged: Merged, row: Row, default_workloads: Sequence[str]) -> list[str]:
+    options = ["--workload", row.workload] if list(default_workloads) != [row.workload] and not row.key.is_suite else []
+    return options + [word for swap in merged.environment(row).get("with", []) for word in ("--with", swap)]
+
+
 def rerun_command(merged: Merged, row: Row, prefix: str, default_workloads: Sequence[str]) -> str:
     """`prefix` is `nox`, or `zeromatrix` with its options."""
-    session = row.base_key.session
-    options = ["--workload", row.workload] if list(default_workloads) != [row.workload] and not row.key.is_suite else []
-    options += [word for swap in merged.environment(row).get("with", []) for word in ("--with", swap)]
+    session, options = row.base_key.session, _row_options(merged, row, default_workloads)
     if prefix.startswith("nox"):
         return f"{prefix} {shlex.join(['-s', session, *(['--', *options] if options else [])])}"
     return f"{prefix} {shlex.join(['run', session, *options])}"
+
+
+def shell_command(merged: Merged, row: Row, prefix: str, default_workloads: Sequence[str]) -> str:
+    return f"{prefix} {shlex.join(['shell', row.base_key.session, *_row_options(merged, row, default_workloads)])}"

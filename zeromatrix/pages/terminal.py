@@ -120,12 +120,12 @@ class Terminal:
         said: dict[str, float] = {}
 
         def update(doing: str) -> None:
-            # One line for all the imports, all the steps, all the checks or all the tests.
+            # One line for all the imports, all the steps, all the checks, all the downloads or all the tests.
             kind = (
                 "test"
                 if "::" in doing
                 else doing.partition(" ")[0]
-                if doing.startswith(("step", "import", "start", "check"))
+                if doing.startswith(("step", "import", "start", "check", "download"))
                 else doing
             )
             if time.monotonic() - said.get(kind, float("-inf")) > QUIET_SECONDS:

@@ -20,7 +20,7 @@ from zeromatrix.base.errors import CouldNotTell, Unavailable
 from zeromatrix.base.log import Log
 from zeromatrix.environment.leases import Needs
 from zeromatrix.model.accelerators import ACCELERATORS
-from zeromatrix.probing.nodes import Launch, LocalRank, ThisNode
+from zeromatrix.probing.nodes import Launch, LocalRank, ThisNode, state_text
 
 BEAT_SECONDS, REACH_SECONDS = 1, 30
 _writing = threading.Lock()
@@ -93,7 +93,7 @@ class Agent:
     def tell_changes(self) -> None:
         for number, (rank, _) in self._ranks.items():
             code = rank.poll()  # first: a result precedes its exit
-            now = rank.state_text(), code
+            now = state_text(rank.state_file), code
             if now != self._told.get(number):
                 if code is not None:
                     rank.drain()

@@ -79,16 +79,17 @@ class LocalRank(Process):
         super().__init__(
             launch.command, launch.variables, log, folder=folder, open_files=launch.open_files, prefix=launch.prefix
         )
-        self._state_file = Path(launch.state_file)
-
-    def state_text(self) -> str:
-        try:
-            return self._state_file.read_text("utf-8")
-        except FileNotFoundError:
-            return "{}"
+        self.state_file = Path(launch.state_file)
 
     def state(self) -> RankState:
-        return parse_state(self.state_text())
+        return parse_state(state_text(self.state_file))
+
+
+def state_text(file: Path) -> str:
+    try:
+        return file.read_text("utf-8")
+    except FileNotFoundError:
+        return "{}"
 
 
 @functools.cache

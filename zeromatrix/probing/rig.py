@@ -95,11 +95,10 @@ class Rig:
 
     def _launches(self, folder: Path, variables: dict[str, str], distributed: bool) -> Iterator[tuple[Node, Launch]]:
         task = self.task
-        command = [str(self.environment.python), str(probe_folder() / "launch.py"), str(folder / "job.json")]
         places = self._places() if distributed else [(self.nodes[0], {"RANK": "0"})]
         for rank, (node, place) in enumerate(places):
             launch = Launch(
-                command,
+                probe_command(self.environment, folder),
                 variables | place,
                 str(task.matrix.root if distributed else folder),
                 str(folder / state_file(rank)),
@@ -142,6 +141,11 @@ class Rig:
     def imported(self, ending: Ending) -> list[Input]:
         digests = {Path(path): digest for state in ending.states for path, digest in state.imports.items()}
         return file_inputs(self.task.name, self.task.matrix.root, digests)
+
+
+def probe_command(environment: Environment, folder: Path) -> list[str]:
+    """`folder` holds the job."""
+    return [str(environment.python), str(probe_folder() / "launch.py"), str(folder / "job.json")]
 
 
 def _release(version: str) -> list[str]:

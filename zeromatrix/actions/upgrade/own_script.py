@@ -1,6 +1,5 @@
 """The workload that a command line after `--` stands for."""
 
-import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,9 +9,6 @@ from zeromatrix.base.errors import UsageError
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.schema import Workload
-
-CONFIG_OPTION = re.compile(r"--(deepspeed|ds)([_-]config)?([_-](file|path))?")
-DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 
 
 def with_script(matrix: Matrix, typed: Sequence[str]) -> Matrix:
@@ -29,8 +25,7 @@ def with_script(matrix: Matrix, typed: Sequence[str]) -> Matrix:
         words[at] = f"{option}{equals}{{ds_config}}"
     elif "{ds_config}" in " ".join(words):
         raise UsageError("after --: write the path of the config in place of {ds_config}")
-    stem = words[1] if words[0] == "-m" else Path(words[0]).stem
-    name = re.sub(r"[^a-z0-9._-]+", "-", stem.lower()).lstrip("0123456789._-")[:64] or "script"
+    name = script.workload_name(words)
     workload = Workload(script=shlex.join(words), ds_config=config)
     own = ds_config.read(matrix.root / config, for_script=True) if config else {}
     return replace(matrix, workloads={name: workload}, ds_configs={name: own}, launchers={})
@@ -47,17 +42,10 @@ def own_stage(matrix: Matrix) -> int | None:
 
 def _config_position(words: Sequence[str], root: Path) -> int | None:
     """That of the value of an option such as --deepspeed, or else of the first file that looks like a ds_config."""
-    files = {at: word.rpartition("=")[2] for at, word in enumerate(words) if word.lower().endswith((".json", ".hjson"))}
+    files = {at: word.rpartition("=")[2] for at, word in enumerate(words) if word.lower().endswith(ds_config.SUFFIXES)}
     for at, file in files.items():
-        if CONFIG_OPTION.fullmatch(words[at].rpartition("=")[0] or words[at - 1]):
+        if script.CONFIG_OPTION.fullmatch(words[at].rpartition("=")[0] or words[at - 1]):
             if not (root / file).is_file():
                 raise UsageError(f"after --: no file {file!r}")
             return at
-    return next((at for at, file in files.items() if _is_ds_config(root / file)), None)
-
-
-def _is_ds_config(path: Path) -> bool:
-    try:
-        return bool(DEEPSPEED_KEYS & ds_config.parsed(path).keys())
-    except UsageError:  # data, perhaps
-        return False
+    return next((at for at, file in files.items() if ds_config.is_one(root / file)), None)

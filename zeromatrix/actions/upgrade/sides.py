@@ -16,7 +16,7 @@ from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import requirement_files, schema
 from zeromatrix.matrix.load import Matrix, load
 from zeromatrix.matrix.requirement_files import Reference
-from zeromatrix.model.accelerators import ACCELERATORS
+from zeromatrix.model.accelerators import ACCELERATORS, accelerator_here
 from zeromatrix.tasks.stack import Stack, file_entries, steps_of
 from zeromatrix.tasks.task import Session
 
@@ -124,10 +124,6 @@ def _named(text: str, project: Project) -> Stack | File:
     return File(os.path.relpath(start / path, project.root), ref)
 
 
-def _accelerator_here() -> str:
-    return next((name for name, each in ACCELERATORS.items() if each.find and each.devices(os.environ)), "cpu")
-
-
 def _entry_for(project: Project, stack: Stack, file: File) -> str | None:
     """The entry of the stack's `install` through which it reads that file."""
     path = Path(os.path.normpath(project.root / file.path))
@@ -138,7 +134,7 @@ def _entry_for(project: Project, stack: Stack, file: File) -> str | None:
 def _stack_that_reads(project: Project, files: Sequence[File]) -> Stack | None:
     """It gives both sides their settings."""
     stacks = [stack for file in reversed(files) for stack in project.stacks if _entry_for(project, stack, file)]
-    return min(stacks, key=lambda stack: stack.accelerator.name != _accelerator_here(), default=None)
+    return min(stacks, key=lambda stack: stack.accelerator.name != accelerator_here(), default=None)
 
 
 def _from_file(project: Project, model: Stack | None, file: File, files: Sequence[File]) -> Side:
@@ -156,7 +152,7 @@ def _from_file(project: Project, model: Stack | None, file: File, files: Sequenc
     )
     if model:
         return Side(project, replace(variant(model, name), steps=steps))
-    accelerator = _accelerator_here()
+    accelerator = accelerator_here()
     levels = (schema.Stack(), matrix.file.accelerators.get(accelerator) or schema.AcceleratorSection(), matrix.file)
     return Side(project, Stack(ACCELERATORS[accelerator], name, levels, steps, trial="upgrade"))
 

@@ -1,0 +1,68 @@
+"""`init` in a repository that has its own training."""
+
+import json
+
+import pytest
+
+from tests.support import machine
+
+CONFIG = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 3}}
+START = "import argparse, sys, deepspeed\nparser = argparse.ArgumentParser()\n{}\ndeepspeed.initialize(config={})"
+SCRIPTS = {
+    "option": (START.format("parser.add_argument('-d', '--ds-config')", "x"), "--ds-config {ds_config}"),
+    "deepspeeds": (START.format("deepspeed.add_config_arguments(parser)", "x"), "--deepspeed_config {ds_config}"),
+    "positional": (START.format("parser.add_argument('config')", "x"), "{ds_config}"),
+    "argv": (START.format("", "sys.argv[1]"), "{ds_config}"),
+    "flag": (
+        START.format("parser.add_argument('--deepspeed', action='store_true')\nparser.add_argument('--config')", "x"),
+        "--config {ds_config}",
+    ),
+    "trainer": (
+        "from transformers import *\nHfArgumentParser(TrainingArguments)\nSeq2SeqTrainer().train()",
+        "--deepspeed {ds_config} --output_dir {output}",
+    ),
+    "accelerate": ("import accelerate\naccelerate.Accelerator()", ""),
+}
+
+
+@pytest.fixture
+def team(work):
+    work.write("conf/ds.json", f"// ours\n{json.dumps(CONFIG)}")
+    work.write("data.json", "[1, 2]")
+    work.write("requirements-docs.txt", "sphinx")
+    work.write("requirements.txt", "-r base.txt")
+    work.write("base.txt", "DeepSpeed==0.18.4")
+    work.write("helper.py", "import deepspeed")
+    work.write("broken.py", "import deepspeed\ndef (")
+    return work
+
+
+@pytest.mark.parametrize(("source", "arguments"), SCRIPTS.values(), ids=SCRIPTS)
+def test_it_finds_the_three_files_and_how_the_script_takes_its_config(team, source, arguments):
+    team.write("train.py", source)
+    assert "It uses train.py, conf/ds.json, requirements.txt." in team.run("init").out
+    (session,) = team.project.select([])
+    (task,) = team.project.tasks(session)
+    assert (str(task.key), task.section.ds_config) == ("cpu-zero3(current) train", "conf/ds.json")
+    assert task.section.script == f"train.py {arguments}".strip()
+    assert [package.requirement.pin for package in task.steps[0]] == ["0.18.4"]
+
+
+def test_it_says_what_it_left_and_what_only_the_user_knows(team):
+    machine.put("dev/nvidia0")
+    team.write("a.json", json.dumps({"train_batch_size": 8}))
+    team.write("2: my #train.py", START.format("parser.add_argument('--data', required=True)", "'./conf/ds.json'"))
+    team.write("zz.py", SCRIPTS["accelerate"][0])
+    out = team.run("init").out
+    assert "Add values for --data" in out and "left out: zz.py, a.json" in out
+    (task,) = team.project.tasks(team.project.sessions[0])
+    assert (task.words, task.key.family) == (["2: my #train.py"], "cuda-zero3")
+    assert "opens its config itself" in (team.folder / "matrix.yaml").read_text()
+
+
+def test_an_accelerate_file_is_a_config_too(work):
+    work.write("train.py", SCRIPTS["accelerate"][0])
+    work.write("default.yaml", "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 1")
+    assert "add what the script needs" in work.run("init").out
+    assert [session.name for session in work.project.select([])] == ["cpu-zero1(torch2.13)"]
+    assert work.project.matrix.workloads["train"].ds_config == "default.yaml"
