@@ -169,16 +169,18 @@ accelerators:
         backend: none               # its Dynamo is too old to be measured
         dtype: fp32                 # its gloo has no bf16,
         stages: [2]                 # and lacks the gather that ZeRO-3 needs
-        features: {ranks: 2, only: {stage: [0, 1, 2], compile: [], dtype: [], accumulation_dtype: []}}
+        features: {ranks: 2, builds: false, only: {stage: [0, 1, 2], compile: [], dtype: [], accumulation_dtype: []}}
         python: ">=3.9,<3.12"
         install: [torch==2.1.2, intel-extension-for-pytorch==2.1.100, deepspeed==0.14.4, numpy<2]
       ipex2.3:
         python: ">=3.10,<3.12"
         install: [torch==2.3.1, intel-extension-for-pytorch==2.3.100, deepspeed==0.15.3, numpy<2]
       ipex2.5:
+        features: &no-builds {ranks: 2, builds: false}      # ipex2.3 and ipex2.7 try the C++ optimizers
         python: ">=3.10,<3.13"
         install: [torch==2.5.1, intel-extension-for-pytorch==2.5.0, deepspeed==0.16.4]
       ipex2.6:
+        features: *no-builds
         python: ">=3.10,<3.13"
         install: [torch==2.6.0, intel-extension-for-pytorch==2.6.0, deepspeed==0.16.4]
       ipex2.7:

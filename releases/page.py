@@ -19,7 +19,7 @@ These are the faults that the [features suite](features.md) finds in DeepSpeed {
 
 The causes are those of `releases/causes.txt`, which the suite found on some of the releases. Each was tried on the
 releases of the last table, {scripts}.
-So a release may have others:
+It is not shrunk again there, so on some releases fewer of its features may be enough. A release may also have others:
 `nox -s releases -- --search VERSION` searches it and adds them. Compiled cases and C++ optimizers are left out,
 and so is fp16, which DeepSpeed refuses on many CPUs.
 """
