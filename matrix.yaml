@@ -87,9 +87,11 @@ accelerators:
           - &buffer
             reason: an fp32 buffer is rounded to bf16 (DeepSpeed's 8066)
             cause: dtype=bf16 model=buffer
-          - reason: offload drops micro-batches (DeepSpeed's 7967)
+          - &offload
+            reason: offload drops micro-batches (DeepSpeed's 7967)
             cause: stage=2 accumulation=3 offload=optimizer
-          - reason: frozen weights are released before they are recomputed (DeepSpeed's 8148)
+          - &recomputed
+            reason: frozen weights are released before they are recomputed (DeepSpeed's 8148)
             cause: stage=3 model=frozen checkpointing=nonreentrant
           - &stale
             reason: a weight that a step doesn't use keeps its last gradient
@@ -97,11 +99,11 @@ accelerators:
           - &lost
             reason: one of a reused layer's two gradients is lost
             cause: stage=3 buckets=small model=reused checkpointing=reentrant
-          - reason: these schedulers give the later parameter groups wrong rates
-            cause:
-              - groups=several scheduler=warmuplr
-              - groups=several scheduler=warmupcosinelr
-              - scheduler=warmupcosinelr model=moe
+          - reason: WarmupLR gives the later parameter groups wrong rates
+            cause: groups=several scheduler=warmuplr
+          - &cosine
+            reason: WarmupCosineLR gives the later parameter groups wrong rates
+            cause: [groups=several scheduler=warmupcosinelr, scheduler=warmupcosinelr model=moe]
           - &two-ranks
             reason: on two ranks these paths give a wrong update
             cause:
@@ -124,18 +126,21 @@ accelerators:
               - stage=3 optimizer=adagrad resume=midway
           - reason: Muon's update is wrong, and it takes no parameter groups
             cause: [optimizer=muon given=named, optimizer=muon given=named groups=several]
-          - reason: with experts, the norm for clipping is wrong or raises, and stage 0 can't resume
+          - &experts
+            reason: with experts, the norm for clipping is wrong or raises, and stage 0 can't resume
             cause:
               - stage=0 clipping=on model=moe
               - stage=0 model=moe resume=midway
               - stage=1 dtype=bf16 accumulation_dtype=fp32 model=moe
-          - reason: with IPEX imported, a compiled layer norm with frozen weights passes no gradient on
+          - &layer-norm
+            reason: with IPEX imported, a compiled layer norm with frozen weights passes no gradient on
             cause:
               - stage=0 model=frozen compile=on
               - stage=1 model=frozen compile=on
               - stage=2 model=frozen compile=on
               - stage=2 buckets=small model=frozen compile=on
               - stage=2 model=frozen loss=bypass compile=on
+              - stage=1 buckets=small overlap_comm=on model=frozen compile=on
       torch2.3:
         python: ">=3.10,<3.13"
         install: [torch==2.3.1, deepspeed==0.15.1, numpy<2]
@@ -148,11 +153,14 @@ accelerators:
           - *lost
           - *two-ranks
           - *adagrad
-          - reason: the first step ignores the warm-up, and WarmupLR also the optimizer's rate (DeepSpeed's 7303)
+          - &first-step
+            reason: the first step ignores the warm-up, and WarmupLR also the optimizer's rate (DeepSpeed's 7303)
             cause: [scheduler=warmuplr, scheduler=warmupdecaylr, scheduler=warmupcosinelr]
-          - reason: the bf16 optimizer changes a view of a weight in place, which torch refuses
+          - &view
+            reason: the bf16 optimizer changes a view of a weight in place, which torch refuses
             cause: stage=0 dtype=bf16
-          - reason: with experts, the gradients or the norm for clipping are wrong, bf16 raises, and a resume fails
+          - &older-experts
+            reason: with experts, the gradients or the norm for clipping are wrong, bf16 raises, and a resume fails
             cause:
               - stage=1 model=moe
               - stage=2 model=moe
@@ -172,20 +180,103 @@ accelerators:
         features: {ranks: 2, builds: false, only: {stage: [0, 1, 2], compile: [], dtype: [], accumulation_dtype: []}}
         python: ">=3.9,<3.12"
         install: [torch==2.1.2, intel-extension-for-pytorch==2.1.100, deepspeed==0.14.4, numpy<2]
+        known_failures:
+          - *first-step
+          - *older-experts
+          - reason: on two ranks these stages need that gather too
+            cause: [stage=1, stage=2]
       ipex2.3:
         python: ">=3.10,<3.12"
         install: [torch==2.3.1, intel-extension-for-pytorch==2.3.100, deepspeed==0.15.3, numpy<2]
+        known_failures:
+          - *unreduced
+          - *exports
+          - *twice
+          - *buffer
+          - *stale
+          - *lost
+          - *adagrad
+          - *offload
+          - *cosine
+          - *layer-norm
+          - *two-ranks
+          - *view
+          - *older-experts
+          - &warm-up
+            reason: WarmupLR ignores the optimizer's rate (DeepSpeed's 7303)
+            cause: scheduler=warmuplr
+          - reason: the bf16 optimizer raises under offload
+            cause: stage=1 dtype=bf16 accumulation_dtype=fp32 offload=optimizer overlap_comm=on
       ipex2.5:
         features: &no-builds {ranks: 2, builds: false}      # ipex2.3 and ipex2.7 try the C++ optimizers
         python: ">=3.10,<3.13"
         install: [torch==2.5.1, intel-extension-for-pytorch==2.5.0, deepspeed==0.16.4]
+        known_failures:
+          - *unreduced
+          - *exports
+          - *twice
+          - *buffer
+          - *stale
+          - *lost
+          - *adagrad
+          - *offload
+          - *cosine
+          - *layer-norm
+          - *warm-up
+          - *recomputed
+          - *experts
+          - *two-ranks
+          - *view
+          - &bf16-raises
+            reason: the bf16 optimizer raises with experts, or with Adagrad
+            cause: [stage=0 dtype=bf16 model=moe, stage=1 dtype=bf16 accumulation_dtype=fp32 optimizer=adagrad]
+          - &two-ranks-later
+            reason: on two ranks these paths give a wrong update
+            cause:
+              - stage=1 contiguous_gradients=off
+              - stage=2 contiguous_gradients=off
+              - stage=1 dtype=bf16 accumulation_dtype=fp32 offload=optimizer
       ipex2.6:
         features: *no-builds
         python: ">=3.10,<3.13"
         install: [torch==2.6.0, intel-extension-for-pytorch==2.6.0, deepspeed==0.16.4]
+        known_failures:
+          - *unreduced
+          - *exports
+          - *twice
+          - *buffer
+          - *stale
+          - *lost
+          - *adagrad
+          - *offload
+          - *cosine
+          - *layer-norm
+          - *warm-up
+          - *recomputed
+          - *experts
+          - *bf16-raises
+          - *two-ranks-later
       ipex2.7:
         python: ">=3.10,<3.13"
         install: [torch==2.7.0, intel-extension-for-pytorch==2.7.0, deepspeed==0.16.8]
+        known_failures:
+          - *unreduced
+          - *exports
+          - *twice
+          - *buffer
+          - *stale
+          - *lost
+          - *adagrad
+          - *offload
+          - *cosine
+          - *layer-norm
+          - *warm-up
+          - *recomputed
+          - *experts
+          - *bf16-raises
+          - *two-ranks-later
+          - reason: the bf16 optimizer gives a reused layer a wrong gradient under reentrant checkpointing
+            cause: stage=0 dtype=bf16 model=reused checkpointing=reentrant
 
   xpu:
     ranks: 2

@@ -2,7 +2,9 @@
 
 import json
 
+import jsonschema
 import pytest
+import yaml
 
 from tests.support import machine
 
@@ -66,3 +68,11 @@ def test_an_accelerate_file_is_a_config_too(work):
     assert "add what the script needs" in work.run("init").out
     assert [session.name for session in work.project.select([])] == ["cpu-zero1(torch2.13)"]
     assert work.project.matrix.workloads["train"].ds_config == "default.yaml"
+
+
+@pytest.mark.parametrize("script", ["", SCRIPTS["trainer"][0]], ids=["without", "with"])
+def test_what_it_writes_fits_the_schema(team, script):
+    team.write("train.py", script)
+    team.run("init")
+    schema = json.loads((team.folder / "matrix.schema.json").read_text())
+    jsonschema.validate(yaml.safe_load((team.folder / "matrix.yaml").read_text()), schema)

@@ -75,7 +75,7 @@ def test_ci_paths_follow_the_imports_in_a_fresh_checkout(work, index):
     for name, expected in (("lib/helper.py", 1), ("lib/unused.py", 0)):
         work.write(name, "A = 2")
         commit(work.folder)
-        assert len(jobs.changed_since(work.project, jobs.jobs(work.project), "HEAD^")) == expected
+        assert len(jobs.changed_since(work.project, jobs.jobs(work.project), "HEAD^", [])) == expected
 
 
 def test_files_that_git_ignores_count_where_they_exist(work, tmp_path):

@@ -191,9 +191,7 @@ def test_any_value_loads_or_is_refused_with_its_line(work, key, value, depth):
         assert str(error).partition("matrix.yaml:")[2][0].isdigit()
 
 
-@pytest.mark.parametrize(
-    "path", [ROOT / "matrix.yaml", ROOT / "zeromatrix/templates/matrix.yaml", *ROOT.glob("examples/*/matrix.yaml")]
-)
+@pytest.mark.parametrize("path", [ROOT / "matrix.yaml", *ROOT.glob("examples/*/matrix.yaml")])
 def test_shipped_files_load_and_fit_the_schema(path):
     assert Project.load(path).sessions
     jsonschema.validate(yaml.safe_load(path.read_text()), json.loads(json_schema()))

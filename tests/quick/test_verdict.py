@@ -214,7 +214,7 @@ def test_a_baseline_saved_from_a_spreadsheet(accepted, save):
         ("true", "WAHR", ":2: settled: 'wahr' is not valid"),
         ("passed,2,", "passed,,", ":2: breaks is empty"),
         ("passed", "failed", "can't be in a baseline"),
-        ("model_graphs\n", "model_graphs\n<<<<<<< HEAD\n", ":2: an unresolved merge conflict"),
+        ("nodes\n", "nodes\n<<<<<<< HEAD\n", ":2: an unresolved merge conflict"),
         ("accelerator", "", "no header line"),
     ],
 )

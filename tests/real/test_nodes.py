@@ -20,9 +20,7 @@ BOTH = {"nodes": 2, "slurm": {"partition": "both"}}
 # A torch that notes where it is, and waits for the test. Then it fails as a rank does whose peer is gone.
 WATCHED = """
 import json, os, pathlib, time
-parent = pathlib.Path(f"/proc/{os.getppid()}/environ").read_text().split(chr(0))
-node = next((entry for entry in parent if entry.startswith("SLURMD_NODENAME=")), "=").partition("=")[2]
-pathlib.Path(f"rank{os.environ['RANK']}.tmp").write_text(json.dumps({**os.environ, "node": node}))
+pathlib.Path(f"rank{os.environ['RANK']}.tmp").write_text(json.dumps(dict(os.environ)))
 os.rename(f"rank{os.environ['RANK']}.tmp", f"rank{os.environ['RANK']}.json")
 while not os.path.exists("go"):
     time.sleep(0.05)
@@ -78,7 +76,7 @@ def test_each_rank_learns_its_own_place_and_gets_its_nodes_devices(watched):
     ranks = ranks_of(watched, 4)
     (watched.folder / "go").touch()
     finish(running, 1)
-    names = ("node", "LOCAL_RANK", "CROSS_RANK", "SLURM_PROCID", "CUDA_VISIBLE_DEVICES")
+    names = ("SLURMD_NODENAME", "LOCAL_RANK", "CROSS_RANK", "SLURM_PROCID", "CUDA_VISIBLE_DEVICES")
     assert [" ".join(rank[name] for name in names) for rank in ranks] == [
         "first 0 0 0 0,1",
         "first 1 0 1 0,1",
@@ -117,7 +115,7 @@ def test_run_uses_the_allocation_that_the_user_holds(watched, nodes, places):
     watched.matrix({"one": ["torch"]}, nodes=nodes)
     (watched.folder / "go").touch()
     finish(in_allocation(watched, "--nodes=2"), 1)
-    assert [rank["node"] for rank in ranks_of(watched, nodes)] == places
+    assert [rank["SLURMD_NODENAME"] for rank in ranks_of(watched, nodes)] == places
     assert len(ask("squeue", "-h", "-t", "all", "-o", "%i").split()) == 1
 
 

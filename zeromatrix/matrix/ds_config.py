@@ -84,7 +84,8 @@ def parsed(path: Path) -> dict[str, Any]:
 def is_one(path: Path) -> bool:
     """Whether a file that may as well be data is a DeepSpeed config."""
     try:
-        return bool(TELLING_KEYS & parsed(path).keys())
+        text = read_user_text(path, MAX_MB)
+        return any(key in text.lower() for key in TELLING_KEYS) and bool(TELLING_KEYS & parsed(path).keys())
     except UsageError:
         return False
 

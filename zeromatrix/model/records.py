@@ -127,7 +127,7 @@ class Row(Record):
     model_graphs: int | None = None
     compile_error: str = ""
     not_checked: str = ""
-    nodes: int = 1
+    nodes: int | None = None
     # The rest is in no table that users read.
     base_stack: str = ""
     base_definition: str = ""

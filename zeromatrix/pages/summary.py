@@ -71,7 +71,7 @@ def detail(result: Result) -> str:
     if row.absence:
         return row.absence.value
     said = f"in {row.phase}" if row.phase else kind_of(row).summary(result)
-    return ", ".join(filter(None, [said, f"on {row.nodes} nodes" if row.nodes > 1 and row.run else ""]))
+    return ", ".join(filter(None, [said, f"on {row.nodes} nodes" if (row.nodes or 1) > 1 else ""]))
 
 
 def cell_text(result: Result) -> str:

@@ -23,6 +23,7 @@ from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.probing.nodes import Launch, LocalRank, ThisNode, state_text
 
 BEAT_SECONDS, REACH_SECONDS = 1, 30
+NODES_OWN = ("SLURMD_NODENAME", "HOSTNAME")
 _writing = threading.Lock()
 
 
@@ -78,6 +79,7 @@ class Agent:
         return self._node.free_port()
 
     def start(self, number: int, launch: dict[str, Any]) -> None:
+        launch["variables"] |= {name: os.environ[name] for name in NODES_OWN if name in os.environ}
         running = self._held.enter_context(ExitStack())
         self._ranks[number] = running.enter_context(self._node.start(Launch(**launch), Relay(number))), running
 

@@ -8,6 +8,7 @@ def row(stored: Row) -> Row:
     return stored.changed(
         kind=stored.workload if stored.key.is_suite else "module",
         base_stack=stored.stack.partition("+")[0] if stored.trial else "",
+        nodes=1,
         remarks="; ".join(measured),
     )
 

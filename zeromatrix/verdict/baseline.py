@@ -17,11 +17,11 @@ from zeromatrix.cells.project import Project
 from zeromatrix.kinds import kind_of
 from zeromatrix.model.csv_text import to_csv
 from zeromatrix.model.records import Item, Key, Row
-from zeromatrix.verdict.facts import Facts, Place
+from zeromatrix.verdict.facts import SETTINGS, Facts, Place
 
 FORMAT = 2
 MAX_MB = 32
-ROW_COLUMNS = ("status", "breaks", "settled", "ranks", "backend", "dtype", "steps")
+ROW_COLUMNS = ("status", "breaks", "settled", *SETTINGS)
 FORMAT_1_COLUMNS = ("format", *Key._fields, *ROW_COLUMNS, "numerics", *Place._fields, "item")
 FORMAT_2_COLUMNS = (*FORMAT_1_COLUMNS, "compiled", "tolerance", "checks", "commits", "imports")
 COLUMNS = (*FORMAT_2_COLUMNS, "model_graphs", "nodes")

@@ -13,7 +13,7 @@ Part = Literal["training", "checkpoints", "compile", "cost"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 PARTS: tuple[Part, ...] = get_args(Part)
 # Two rows can be compared only if they agree in these.
-SETTINGS = ("ranks", "backend", "dtype", "steps", "nodes")
+SETTINGS = ("ranks", "backend", "dtype", "steps")
 
 
 class Place(NamedTuple):

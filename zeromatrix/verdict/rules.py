@@ -88,6 +88,7 @@ def _pair(pair: Pair, names: tuple[str, str]) -> Iterator[Finding | Unchecked]:
         return
     # A script that stopped early has not said which backend and dtype it would have had.
     settings = {name: (getattr(old.row, name), getattr(new.row, name)) for name in SETTINGS}
+    settings["nodes"] = old.row.nodes or 1, new.row.nodes or 1  # an older baseline has no such column
     unlike = {
         name: (was, now) for name, (was, now) in settings.items() if decides and was != now and "" not in (was, now)
     }
