@@ -121,7 +121,7 @@ def _tidied(value: Any, location: tuple[str, ...], path: Path, for_script: bool)
         if (name := ".".join(location)) not in AUTO and not for_script:
             raise UsageError(f'{path}: {name} is "auto", which zeromatrix can\'t fill in; give it a value')
         return "auto"
-    if isinstance(value, str) and value.removesuffix(",") in ("Infinity", "-Infinity"):  # as Python writes it
+    if isinstance(value, str) and value.removesuffix(",") in ("Infinity", "-Infinity", "NaN"):  # as Python writes it
         return float(value.removesuffix(","))
     if isinstance(value, str) and re.fullmatch(r"(True|False|None|auto|none|cpu|nvme),", value):
         advice = "write true, false and null in lower case, and put quotes around text"

@@ -66,6 +66,4 @@ def findings(key: Key, old: Facts | None, new: Facts, old_name: str) -> Iterator
         yield Finding("change", key, f"a known failure: {new.row.error}", part=part_of(_failures(new)[0].check))
     elif earlier and new.row.status == "passed":
         error = earlier[0].error
-        yield Finding(
-            "gain", key, f"fixed{f'; it failed with {error}' if error else ''}", part=part_of(earlier[0].check)
-        )
+        yield Finding("gain", key, f"fixed{f'; before: {error}' if error else ''}", part=part_of(earlier[0].check))
