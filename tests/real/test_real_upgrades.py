@@ -79,7 +79,8 @@ def test_a_wrong_scale_shows_as_its_factor_and_its_mend_as_a_gain(real):
 
 def test_weights_that_stay_gathered_cost_memory(real):
     limits = ["param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size", "max_live_parameters"]
-    zero = {"reduce_bucket_size": 100_000, **{f"stage3_{name}": 0 for name in limits}}
+    # On one rank nothing is copied to gather it. In one large sub-group, the optimizer's step would be the peak.
+    zero = {"reduce_bucket_size": 100_000, "sub_group_size": 100_000, **{f"stage3_{name}": 0 for name in limits}}
     prepare(real, {**CONFIG, "zero_optimization": zero}, 3, old=with_deepspeed("0.17.1"), new=with_deepspeed("0.16.0"))
     real.write(
         "deep.py",
@@ -105,7 +106,7 @@ def test_weights_that_stay_gathered_cost_memory(real):
             engine.step()
         """,
     )
-    answer = upgrade(real, "old.txt", "new.txt", "--no-search", "--", "deep.py", "ds.json", expect=1)
+    answer = upgrade(real, "old.txt", "new.txt", "--no-search", "--ranks=2", "--", "deep.py", "ds.json", expect=1)
     assert answer["parts"]["cost"] == "no-go"
 
 
