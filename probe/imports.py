@@ -16,14 +16,17 @@ from .reporter import Reporter
 GENERATED = ("TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
-def record_imports(reporter: Reporter) -> None:
-    folders = [sysconfig.get_path("stdlib"), os.path.dirname(__file__), str(reporter.folder)]
-    folders += filter(None, map(os.environ.get, GENERATED))
-    not_theirs = tuple(os.path.join(folder, "") for folder in folders)
+def is_the_users(path: str) -> bool:
+    """It is no part of Python, of an installed package, of the probe or of a compiler's cache."""
+    if "/site-packages/" in path or "/dist-packages/" in path:
+        return False
+    folders = [sysconfig.get_path("stdlib"), os.path.dirname(__file__), *filter(None, map(os.environ.get, GENERATED))]
+    return not os.path.abspath(path).startswith(tuple(os.path.join(folder, "") for folder in folders))
 
+
+def record_imports(reporter: Reporter) -> None:
     def theirs(path: str) -> bool:
-        installed = "/site-packages/" in path or "/dist-packages/" in path
-        return not installed and not os.path.abspath(path).startswith(not_theirs)
+        return is_the_users(path) and not Path(os.path.abspath(path)).is_relative_to(reporter.folder)
 
     def note(path: str, digest: str) -> None:
         reporter.publish(imports={os.path.abspath(path): digest})

@@ -6,12 +6,13 @@ import faulthandler
 import importlib
 import signal
 from pathlib import Path
+from typing import NoReturn
 
 from .protocol import Job
 from .reporter import Reporter
 
 
-def main(path: str) -> None:
+def main(path: str) -> NoReturn:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # sent at a timeout, so that the log shows the hang
     reporter = Reporter(Path(path).parent)

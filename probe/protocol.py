@@ -101,6 +101,17 @@ class ScriptJob(TrainingJob):
 
 
 @dataclass(frozen=True)
+class ForkServerJob(Job):
+    # The descriptor of the socket on which it gets its orders.
+    channel: int
+    # Whether to load Inductor too.
+    inductor: bool
+
+
+LONGEST_MESSAGE = 1 << 16
+
+
+@dataclass(frozen=True)
 class OpsJob(Job):
     # Empty to list the ops.
     op: str

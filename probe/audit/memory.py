@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import itertools
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -31,13 +32,14 @@ def _allocated() -> int:
 def _in_live_tensors() -> int:
     plain = {torch.Tensor, torch.nn.Parameter, *torch.nn.Parameter.__subclasses__()} - {torch.nn.UninitializedParameter}
     sizes = {}
-    for found in gc.get_objects():
-        if type(found) in plain:
-            # It may be sparse, left over from tracing, or just freed by another thread.
-            with contextlib.suppress(RuntimeError):
-                sizes[found.untyped_storage().data_ptr()] = found.untyped_storage().nbytes()
-                if found.is_leaf and found.grad is not None:
-                    sizes[found.grad.untyped_storage().data_ptr()] = found.grad.untyped_storage().nbytes()
+    objects = gc.get_objects()
+    # Not in a Python loop: tracing leaves some hundred thousand objects.
+    for found in itertools.compress(objects, map(plain.__contains__, map(type, objects))):
+        # It may be sparse, left over from tracing, or just freed by another thread.
+        with contextlib.suppress(RuntimeError):
+            sizes[found.untyped_storage().data_ptr()] = found.untyped_storage().nbytes()
+            if found.is_leaf and found.grad is not None:
+                sizes[found.grad.untyped_storage().data_ptr()] = found.grad.untyped_storage().nbytes()
     return sum(size for address, size in sizes.items() if address)
 
 

@@ -72,6 +72,7 @@ def main() -> None:
             cwd=job["folder"],
             stdin=subprocess.DEVNULL,
             start_new_session=True,
+            pass_fds=job["pass_fds"],
             preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0),  # in case the guard itself is killed
         )
     except OSError as error:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell
@@ -26,50 +26,18 @@ class Overdue(CouldNotTell):
     """A program took too long, and was ended."""
 
 
-class Process:
-    """Leaving the `with` block ends the program and every descendant."""
+class Reader:
+    """Reads a program's pipe to its end, into `output` and, with `prefix` before each line, into `log`."""
 
-    def __init__(
-        self,
-        command: Sequence[str | Path],
-        variables: Mapping[str, str],
-        log: Log,
-        *,
-        folder: Path | None = None,
-        open_files: int | None = None,
-        prefix: str = "",
-    ) -> None:
-        words = [str(word) for word in command]
-        log.write(f"{prefix}$ {shlex.join(words)}")
+    def __init__(self, pipe: IO[bytes], log: Log, prefix: str) -> None:
         self.output = Log()
         self._log, self._prefix = log, prefix
-        self._guard = subprocess.Popen(
-            [sys.executable, "-S", GUARD],  # without `site`, which takes longer than many a command
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            bufsize=0,
-            start_new_session=True,
-        )
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-        job = {
-            "command": words,
-            "variables": dict(variables),
-            "folder": folder and str(folder),
-            "open_files": open_files,
-        }
-        self._send(json.dumps(job))
+        self._thread = threading.Thread(target=self._read, args=[pipe], daemon=True)
+        self._thread.start()
 
-    def _send(self, line: str) -> None:
-        assert self._guard.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            self._guard.stdin.write(f"{line}\n".encode())
-
-    def _read(self) -> None:
-        assert self._guard.stdout is not None
+    def _read(self, pipe: IO[bytes]) -> None:
         pending = b""
-        with self._guard.stdout as pipe:
+        with pipe:
             while chunk := pipe.read(CHUNK):
                 # Whole lines only, so that ranks don't interleave and no password is cut in two.
                 lines, _, pending = (pending + chunk).rpartition(b"\n")
@@ -84,6 +52,52 @@ class Process:
             self.output.write(text)
             self._log.write(self._prefix + text.replace("\n", f"\n{self._prefix}"))
 
+    def drain(self) -> None:
+        """After the exit, waits until `output` is whole."""
+        self._thread.join(5)
+
+
+class Process(Reader):
+    """Leaving the `with` block ends the program and every descendant."""
+
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        variables: Mapping[str, str],
+        log: Log,
+        *,
+        folder: Path | None = None,
+        open_files: int | None = None,
+        prefix: str = "",
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        words = [str(word) for word in command]
+        log.write(f"{prefix}$ {shlex.join(words)}")
+        self._guard = subprocess.Popen(
+            [sys.executable, "-S", GUARD],  # without `site`, which takes longer than many a command
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+            start_new_session=True,
+            pass_fds=pass_fds,
+        )
+        assert self._guard.stdout is not None
+        super().__init__(self._guard.stdout, log, prefix)
+        job = {
+            "command": words,
+            "variables": dict(variables),
+            "folder": folder and str(folder),
+            "open_files": open_files,
+            "pass_fds": list(pass_fds),
+        }
+        self._send(json.dumps(job))
+
+    def _send(self, line: str) -> None:
+        assert self._guard.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._guard.stdin.write(f"{line}\n".encode())
+
     @property
     def pid(self) -> int:
         """The ancestor of all that the program starts."""
@@ -92,10 +106,6 @@ class Process:
     def poll(self) -> int | None:
         """The exit code, negative for a signal; None while it runs."""
         return self._guard.poll()
-
-    def drain(self) -> None:
-        """After the exit, waits until `output` is whole."""
-        self._reader.join(5)
 
     def send_signal(self, number: signal.Signals) -> None:
         self._send(str(int(number)))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +15,10 @@ from zeromatrix.base.text import one_line, printable
 from zeromatrix.environment import libraries
 from zeromatrix.environment.cache import Environment
 from zeromatrix.environment.variables import compiler, with_settings
-from zeromatrix.model.protocol import Device, Job, state_file
+from zeromatrix.model.protocol import Device, ForkServerJob, Job, state_file
 from zeromatrix.model.records import Input, Row
-from zeromatrix.probing.nodes import Launch, Node
+from zeromatrix.probing import forking
+from zeromatrix.probing.nodes import Launch, Node, Rank, ThisNode
 from zeromatrix.probing.supervise import Ending, Ranks, supervise
 from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
@@ -80,10 +81,7 @@ class Rig:
         (folder / "job.json").write_text(job.dumps(), encoding="utf-8")
         with self.environment.build_cache(cache) as built:
             with ExitStack() as running:
-                processes = [
-                    running.enter_context(node.start(launch, self.log))
-                    for node, launch in self._launches(folder, self.variables(built.folder), distributed)
-                ]
+                processes = self._start(job, folder, self.variables(built.folder), distributed, timeout, running)
                 ending = supervise(Ranks(folder, processes, self.nodes), timeout, self.progress, item_timeout)
             if ending.tidy:
                 built.finished()
@@ -93,19 +91,48 @@ class Rig:
             self.report["devices_seen_by_torch"] = ending.states[0].devices_seen
         return ending
 
-    def _launches(self, folder: Path, variables: dict[str, str], distributed: bool) -> Iterator[tuple[Node, Launch]]:
+    def _start(
+        self, job: Job, folder: Path, variables: dict[str, str], distributed: bool, timeout: float, running: ExitStack
+    ) -> Sequence[Rank]:
         task = self.task
+        workplace = task.matrix.root if distributed else folder
+        server = self._fork_server(job, variables, timeout) if distributed else None
         places = self._places() if distributed else [(self.nodes[0], {"RANK": "0"})]
-        for rank, (node, place) in enumerate(places):
-            launch = Launch(
+        launches = [
+            Launch(
                 probe_command(self.environment, folder),
                 variables | place,
-                str(task.matrix.root if distributed else folder),
+                str(workplace),
                 str(folder / state_file(rank)),
                 task.stack.settings.open_files,
-                f"[rank {rank}] " if distributed and task.world > 1 else "",
+                f"[rank {rank}] " if len(places) > 1 else "",
             )
-            yield node, launch
+            for rank, (_, place) in enumerate(places)
+        ]
+        if server:
+            return running.enter_context(forking.forked(server, launches, [place for _, place in places], self.log))
+        return [
+            running.enter_context(node.start(launch, self.log))
+            for (node, _), launch in zip(places, launches, strict=True)
+        ]
+
+    def _fork_server(self, job: Job, variables: dict[str, str], timeout: float) -> forking.ForkServer | None:
+        """Only for a CPU stack on this machine whose imports all come from its own environment."""
+        task, environment = self.task, self.environment
+        is_own = not (environment.site.host or "PYTHONPATH" in variables) and "deepspeed" in environment.versions
+        if task.devices or not is_own or not isinstance(self.nodes[0], ThisNode):
+            return None
+        folder = Path(mkdtemp(dir=self.scratch))
+        launch = Launch(
+            probe_command(environment, folder),
+            variables,
+            str(task.matrix.root),
+            str(folder / state_file(0)),
+            task.stack.settings.open_files,
+        )
+        inductor = getattr(job, "backend", "") == "inductor"
+        own_job = ForkServerJob("fork_server", self.device, 1, channel=0, inductor=inductor)
+        return forking.server_for(launch, own_job, timeout, self.log, self.progress)
 
     def _places(self) -> list[tuple[Node, dict[str, str]]]:
         """Each rank's node, and what `deepspeed`, `torchrun` or `srun` would tell it of its place."""

@@ -1,0 +1,96 @@
+"""Imports the stack once, and then forks the ranks of one job after another. It never runs a workload itself."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import json
+import os
+import signal
+import socket
+import sys
+from typing import Any, NoReturn
+
+from ..imports import is_the_users
+from ..main import main
+from ..protocol import LONGEST_MESSAGE, ForkServerJob
+from ..reporter import Reporter
+from ..stack import import_stack
+from ..stops import CouldNotTell
+
+PR_SET_PDEATHSIG = 1
+NO_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+
+
+def run(job: ForkServerJob, reporter: Reporter) -> None:
+    import_stack(job, reporter)
+    importlib.import_module("torch._dynamo")
+    if job.inductor:
+        reporter.publish(doing="importing Inductor")
+        _load_inductor()
+    if obstacle := why_not_to_fork():
+        raise CouldNotTell(obstacle)
+    channel = socket.socket(fileno=job.channel)
+    channel.set_inheritable(False)
+
+    def tell(**news: Any) -> None:
+        channel.send(json.dumps(news).encode())
+
+    tell(pid=os.getpid())
+    running = set()
+    while True:
+        message, outputs, *_ = socket.recv_fds(channel, LONGEST_MESSAGE, 1)
+        if not message:
+            os._exit(0)
+        order = json.loads(message)
+        pid = os.fork()
+        if pid == 0:
+            channel.close()
+            _become_rank(order["job"], order["place"], outputs[0])
+        os.close(outputs[0])
+        running.add(pid)
+        tell(pid=pid)
+        while order["is_last"] and running:
+            pid, status = os.wait()
+            running.discard(pid)
+            tell(pid=pid, code=os.waitstatus_to_exitcode(status))
+
+
+def _load_inductor() -> None:
+    for name in ("compile_fx", "codegen.cpp"):
+        importlib.import_module(f"torch._inductor.{name}")
+    # It starts a process for each vector instruction set, to see which of them work here.
+    vectors = sys.modules.get("torch._inductor.cpu_vec_isa") or sys.modules["torch._inductor.codecache"]
+    vectors.valid_vec_isa_list()
+
+
+def why_not_to_fork() -> str:
+    """A fork has none of its parent's other threads, and a device's runtime doesn't survive it."""
+    if len(os.listdir("/proc/self/task")) > 1:
+        return "the import started a thread"
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):  # the listing's own descriptor
+            target = os.readlink(f"/proc/self/fd/{name}")
+            if target.startswith("/dev/") and target not in NO_DEVICES:
+                return f"the import opened {target}"
+    for module in list(sys.modules.values()):
+        # A row must record the user's files as it reads them.
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(path, str) and os.path.isabs(path) and is_the_users(path):
+            return f"the import read {path}"
+    return ""
+
+
+def _become_rank(job_file: str, place: dict[str, str], output: int) -> NoReturn:
+    os.setsid()
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(output, stream.fileno())
+    os.close(output)
+    os.environ.update(place)
+    # Or a script without a seed would draw the same numbers in every rank and row.
+    sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    main(job_file)

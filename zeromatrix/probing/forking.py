@@ -1,0 +1,198 @@
+"""Forks CPU ranks from a process that has imported the stack, and keeps that process for the command's next rows."""
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import psutil
+
+from zeromatrix.base import interrupts
+from zeromatrix.base.errors import CouldNotTell
+from zeromatrix.base.files import digest
+from zeromatrix.base.log import Log
+from zeromatrix.base.process import Process, Reader
+from zeromatrix.model.protocol import LONGEST_MESSAGE, ForkServerJob, RankState
+from zeromatrix.probing.nodes import Launch, parse_state, state_text
+
+# nox runs one stage on every stack before the next stage, and each idle server holds a few hundred MB.
+MOST_IDLE = 3
+CLEAN_UP_SECONDS = 2
+
+
+class ForkedRank(Reader):
+    def __init__(self, server: "ForkServer", pid: int, pipe: int, launch: Launch, log: Log) -> None:
+        super().__init__(open(pipe, "rb", buffering=0), log, launch.prefix)  # noqa: SIM115  (the reader closes it)
+        self._server, self._pid, self._state_file = server, pid, Path(launch.state_file)
+
+    def state(self) -> RankState:
+        return parse_state(state_text(self._state_file))
+
+    def poll(self) -> int | None:
+        return self._server.exit_code(self._pid)
+
+    def send_signal(self, number: signal.Signals) -> None:
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+
+class ForkServer:
+    """The other end is probe/tasks/fork_server.py. It has one job at a time, so all its descendants are that job's."""
+
+    def __init__(self, key: str, launch: Launch, job: ForkServerJob) -> None:
+        self.key, self._state_file = key, Path(launch.state_file)
+        self._codes: dict[int, int] = {}
+        self._pid = 0
+        self._held = ExitStack()
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            Path(launch.command[-1]).write_text(replace(job, channel=theirs.fileno()).dumps(), encoding="utf-8")
+            self._process = Process(
+                launch.command,
+                launch.variables,
+                Log(),
+                folder=Path(launch.folder),
+                open_files=launch.open_files,
+                pass_fds=[theirs.fileno()],
+            )
+        self._held.enter_context(self._process)
+        self._held.enter_context(self._channel)
+
+    def _news(self) -> dict[str, int]:
+        """Its next message; empty if there is none yet, or if it has ended."""
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            return dict(json.loads(self._channel.recv(LONGEST_MESSAGE, socket.MSG_DONTWAIT) or "{}"))
+        return {}
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def why_not_ready(self, timeout: float, progress: Callable[[str], None]) -> str:
+        """Waits for its imports."""
+        deadline = time.monotonic() + timeout
+        while not (news := self._news()):
+            has_ended, state = not self.is_alive, parse_state(state_text(self._state_file))
+            if has_ended or time.monotonic() > deadline:
+                return state.error or f"it got no further than {state.doing}"
+            progress(state.doing)
+            interrupts.pause(0.01)
+        self._pid = news["pid"]
+        return ""
+
+    def fork(self, launch: Launch, place: Mapping[str, str], is_last: bool, log: Log) -> ForkedRank:
+        if is_last:
+            log.write(f"forked from a process that has imported the stack\n{self._process.output.unmasked()}")
+        order = json.dumps({"job": launch.command[-1], "place": dict(place), "is_last": is_last}).encode()
+        ours, theirs = os.pipe()
+        try:
+            socket.send_fds(self._channel, [order], [theirs])
+            while not (news := self._news()):
+                if not self.is_alive:
+                    raise CouldNotTell("the process that forks the ranks has ended, as when memory runs out")
+                interrupts.pause(0.005)
+        except BaseException:
+            os.close(ours)
+            raise
+        finally:
+            os.close(theirs)
+        return ForkedRank(self, news["pid"], ours, launch, log)
+
+    def exit_code(self, pid: int) -> int | None:
+        is_alive = self.is_alive  # first: its last news precedes its exit
+        while news := self._news():
+            self._codes[news["pid"]] = news["code"]
+        return self._codes.get(pid, None if is_alive else -signal.SIGKILL)
+
+    def end_job(self, ranks: Sequence[ForkedRank]) -> bool:
+        """Kills whatever the job has left, and says whether the server is fit for another."""
+        deadline = time.monotonic() + CLEAN_UP_SECONDS
+        while self.is_alive and time.monotonic() < deadline:
+            with contextlib.suppress(psutil.Error):
+                every = psutil.Process(self._process.pid).children(recursive=True)
+                left = [each for each in every if each.pid != self._pid and each.status() != psutil.STATUS_ZOMBIE]
+                if not left and all(rank.poll() is not None for rank in ranks):
+                    self._codes.clear()
+                    return True
+                for each in left:
+                    each.kill()
+            time.sleep(0.01)
+        return False
+
+    def close(self) -> None:
+        self._held.close()
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._idle: list[ForkServer] = []
+        self._lock = threading.Lock()
+        # For each key whose server could not be used, why.
+        self.obstacles: dict[str, str] = {}
+        atexit.register(self._trim, 0)
+
+    def take(self, key: str) -> ForkServer | None:
+        with self._lock:
+            found = next((each for each in self._idle if each.key == key and each.is_alive), None)
+            self._idle = [each for each in self._idle if each is not found]
+        return found
+
+    def keep(self, server: ForkServer) -> None:
+        with self._lock:
+            self._idle.insert(0, server)
+        self._trim(MOST_IDLE)
+
+    def _trim(self, count: int) -> None:
+        with self._lock:
+            self._idle, surplus = self._idle[:count], self._idle[count:]
+        for server in surplus:
+            server.close()
+
+
+_pool = _Pool()
+
+
+def server_for(
+    launch: Launch, job: ForkServerJob, timeout: float, log: Log, progress: Callable[[str], None]
+) -> ForkServer | None:
+    """`launch` would start a new one. None where the ranks must start afresh, which also names an import's fault."""
+    key = digest([launch.command[0], launch.variables, launch.folder, launch.open_files, asdict(job)])
+    if server := _pool.take(key):
+        return server
+    if key not in _pool.obstacles:
+        with ExitStack() as unless_ready:
+            server = unless_ready.enter_context(contextlib.closing(ForkServer(key, launch, job)))
+            if not (obstacle := server.why_not_ready(timeout, progress)):
+                unless_ready.pop_all()
+                return server
+        _pool.obstacles[key] = obstacle
+    log.write(f"each rank imports the stack itself, as a process can't be forked here: {_pool.obstacles[key]}")
+    return None
+
+
+@contextlib.contextmanager
+def forked(
+    server: ForkServer, launches: Sequence[Launch], places: Sequence[Mapping[str, str]], log: Log
+) -> Iterator[list[ForkedRank]]:
+    """Leaving the `with` block ends the ranks and all that they started."""
+    ranks: list[ForkedRank] = []
+    try:
+        for launch, place in zip(launches, places, strict=True):
+            ranks.append(server.fork(launch, place, launch is launches[-1], log))
+        yield ranks
+    finally:
+        if len(ranks) == len(launches) and server.end_job(ranks):
+            _pool.keep(server)
+        else:
+            server.close()
+        for rank in ranks:
+            rank.drain()
