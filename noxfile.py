@@ -1,22 +1,48 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = [
-#   "filelock>=3.15", "hjson>=3.1", "jinja2>=3.1", "junitparser>=4", "nox>=2026.10.20", "packaging>=26", "pandas>=2.1",
-#   "pip>=22", "platformdirs>=4", "psutil>=5.9", "pydantic>=2.10", "python-discovery>=1.9", "pyyaml>=6", "rich>=13.7",
-#   "tomli>=2; python_version < '3.11'", "tomli-w>=1", "typer>=0.16", "uv>=0.13",
-# ]
+# dependencies = ["nox>=2026.10.20"]
 # ///
 """The sessions of matrix.yaml, and the project's own chores."""
 
+import inspect
+import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 import nox
+from nox._cli import check_dependencies
 
-sys.path.insert(0, str(Path(__file__).resolve().parent))
+ROOT = Path(__file__).resolve().parent
 
-from zeromatrix.sessions import register
+
+def restart_with(dependencies: list[str]) -> None:
+    """In an environment of their own. Listed above, nox would do that too, with all of pip's output at every start."""
+    folder = ROOT / ".nox" / "_zeromatrix"
+    python, installed, wanted = folder / "bin" / "python", folder / "installed", repr([sys.version, *dependencies])
+    if not (python.exists() and installed.exists() and installed.read_text() == wanted):
+        print("Installing zeromatrix's own dependencies into .nox; this happens once.", file=sys.stderr)
+        for command in (
+            [sys.executable, "-m", "virtualenv", "--quiet", "--clear", str(folder)],
+            [str(python), "-I", "-m", "pip", "install", "-qq", *dependencies],
+        ):
+            if code := subprocess.run(command, stdout=sys.stderr, check=False).returncode:
+                sys.exit(code)
+        installed.write_text(wanted)
+    if Path(sys.prefix) != folder:
+        # nox has already left the folder in which it was started, and only its loader knows that one.
+        callers = (caller.frame.f_locals for caller in inspect.stack(0))
+        os.chdir(next(each["global_config"].invoked_from for each in callers if "global_config" in each))
+        os.execv(python, [python, "-m", "nox", *sys.argv[1:]])
+
+
+if not check_dependencies(needed := nox.project.load_toml(ROOT / "pyproject.toml")["project"]["dependencies"]):
+    restart_with(needed)
+
+sys.path.insert(0, str(ROOT))
+
+from zeromatrix.sessions import register  # noqa: E402
 
 register(__file__)
 

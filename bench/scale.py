@@ -10,6 +10,7 @@ from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
 from zeromatrix.model.records import Break, Result, Row
 from zeromatrix.store import runs
+from zeromatrix.store.merge import merge as merge_runs
 
 
 def listing(folder: Path) -> Iterator[Figure]:
@@ -57,3 +58,21 @@ def merge(folder: Path) -> Iterator[Figure]:
         ratio <= 12 and many.seconds < 20,
     )
     yield Figure("memory for merging 10,000 runs", f"{many.peak_mb:.0f} MB", "500 MB", many.peak_mb < 500)
+
+
+def report(folder: Path) -> Iterator[Figure]:
+    """A real ZeRO-2 row and a real ZeRO-3 row, stored again for each of 5,000 stacks."""
+    write_matrix(folder, {"one": STACK}, stages=[2, 3], backend="eager")
+    timed([*ZEROMATRIX, "--results", "real", "run"], folder)
+    real = merge_runs(Project.load(folder / "matrix.yaml", folder / "real"))
+    samples = {result.row.stage: result for result in real.results.values() if result.row.run}
+    write_matrix(folder, {f"stack{number}": STACK for number in range(5_000)}, stages=[2, 3], backend="eager")
+    project = Project.load(folder / "matrix.yaml")
+    definitions = Definitions(project)
+    for task in (task for session in project.select([]) for task in project.tasks(session)):
+        sample = samples[task.key.stage]
+        result = described(sample.with_row(stack=task.stack.name), task, definitions)
+        log = (real.runs[sample.row.run].folder / "log.txt").read_text("utf-8")
+        runs.write(project.results, runs.Start(), [result], {task.name: real.environment(sample.row)}, log)
+    seconds = sorted(timed([*ZEROMATRIX, "report"], folder).cpu_seconds for _ in range(3))[1]
+    yield Figure("`report` of 10,000 cells", f"{seconds:.1f} s of CPU", "10 s", seconds <= 10)

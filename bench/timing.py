@@ -19,6 +19,7 @@ STACK = ["torch==2.13.0", "deepspeed==0.20.3"]
 class Timing(NamedTuple):
     seconds: float
     peak_mb: float
+    cpu_seconds: float
 
 
 class Figure(NamedTuple):
@@ -44,7 +45,7 @@ def timed(
         if process.returncode not in codes:
             output.seek(0)
             raise SystemExit(f"{command} ended with code {process.returncode}:\n{output.read()[-3000:]}")
-    return Timing(seconds, usage.ru_maxrss / 1024)
+    return Timing(seconds, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 
 
 def medians(

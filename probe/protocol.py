@@ -23,18 +23,20 @@ class CheckSpec:
     kinds: tuple[str, ...] = ("module", "script")
     # If not, it runs after the measured engine has been freed.
     needs_engine: bool = True
+    # It trains again or writes a checkpoint, where the others only watch the measured steps.
+    is_slow: bool = False
 
 
 # The first that fails gives the row its error.
 CHECKS = {
-    "numerics": CheckSpec(1, "numerics", kinds=("module",), needs_engine=False),
+    "numerics": CheckSpec(1, "numerics", kinds=("module",), needs_engine=False, is_slow=True),
     "gradients": CheckSpec(1, "numerics"),
     "update": CheckSpec(1, "numerics"),
     "replicas": CheckSpec(1, "numerics"),
-    "settings": CheckSpec(1, "numerics", kinds=("script",), needs_engine=False),
+    "settings": CheckSpec(1, "numerics", kinds=("script",), needs_engine=False, is_slow=True),
     "leak": CheckSpec(1, "train"),
-    "export": CheckSpec(1, "checkpoint"),
-    "resume": CheckSpec(1, "checkpoint"),  # last, as it ends the measured engine
+    "export": CheckSpec(1, "checkpoint", is_slow=True),
+    "resume": CheckSpec(1, "checkpoint", is_slow=True),  # last, as it ends the measured engine
 }
 
 

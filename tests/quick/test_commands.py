@@ -3,7 +3,6 @@ import re
 import shlex
 import sys
 
-import nox.project
 import pytest
 
 from tests.support.workspace import ROOT
@@ -65,11 +64,6 @@ def test_init_loses_nothing(work):
     work.write("matrix.yaml", "# edited")
     work.run("init")
     assert (work.folder / "matrix.yaml").read_text() == "# edited"
-
-
-def test_the_noxfile_bootstraps_the_projects_own_dependencies():
-    script, project = (nox.project.load_toml(ROOT / name) for name in ("noxfile.py", "pyproject.toml"))
-    assert script["dependencies"] == project["project"]["dependencies"]
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "probe").rglob("*.py")), ids=lambda path: path.name)

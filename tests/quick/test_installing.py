@@ -281,3 +281,29 @@ def test_clean_frees_idle_environments_only(work, index):
     finish(running, 130)
     assert states("--all") == {"cpu/busy": "removed"}
     assert environments() == []
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "install", "vision", "flavour"),
+    [
+        ("cpu", ["torch==2.8.0", "torchvision"], ["cpu", "cu128"], "cpu"),
+        ("cpu", ["deepspeed", "torchvision"], ["cpu", "cu128"], "cpu"),
+        ("cpu", ["deepspeed", "torch==2.8.0+cu128", "torchvision"], ["cpu", "cu128"], "cu128"),
+        ("cpu", ["torch==2.8.0", "torchvision"], ["cu128"], "cu128"),
+        ("cuda", ["torch==2.8.0", "torchvision"], ["cpu", "cu128"], "cu128"),
+    ],
+    ids=["pinned", "brought along", "asked for", "half on offer", "a device"],
+)
+def test_a_cpu_stack_takes_the_cpu_builds_where_the_index_has_them(work, index, accelerator, install, vision, flavour):
+    index.add("torch", "2.8.0+cpu")
+    index.add("torch", "2.8.0+cu128", requires=["nvidia-cublas"])
+    index.add("deepspeed", "1.0", requires=["torch"])
+    for name in ("nvidia-cublas", "setuptools"):
+        index.add(name, "1.0")
+    for each in vision:
+        index.add("torchvision", f"0.23+{each}", requires=["torch==2.8.0"])
+    work.matrix({"one": install}, accelerator)
+    work.run("run", "--install-only")
+    versions = newest_versions()
+    assert (versions["torch"], versions["torchvision"]) == (f"2.8.0+{flavour}", f"0.23+{flavour}")
+    assert ("nvidia-cublas" in versions) == (flavour != "cpu")

@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 from zeromatrix.base.errors import CouldNotTell, StackFault
 from zeromatrix.base.git import git
 from zeromatrix.base.log import Log
-from zeromatrix.environment import indexes, pythons, uv
+from zeromatrix.environment import flavours, indexes, pythons, uv
 from zeromatrix.environment.compatibility import IPEX, needs_pkg_resources
 from zeromatrix.environment.recipe import Recipe
 from zeromatrix.environment.ties import Ties
@@ -142,21 +142,27 @@ class Builder:
         def run(command: str, *more: str) -> None:
             uv.run(["pip", command, *arguments, *more], variables, self._log, self._scratch, origins)
 
-        if self._recipe.held:
-            self._resolve_near_held(lambda *more: run("compile", *inputs, *more))
+        def resolve(preferred: Mapping[str, str]) -> dict[str, str]:
+            return self._resolved(preferred, lambda *more: run("compile", *inputs, *more))
+
+        pins = resolve(self._recipe.held) if self._recipe.held else {}
+        if self._recipe.for_cpu and "torch" not in self._held and any(map(flavours.leaves_the_choice, packages)):
+            pins = flavours.cpu_builds(pins or resolve({}), resolve) or pins
+        if pins:
+            lines = [f"{name}=={version}\n" for name, version in pins.items()]
+            (self._scratch / "resolved.txt").write_text("".join(lines), encoding="utf-8")
             arguments.append("--constraints=resolved.txt")
         run("install", *(f"--requirements={name}" for name in inputs))
 
-    def _resolve_near_held(self, compile_with: Callable[..., None]) -> None:
-        """Writes resolved.txt. uv keeps the versions that it finds in its output file, wherever the rest allows."""
+    def _resolved(self, preferred: Mapping[str, str], compile_with: Callable[..., None]) -> dict[str, str]:
+        """uv keeps the versions that it finds in its output file, wherever the rest allows."""
         host, resolved = self._recipe.site.host, self._scratch / "resolved.txt"
         present = [*self._held, *(host.versions if host else ())]
         (self._scratch / "present.txt").write_text("".join(f"{name}\n" for name in present), encoding="utf-8")
-        held = [f"{name}=={version}\n" for name, version in self._recipe.held.items() if _is_version(version)]
-        resolved.write_text("".join(held), encoding="utf-8")
+        lines = [f"{name}=={version}\n" for name, version in preferred.items() if _is_version(version)]
+        resolved.write_text("".join(lines), encoding="utf-8")
         compile_with("--quiet", "--excludes=present.txt", "--output-file=resolved.txt")
-        pins = re.findall(r"(?m)^[\w.-]+==[^\s;]+", resolved.read_text("utf-8"))
-        resolved.write_text("".join(f"{pin}\n" for pin in pins), encoding="utf-8")
+        return dict(re.findall(r"(?m)^([\w.-]+)==([^\s;]+)", resolved.read_text("utf-8")))
 
     def _line(self, package: Package) -> str:
         wanted, root = package.requirement, self._recipe.root

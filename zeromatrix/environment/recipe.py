@@ -44,13 +44,14 @@ class Recipe:
     commits: list[Input]
     options: PipOptions
     held: dict[str, str]
+    for_cpu: bool
 
     @property
     def key(self) -> str:
         host, python = self.site.host, self.site.python
         steps = [sorted(map(self._identity, step)) for step in self.steps]
         inherited = host and [host.sites, host.versions, [need.name for need in self.inherit]]
-        more = filter(None, [self.options.with_addresses(without_credentials).lines(), self.held])
+        more = filter(None, [self.options.with_addresses(without_credentials).lines(), self.held, self.for_cpu])
         return digest([LAYOUT, str(python.path), python.version, steps, inherited, *more])
 
     def _identity(self, package: Package) -> str:
@@ -105,6 +106,7 @@ def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: boo
         commits=commits,
         options=indexes.on_this_machine(options_of(steps), matrix.root),
         held=dict(task.stack.held),
+        for_cpu=task.stack.accelerator.name == "cpu",
     )
 
 

@@ -30,6 +30,8 @@ class TrainingTask(Task):
     spans_nodes = True
 
     handover: conditions.Handover = conditions.NO_HANDOVER
+    # The checks that a trial of `upgrade` does without.
+    spared: frozenset[str] = frozenset()
 
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
@@ -73,7 +75,8 @@ class TrainingTask(Task):
     @cached_property
     def checks(self) -> dict[str, bool]:
         """Each check that applies, and whether it is on."""
-        return {name: self.settings.checks.get(name, True) for name, spec in CHECKS.items() if self.kind in spec.kinds}
+        applying = [name for name, spec in CHECKS.items() if self.kind in spec.kinds]
+        return {name: self.settings.checks.get(name, True) and name not in self.spared for name in applying}
 
     def files(self, contents: Contents) -> set[Path]:
         return self.code(contents) | {path for paths in self._listed_files.values() for path in paths}

@@ -78,6 +78,8 @@ class Finding:
     factor: float | None = None
     # OLD has the same fault, so the upgrade is not its cause.
     already_there: bool = False
+    # For a failure, the check in which it came, if any.
+    check: str = ""
 
 
 @dataclass(frozen=True)

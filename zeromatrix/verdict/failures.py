@@ -61,6 +61,7 @@ def findings(key: Key, old: Facts | None, new: Facts, old_name: str) -> Iterator
                 failure.symptom,
                 part=part_of(failure.check),
                 already_there=already_there,
+                check=failure.check,
             )
     elif old and new.row.status == "xfailed":
         yield Finding("change", key, f"a known failure: {new.row.error}", part=part_of(_failures(new)[0].check))

@@ -1,6 +1,7 @@
 """Runs mixed stacks, and says of each whether it shows one symptom."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from zeromatrix.actions.halving import Judgement
 from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build
@@ -12,6 +13,7 @@ from zeromatrix.model.protocol import CHECKS
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.verdict import cost
 from zeromatrix.verdict.facts import Finding, Pair
+from zeromatrix.verdict.failures import part_of
 from zeromatrix.verdict.rules import judge
 
 
@@ -44,7 +46,8 @@ class Trials:
             return self._judgements[digest(found.labels)] if found else "not judged"
         named = some([f"{name} {label}" if label else f"no {name}" for name, label in pins.items()]) or "OLD's packages"
         self._terminal.say(f"Trying {named}; then about {counted(left, 'trial')} left", "bold")
-        subject = self._mixer.mixed(self._context, self._mixer.old, pins)
+        mixed = self._mixer.mixed(self._context, self._mixer.old, pins)
+        subject = replace(mixed, task=replace(mixed.task, spared=needless_checks(self._sought)))
         kept = self._pairing.kept(subject)
         try:
             with self._terminal.progress(str(subject.task.key)) as progress:
@@ -62,6 +65,13 @@ class Trials:
 
     def _judgement(self, measured: Measured) -> Judgement:
         return shows(self._pairing.pair(measured, timed=self._sought.symptom == cost.TIME), self._sought)
+
+
+def needless_checks(sought: Finding) -> frozenset[str]:
+    """The slow ones that can't show the symptom. A trajectory needs all of its part, to tell another fault from it."""
+    is_failure = sought.symptom[0] == "failed"
+    needed = {sought.check} if is_failure else {name for name in CHECKS if part_of(name) == sought.part}
+    return frozenset(name for name, spec in CHECKS.items() if spec.is_slow and name not in needed)
 
 
 def shows(pair: Pair, sought: Finding) -> Judgement:
