@@ -4,11 +4,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import audit, cells, features, scale
+from bench import audit, cells, features, scale, scripts
 
 PARTS = {
     "recipe": cells.recipe,
-    "cell": cells.cell,
+    "workloads": cells.workloads,
+    "script": scripts.row,
+    "trial": scripts.trial,
+    "report": scale.report,
     "audit": audit.audit,
     "list": scale.listing,
     "merge": scale.merge,

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.cells import python_of
-from bench.timing import STACK, ZEROMATRIX, Figure, timed, write_matrix
+from bench.timing import ONE_RANK, STACK, ZEROMATRIX, Figure, timed, write_matrix
 from zeromatrix.cells.project import Project
 from zeromatrix.matrix.ds_config import at_stage
 
@@ -41,8 +41,7 @@ def audit(folder: Path) -> Iterator[Figure]:
         workload = {"script": line, "steps": STEPS + 1, "checks": dict.fromkeys(AFTER_THE_STEPS, False)}
         write_matrix(folder, {"one": STACK}, stages=[stage], workloads={"large": workload})
         python = python_of(Project.load(folder / "matrix.yaml"))
-        launcher = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-        timed([python, *shlex.split(line)], folder, {**launcher, "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"})
+        timed([python, *shlex.split(line)], folder, ONE_RANK)
         bare = _last_run(folder)
         timed([*ZEROMATRIX, "run"], folder)
         targets = (("a step", "s", 1.2), ("peak memory", "MB", 1.1))

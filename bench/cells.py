@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.timing import STACK, ZEROMATRIX, Figure, medians, timed, write_matrix
+from bench.timing import STACK, ZEROMATRIX, Figure, against, medians, timed, write_matrix
 from zeromatrix.actions.clean import disk_use
 from zeromatrix.base.files import probe_folder
 from zeromatrix.base.log import Log
@@ -15,12 +16,11 @@ from zeromatrix.environment import cache
 from zeromatrix.environment.recipe import find_site, make_recipe
 
 STAGES = (2, 3)
-IPEX_STACK = ["torch==2.8.0", "intel-extension-for-pytorch==2.8.0", "deepspeed==0.18.6"]
 TEN_RELEASES = ("0.17.4", "0.17.5", "0.18.3", "0.18.4", "0.18.5", "0.18.6", "0.18.7", "0.19.4", "0.19.5", "0.20.3")
 
 
-def _plain_recipe(folder: Path) -> float:
-    """For each cell: a venv, `pip install`, and the launcher."""
+def _plain_recipe(folder: Path, keep_venv: bool) -> float:
+    """For each cell the launcher, and before it a new venv with `pip install` unless that is kept."""
     venv, seconds = folder / "venv", 0.0
     variables = {
         name: str(folder / name)
@@ -31,12 +31,12 @@ def _plain_recipe(folder: Path) -> float:
     script, workload = Path(__file__).with_name("recipe_script.py"), probe_folder() / "workloads/mlp.py"
     shared_memory = set(Path("/dev/shm").glob("deepspeed_allreduce_buffer*"))
     for stage in STAGES:
-        shutil.rmtree(venv, ignore_errors=True)
         commands: list[list[str | Path]] = [
-            [sys.executable, "-m", "venv", venv],
-            [venv / "bin/pip", "install", *STACK, "setuptools"],
-            [venv / "bin/deepspeed", "--num_gpus=1", script, workload, str(stage), "inductor"],
+            [venv / "bin/deepspeed", "--num_gpus=1", script, workload, str(stage), "inductor"]
         ]
+        if not keep_venv:
+            shutil.rmtree(venv, ignore_errors=True)
+            commands[:0] = [[sys.executable, "-m", "venv", venv], [venv / "bin/pip", "install", *STACK, "setuptools"]]
         seconds += sum(timed(command, folder, variables).seconds for command in commands)
     for left in set(Path("/dev/shm").glob("deepspeed_allreduce_buffer*")) - shared_memory:
         left.unlink()
@@ -51,14 +51,24 @@ def recipe(folder: Path) -> Iterator[Figure]:
         "UV_CACHE_DIR": str(folder / "cache/uv"),
         "TMPDIR": str(folder / "tmp"),
     }
-    for caches in ("cold", "warm"):
-        ours, theirs = timed([*ZEROMATRIX, "run"], folder, variables).seconds, _plain_recipe(folder)
-        yield Figure(
-            f"two cells, {caches}",
-            f"{ours:.0f} s against {theirs:.0f} s: {ours / theirs:.2f}x",
-            "0.5x",
-            ours <= theirs / 2,
-        )
+
+    def both(keep_venv: bool) -> tuple[float, float]:
+        return timed([*ZEROMATRIX, "run"], folder, variables).seconds, _plain_recipe(folder, keep_venv)
+
+    yield against("two cells in CI, with empty caches", *both(keep_venv=False), 0.5)
+    yield against("two cells in CI, with the caches kept", *both(keep_venv=False), 0.5)
+    ours, theirs = map(statistics.median, zip(*(both(keep_venv=True) for _ in range(3)), strict=True))
+    yield against("two warm cells, against the kept venv", ours, theirs, 0.5)
+
+
+def workloads(folder: Path) -> Iterator[Figure]:
+    """In the user's own cache."""
+    shutil.copy(probe_folder() / "workloads/mlp.py", folder)
+    four = {f"mlp{number}": {"module": "mlp.py"} for number in range(4)}
+    for backend in ("eager", "inductor"):
+        write_matrix(folder, {"one": STACK}, stages=[2], backend=backend, workloads=four)
+        all_four, one = medians([[*ZEROMATRIX, "run"], [*ZEROMATRIX, "run", "--workload=mlp0"]], folder, rounds=3)
+        yield against(f"four small workloads in a cell, against one ({backend})", all_four, one, 2)
 
 
 def python_of(project: Project) -> Path:
@@ -66,17 +76,6 @@ def python_of(project: Project) -> Path:
     recipe = make_recipe(task, find_site(task), project.contents(), Log(), reuse=True)
     with cache.provide(recipe, Log(), lambda _: None) as environment:
         return environment.python
-
-
-def cell(folder: Path) -> Iterator[Figure]:
-    """In the user's own cache, as it is about warm environments."""
-    for name, pins in {"torch2.13": STACK, "ipex2.8": IPEX_STACK}.items():
-        write_matrix(folder, {name: pins}, stages=list(STAGES), backend="eager")
-        imports: list[str | Path] = [python_of(Project.load(folder / "matrix.yaml")), "-c", "import torch, deepspeed"]
-        floor, *times = medians([imports, *([*ZEROMATRIX, "run", f"cpu-zero{stage}"] for stage in STAGES)], folder)
-        for stage, seconds in zip(STAGES, times, strict=True):
-            measured = f"{seconds:.1f} s against {floor:.1f} s: {seconds / floor:.1f}x"
-            yield Figure(f"warm `cpu-zero{stage}({name})`, against the import", measured, "2x", seconds <= 2 * floor)
 
 
 def disk(folder: Path) -> Iterator[Figure]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.cells import python_of
-from bench.timing import STACK, ZEROMATRIX, Figure, medians, write_matrix
+from bench.timing import STACK, ZEROMATRIX, Figure, against, medians, write_matrix
 from zeromatrix.cells.project import Project
 from zeromatrix.store.merge import merge
 
@@ -20,5 +20,4 @@ def suite(folder: Path) -> Iterator[Figure]:
     (row,) = (row for row in merge(project).rows if row.workload == "features")
     if row.phase:
         raise SystemExit(f"the suite stopped early: {row.error}")
-    measured = f"{seconds:.0f} s against {floor:.1f} s: {seconds / floor:.0f}x"
-    yield Figure("warm features suite, against the import", measured, "25x", seconds <= 25 * floor)
+    yield against("warm features suite, against the import", seconds, floor, 25)

@@ -15,6 +15,10 @@ import yaml
 ZEROMATRIX = [sys.executable, "-m", "zeromatrix"]
 STACK = ["torch==2.13.0", "deepspeed==0.20.3"]
 
+# What a script needs to run without a launcher, on as many threads as in a cell.
+ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+ONE_RANK |= {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+
 
 class Timing(NamedTuple):
     seconds: float
@@ -27,6 +31,11 @@ class Figure(NamedTuple):
     measured: str
     target: str
     met: bool
+
+
+def against(what: str, ours: float, theirs: float, target: float) -> Figure:
+    measured = f"{ours:.1f} s against {theirs:.1f} s: {ours / theirs:.2f}x"
+    return Figure(what, measured, f"{target:g}x", ours <= target * theirs)
 
 
 def timed(

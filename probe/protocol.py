@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 NO_BACKEND = "none"
+DS_REPORT = "ds_report.txt"
 # A run has settled if Dynamo traced nothing in this many steps at its end.
 SETTLED_STEPS = 3
 
@@ -106,8 +107,7 @@ class ScriptJob(TrainingJob):
 class ForkServerJob(Job):
     # The descriptor of the socket on which it gets its orders.
     channel: int
-    # Whether to load Inductor too.
-    inductor: bool
+    backend: str
 
 
 LONGEST_MESSAGE = 1 << 16

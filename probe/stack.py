@@ -17,7 +17,7 @@ from typing import Any
 from .imports import record_imports
 from .on_cpu import allow_fp16_on_cpu, without_shared_memory_op
 from .patching import when_imported, wrap
-from .protocol import Job, TrainingJob
+from .protocol import DS_REPORT, Job, TrainingJob
 from .reporter import Reporter
 from .stops import StackFault, blaming_the_stack
 
@@ -160,9 +160,9 @@ class DsReport:
     """Writes `ds_report` beside the job file; on CPU from a fork, while the cell trains."""
 
     def __init__(self, job: Job, reporter: Reporter) -> None:
-        self._path = reporter.folder / "ds_report.txt"
+        self._path = reporter.folder / DS_REPORT
         self._child = 0
-        if reporter.rank != 0:
+        if reporter.rank != 0 or self._path.exists():  # as an earlier row of the same import wrote it
             return
         if job.accelerator.device_type != "cpu":  # device runtimes don't survive a fork
             self._write()
@@ -175,11 +175,13 @@ class DsReport:
                 os._exit(0)
 
     def _write(self) -> None:
-        with self._path.open("w", encoding="utf-8") as file, contextlib.redirect_stdout(file):
+        partial = self._path.with_suffix(".tmp")
+        with partial.open("w", encoding="utf-8") as file, contextlib.redirect_stdout(file):
             try:
                 importlib.import_module("deepspeed.env_report").main()
             except Exception:
                 traceback.print_exc(file=sys.stdout)
+        partial.replace(self._path)
 
     def wait(self) -> None:
         if self._child:

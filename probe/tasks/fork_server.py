@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from ..imports import is_the_users
 from ..main import main
-from ..protocol import LONGEST_MESSAGE, ForkServerJob
+from ..protocol import LONGEST_MESSAGE, NO_BACKEND, ForkServerJob
 from ..reporter import Reporter
 from ..stack import import_stack
 from ..stops import CouldNotTell
@@ -26,9 +26,9 @@ NO_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 def run(job: ForkServerJob, reporter: Reporter) -> None:
     import_stack(job, reporter)
     importlib.import_module("torch._dynamo")
-    if job.inductor:
-        reporter.publish(doing="importing Inductor")
-        _load_inductor()
+    if job.backend != NO_BACKEND:
+        reporter.publish(doing="importing the compiler")
+        _load_compiler(job.backend)
     if obstacle := why_not_to_fork():
         raise CouldNotTell(obstacle)
     channel = socket.socket(fileno=job.channel)
@@ -57,12 +57,14 @@ def run(job: ForkServerJob, reporter: Reporter) -> None:
             tell(pid=pid, code=os.waitstatus_to_exitcode(status))
 
 
-def _load_inductor() -> None:
-    for name in ("compile_fx", "codegen.cpp"):
-        importlib.import_module(f"torch._inductor.{name}")
-    # It starts a process for each vector instruction set, to see which of them work here.
-    vectors = sys.modules.get("torch._inductor.cpu_vec_isa") or sys.modules["torch._inductor.codecache"]
-    vectors.valid_vec_isa_list()
+def _load_compiler(backend: str) -> None:
+    """What every row would load before it traces anything. Newer torch loads Inductor whatever the backend."""
+    importlib.import_module("torch._inductor.compile_fx")
+    if backend == "inductor":
+        importlib.import_module("torch._inductor.codegen.cpp")
+        # It starts a process for each vector instruction set, to see which of them work here.
+        vectors = sys.modules.get("torch._inductor.cpu_vec_isa") or sys.modules["torch._inductor.codecache"]
+        vectors.valid_vec_isa_list()
 
 
 def why_not_to_fork() -> str:

@@ -1,6 +1,7 @@
 """Reading files as people save them, and writing files whole or not at all."""
 
 import codecs
+import functools
 import hashlib
 import json
 import os
@@ -13,6 +14,7 @@ from platformdirs import user_cache_path
 from zeromatrix.base.errors import UsageError
 
 
+@functools.cache
 def probe_folder() -> Path:
     package = Path(__file__).resolve().parents[1]
     return package / "_probe" if (package / "_probe").is_dir() else package.parent / "probe"

@@ -1,5 +1,6 @@
 """Keeps outside text from being read as a terminal code, Markdown or a formula."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ def displayed(text: str) -> str:
     return mask_addresses(CONTROL.sub("", text))
 
 
+@functools.lru_cache(1 << 12)
 def displayed_line(text: str) -> str:
     line = " ".join(displayed(text).split())
     return line if len(line) <= LINE_LENGTH else line[: LINE_LENGTH - 3] + "..."
@@ -29,8 +31,9 @@ def one_line(text: str) -> str:
     return displayed_line(printable(text))
 
 
-def markdown(text: object, whole: bool = False) -> str:
-    line = " ".join(displayed(str(text)).split()) if whole else displayed_line(str(text))
+@functools.lru_cache(1 << 12)
+def markdown(text: str, whole: bool = False) -> str:
+    line = " ".join(displayed(text).split()) if whole else displayed_line(text)
     return re.sub(r"([\\`*_\[\]<>|&~#$@:])", r"\\\1", line)
 
 

@@ -62,6 +62,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # a large merge makes millions of records, and none of them is garbage
     atexit.register(gc.freeze)  # spares the last collection, a tenth of a second
     try:
         app(prog_name="zeromatrix")

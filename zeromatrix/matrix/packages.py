@@ -1,7 +1,7 @@
 """One line of what a stack installs, whether it comes from matrix.yaml or from a file that matrix.yaml names."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 from zeromatrix.matrix.requirements import Requirement
 
@@ -19,7 +19,7 @@ class PipOptions:
 
     @classmethod
     def joined(cls, every: Iterable["PipOptions"]) -> "PipOptions":
-        columns = zip(*map(astuple, dict.fromkeys(every)), strict=True)
+        columns = zip(*(vars(each).values() for each in dict.fromkeys(every)), strict=True)
         return cls(*(tuple(dict.fromkeys(value for values in column for value in values)) for column in columns))
 
     @property

@@ -13,10 +13,13 @@ R = TypeVar("R", bound=Record)
 
 
 def csv_field(value: object) -> str:
+    if isinstance(value, str):
+        return to_spreadsheet(value)
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        return f"{Decimal(f'{value:.12g}'):f}"  # never with an exponent
+        text = f"{value:.12g}"
+        return text if text.replace(".", "").isdecimal() else f"{Decimal(text):f}"  # never with an exponent
     return "" if value is None else to_spreadsheet(str(value))
 
 
@@ -29,5 +32,8 @@ def to_csv(columns: Sequence[str], records: Iterable[Mapping[str, object]]) -> s
 
 
 def from_csv(kind: type[R], text: str) -> list[R]:
-    lines = csv.DictReader(io.StringIO(text, newline=""))
-    return [kind(**{name: from_spreadsheet(value) for name, value in line.items() if value}) for line in lines]
+    columns, *lines = filter(None, csv.reader(io.StringIO(text, newline="")))
+    return [
+        kind(**{name: from_spreadsheet(value) for name, value in zip(columns, line, strict=True) if value})
+        for line in lines
+    ]

@@ -86,7 +86,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     def changed(self: R, **fields: Any) -> R:
-        return self.model_copy(update=fields)
+        return self if fields.items() <= vars(self).items() else self.model_copy(update=fields)
 
 
 class Row(Record):

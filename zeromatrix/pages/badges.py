@@ -1,5 +1,6 @@
 """A badge for each row, as SVG and as shields.io endpoint JSON."""
 
+import functools
 import json
 
 from zeromatrix.model.records import Key, Result
@@ -36,17 +37,21 @@ def _badge(result: Result) -> tuple[str, str, str]:
     return f"ZeRO-{row.stage} graph breaks", message, colour
 
 
+@functools.lru_cache
+def _texts(label: str, message: str, colour: str) -> dict[str, str]:
+    """By the suffix of their files."""
+    left, right = (round(len(text) * CHARACTER_WIDTH) + PADDING for text in (label, message))
+    template = templates.environment().get_template("badge.svg")
+    return {
+        "json": json.dumps({"schemaVersion": 1, "label": label, "message": message, "color": colour}),
+        "svg": template.render(label=label, message=message, colour=colour, left=left, right=right),
+    }
+
+
 def render(merged: Merged) -> dict[str, str]:
-    template, files = templates.environment().get_template("badge.svg"), {}
-    for key, result in merged.results.items():
-        if result.row.trial or (key.is_suite and result.row.status == "skipped"):
-            continue
-        label, message, colour = _badge(result)
-        left, right = (round(len(text) * CHARACTER_WIDTH) + PADDING for text in (label, message))
-        files[f"badges/{slug(key)}.json"] = json.dumps(
-            {"schemaVersion": 1, "label": label, "message": message, "color": colour}
-        )
-        files[f"badges/{slug(key)}.svg"] = template.render(
-            label=label, message=message, colour=colour, left=left, right=right
-        )
-    return files
+    return {
+        f"badges/{slug(key)}.{suffix}": text
+        for key, result in merged.results.items()
+        if not (result.row.trial or (key.is_suite and result.row.status == "skipped"))
+        for suffix, text in _texts(*_badge(result)).items()
+    }

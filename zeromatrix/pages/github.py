@@ -1,6 +1,7 @@
 """The step summary and the annotations of a GitHub Actions job."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from zeromatrix.base.text import displayed_line
@@ -13,10 +14,10 @@ from zeromatrix.verdict.rules import Verdict
 SUMMARY_LIMIT = 1 << 20
 
 
-def add_summary(text: str) -> None:
+def add_summary(render: Callable[[], str]) -> None:
     if name := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(name, "ab") as file:
-            file.write(markdown.within(f"{text}\n", SUMMARY_LIMIT - file.tell()).encode())
+            file.write(markdown.within(f"{render()}\n", SUMMARY_LIMIT - file.tell()).encode())
 
 
 def _escaped(text: str, special: str = "%") -> str:
@@ -35,7 +36,7 @@ def _annotate(terminal: Terminal, level: str, title: str, message: str, root: Pa
 
 
 def show_matrix(terminal: Terminal, merged: Merged, root: Path) -> None:
-    add_summary(markdown.render(merged))
+    add_summary(lambda: markdown.render(merged))
     if not on_github():
         return
     results = summary.shown_results(merged)
@@ -48,7 +49,7 @@ def show_matrix(terminal: Terminal, merged: Merged, root: Path) -> None:
 
 def show_verdict(terminal: Terminal, verdict: Verdict, root: Path, text: str = "") -> None:
     """`text` is Markdown that takes the place of the table of findings."""
-    add_summary(text or markdown.render_verdict(verdict))
+    add_summary(lambda: text or markdown.render_verdict(verdict))
     if on_github():
         for found in {found for finding in verdict.findings if finding.level == "no-go" for found in finding.breaks}:
             _annotate(terminal, "error", "New graph break", found.reason, root, found)

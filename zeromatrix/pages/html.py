@@ -11,6 +11,8 @@ from zeromatrix.verdict.rules import Verdict
 
 # The page holds the end of each log, and links to the whole.
 LOG_BYTES, ALL_LOGS_BYTES = 64 << 10, 4 << 20
+# A row's details take 10 kB. Past this many, a row that plainly passed links to its log instead.
+MOST_DETAILS = 1000
 SYMBOLS = {"passed": "✓", "failed": "✗", "xfailed": "≈", "error": "!", "skipped": "–"}
 OWNERS = ("user", "deepspeed", "torch", "ipex", "other")
 
@@ -36,9 +38,12 @@ def _log_end(path: Path | None, size: int) -> str:
 def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
     """`verdict` is that against the baseline, or else why the baseline can't be read."""
     results = summary.shown_results(merged)
-    log_size = min(LOG_BYTES, ALL_LOGS_BYTES // max(1, len(results)))
+    detailed = [
+        result for at, result in enumerate(results) if at < MOST_DETAILS or overview.outcome(result.row) != "passed"
+    ]
+    log_size = min(LOG_BYTES, ALL_LOGS_BYTES // max(1, len(detailed)))
     details = []
-    for result in results:
+    for result in detailed:
         ranked = [found for _, found in summary.ranked_breaks([result])]
         history = merged.history.get(result.row.key)
         details.append(
@@ -61,6 +66,7 @@ def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
             outcomes=overview.OUTCOMES,
             faults_shown=overview.FAULTS_SHOWN,
             details=details,
+            detailed={result.row.key for result in detailed},
             verdict=verdict,
             words=answer,
             features=features.tables(results),

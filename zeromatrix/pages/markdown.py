@@ -18,7 +18,7 @@ CUT = "\n\nThe rest is cut to fit GitHub's size limit; the results folder has al
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     yield f"| {' | '.join(header)} |"
     yield f"|{'---|' * len(header)}"
-    yield from (f"| {' | '.join(map(markdown, row))} |" for row in rows)
+    yield from (f"| {' | '.join(map(markdown, map(str, row)))} |" for row in rows)
     yield ""
 
 

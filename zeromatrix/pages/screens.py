@@ -14,7 +14,7 @@ from zeromatrix.verdict.answer import Answer
 from zeromatrix.verdict.rules import Verdict
 
 TOP_BREAKS, ITEMS_SHOWN, REASON_WIDTH = 8, 20, 110
-STEPS_SHOWN = 8
+STEPS_SHOWN, LINES_SHOWN = 8, 1000
 
 
 def show_matrix(terminal: Terminal, merged: Merged, command: str, default_workloads: Sequence[str]) -> None:
@@ -24,11 +24,14 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
     if not results:
         terminal.say("Nothing has run yet.")
         return
+    lines = grid.lines[:LINES_SHOWN]
     terminal.say()
     terminal.table(
         ["stack", "workload", *grid.columns],
-        ([line.stack, line.workload, *(_cell(line.cells.get(name)) for name in grid.columns)] for line in grid.lines),
+        ([line.stack, line.workload, *(_cell(line.cells.get(name)) for name in grid.columns)] for line in lines),
     )
+    if more := len(grid.lines) - len(lines):
+        terminal.say(f"matrix.md has {counted(more, 'more line')}.", "skipped")
     if grid.stacks_not_run:
         terminal.say(f"Not run: {counted(grid.stacks_not_run, 'more stack')}.", "skipped")
     _show_breaks(terminal, results)

@@ -1,6 +1,7 @@
 """The CSV files of a results folder."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from zeromatrix.kinds import KINDS, kind_of
@@ -19,15 +20,15 @@ CHECK_COLUMNS = [*Key._fields, "check", "status", "figure", "limit", "detail"]
 def _csv(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> str:
     import pandas as pd  # slow to import, and needed only here
 
-    fields = [[csv_field(record[column]) for column in columns] for record in records]
+    fields = [list(map(csv_field, values)) for values in map(itemgetter(*columns), records)]
     return pd.DataFrame(fields, columns=list(columns), dtype=object).to_csv(index=False, lineterminator="\n")
 
 
-def _parts(merged: Merged, field: str) -> list[dict[str, Any]]:
+def _parts(merged: Merged, field: str) -> Iterator[dict[str, Any]]:
     """The records in that field of every result, each with its row's key."""
-    return [
-        {**key._asdict(), **vars(part)} for key, result in merged.results.items() for part in getattr(result, field)
-    ]
+    for key, result in merged.results.items():
+        named = key._asdict()
+        yield from (named | vars(part) for part in getattr(result, field))
 
 
 def render(merged: Merged) -> dict[str, str]:

@@ -20,7 +20,7 @@ from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process, Reader
-from zeromatrix.model.protocol import LONGEST_MESSAGE, ForkServerJob, RankState
+from zeromatrix.model.protocol import DS_REPORT, LONGEST_MESSAGE, ForkServerJob, RankState
 from zeromatrix.probing.nodes import Launch, parse_state, state_text
 
 # nox runs one stage on every stack before the next stage, and each idle server holds a few hundred MB.
@@ -46,12 +46,14 @@ class ForkedRank(Reader):
 
 
 class ForkServer:
-    """The other end is probe/tasks/fork_server.py. It has one job at a time, so all its descendants are that job's."""
+    """The other end is probe/tasks/fork_server.py. It has one job at a time, so every descendant is that job's."""
 
     def __init__(self, key: str, launch: Launch, job: ForkServerJob) -> None:
         self.key, self._state_file = key, Path(launch.state_file)
         self._codes: dict[int, int] = {}
         self._pid = 0
+        # It takes a second and a half, and is the same for every job.
+        self.ds_report = b""
         self._held = ExitStack()
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
@@ -185,10 +187,14 @@ def forked(
 ) -> Iterator[list[ForkedRank]]:
     """Leaving the `with` block ends the ranks and all that they started."""
     ranks: list[ForkedRank] = []
+    report = Path(launches[0].state_file).with_name(DS_REPORT)
     try:
+        if server.ds_report:
+            report.write_bytes(server.ds_report)
         for launch, place in zip(launches, places, strict=True):
             ranks.append(server.fork(launch, place, launch is launches[-1], log))
         yield ranks
+        server.ds_report = report.read_bytes() if report.exists() else b""
     finally:
         if len(ranks) == len(launches) and server.end_job(ranks):
             _pool.keep(server)

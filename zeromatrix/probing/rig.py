@@ -15,7 +15,7 @@ from zeromatrix.base.text import one_line, printable
 from zeromatrix.environment import libraries
 from zeromatrix.environment.cache import Environment
 from zeromatrix.environment.variables import compiler, with_settings
-from zeromatrix.model.protocol import Device, ForkServerJob, Job, state_file
+from zeromatrix.model.protocol import DS_REPORT, NO_BACKEND, Device, ForkServerJob, Job, state_file
 from zeromatrix.model.records import Input, Row
 from zeromatrix.probing import forking
 from zeromatrix.probing.nodes import Launch, Node, Rank, ThisNode
@@ -85,8 +85,8 @@ class Rig:
                 ending = supervise(Ranks(folder, processes, self.nodes), timeout, self.progress, item_timeout)
             if ending.tidy:
                 built.finished()
-        if (folder / "ds_report.txt").exists():
-            self.report["ds_report"] = printable((folder / "ds_report.txt").read_text("utf-8", "replace"))
+        if (folder / DS_REPORT).exists():
+            self.report["ds_report"] = printable((folder / DS_REPORT).read_text("utf-8", "replace"))
         if ending.states[0].devices_seen is not None:
             self.report["devices_seen_by_torch"] = ending.states[0].devices_seen
         return ending
@@ -130,8 +130,7 @@ class Rig:
             str(folder / state_file(0)),
             task.stack.settings.open_files,
         )
-        inductor = getattr(job, "backend", "") == "inductor"
-        own_job = ForkServerJob("fork_server", self.device, 1, channel=0, inductor=inductor)
+        own_job = ForkServerJob("fork_server", self.device, 1, channel=0, backend=getattr(job, "backend", NO_BACKEND))
         return forking.server_for(launch, own_job, timeout, self.log, self.progress)
 
     def _places(self) -> list[tuple[Node, dict[str, str]]]:

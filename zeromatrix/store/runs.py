@@ -8,9 +8,10 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -98,30 +99,59 @@ def write(results: Path, start: Start, measured: Sequence[Result], report: dict[
     return stored
 
 
+class _Records(Sequence[Part]):
+    """One workload's lines of a table, parsed when they are first asked for."""
+
+    def __init__(self, kind: type[Part], text: str, workload: str) -> None:
+        self._kind, self._text, self._workload = kind, text, workload
+
+    @cached_property
+    def _parsed(self) -> list[Part]:
+        return [each for each in from_csv(self._kind, self._text) if each.workload == self._workload]
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._parsed[at]
+
+    def __len__(self) -> int:
+        return len(self._parsed)
+
+    def __iter__(self) -> Iterator[Part]:
+        return iter(self._parsed)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self._parsed == list(other)
+
+
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    format: int
-    after: Sequence[str]
+    manifest: dict[str, Any]
     rows: list[Row]
+
+    @property
+    def format(self) -> int:
+        return int(self.manifest["format"])
+
+    @property
+    def after(self) -> Sequence[str]:
+        return list(self.manifest.get("after", ()))
 
     def result(self, row: Row) -> Result:
         """Raises one of READ_ERRORS if a table is damaged."""
-        manifest = read_json(self.folder / "run.json")
-        parts: dict[str, Any] = {
-            name: [
-                each for each in from_csv(part, _table(self.folder, file, manifest)) if each.workload == row.workload
-            ]
-            for name, part in PARTS.items()
-            if (file := f"{name}.csv") in manifest["sizes"]
-        }
+        parts: dict[str, Any] = {}
+        for name, kind in PARTS.items():
+            if f"{name}.csv" in self.manifest["sizes"]:
+                records = _Records(kind, _table(self.folder, f"{name}.csv", self.manifest), row.workload)
+                # The conditions are most of a run's lines, and only a comparison reads them.
+                parts[name] = records if name == "conditions" else list(records)
         if self.format == 1:
             parts["checks"] = format1.checks(row)
         return Result(row, **parts)
 
 
 def _table(folder: Path, name: str, manifest: dict[str, Any]) -> str:
-    data = (folder / name).read_bytes()
+    with open(f"{folder}/{name}", "rb", buffering=0) as file:
+        data = file.readall()
     # Format 1 has no checksums, but a crash leaves zeros, which no table holds.
     intact = (
         b"\0" not in data if manifest["format"] == 1 else hashlib.sha256(data).hexdigest() == manifest["sha256"][name]
@@ -174,7 +204,7 @@ def read(folder: Path) -> Run | Unreadable:
         rows = from_csv(Row, _table(folder, "rows.csv", manifest))
         if not rows:
             raise ValueError("rows.csv holds no row")
-        return Run(folder, stated, manifest.get("after", ()), list(map(format1.row, rows)) if stated == 1 else rows)
+        return Run(folder, manifest, list(map(format1.row, rows)) if stated == 1 else rows)
     except READ_ERRORS as error:
         return unreadable(folder, error)
 

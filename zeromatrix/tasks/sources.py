@@ -123,6 +123,10 @@ def file_inputs(workload: str, root: Path, digests: Mapping[Path, str]) -> list[
     ]
 
 
+def _name_from(file: Path, base: Path, other_base: Path) -> str:
+    return os.path.relpath(file, base if file.is_relative_to(base) else other_base)
+
+
 class Contents:
     """Digests of files and checkouts. Each is read once, so make a new one wherever they may have changed."""
 
@@ -131,12 +135,11 @@ class Contents:
         self.of: Callable[[Path], str] = functools.cache(lambda path: content_digest(path, not_source))
         self.imported_by = functools.cache(imported_files)
         self._ignored = functools.cache(self._ignored_in)
+        self._name = functools.cache(_name_from)
 
     def named(self, files: Iterable[Path], base: Path, other_base: Path) -> dict[str, str]:
         """Each file's digest under its path from `base`, or from `other_base` if it lies elsewhere."""
-        return {
-            os.path.relpath(file, base if file.is_relative_to(base) else other_base): self.of(file) for file in files
-        }
+        return {self._name(file, base, other_base): self.of(file) for file in files}
 
     def of_ignored(self, folders: Iterable[Path]) -> str:
         """A digest of the files in `folders` that `of` leaves out; empty if there are none."""

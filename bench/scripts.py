@@ -1,0 +1,70 @@
+"""A script's row and a trial of `upgrade`, against that script run bare. Both use the user's own cache."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.cells import python_of
+from bench.timing import ONE_RANK, STACK, ZEROMATRIX, Figure, against, medians, write_matrix
+from zeromatrix.cells.project import Project
+
+COMMAND = ["loop_script.py", "ds.json"]
+CONFIG = {
+    "train_micro_batch_size_per_gpu": 1,
+    "gradient_accumulation_steps": 4,
+    "gradient_clipping": 1.0,
+    "bf16": {"enabled": True},
+    "zero_optimization": {"stage": 2, "reduce_bucket_size": 5000},
+}
+# The second gives the optimizer a wrong gradient, which came with 0.17.6.
+OLD, NEW = ([STACK[0], f"deepspeed=={release}"] for release in ("0.17.5", "0.18.2"))
+
+
+def _bare(folder: Path, stack: list[str]) -> list[str | Path]:
+    """Also writes the matrix.yaml that has the script as its workload."""
+    shutil.copy(Path(__file__).with_name(COMMAND[0]), folder)
+    (folder / "ds.json").write_text(json.dumps(CONFIG))
+    workload = {"script": " ".join(COMMAND), "ds_config": "ds.json"}
+    write_matrix(folder, {"one": stack}, stages=[2], workloads={"loop": workload})
+    return [python_of(Project.load(folder / "matrix.yaml")), *COMMAND]
+
+
+def row(folder: Path) -> Iterator[Figure]:
+    ours, theirs = medians([[*ZEROMATRIX, "run"], _bare(folder, STACK)], folder, ONE_RANK)
+    yield against("a script's row with all checks, against the script run bare", ours, theirs, 1.5)
+
+
+def _trial_seconds(folder: Path) -> list[float]:
+    """From each line that announces a trial which then runs, to the line with its judgement."""
+    shutil.rmtree(folder / "results", ignore_errors=True)
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    command = [*ZEROMATRIX, "upgrade", "old.txt", "new.txt"]
+    seconds, start, has_run = [], 0.0, False
+    with subprocess.Popen(
+        command, cwd=folder, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as upgrade:
+        assert upgrade.stderr is not None
+        for line in upgrade.stderr:
+            if line.startswith("Trying "):
+                start, has_run = time.perf_counter(), False
+            elif line.strip() in ("good", "bad") and has_run:
+                seconds.append(time.perf_counter() - start)
+            has_run |= "; not checked" in line or ": failed in " in line
+    if upgrade.returncode != 1 or not seconds:
+        raise SystemExit(f"{command} ended with code {upgrade.returncode} after {len(seconds)} trials")
+    return seconds
+
+
+def trial(folder: Path) -> Iterator[Figure]:
+    """The first search builds the environments, and is not counted."""
+    for name, pins in (("old.txt", OLD), ("new.txt", NEW)):
+        (folder / name).write_text("\n".join(pins))
+    bare = _bare(folder, NEW)
+    _trial_seconds(folder)
+    ours, (theirs,) = statistics.median(_trial_seconds(folder)), medians([bare], folder, ONE_RANK, rounds=3)
+    yield against("a search trial, against the script run bare", ours, theirs, 1.3)
