@@ -34,7 +34,7 @@ def restart_with(dependencies: list[str]) -> None:
         # nox has already left the folder in which it was started, and only its loader knows that one.
         callers = (caller.frame.f_locals for caller in inspect.stack(0))
         os.chdir(next(each["global_config"].invoked_from for each in callers if "global_config" in each))
-        os.execv(python, [python, "-m", "nox", *sys.argv[1:]])
+        os.execv(python, [str(python), "-m", "nox", *sys.argv[1:]])
 
 
 if not check_dependencies(needed := nox.project.load_toml(ROOT / "pyproject.toml")["project"]["dependencies"]):

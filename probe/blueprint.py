@@ -21,7 +21,7 @@ class Blueprint:
         self._scheduler = _scheduler_for(arguments.get("lr_scheduler"), self._optimizer)
 
     def start(self) -> Any:
-        """On the same module."""
+        """Starts a new engine on the same module."""
         if isinstance(self._config, dict):  # the probe's own checkpoint is not a universal one
             self._config.get("checkpoint", {}).pop("load_universal", None)
         for part in self.model.modules():  # an expert layer takes its group from one engine only
@@ -51,7 +51,7 @@ def _groups(parameters: list[Any] | None) -> list[Any] | None:
 
 
 def _unused_twin(optimizer: Any) -> Any:
-    """Not by `copy`, to which torch's optimizers give only their groups and state."""
+    """A copy of the optimizer without its state. `copy` would lose its other attributes."""
     if not hasattr(optimizer, "param_groups"):  # none, or a function that makes one
         return optimizer
     twin = object.__new__(type(optimizer))
@@ -61,7 +61,7 @@ def _unused_twin(optimizer: Any) -> Any:
 
 
 def _scheduler_for(scheduler: Any, optimizer: Any) -> Any:
-    """Not by `deepcopy`: a scheduler's function may be a method of the whole trainer."""
+    """A copy of the scheduler that drives `optimizer`. `deepcopy` might copy the whole trainer with it."""
     if not hasattr(scheduler, "optimizer"):
         return scheduler
     twin = copy.copy(scheduler)

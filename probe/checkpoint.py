@@ -21,7 +21,7 @@ HEADROOM = 1.2
 
 
 class Sizes(NamedTuple):
-    """In bytes, of all ranks together."""
+    """The bytes of a checkpoint's parts, for all ranks together."""
 
     module: float
     optimizer: float

@@ -14,7 +14,7 @@ GATHERED = "the gathered weight"
 
 
 def saved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Those that a checkpoint holds."""
+    """The buffers that a checkpoint holds."""
     return {
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, part in module.named_modules()

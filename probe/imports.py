@@ -17,7 +17,7 @@ GENERATED = ("TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DI
 
 
 def is_the_users(path: str) -> bool:
-    """It is no part of Python, of an installed package, of the probe or of a compiler's cache."""
+    """Whether a file is no part of Python, of an installed package, of the probe or of a compiler's cache."""
     if "/site-packages/" in path or "/dist-packages/" in path:
         return False
     folders = [sysconfig.get_path("stdlib"), os.path.dirname(__file__), *filter(None, map(os.environ.get, GENERATED))]

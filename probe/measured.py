@@ -18,7 +18,7 @@ def is_enough(audit: EngineAudit, wanted: int) -> bool:
 
 
 def report(reporter: Reporter, audits: list[EngineAudit], step_seconds: float, compiling: Compiling | None) -> None:
-    """Raises if the run can't go on to its checks."""
+    """Publishes the measured steps, and raises if the run can't go on to its checks."""
     lead = audits[0]
     reporter.publish(
         trained=Trained(round(step_seconds, 4), peak_memory_mb(), compiling, lead.trajectory, lead.conditions.found())

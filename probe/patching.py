@@ -39,7 +39,7 @@ class Patches:
         wrap(owner, name, self._switchable(wrapper))
 
     def wrap_method(self, instance: Any, name: str, wrapper: Wrapper) -> None:
-        """Of one object, so that it stays outside whatever the workload puts on the class later."""
+        """Wraps a method of one object only, so that the wrapper stays outermost if the workload patches the class."""
 
         def of_the_class(*args: Any, **kwargs: Any) -> Any:
             return getattr(type(instance), name)(instance, *args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +12,15 @@ NO_BACKEND = "none"
 DS_REPORT = "ds_report.txt"
 # A run has settled if Dynamo traced nothing in this many steps at its end.
 SETTLED_STEPS = 3
+# Errors that a stack raises, but that are the fault of the machine or of matrix.yaml.
+NOT_THE_STACK = re.compile(
+    r"No space left on device|Disk quota exceeded|address already in use|EADDRINUSE|InvalidCxxCompiler"
+    r"|No working C\+\+ compiler|Failed to find C compiler|Command '\['which', '[^']*'\]' returned"
+    r"|Ninja is required|c\+\+: not found"
+    r"|Python\.h: No such file|can't allocate memory|^MemoryError|zeromatrix: can't start|InvalidBackend"
+    r"|We couldn't connect to 'http|LocalEntryNotFoundError|GatedRepoError|You are trying to access a gated repo",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -300,5 +310,5 @@ def state_file(rank: int) -> str:
 
 
 def source_digest(source: bytes) -> str:
-    """Equal for the same program, however the editor saved it."""
+    """A hash of a program that ignores a byte-order mark and the kind of line ending."""
     return hashlib.sha256(source.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")).hexdigest()

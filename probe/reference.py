@@ -20,6 +20,7 @@ STEPS = 3
 LOSS_FACTORS = (0.25, 0.5, 1.625, 1.0)
 ACCUMULATION = len(LOSS_FACTORS)
 FP16_LOSS_SCALE = 128.0
+# The rate is chosen so that one step changes the gradient by GRADIENT_CHANGE. Steps are shares of the weights' norm.
 TRIAL_STEP, GRADIENT_CHANGE, STEP_RANGE = 1e-3, 0.2, (1e-4, 2e-2)
 
 
@@ -53,7 +54,7 @@ class Plan:
 
 
 def _cast(model: torch.nn.Module, workload: Workload, dtype: torch.dtype | None = None) -> torch.nn.Module:
-    """As the measured engine had it, unless `dtype` is another than the workload's."""
+    """Gives each weight the dtype that it had in the measured engine, unless `dtype` asks for another."""
     weights = {name: parameter.data for name, parameter in model.named_parameters()}
     model.to(dtype or workload.dtype)
     for name, parameter in model.named_parameters() if dtype in (None, workload.dtype) else ():

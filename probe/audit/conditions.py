@@ -67,7 +67,7 @@ class ConditionWatch:
 
 
 def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """Without single numbers, which are the framework's own, as Trainer's count of tokens is."""
+    """The tensors in a model's arguments. Single numbers are left out, as the framework adds those itself."""
     if isinstance(value, torch.Tensor):
         if value.dim() and value.numel() and value.layout == torch.strided and not value.is_nested:
             yield name, value
@@ -77,20 +77,20 @@ def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _spread_sample(tensor: torch.Tensor) -> torch.Tensor:
-    """An odd stride, so that it doesn't keep to one column."""
+    """Evenly spaced values of a tensor. The stride is odd, so that they don't all come from one column."""
     flat = tensor.detach().reshape(-1)
     return flat[:: flat.numel() // SAMPLE_SIZE | 1].cpu()
 
 
 def _projection(tensor: torch.Tensor) -> torch.Tensor:
-    """Numbers and not a checksum: another release may round the same data otherwise in the last bit."""
+    """Two numbers that stand for the data. A checksum would differ where a release rounds the last bit otherwise."""
     values = _spread_sample(tensor).real.double().nan_to_num(0, 0, 0)
     direction = torch.arange(len(values), dtype=torch.float64, device="cpu").square().sin()
     return torch.stack([values @ direction, values.norm()])
 
 
 def _weights_mark(module: torch.nn.Module) -> str:
-    """Without their names or order, which a release may change."""
+    """A digest of the weights that ignores their names and order, which a release may change."""
     marks = [checksum(_spread_sample(getattr(each, "ds_tensor", each)).float()) for each in module.parameters()]
     return hashlib.sha256(str(sorted(marks)).encode()).hexdigest()[:16]
 

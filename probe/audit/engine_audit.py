@@ -114,7 +114,7 @@ class EngineAudit:
         self.memory.glance()
 
     def step_ends(self) -> None:
-        """Every rank must call it."""
+        """Judges the step and adds it to the trajectory. Every rank must call it."""
         seconds, number = time.perf_counter() - self._resumed, len(self.trajectory) + 1
         skipped = self.engine.skipped_steps > self._skips or loss_scale(self.engine) < self._scale
         figures, judged = self._judge(number, skipped) if self.layout else ({}, any(self._rates))

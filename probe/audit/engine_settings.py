@@ -52,7 +52,7 @@ def _fields(prefix: str, section: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _as_json(value: Any) -> str:
-    """Empty for what is no plain value, and for a path, which differs from run to run."""
+    """A plain value as JSON. Anything else gives nothing, and so does a path, which differs from run to run."""
     value = value.value if isinstance(value, enum.Enum) else str(value) if isinstance(value, torch.dtype) else value
     members = value if isinstance(value, (list, tuple)) else [value]
     plain = all(each is None or (isinstance(each, (int, float, str)) and "/" not in str(each)) for each in members)

@@ -12,7 +12,7 @@ SUM, MAX, MIN = distributed.ReduceOp.SUM, distributed.ReduceOp.MAX, distributed.
 
 
 def reduced(values: torch.Tensor, operation: object = SUM, group: object = None) -> torch.Tensor:
-    """In fp32, which every device has."""
+    """All-reduces the values in fp32, which every device has."""
     if distributed.get_world_size(group) == 1:
         return values
     shared = values.to(get_accelerator().current_device_name(), torch.float32, copy=True)

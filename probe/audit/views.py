@@ -48,13 +48,13 @@ def fold(tensor: torch.Tensor, start: int = 0) -> torch.Tensor:
 
 
 def square_sum(flat: torch.Tensor) -> torch.Tensor:
-    """In chunks, as one long sum in fp32 loses digits on a CPU."""
+    """The sum of squares, taken in chunks, as one long sum in fp32 loses digits on a CPU."""
     chunks = flat.detach().split(CHUNK if flat.device.type == "cpu" else max(flat.numel(), 1))
     return torch.stack([torch.dot(chunk.float(), chunk.float()) for chunk in chunks]).sum()
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    """Of every byte."""
+    """A CRC of all the tensor's bytes."""
     total = 0
     for chunk in tensor.detach().reshape(-1).split(CHUNK):
         chunk = chunk.cpu().contiguous()

@@ -52,7 +52,7 @@ def run_checks(finished: Finished, observer: Observer) -> None:
         _run(name, [finished])
 
 
-def _question(name: str) -> Callable[[Any], Outcome]:
+def _check_named(name: str) -> Callable[[Any], Outcome]:
     from ..handover import checkpoint  # it imports a check
 
     handover = {LEFT_CHECKPOINT: checkpoint.leave, TAKEN_CHECKPOINT: checkpoint.take}
@@ -64,7 +64,7 @@ def _run(name: str, subjects: Sequence[Finished]) -> None:
     reporter.publish(phase="train", doing=f"checking {name}", item=name)
     ended = reporter.state.checks_ended + 1
     try:
-        outcome = worst([_question(name)(subject) for subject in subjects])
+        outcome = worst([_check_named(name)(subject) for subject in subjects])
     except Exception as error:
         reporter.publish(checks_ended=ended)
         if not reporter.others_catch_up(job.ranks, CATCH_UP_SECONDS):

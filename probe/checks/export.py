@@ -122,7 +122,7 @@ def _split(tensors: Mapping[str, Any], filename_pattern: str, max_shard_size: in
 
 
 def _read(folder: Path) -> dict[str, torch.Tensor]:
-    """As a loader would: by the index, where there is one. The files are mapped, not read into memory."""
+    """Loads an export, by its index if it has one. The files are mapped, not read into memory."""
     index = next(folder.glob("*.index.json"), None)
     listed = json.loads(index.read_bytes())["weight_map"] if index else {}
     tensors: dict[str, torch.Tensor] = {}

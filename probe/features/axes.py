@@ -61,6 +61,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 CPU = {"device": "cpu"}
 ZERO, ZERO3 = {"stage": "1 2 3"}, {"stage": "3"}
 OFFLOADED, NOT_OFFLOADED = "optimizer both", "none parameters"
+# The limits for 16-bit weights, and for Lion, in which rounding can flip the sign of an update.
 HALF, SIGNS = 0.05, 0.5
 SMALL = 100  # elements; a weight has 225
 

@@ -104,5 +104,6 @@ class _Stage:
 
 
 def _lateness(combination: Combination) -> tuple[bool, int]:
+    """Sorts those of common values first, then those with a value that stands apart, and compiled ones last."""
     apart = [feature[0] for feature in combination if VALUES[feature].apart]
     return "compile" in apart, -len(apart) if "compile" in apart else min(len(apart), 1)

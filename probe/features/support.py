@@ -61,7 +61,7 @@ def lacking(need: str) -> str:
 
 
 def builder_of(op: str) -> Any:
-    """None where the device has no such op."""
+    """The op's builder, or None where the device has no such op."""
     builder = deepspeed.get_accelerator().create_op_builder(op)
     return None if builder is None or type(builder).__name__ == "NotImplementedBuilder" else builder
 

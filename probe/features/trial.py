@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ import deepspeed
 import torch
 import torch._dynamo
 
-from ..protocol import Trial
+from ..protocol import NOT_THE_STACK, Trial
 from ..stops import describe
 from .program.judge import worst_finding
 from .program.reference import train_plainly
@@ -23,15 +22,9 @@ from .program.training import train
 from .recipe import Recipe
 from .support import builder_of, is_refusal
 
-NOT_THE_STACK = re.compile(
-    r"No space left on device|Disk quota exceeded|can't allocate memory|MemoryError|InvalidCxxCompiler|InvalidBackend"
-    r"|No working C\+\+ compiler|Command '\['which', |Python\.h: No such file|Ninja is required|c\+\+: not found",
-    re.IGNORECASE,
-)
-
 
 def attempt(recipe: Recipe, folder: Path) -> Trial:
-    """`folder` is for checkpoints, and the same on every rank."""
+    """Trains the recipe both ways and compares. `folder` is for checkpoints, and the same on every rank."""
     device = torch.device(deepspeed.get_accelerator().current_device_name())
     with _fresh(recipe):
         try:
@@ -70,7 +63,9 @@ def _raised(error: BaseException, refused: bool) -> Trial:
         return Trial("unsupported", symptom, describe(error), raised=True)
     traceback.print_exc()
     # The judge reads DeepSpeed's inner state, which a release is free to lay out in another way.
-    ours = frames[-1].filename == worst_finding.__code__.co_filename or NOT_THE_STACK.search(f"{error!r} {error}")
+    in_the_judge = frames[-1].filename == worst_finding.__code__.co_filename
+    # So small a model fills no device, so an OutOfMemoryError is the machine's too.
+    ours = in_the_judge or "MemoryError" in symptom or NOT_THE_STACK.search(f"{error!r} {error}")
     return Trial("error" if ours else "failed", symptom, describe(error), raised=True)
 
 

@@ -39,7 +39,7 @@ class Twin:
 
 
 def twin_of(engine: Any, driving: Driving, ranks: int) -> Twin | Outcome:
-    """Where there can be none, the check's outcome."""
+    """The small training with this engine's features; where there can be none, the outcome of `settings`."""
     try:
         if engine.dp_world_size != ranks or engine.pipeline_parallelism or engine.sequence_parallel_size > 1:
             return Outcome("skipped", detail="the script's model is split over the ranks, and the small model is not")

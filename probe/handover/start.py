@@ -27,7 +27,7 @@ class SameStart:
         return Path(folder, f"start{self._engines}", f"{rank}-{hashlib.sha256(name.encode()).hexdigest()[:16]}.pt")
 
     def engine_starts(self, model: torch.nn.Module, is_split: bool) -> None:
-        """`is_split` says that the ranks hold different parts of the model."""
+        """Leaves or takes the first weights. `is_split` says that the ranks hold different parts of the model."""
         self._engines += 1
         if not (self._job.leave_in or self._job.take_from):
             return

@@ -98,3 +98,24 @@ def test_a_closed_pipe_loses_no_result(tiny):
         running.stdout.close()
         assert (running.stderr.read(), running.wait()) == ("", 1)
     assert tiny.row()["error"] == "ImportError: tiny"
+
+
+@pytest.mark.parametrize(
+    ("code", "obstacle"),
+    [
+        ("import threading, time\nthreading.Thread(target=time.sleep, args=[60], daemon=True).start()", "a thread"),
+        ("device = open('/dev/full')", "opened /dev/full"),
+        ("import sys\nsys.path.append('.')\nimport mine", "mine.py"),
+    ],
+    ids=["thread", "device", "user's file"],
+)
+def test_a_stack_whose_import_would_not_survive_a_fork_starts_afresh(work, index, code, obstacle):
+    index.add("torch", "1.0", code="import sys, types\nsys.modules['torch._dynamo'] = types.ModuleType('stand-in')")
+    index.add("deepspeed", "1.0", code=code)
+    index.add("setuptools", "1.0")
+    work.write("mine.py", "")
+    work.matrix({"one": ["torch", "deepspeed"]}, backend="none")
+    work.run("run", expect=3)
+    log = (work.runs()[0] / "log.txt").read_text()
+    assert obstacle in log.partition("each rank imports the stack itself")[2].splitlines()[0]
+    assert "forked from" not in log and work.row()["deepspeed"] == "1.0"

@@ -9,6 +9,8 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.stored import a_break, store
 from tests.support.workspace import tool
+from zeromatrix.pages import html
+from zeromatrix.store.merge import merge
 
 NASTY = "=1+1 <script>alert(1)</script> a|b `c` ::error::d ##[error]e [bold]f [g](h)"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -177,3 +179,14 @@ def test_the_terminal_gives_each_breaking_line_once_and_the_users_first(work):
         "1x mine.py:12 (user) in cpu-zero3(one) mlp",
         "9x x.py:7 (deepspeed) in cpu-zero1(one) mlp and 2 more rows",
     ]
+
+
+def test_past_the_limit_only_a_row_that_needs_a_look_has_details(work, monkeypatch):
+    work.matrix({"one": ["torch"]}, stages=[1, 2, 3])
+    for stage, status in ((1, "passed"), (2, "passed"), (3, "failed")):
+        store(work, f"cpu-zero{stage}(one)", status)
+    monkeypatch.setattr(html, "MOST_DETAILS", 1)
+    page = html.render(merge(work.project))
+    first, second, third = re.findall(r'<td><a class="cell \w+" href="(.*?)"', page)
+    assert re.findall(r'<section id="(.*?)"', page) == [first[1:], third[1:]]
+    assert (work.results / second).is_file()

@@ -15,7 +15,11 @@ from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build
 from zeromatrix.actions.upgrade.own_script import own_stage
 from zeromatrix.actions.upgrade.pairing import Subject
 from zeromatrix.actions.upgrade.sides import Request, present_project, sides
+from zeromatrix.actions.upgrade.trials import needless_checks
 from zeromatrix.ci.github import GitHub
+from zeromatrix.verdict import cost, handover
+from zeromatrix.verdict.facts import Finding
+from zeromatrix.verdict.trajectory import PARTS_FROM_OLD
 
 NAMES = [f"p{number}" for number in range(40)]
 some_names = st.sets(st.sampled_from(NAMES), min_size=1, max_size=3)
@@ -182,3 +186,19 @@ def test_the_workflow_judges_a_pull_request_that_changes_the_requirements(reposi
     summary = repository.folder / "data/summary"
     repository.run(*shlex.split(command)[1:], expect=1, env={"GITHUB_STEP_SUMMARY": str(summary)})
     assert "| torch | 2.0 | 3.0 |" in summary.read_text()
+
+
+@pytest.mark.parametrize(
+    ("symptom", "part", "check", "spared"),
+    [
+        (("failed", "numerics", "gradients"), "training", "gradients", "export numerics resume settings"),
+        (("failed", "numerics", "settings"), "training", "settings", "export numerics resume"),
+        (("failed", "train", "KeyError"), "checkpoints", "resume", "export numerics settings"),
+        (("failed", "train", "KeyError"), "training", "", "export numerics resume settings"),
+        (PARTS_FROM_OLD, "training", "", "export resume"),
+        ((handover.WHAT,), "checkpoints", "", "numerics settings"),
+        (cost.MEMORY, "cost", "", "export numerics resume settings"),
+    ],
+)
+def test_a_trial_keeps_the_checks_that_can_show_its_symptom(symptom, part, check, spared):
+    assert needless_checks(Finding("no-go", None, "", symptom, part=part, check=check)) == set(spared.split())

@@ -62,3 +62,18 @@ def test_init_and_nox_run_a_real_cell_in_an_empty_folder_and_in_one_with_a_train
         f"pip install {requirement}"
         in subprocess.run([programs / "nox"], cwd=empty, capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.full
+def test_a_bare_nox_installs_its_dependencies_once_and_quietly(tmp_path):
+    clone, programs = tmp_path / "clone", tmp_path / "venv/bin"
+    for name in ("zeromatrix", "probe"):
+        shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "noxfile.py", "matrix.yaml"):
+        shutil.copy(ROOT / name, clone)
+    sh(tmp_path, sys.executable, "-m", "venv", programs.parent)
+    sh(tmp_path, programs / "pip", "install", "nox")
+    command = [programs / "nox", "-f", "clone/noxfile.py", "--list", "--json"]
+    first, second = (subprocess.run(command, cwd=tmp_path, capture_output=True, text=True) for _ in range(2))
+    assert "cpu-zero2(torch2.13)" in [each["session"] for each in json.loads(first.stdout)], first.stderr
+    assert (len(first.stderr.splitlines()), second.stderr, second.stdout) == (1, "", first.stdout)

@@ -67,7 +67,7 @@ class Bisection:
 def candidates(
     project: Project, session: Session, package: str, good: str, bad: str, repo: Path | None
 ) -> list[Candidate]:
-    """From GOOD to BAD, both included."""
+    """The releases or commits from GOOD to BAD, both included."""
     if "/" in package or package.startswith("."):
         repo = Path(package).resolve()
         package = requirements.parse(str(repo)).package(project.root)
@@ -150,7 +150,7 @@ def search(
     scan: bool = False,
     gates: Mapping[str, Gates] | None = None,
 ) -> Bisection:
-    """`gates` are by workload."""
+    """Finds the first version that shows the last one's symptom. `gates` has each workload's gates."""
     gates = gates or {}
     last = len(versions) - 1
     good = measure(versions[0])

@@ -31,7 +31,7 @@ class Script:
 
     @property
     def options(self) -> dict[str, bool]:
-        """Those that it gives argparse, each with whether it is required."""
+        """The options that the script gives argparse, each with whether it is required."""
         found = {}
         for call in self.calls:
             names = [each.value for each in call.args if isinstance(each, ast.Constant) and isinstance(each.value, str)]

@@ -17,7 +17,7 @@ from zeromatrix.environment.recipe import find_site, make_recipe
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.model.protocol import state_file
 from zeromatrix.pages.terminal import Terminal
-from zeromatrix.probing.nodes import ThisNode, parse_state, state_text
+from zeromatrix.probing.nodes import ThisNode, read_state
 from zeromatrix.probing.rig import Rig, probe_command
 from zeromatrix.tasks.task import Session, Task
 
@@ -42,7 +42,7 @@ def session_named(project: Project, name: str) -> Session:
 
 @contextmanager
 def inside(project: Project, task: Task, terminal: Terminal) -> Iterator[Inside]:
-    """It leases no device, so it sees all that the user does."""
+    """Provides the task's environment. No device is leased, so a command there sees all that the user does."""
     log = Log()
     with ExitStack() as held:
         with interrupts.deferred(), terminal.progress(str(task.stack.id)) as progress:
@@ -55,8 +55,8 @@ def inside(project: Project, task: Task, terminal: Terminal) -> Iterator[Inside]
 
 
 def _outcome(folder: Path, ranks: int) -> Exit:
-    """From the ranks' own records, as the probe's exit code says nothing."""
-    states = [parse_state(state_text(folder / state_file(rank))) for rank in range(ranks)]
+    """The exit code of a repeated row, from the ranks' records: the probe's own exit code is always 0."""
+    states = [read_state(folder / state_file(rank)) for rank in range(ranks)]
     checked = {outcome.status for state in states for outcome in state.checks.values()} - {"skipped"}
     statuses = {*checked, *(state.status for state in states)}
     return Exit.FAILED if "failed" in statuses else Exit.PASSED if statuses == {"passed"} else Exit.UNKNOWN

@@ -70,5 +70,5 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def shown(path: Path) -> str:
-    """Relative to the working folder where it lies inside."""
+    """A path for the user to read: relative to the working folder if it lies inside."""
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)

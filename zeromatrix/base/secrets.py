@@ -34,7 +34,7 @@ def is_secret(name: str, value: str) -> bool:
 
 @functools.cache
 def slow_digest(name: str, value: str) -> str:
-    """For a value that may be a password: salted, and slow to guess at."""
+    """A salted hash that is slow to guess at, for a value that may be a password."""
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(value), f"zeromatrix {name}".encode(), 100_000).hex()[:16]
 
 
@@ -93,7 +93,7 @@ def without_credentials(address: str) -> str:
 
 
 def mask(text: str) -> str:
-    """For free text alone: a secret may be a word that also names a stack, a file or an owner."""
+    """Hides the known secrets. Use it on free text alone, as a secret may also be the name of a stack or a file."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return mask_addresses(text)

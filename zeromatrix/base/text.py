@@ -12,7 +12,7 @@ LINE_LENGTH = 500
 
 
 def displayed(text: str) -> str:
-    """For what is shown: its free text has been masked already, and its names must stay as they are."""
+    """Removes control codes and logins in addresses. Secrets were masked as the text entered its record."""
     return mask_addresses(CONTROL.sub("", text))
 
 
@@ -23,7 +23,7 @@ def displayed_line(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """For free text, such as a program's output or an exception's message."""
+    """Removes control codes and secrets from free text, such as a program's output or an exception's message."""
     return mask(CONTROL.sub("", text))
 
 

@@ -50,22 +50,9 @@ class Definitions:
 
     def _package(self, package: Package) -> str:
         wanted = package.requirement
-        where = self.contents.of(wanted.local(self._project.root)) if wanted.path else without_credentials(wanted.url)
-        where += wanted.fragment
+        content = self.contents.of(wanted.local(self._project.root)) if wanted.path else ""
         index = self._project.matrix.index(package.index) if package.index else None
-        tie = [without_credentials(index.url), index.flat] if index else None
-        return digest(
-            [
-                wanted.name,
-                wanted.extras,
-                wanted.specifier,
-                wanted.marker,
-                where,
-                tie,
-                package.no_deps,
-                *package.from_file,
-            ]
-        )
+        return package.identity(content, [without_credentials(index.url), index.flat] if index else None)
 
     def trial(
         self, session: Session, swaps: Sequence[Requirement], kind: Literal["with", "bisect"] = "with"

@@ -92,7 +92,7 @@ class Project:
         return tasks if session.suite else sorted(tasks, key=lambda task: names.index(task.name))
 
     def all_tasks(self) -> list[Task]:
-        """Also those of the workloads that run only when named."""
+        """The tasks of every session, also for the workloads that run only when named."""
         return [task for session in self.sessions for task in self.tasks(session, list(self.matrix.workloads))]
 
     @property

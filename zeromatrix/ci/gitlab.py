@@ -147,7 +147,7 @@ class GitLab(Provider):
         }
 
     def _pages(self) -> dict[str, Any]:
-        """Only on request, as a project has one Pages site and this would replace it."""
+        """The job that publishes the page. It runs only on request, as it replaces the project's one Pages site."""
         asked = '$ZEROMATRIX_PAGES == "true" && $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH'
         return {
             "extends": BASE,

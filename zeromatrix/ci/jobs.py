@@ -103,7 +103,7 @@ def touches(patterns: Sequence[str], path: str) -> bool:
 
 
 def requirement_files(project: Project, job: StackJob) -> list[str]:
-    """Those of its stack, from the top of the repository; none if the workflow is to have no `upgrade`."""
+    """The stack's requirements files, from the top of the repository; none if the job is to have no `upgrade`."""
     root, workflow = repository(project.root), project.matrix.file.ci
     has_cells = any(not session.suite for session in project.select(job.sessions))
     entries = file_entries(job.stack.levels[0].install) if has_cells and (not workflow or workflow.upgrade) else ()
@@ -118,7 +118,7 @@ def _changed_files(root: Path, base: str, *options: str) -> list[str]:
 
 
 def upgraded_since(project: Project, candidates: Sequence[StackJob], base: str) -> list[StackJob]:
-    """Those whose requirements have changed. A file that is new has nothing to be compared with."""
+    """The jobs whose requirements have changed. A file that is new has nothing to be compared with."""
     root = repository(project.root)
     changed, added = _changed_files(root, base), _changed_files(root, base, "--diff-filter=A")
     files = {job.name: requirement_files(project, job) for job in candidates}

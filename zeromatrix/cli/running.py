@@ -1,4 +1,4 @@
-"""list, run and report."""
+"""The commands `list`, `run` and `report`."""
 
 import os
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""doctor, ci, init, schema and clean."""
+"""The commands `doctor`, `ci`, `init`, `schema` and `clean`."""
 
 import os
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""shell."""
+"""The `shell` command."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""upgrade."""
+"""The `upgrade` command."""
 
 from typing import Annotated
 

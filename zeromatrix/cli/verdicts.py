@@ -1,4 +1,4 @@
-"""compare, check, accept and bisect."""
+"""The commands `compare`, `check`, `accept` and `bisect`."""
 
 import shlex
 from pathlib import Path

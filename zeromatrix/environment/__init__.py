@@ -1,1 +1,1 @@
-"""Step 3: the environment of a task: its Python, packages, variables and devices."""
+"""A task's environment: its Python, packages, variables and devices."""

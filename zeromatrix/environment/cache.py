@@ -68,7 +68,7 @@ def build_lock(home: Path) -> Path:
 
 
 def in_use(folder: Path) -> bool:
-    """Ask only while holding the build lock."""
+    """Whether any process uses this environment. Ask only while holding the build lock."""
     for mark in (folder / "users").glob("*"):
         if locks.is_held(mark):
             return True
@@ -81,7 +81,7 @@ def _listing(folder: Path) -> str:
 
 
 def built_versions(recipe: Recipe) -> dict[str, str]:
-    """Empty if it has never been built."""
+    """The versions in this recipe's environment; none if it has never been built."""
     return dict(read_json(cache_folder() / "envs" / recipe.key / "ready.json").get("versions", {}))
 
 

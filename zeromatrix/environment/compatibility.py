@@ -13,12 +13,12 @@ DEEPSPEED_NOT_FOR_HPU = ("0.17.3", "0.17.4", "0.17.5")
 
 
 def needs_pkg_resources(ipex: str) -> bool:
-    """Before 2.8, IPEX imports it without saying so."""
+    """Before 2.8, IPEX imports pkg_resources without declaring it."""
     return Version(ipex).release < (2, 8)
 
 
 def _stated_versions(stack: Stack, root: Path) -> dict[str, Version | None]:
-    """None for a package that is asked for without one version."""
+    """The version that the stack asks for of each package, or None where it allows several."""
     versions: dict[str, Version | None] = {}
     listed = [package.requirement for step in stack.steps for package in step if not package.constraint]
     for wanted in (*(stack.inherit or []), *listed):

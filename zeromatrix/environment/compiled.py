@@ -11,7 +11,7 @@ FILE = "bytecode.json"
 
 
 def note_sizes(environment: Path) -> None:
-    """Of the files that are new: an earlier size stands until `drop_damaged` has judged it."""
+    """Records the size of each new .pyc file. An earlier size stands until `drop_damaged` has judged it."""
     known = read_json(environment / FILE)
     sizes: dict[str, int] = {}
     with contextlib.suppress(OSError):  # a full disk must not cost the row

@@ -94,7 +94,7 @@ def user_options(own: PipOptions = NO_OPTIONS) -> tuple[list[str], dict[str, str
 
 
 def untied(variables: Mapping[str, str]) -> list[Index]:
-    """Those in which a uv with these variables looks for a package that is tied to none."""
+    """The indexes in which uv, given these variables, looks for a package that is tied to none."""
     default = variables.get("UV_DEFAULT_INDEX") or variables.get("UV_INDEX_URL") or public_index()
     found = []
     for entry in (default, *variables.get("UV_INDEX", "").split(), *variables.get("UV_EXTRA_INDEX_URL", "").split()):
@@ -121,7 +121,7 @@ def _exists(location: str) -> bool:
 def released_versions(
     matrix: Matrix, package: str, index: str | None, python: str, own: PipOptions = NO_OPTIONS
 ) -> list[Version]:
-    """Oldest first, without pre-releases and yanked ones."""
+    """The package's releases, oldest first, without pre-releases and yanked ones."""
     variables = {**os.environ, "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1"}
     user_options()  # so that its passwords are masked
     if own.lines():

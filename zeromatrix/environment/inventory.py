@@ -47,7 +47,7 @@ def take(folder: Path) -> None:
 
 
 def damage(folder: Path) -> Damage:
-    """Since the inventory was taken."""
+    """The files that have gone or changed since the inventory was taken."""
     known = read_json(folder / FILE)
     if not known:  # built by a release that took none
         if not (found := against_records(folder)):
@@ -73,7 +73,7 @@ def damage(folder: Path) -> Damage:
 
 
 def against_records(folder: Path) -> Damage:
-    """By what the packages say of themselves; this finds damage that came with them from uv's cache."""
+    """Holds the files to each package's RECORD. This finds damage that came with them from uv's cache."""
     found = Damage([] if (folder / "pyvenv.cfg").exists() else ["pyvenv.cfg"])
     for name, claims in _claims(folder).items():
         try:

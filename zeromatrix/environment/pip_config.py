@@ -27,7 +27,7 @@ def _key(name: str) -> str:
 
 
 def settings() -> dict[str, str]:
-    """As `pip install` sees them."""
+    """The settings as `pip install` sees them."""
     sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
     for file in _files():
         parser = configparser.RawConfigParser()

@@ -92,13 +92,13 @@ def installed(python: Path, variables: Mapping[str, str]) -> dict[str, Installed
 
 
 def _path_folders(variables: Mapping[str, str]) -> list[Path]:
-    """Without shims: they are slow, and one of an inactive version fails."""
+    """The folders on PATH, without those of shims: they are slow, and one of an inactive version fails."""
     folders = map(Path, filter(None, variables.get("PATH", "").split(os.pathsep)))
     return [folder for folder in folders if folder.name != "shims"]
 
 
 def _on_path(variables: Mapping[str, str]) -> Iterator[Path]:
-    """For hosts. python-discovery takes virtual environments of one base for the same Python; their packages differ."""
+    """Every python3 on PATH. python-discovery would merge the virtual environments of one base Python."""
     for folder in _path_folders(variables):
         yield from sorted(path for path in folder.glob("python3*") if re.fullmatch(r"python3(\.\d+)?", path.name))
 

@@ -55,22 +55,8 @@ class Recipe:
         return digest([LAYOUT, str(python.path), python.version, steps, inherited, *more])
 
     def _identity(self, package: Package) -> str:
-        wanted = package.requirement
-        where = self.contents[wanted.path] if wanted.path else without_credentials(wanted.url)
-        where += wanted.fragment
         index = without_credentials(self.indexes[package.index][0]) if package.index else ""
-        return digest(
-            [
-                wanted.name,
-                wanted.extras,
-                wanted.specifier,
-                wanted.marker,
-                where,
-                index,
-                package.no_deps,
-                *package.from_file,
-            ]
-        )
+        return package.identity(self.contents.get(package.requirement.path, ""), index)
 
 
 def find_site(task: Task, to_run: bool = True) -> Site:

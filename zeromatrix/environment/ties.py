@@ -23,11 +23,11 @@ class Ties:
         }
 
     def index_of(self) -> dict[str, indexes.Index]:
-        """By package."""
+        """The index of each tied package."""
         return {package: indexes.Index(*self._indexes[name]) for package, name in self._sources.items()}
 
     def credentials(self) -> dict[str, str]:
-        """As variables, so that no file holds them."""
+        """The indexes' logins as uv's variables, so that no file holds them."""
         variables = {}
         for name, (url, _) in self._indexes.items():
             parts = urlsplit(url)

@@ -71,7 +71,7 @@ def drop_built_sources() -> None:
 def run(
     arguments: Sequence[str | Path], base: Mapping[str, str], log: Log, folder: Path, sources: Sources | None = None
 ) -> None:
-    """`sources` is for an install."""
+    """Runs uv, and raises the right error if it fails. An install names its `sources`."""
     call = _Call(arguments, base, log, folder, sources or Sources())
     code, output = call.attempt()
     if code and BROKEN_OFF.search(output) and not STALLED.search(output) and "UV_HTTP_RETRIES" not in base:

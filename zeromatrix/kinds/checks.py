@@ -8,8 +8,7 @@ from zeromatrix.base.text import one_line
 from zeromatrix.kinds.suite import NOW_PASSES
 from zeromatrix.matrix.schema import KnownFailure
 from zeromatrix.model import protocol
-from zeromatrix.model.blame import NOT_THE_STACK
-from zeromatrix.model.protocol import CHECKS, Outcome
+from zeromatrix.model.protocol import CHECKS, NOT_THE_STACK, Outcome
 from zeromatrix.model.records import Check, Result, Status
 
 if TYPE_CHECKING:

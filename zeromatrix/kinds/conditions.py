@@ -6,8 +6,7 @@ from pathlib import Path
 
 from zeromatrix.base.files import digest
 from zeromatrix.base.text import counted, one_line, some
-from zeromatrix.model.blame import NOT_THE_STACK
-from zeromatrix.model.protocol import TAKEN_CHECKPOINT, Conditions, RankState, worst
+from zeromatrix.model.protocol import NOT_THE_STACK, TAKEN_CHECKPOINT, Conditions, RankState, worst
 from zeromatrix.model.records import Condition
 
 # The names of the conditions of the kind "handover".

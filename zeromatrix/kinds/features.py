@@ -137,7 +137,7 @@ def causes_of(items: Sequence[Item]) -> dict[str, list[Item]]:
 
 
 def _masked(script: str) -> str:
-    """Only its opening comment holds text from the stack."""
+    """Masks the secrets in a script's comments, which alone hold text from the stack."""
     return re.sub(r"(?m)^#.*", lambda comment: mask(comment[0]), script)
 
 

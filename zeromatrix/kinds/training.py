@@ -117,7 +117,7 @@ class TrainingTask(Task):
 
     @abstractmethod
     def job(self, rig: "Rig") -> TrainingJob:
-        """It may write what the job needs into the rig's scratch folder."""
+        """The job for the probe. A subclass may write what the job needs into the rig's scratch folder."""
 
     def train(self, rig: "Rig", job: TrainingJob) -> Result:
         ending = rig.run(job, "cell", self.timeout, distributed=True)

@@ -128,7 +128,7 @@ def _run_selection(rig: "Rig", unit: Unit, tests: Path, row: Row) -> Result:
 
 
 def _expand(tests: Path, entry: str) -> list[str]:
-    """As a shell would, but without what pytest would stop at."""
+    """Expands an entry of `paths` as a shell would, but to folders and Python files only."""
     pattern, separator, inner = entry.removeprefix("tests/").removeprefix("unit/").partition("::")
     found = [
         tests / "unit" / name for name in sorted(glob.glob(pattern or ".", root_dir=tests / "unit", recursive=True))

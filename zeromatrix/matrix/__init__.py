@@ -1,1 +1,1 @@
-"""Step 1: matrix.yaml and the files that it names, read and validated."""
+"""Reads and validates matrix.yaml and the files that it names."""

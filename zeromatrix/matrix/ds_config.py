@@ -53,7 +53,7 @@ class _AsWritten(float):
 
 
 def parsed(path: Path) -> dict[str, Any]:
-    """With Hjson, as DeepSpeed reads it, and with the keys that zeromatrix reads in lower case."""
+    """Parses the file with Hjson, as DeepSpeed does. The keys that zeromatrix reads are put in lower case."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         # DeepSpeed's keys are all lower case, and it ignores most that it doesn't know.
@@ -91,7 +91,7 @@ def is_one(path: Path) -> bool:
 
 
 def read(path: Path, for_script: bool = False) -> dict[str, Any]:
-    """As written, but with "auto" in lower case."""
+    """The validated config as it is written, but with every "auto" in lower case."""
     config = parsed(path)
     if "bfloat16" in config:
         config.setdefault("bf16", config.pop("bfloat16"))
@@ -130,7 +130,7 @@ def _tidied(value: Any, location: tuple[str, ...], path: Path, for_script: bool)
 
 
 def whole_numbers(value: Any) -> Any:
-    """As DeepSpeed gets 5e8 or 4.0 from a file. Not in a list, as torch wants Adam's betas to be floats."""
+    """Makes integers of 5e8 and 4.0, as DeepSpeed's reader does. Lists stay: Adam's betas must be floats."""
     if isinstance(value, dict):
         return {key: whole_numbers(item) for key, item in value.items()}
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e10 else value
@@ -160,7 +160,7 @@ def at_stage(own: dict[str, Any], stage: int) -> dict[str, Any]:
 
 
 def _implied_accumulation(own: dict[str, Any], ranks: int) -> dict[str, int]:
-    """Rounded up where the cell's ranks don't divide the batch."""
+    """The accumulation that follows from the batch sizes, rounded up where the ranks don't divide the batch."""
     whole, micro = own.get("train_batch_size"), own.get("train_micro_batch_size_per_gpu")
     stated = own.get("gradient_accumulation_steps", "auto") != "auto"
     if stated or not (isinstance(whole, int) and isinstance(micro, int) and min(whole, micro) > 0):
@@ -169,7 +169,7 @@ def _implied_accumulation(own: dict[str, Any], ranks: int) -> dict[str, int]:
 
 
 def for_cell(own: dict[str, Any], stage: int, dtype: str, ranks: int) -> dict[str, Any]:
-    """For a module."""
+    """The config with which a module trains in one cell."""
     filled = _filled(own)
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,

@@ -157,7 +157,7 @@ def _levels(file: MatrixFile) -> Iterator[tuple[Location, Shared, list[str]]]:
 
 
 def _entries(file: MatrixFile) -> Iterator[tuple[Location, str | Group]]:
-    """Those of every `install` in the file."""
+    """The entries of every `install` in the file, each with its location."""
 
     def within(here: Location, entries: Sequence[Entry]) -> Iterator[tuple[Location, str | Group]]:
         for at, entry in enumerate(entries):

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from zeromatrix.base.files import digest
+from zeromatrix.base.secrets import without_credentials
 from zeromatrix.matrix.requirements import Requirement
 
 
@@ -51,11 +53,14 @@ class Package:
     hashes: tuple[str, ...] = ()
     options: PipOptions = NO_OPTIONS
 
-    @property
-    def from_file(self) -> list[object]:
-        """What only a requirements or lock file can say of it; empty if nothing."""
-        said = {"constraint": self.constraint, "hashes": sorted(self.hashes)}
-        return [[name, value] for name, value in said.items() if value]
+    def identity(self, content: str, index: object) -> str:
+        """A hash of what it installs. `content` is the digest of a local path, and `index` stands for its index."""
+        wanted = self.requirement
+        where = (content if wanted.path else without_credentials(wanted.url)) + wanted.fragment
+        # Only a requirements or lock file can say these. Left out where unset, they keep older hashes valid.
+        more = {"constraint": self.constraint, "hashes": sorted(self.hashes)}
+        parts = [wanted.name, wanted.extras, wanted.specifier, wanted.marker, where, index, self.no_deps]
+        return digest([*parts, *([name, value] for name, value in more.items() if value)])
 
 
 Steps = tuple[tuple[Package, ...], ...]

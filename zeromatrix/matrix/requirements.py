@@ -75,7 +75,7 @@ class Requirement:
         return f"{text} ; {self.marker}" if self.marker else text
 
     def anchored(self, folder: Path) -> "Requirement":
-        """With a path, and a text, that mean the same from every working folder."""
+        """The same requirement with an absolute path, so that it means the same from every working folder."""
         if not self.path:
             return self
         return replace(self, path=str(self.local(folder)), text=self.at(self.local(folder).as_uri()))
@@ -100,7 +100,7 @@ def is_address(source: str) -> bool:
 
 @functools.cache
 def parse(text: str) -> Requirement:
-    """Raises ValueError with the cause."""
+    """Reads one requirement, or raises ValueError with the cause."""
     text = text.strip()
     if text.startswith("-") or "\n" in text:
         raise ValueError(f"{text!r} is not one requirement; pip's options are not read here")
@@ -121,7 +121,7 @@ def parse(text: str) -> Requirement:
 
 
 def _located(text: str) -> Requirement | None:
-    """None if `text` gives no address or path."""
+    """Reads a requirement that is an address or a path; gives None for any other."""
     location, marker = _split_marker(text)
     if named := NAMED_LOCATION.fullmatch(location):
         if not _valid(named[1]):

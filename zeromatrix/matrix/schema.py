@@ -360,7 +360,7 @@ class Training(Section):
 
     @model_validator(mode="after")
     def _numerics_is_a_check(self) -> "Training":
-        """So that the nearest level wins, whichever way it is spelt."""
+        """Copies `numerics` into `checks`, so that the nearest level wins, whichever way it is spelt."""
         if self.numerics is not None:
             object.__setattr__(self, "checks", {"numerics": self.numerics, **self.checks})
             self.model_fields_set.add("checks")

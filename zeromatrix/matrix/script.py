@@ -51,6 +51,6 @@ def filled(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
 
 
 def workload_name(words: Sequence[str]) -> str:
-    """For a script that the user has not named."""
+    """A workload's name made from its script's, for one that the user has not named."""
     stem = words[1] if words[0] == "-m" else PurePosixPath(words[0]).stem
     return re.sub(r"[^a-z0-9._-]+", "-", stem.lower()).lstrip("0123456789._-")[:64] or "script"

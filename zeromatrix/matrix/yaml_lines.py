@@ -47,7 +47,7 @@ class Document:
         return UsageError(f"{self.path}:{line}: {key + ': ' if key else ''}{message}")
 
     def _check_depth(self, text: str) -> None:
-        """Before composing, which recurses."""
+        """Refuses deep nesting before PyYAML composes the document, which it does by recursion."""
         depth = 0
         for event in yaml.parse(text, LOADER):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

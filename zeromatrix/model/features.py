@@ -21,7 +21,7 @@ def axes() -> dict[str, list[str]]:
 
 
 def features_in(name: str) -> Features:
-    """Those that a case's or a cause's name spells out."""
+    """The features that a case's or a cause's name spells out."""
     return dict(word.partition("=")[::2] for word in name.split() if "=" in word)
 
 
@@ -34,7 +34,7 @@ def holds(case: str, cause: str) -> bool:
 
 
 def checked_value(axis: str, value: str) -> str:
-    """As the table spells it. Raises ValueError for what the table lacks."""
+    """The value as the table spells it. Raises ValueError for what the table lacks."""
     if axis not in axes():
         raise ValueError(f"unknown axis {axis!r}{suggest(axis, axes())}")
     known = {name.lower(): name for name in axes()[axis]}

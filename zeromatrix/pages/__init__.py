@@ -1,1 +1,1 @@
-"""Step 7: all that is derived from the merge: tables, pages, badges and the terminal."""
+"""All that is derived from the merge: tables, pages, badges and the terminal."""

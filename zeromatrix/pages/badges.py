@@ -39,7 +39,7 @@ def _badge(result: Result) -> tuple[str, str, str]:
 
 @functools.lru_cache
 def _texts(label: str, message: str, colour: str) -> dict[str, str]:
-    """By the suffix of their files."""
+    """A badge's two files, by their suffix."""
     left, right = (round(len(text) * CHARACTER_WIDTH) + PADDING for text in (label, message))
     template = templates.environment().get_template("badge.svg")
     return {

@@ -118,7 +118,7 @@ def _paragraph(text: str) -> str:
 
 
 def _chart(curve: words.Curve) -> list[str]:
-    """Only numbers and our own words stand inside it."""
+    """A Mermaid chart. Nothing can be escaped there, so it holds only numbers and our own words."""
     sides = [(colour, dict(values)) for colour, values in (("#8c959f", curve.old), ("#0969da", curve.new)) if values]
     steps = sorted(set.intersection(*(set(values) for _, values in sides)))
     if not steps:

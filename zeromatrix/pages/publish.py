@@ -19,7 +19,7 @@ from zeromatrix.verdict.rules import Verdict
 
 @contextlib.contextmanager
 def _one_writer(folder: Path) -> Iterator[None]:
-    """So that a slow merge can't overwrite a later one. Locking the folder itself leaves no file in it."""
+    """Keeps a slow merge from overwriting a later one. Locking the folder itself leaves no file in it."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -47,9 +47,8 @@ def grid(merged: Merged) -> Grid:
             by_stack[key.stack_id].append(result)
     lines = []
     for stack, results in by_stack.items():
-        workloads = list(dict.fromkeys(result.row.workload for result in results if not result.row.key.is_suite)) or [
-            ""
-        ]
+        trained = [result.row.workload for result in results if not result.row.key.is_suite]
+        workloads = list(dict.fromkeys(trained)) or [""]
         for workload in workloads:
             cells = {
                 result.row.key.column: result
@@ -80,7 +79,7 @@ def cell_text(result: Result) -> str:
 
 
 def is_doubtful(row: Row) -> bool:
-    """It passed, but not as one would wish."""
+    """Whether it passed, but compiled nothing or never settled."""
     return row.status == "passed" and (row.settled is False or row.compiled is False)
 
 
@@ -104,7 +103,7 @@ def faults(items: Sequence[Item]) -> list[Item]:
 
 
 def not_checked(result: Result) -> list[Check]:
-    """Of a row that could be taken for a pass."""
+    """The skipped checks of a row that could be taken for a pass."""
     return [
         check for check in result.checks if check.status == "skipped" and result.row.status in ("passed", "xfailed")
     ]
@@ -141,7 +140,7 @@ def breaking_lines(results: Iterable[Result]) -> list[tuple[Break, list[Key]]]:
 
 
 def versions(line: Line) -> str:
-    """Those that its rows imported. They are all the same, unless a range has been resolved anew."""
+    """The versions that the line's rows imported. They differ only where a range has been resolved anew."""
     found = {
         label: dict.fromkeys(filter(None, (getattr(result.row, column) for result in line.cells.values())))
         for column, label in (("torch", "torch"), ("deepspeed", "DeepSpeed"), ("ipex", "IPEX"))

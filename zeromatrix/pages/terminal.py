@@ -27,6 +27,7 @@ STYLES = {
 WORKFLOW_COMMAND = re.compile(r"^\s*::|##\[", re.MULTILINE)
 # In a log, a step that says nothing new is mentioned again this often.
 QUIET_SECONDS = 60
+REPEATING = ("step", "import", "start", "check", "download")
 
 
 def in_ci() -> bool:
@@ -121,13 +122,8 @@ class Terminal:
 
         def update(doing: str) -> None:
             # One line for all the imports, all the steps, all the checks, all the downloads or all the tests.
-            kind = (
-                "test"
-                if "::" in doing
-                else doing.partition(" ")[0]
-                if doing.startswith(("step", "import", "start", "check", "download"))
-                else doing
-            )
+            kind = doing.partition(" ")[0] if doing.startswith(REPEATING) else doing
+            kind = "test" if "::" in doing else kind
             if time.monotonic() - said.get(kind, float("-inf")) > QUIET_SECONDS:
                 said[kind] = time.monotonic()
                 self.say(f"{name}: {displayed_line(doing)}")

@@ -1,1 +1,1 @@
-"""Step 4: runs the probe in an environment, and turns what it wrote into results."""
+"""Runs the probe in an environment, and follows it to its end."""

@@ -18,7 +18,7 @@ class Allocation:
 
 
 def to_use(nodes: int) -> Allocation | None:
-    """None where the task runs right here. salloc's shell is often on a login node, which is not the user's to load."""
+    """The nodes for a task, or None to run right here. salloc's shell is often on a login node, so not there."""
     job, listed, own = (os.environ.get(name) for name in ("SLURM_JOB_ID", "SLURM_JOB_NODELIST", "SLURMD_NODENAME"))
     if nodes == 1 and (own or not (job and listed)):
         return None

@@ -21,7 +21,7 @@ from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process, Reader
 from zeromatrix.model.protocol import DS_REPORT, LONGEST_MESSAGE, ForkServerJob, RankState
-from zeromatrix.probing.nodes import Launch, parse_state, state_text
+from zeromatrix.probing.nodes import Launch, read_state
 
 # nox runs one stage on every stack before the next stage, and each idle server holds a few hundred MB.
 MOST_IDLE = 3
@@ -34,7 +34,7 @@ class ForkedRank(Reader):
         self._server, self._pid, self._state_file = server, pid, Path(launch.state_file)
 
     def state(self) -> RankState:
-        return parse_state(state_text(self._state_file))
+        return read_state(self._state_file)
 
     def poll(self) -> int | None:
         return self._server.exit_code(self._pid)
@@ -83,7 +83,7 @@ class ForkServer:
         """Waits for its imports."""
         deadline = time.monotonic() + timeout
         while not (news := self._news()):
-            has_ended, state = not self.is_alive, parse_state(state_text(self._state_file))
+            has_ended, state = not self.is_alive, read_state(self._state_file)
             if has_ended or time.monotonic() > deadline:
                 return state.error or f"it got no further than {state.doing}"
             progress(state.doing)
@@ -166,7 +166,7 @@ _pool = _Pool()
 def server_for(
     launch: Launch, job: ForkServerJob, timeout: float, log: Log, progress: Callable[[str], None]
 ) -> ForkServer | None:
-    """`launch` would start a new one. None where the ranks must start afresh, which also names an import's fault."""
+    """An idle server, or one that `launch` starts. If neither works, fresh ranks will report the import's fault."""
     key = digest([launch.command[0], launch.variables, launch.folder, launch.open_files, asdict(job)])
     if server := _pool.take(key):
         return server

@@ -82,7 +82,7 @@ class LocalRank(Process):
         self.state_file = Path(launch.state_file)
 
     def state(self) -> RankState:
-        return parse_state(state_text(self.state_file))
+        return read_state(self.state_file)
 
 
 def state_text(file: Path) -> str:
@@ -95,6 +95,10 @@ def state_text(file: Path) -> str:
 @functools.cache
 def _state_reader() -> TypeAdapter[RankState]:
     return TypeAdapter(RankState)
+
+
+def read_state(file: Path) -> RankState:
+    return parse_state(state_text(file))
 
 
 def parse_state(text: str) -> RankState:

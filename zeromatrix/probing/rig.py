@@ -117,7 +117,7 @@ class Rig:
         ]
 
     def _fork_server(self, job: Job, variables: dict[str, str], timeout: float) -> forking.ForkServer | None:
-        """Only for a CPU stack on this machine whose imports all come from its own environment."""
+        """A server, if this is a CPU stack on this machine whose imports all come from its own environment."""
         task, environment = self.task, self.environment
         is_own = not (environment.site.host or "PYTHONPATH" in variables) and "deepspeed" in environment.versions
         if task.devices or not is_own or not isinstance(self.nodes[0], ThisNode):
@@ -170,7 +170,7 @@ class Rig:
 
 
 def probe_command(environment: Environment, folder: Path) -> list[str]:
-    """`folder` holds the job."""
+    """The command that runs the job file in `folder`."""
     return [str(environment.python), str(probe_folder() / "launch.py"), str(folder / "job.json")]
 
 

@@ -12,8 +12,7 @@ from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell, Interrupted
 from zeromatrix.base.process import last_line
 from zeromatrix.base.text import one_line
-from zeromatrix.model.blame import NOT_THE_STACK
-from zeromatrix.model.protocol import RankState
+from zeromatrix.model.protocol import NOT_THE_STACK, RankState
 from zeromatrix.probing.nodes import Node, Rank
 
 GRACE_SECONDS = 10

@@ -1,1 +1,1 @@
-"""Step 5: run folders, and their merge into one matrix."""
+"""Run folders, and their merge into one matrix."""

@@ -137,7 +137,7 @@ class Run:
         return list(self.manifest.get("after", ()))
 
     def result(self, row: Row) -> Result:
-        """Raises one of READ_ERRORS if a table is damaged."""
+        """The row with its tables. Raises one of READ_ERRORS if a table is damaged."""
         parts: dict[str, Any] = {}
         for name, kind in PARTS.items():
             if f"{name}.csv" in self.manifest["sizes"]:
@@ -163,7 +163,7 @@ def _table(folder: Path, name: str, manifest: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """`session` is empty where even that can't be read."""
+    """A run folder that can't be read. `session` is empty where not even that is known."""
 
     folder: Path
     cause: str

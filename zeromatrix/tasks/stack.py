@@ -39,7 +39,7 @@ def steps_of(entries: Sequence[schema.Entry], listings: Mapping[str, Listing]) -
 
 
 def file_entries(entries: Sequence[schema.Entry]) -> Iterator[str]:
-    """Those that name a requirements or lock file."""
+    """The entries that name a requirements or lock file."""
     for entry in entries:
         if isinstance(entry, schema.Then):
             yield from file_entries(entry.then)

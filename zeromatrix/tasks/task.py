@@ -85,7 +85,7 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence["Task"]:
-        """Those of this kind in `session`."""
+        """The tasks of this kind in `session`."""
 
     @property
     def stack(self) -> Stack:
@@ -120,7 +120,7 @@ class Task(ABC):
 
     @property
     def ranks(self) -> int:
-        """On each node."""
+        """The ranks on each node."""
         return self.settings.ranks or 1
 
     @property
@@ -145,7 +145,7 @@ class Task(ABC):
 
     @property
     def addresses(self) -> list[str]:
-        """Those that it installs from, as written."""
+        """The addresses that it installs from, as written."""
         packages = [package for step in self.steps for package in step]
         tied = [self.matrix.index(package.index).url for package in packages if package.index]
         return [*(package.requirement.url for package in packages), *tied, *options_of(self.steps).addresses]

@@ -1,1 +1,1 @@
-"""Step 6: go, no-go or could-not-tell."""
+"""The rules that say go, no-go or could-not-tell."""

@@ -25,7 +25,7 @@ def _sides(
 
 
 def gated(project: Project, pairs: Sequence[Pair]) -> list[Pair]:
-    """Each with the gates that matrix.yaml gives its new side."""
+    """Gives each pair the gates that matrix.yaml has for its new side."""
     tasks = {task.key: task for task in project.all_tasks()}
     found = []
     for pair in pairs:

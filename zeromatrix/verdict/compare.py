@@ -30,7 +30,7 @@ class Side:
 def compare(
     old: str, new: str, load: Callable[[], Project], stages: Sequence[int] = (), workloads: Sequence[str] = ()
 ) -> Answer:
-    """`load` is called only if a side may be a stack."""
+    """Judges NEW against OLD. The project is loaded only if a side may be a stack."""
 
     @cache
     def current() -> tuple[Project, Merged]:

@@ -17,7 +17,7 @@ SETTINGS = ("ranks", "backend", "dtype", "steps")
 
 
 class Place(NamedTuple):
-    """Without a line or a reason, so that a break that only moved or was reworded is not new."""
+    """Where a break is. It has no line or reason, so that a break that only moved or was reworded is not new."""
 
     owner: str
     file: str

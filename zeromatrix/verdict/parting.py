@@ -105,6 +105,7 @@ def _numbers(text: str) -> list[float]:
 def _first_other_data(old: Sequence[float], new: Sequence[float]) -> int | None:
     """Each step has a projection, and then a norm."""
     for at, (was, now) in enumerate(zip(old, new, strict=False)):
-        if abs(was - now) > DATA_TOLERANCE * old[at | 1]:
-            return at // 2 + 1
+        step = at // 2
+        if abs(was - now) > DATA_TOLERANCE * old[2 * step + 1]:
+            return step + 1
     return None

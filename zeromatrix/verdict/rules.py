@@ -35,7 +35,7 @@ class Verdict:
 
     @property
     def results(self) -> list[Result]:
-        """Those of the new side."""
+        """The results of the new side."""
         return [pair.new.detail for pair in self.pairs if pair.new and pair.new.detail]
 
     @property

@@ -40,7 +40,7 @@ def findings(pair: Pair, old: Result, new: Result) -> Iterator[Finding | Uncheck
 
 
 def other_settings(old: Result, new: Result) -> dict[str, tuple[str, str]]:
-    """Those that both releases have."""
+    """The engine's settings that both releases have, and whose values differ."""
     was, now = old.conditions_of("setting"), new.conditions_of("setting")
     return {name: (was[name], now[name]) for name in was if was[name] != now.get(name, was[name])}
 

@@ -88,7 +88,7 @@ def adapt(recipe: Recipe, model: Net) -> None:
 
 
 def parameters_of(recipe: Recipe, model: Net) -> dict[str, nn.Parameter]:
-    """By the names that they have in plain torch."""
+    """The model's parameters, under the names that they have in plain torch."""
     named = dict(model.named_parameters())
     if recipe.model == "moe" and isinstance(model.moe, MoE):
         local = len(model.moe.deepspeed_moe.experts.deepspeed_experts)

@@ -14,7 +14,7 @@ from .model import Net, adapt, loss_of, parameter_groups, parameters_of, start_v
 
 
 def keep_gathers_in_order() -> None:
-    """As a device's stream does. Many releases wait only for the last of several, which gloo may finish first."""
+    """Many releases wait only for the last of several gathers. A device keeps their order, and gloo doesn't."""
     backend = deepspeed.comm.comm.cdb
     if torch.distributed.get_backend() == "gloo" and "all_gather_into_tensor" not in vars(backend):
         gather = backend.all_gather_into_tensor

@@ -25,7 +25,7 @@ NAMED_PINS = 3
 
 
 def build(subject: Subject, progress: Callable[[str], None]) -> cache.Environment:
-    """Raises StackFault or CouldNotTell if it can't be installed."""
+    """Builds or reuses the environment. Raises StackFault or CouldNotTell if it can't be installed."""
     task = subject.task
     recipe = make_recipe(task, find_site(task), subject.project.contents(), Log(), reuse=True)
     with cache.provide(recipe, Log(), progress) as environment:

@@ -32,7 +32,7 @@ def with_script(matrix: Matrix, typed: Sequence[str]) -> Matrix:
 
 
 def own_stage(matrix: Matrix) -> int | None:
-    """None where only a run can tell."""
+    """The ZeRO stage in the script's config, or None where only a run can tell."""
     ((name, workload),) = matrix.workloads.items()
     stage = matrix.ds_configs[name].get("zero_optimization", {}).get("stage", 0)
     if workload.ds_config and stage not in (0, 1, 2, 3, "auto"):
@@ -41,7 +41,7 @@ def own_stage(matrix: Matrix) -> int | None:
 
 
 def _config_position(words: Sequence[str], root: Path) -> int | None:
-    """That of the value of an option such as --deepspeed, or else of the first file that looks like a ds_config."""
+    """Which word names the ds_config: the value of an option such as --deepspeed, or a file that looks like one."""
     files = {at: word.rpartition("=")[2] for at, word in enumerate(words) if word.lower().endswith(ds_config.SUFFIXES)}
     for at, file in files.items():
         if script.CONFIG_OPTION.fullmatch(words[at].rpartition("=")[0] or words[at - 1]):

@@ -40,7 +40,7 @@ class Measured(Subject):
 
 
 class Pairing:
-    """`folder` is for what OLD hands over, and lasts as long as the command."""
+    """Runs OLD and its followers. OLD leaves its weights and checkpoint in `folder` until the command ends."""
 
     def __init__(self, old: Subject, new: Subject, folder: Path, terminal: Terminal) -> None:
         self.old_subject, self.new_subject = old, new
@@ -56,7 +56,7 @@ class Pairing:
 
     @property
     def engines_stage(self) -> int:
-        """For a script whose stage is written in no file."""
+        """The stage that OLD's engine really had, for a script whose stage is written in no file."""
         known = self._old.result.conditions_of("setting") if self._old else {}
         settings = known if STAGE in known else self.old.result.conditions_of("setting")
         return int(settings.get(STAGE, self.old_subject.task.stage))
@@ -102,7 +102,7 @@ class Pairing:
         return found or Measured(project, task, Result(rows[0]), {})
 
     def pair(self, new: Measured, timed: bool = True) -> Pair:
-        """With the further runs that its verdict needs."""
+        """Pairs `new` with OLD, and makes the further runs that their verdict needs."""
         pair = Pair(new.result.row.key, Facts.of(self.old.result), Facts.of(new.result), self._gates, in_upgrade=True)
         if any(finding.symptom == PARTS_FROM_OLD for finding in judge([pair]).findings):
             pair = replace(pair, old_again=self._old_again().result)
@@ -140,7 +140,7 @@ def _is_usable(measured: Measured | None) -> bool:
 
 
 def _mark(old: Measured) -> str:
-    """Equal for two runs of OLD that would hand over the same."""
+    """A digest that is equal for two runs of OLD if they would hand over the same."""
     result = old.result
     inputs = sorted((each.kind, each.name, each.digest) for each in result.inputs if each.kind != "local file")
     start = [result.conditions_of(kind) for kind in ("weights", "data", "random")]

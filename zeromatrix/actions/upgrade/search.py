@@ -138,7 +138,7 @@ class _Hunt:
         return found
 
     def _release(self, name: str, names: Sequence[str]) -> tuple[Culprit, int]:
-        """Also how many releases lie between its last good one and NEW's."""
+        """Finds a package's first bad release, and how many releases are lost by holding it back."""
         partners = [other for other in names if other != name]
         ladder = self._ladder(name)
         later = self._proofs + TRIALS_FOR_A_PACKAGE * (len(names) - names.index(name) - 1)

@@ -42,7 +42,7 @@ class Side:
     stack: Stack
 
     def task(self, stage: int, workload: str) -> TrainingTask | None:
-        """None if the workload doesn't run at that stage."""
+        """This side's task, or None if the workload doesn't run at that stage."""
         tasks = self.project.tasks(Session(self.stack, stage), [workload])
         return next((task for task in tasks if isinstance(task, TrainingTask)), None)
 
@@ -54,7 +54,7 @@ class File(NamedTuple):
 
 
 def variant(stack: Stack, name: str) -> Stack:
-    """Its rows are stored beside the matrix's, and are never taken for them."""
+    """The stack under another name, as a trial: its rows are stored, but never taken for the matrix's."""
     return replace(stack, name=name, trial="upgrade", base=stack.base or (None if stack.trial else stack))
 
 
@@ -132,7 +132,7 @@ def _entry_for(project: Project, stack: Stack, file: File) -> str | None:
 
 
 def _stack_that_reads(project: Project, files: Sequence[File]) -> Stack | None:
-    """It gives both sides their settings."""
+    """The matrix's stack that installs one of these files. Both sides take their settings from it."""
     stacks = [stack for file in reversed(files) for stack in project.stacks if _entry_for(project, stack, file)]
     return min(stacks, key=lambda stack: stack.accelerator.name != accelerator_here(), default=None)
 

@@ -18,7 +18,7 @@ from zeromatrix.verdict.rules import judge
 
 
 class Trials:
-    """`context` gives every trial its script and settings."""
+    """The trials of one search. `context` gives each its script and settings."""
 
     def __init__(self, pairing: Pairing, mixer: Mixer, context: Subject, sought: Finding, terminal: Terminal) -> None:
         self._pairing, self._mixer, self._context, self._sought = pairing, mixer, context, sought
