@@ -10,6 +10,8 @@ import os
 import signal
 import socket
 import sys
+import time
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from ..imports import is_the_users
@@ -20,16 +22,20 @@ from ..stack import import_stack
 from ..stops import CouldNotTell
 
 PR_SET_PDEATHSIG = 1
+# The one switch for this that every torch from 2.3 on has.
+NO_EARLY_WORKERS = "TORCH_TNT_IN_USE"
 NO_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
 
 def run(job: ForkServerJob, reporter: Reporter) -> None:
-    import_stack(job, reporter)
-    importlib.import_module("torch._dynamo")
-    if job.backend != NO_BACKEND:
-        reporter.publish(doing="importing the compiler")
-        _load_compiler(job.backend)
-    if obstacle := why_not_to_fork():
+    started = time.time()
+    with _without_triton_workers():
+        import_stack(job, reporter)
+        importlib.import_module("torch._dynamo")
+        if job.backend != NO_BACKEND:
+            reporter.publish(doing="importing the compiler")
+            _load_compiler(job.backend)
+    if obstacle := _why_not_to_fork(started):
         raise CouldNotTell(obstacle)
     channel = socket.socket(fileno=job.channel)
     channel.set_inheritable(False)
@@ -57,6 +63,16 @@ def run(job: ForkServerJob, reporter: Reporter) -> None:
             tell(pid=pid, code=os.waitstatus_to_exitcode(status))
 
 
+@contextlib.contextmanager
+def _without_triton_workers() -> Iterator[None]:
+    """As it is imported, Inductor would start them, and a thread that talks to them. It starts them later if needed."""
+    was_set = NO_EARLY_WORKERS in os.environ
+    os.environ.setdefault(NO_EARLY_WORKERS, "1")
+    yield
+    if not was_set:
+        del os.environ[NO_EARLY_WORKERS]
+
+
 def _load_compiler(backend: str) -> None:
     """What every row would load before it traces anything. Newer torch loads Inductor whatever the backend."""
     importlib.import_module("torch._inductor.compile_fx")
@@ -67,7 +83,7 @@ def _load_compiler(backend: str) -> None:
         vectors.valid_vec_isa_list()
 
 
-def why_not_to_fork() -> str:
+def _why_not_to_fork(started: float) -> str:
     """A fork has none of its parent's other threads, and a device's runtime doesn't survive it."""
     if len(os.listdir("/proc/self/task")) > 1:
         return "the import started a thread"
@@ -77,9 +93,9 @@ def why_not_to_fork() -> str:
             if target.startswith("/dev/") and target not in NO_DEVICES:
                 return f"the import opened {target}"
     for module in list(sys.modules.values()):
-        # A row must record the user's files as it reads them.
+        # A row must record the user's files as it reads them. A file that the import wrote itself is none of those.
         path = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(path, str) and os.path.isabs(path) and is_the_users(path):
+        if isinstance(path, str) and is_the_users(path) and os.path.isfile(path) and os.path.getmtime(path) < started:
             return f"the import read {path}"
     return ""
 
