@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import importlib.util
 import inspect
 import json
@@ -12,6 +14,7 @@ import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from deepspeed.utils import zero_to_fp32
@@ -80,7 +83,7 @@ def _export(source: str, target: Path, options: dict[str, Any] | None) -> Stop |
         target.mkdir()
         convert, file = zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict, target / "pytorch_model.bin"
         try:
-            with blaming_the_stack(), _a_way_to_shard():
+            with blaming_the_stack(), _a_way_to_shard(), _collecting_only_new_garbage():
                 if options is None:
                     torch.save(zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(source), file)
                 else:
@@ -93,6 +96,11 @@ def _export(source: str, target: Path, options: dict[str, Any] | None) -> Stop |
             stop = error
     (stopped,) = over_ranks(stop is not None, operation=MAX)
     return stop or (Stop("it failed on rank 0") if stopped else None)
+
+
+def _collecting_only_new_garbage() -> contextlib.AbstractContextManager[Any]:
+    """The export collects after each file, and would go through all that Dynamo has made every time."""
+    return mock.patch.object(gc, "collect", functools.partial(gc.collect, generation=1))
 
 
 @contextlib.contextmanager

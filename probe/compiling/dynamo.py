@@ -60,13 +60,16 @@ class Recorder:
 
     def _install(self) -> None:
         from torch._dynamo import convert_frame as convert
-        from torch._dynamo import exc
+        from torch._dynamo import exc, guards
         from torch._dynamo import output_graph as graph
 
         config = torch._dynamo.config
         setattr(
             config, "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit", RECOMPILE_LIMIT
         )
+        if hasattr(guards, "profile_guard_manager"):
+            # Only for a line in its debug log, Dynamo would flush the processor's cache after every frame.
+            guards.profile_guard_manager = lambda *args: 0.0
         if hasattr(convert, "ConvertFrameAssert"):
             convert.ConvertFrameAssert.__call__ = self._around_frame(convert.ConvertFrameAssert.__call__, 1)
         else:

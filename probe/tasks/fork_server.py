@@ -12,6 +12,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 from ..imports import is_the_users
@@ -22,6 +23,8 @@ from ..stack import import_stack
 from ..stops import CouldNotTell
 
 PR_SET_PDEATHSIG = 1
+# A thread that has been joined may still be listed for a moment.
+THREAD_EXIT_SECONDS = 0.5
 # The one switch for this that every torch from 2.3 on has.
 NO_EARLY_WORKERS = "TORCH_TNT_IN_USE"
 NO_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
@@ -75,18 +78,27 @@ def _without_triton_workers() -> Iterator[None]:
 
 def _load_compiler(backend: str) -> None:
     """What every row would load before it traces anything. Newer torch loads Inductor whatever the backend."""
-    importlib.import_module("torch._inductor.compile_fx")
-    if backend == "inductor":
-        importlib.import_module("torch._inductor.codegen.cpp")
-        # It starts a process for each vector instruction set, to see which of them work here.
-        vectors = sys.modules.get("torch._inductor.cpu_vec_isa") or sys.modules["torch._inductor.codecache"]
-        vectors.valid_vec_isa_list()
+    if backend != "inductor":
+        importlib.import_module("torch._inductor.compile_fx")
+        return
+    # In full before the thread starts, as that needs it.
+    vectors = importlib.import_module("torch._inductor.codecache")
+    vectors = sys.modules.get("torch._inductor.cpu_vec_isa", vectors)
+    with ThreadPoolExecutor() as beside:
+        # It waits for a process for each vector instruction set, to see which of them work here.
+        found = beside.submit(vectors.valid_vec_isa_list)
+        for name in ("compile_fx", "codegen.cpp"):
+            importlib.import_module(f"torch._inductor.{name}")
+    found.result()
 
 
 def _why_not_to_fork(started: float) -> str:
     """A fork has none of its parent's other threads, and a device's runtime doesn't survive it."""
-    if len(os.listdir("/proc/self/task")) > 1:
-        return "the import started a thread"
+    deadline = time.monotonic() + THREAD_EXIT_SECONDS
+    while len(os.listdir("/proc/self/task")) > 1:
+        if time.monotonic() > deadline:
+            return "the import started a thread"
+        time.sleep(0.005)
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):  # the listing's own descriptor
             target = os.readlink(f"/proc/self/fd/{name}")

@@ -101,6 +101,7 @@ def read_state(file: Path) -> RankState:
     return parse_state(state_text(file))
 
 
+@functools.lru_cache(64)  # the supervisor reads each rank's file fifty times a second
 def parse_state(text: str) -> RankState:
     try:
         return _state_reader().validate_json(text)
