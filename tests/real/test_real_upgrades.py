@@ -57,8 +57,10 @@ def test_it_names_the_release_that_loses_the_accumulation_and_survives_an_interr
     assert answer["newest_go"] == {"deepspeed": "0.17.5", "idna": "3.11", "six": "1.17.0"}
     sessions = [json.loads((run / "run.json").read_text())["session"] for run in real.runs()]
     assert sum("deepspeed-0.18.2" in name for name in sessions) == 1
+    # Both sides and the proof of the pins have every check, and the trials between them only what they need.
+    trials = [name for name in sessions[:-1] if "+deepspeed-" in name]
     exported = ["export,passed" in (run / "checks.csv").read_text() for run in real.runs()]
-    assert exported[:2] == [True, True] and not any(exported[2:-1]) and exported[-1]
+    assert trials and trials == [name for name, has_export in zip(sessions, exported, strict=True) if not has_export]
 
 
 def test_a_changed_default_is_named_with_the_value_that_restores_it(real):
