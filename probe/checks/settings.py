@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..features import trial
+from ..features.answers import RightAnswers
 from ..features.runner import Ranks
 from ..features.twin import Twin
 from ..protocol import Outcome, worst
@@ -20,7 +21,7 @@ def run(finished: Finished) -> Outcome:
 
 
 def _train(twin: Twin, ranks: Ranks) -> Outcome:
-    found, in_step = ranks.agree(trial.attempt(twin.recipe, ranks.folder / "settings"))
+    found, in_step = ranks.agree(trial.attempt(twin.recipe, ranks.folder / "settings", RightAnswers(beside=False)))
     small = f"a small model with {twin.features}"
     if not in_step:
         raise (StackFault if found.status == "failed" else CouldNotTell)(f"in {small}, {found.error}")

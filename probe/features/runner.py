@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..protocol import Trial
 from . import trial
+from .answers import RightAnswers
 from .cases import PLAIN, Case, name_of, recipe_of, values_of
 from .support import lacking
 
@@ -58,8 +59,11 @@ class Ranks:
 class Runner:
     """`announce` is told the name of each trial before it starts, and whether it builds or compiles."""
 
-    def __init__(self, ranks: Ranks, journal: Path, backend: str, announce: Callable[[str, bool], None]) -> None:
+    def __init__(
+        self, ranks: Ranks, journal: Path, backend: str, announce: Callable[[str, bool], None], answers: RightAnswers
+    ) -> None:
         self.ranks, self.journal, self.backend, self.announce = ranks, journal, backend, announce
+        self.answers = answers
         lines = journal.read_text("utf-8").splitlines() if journal.exists() else []
         self.known = {entry.pop("name"): Trial(**entry) for entry in map(json.loads, lines)}
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
@@ -86,7 +90,7 @@ class Runner:
     def _run(self, case: Case) -> tuple[Trial, bool]:
         print(f"case: {name_of(case)}", flush=True)
         folder = self.ranks.folder / f"trial{self.ranks.round}"
-        own = trial.attempt(recipe_of(case, self.ranks.count, self.backend), folder)
+        own = trial.attempt(recipe_of(case, self.ranks.count, self.backend), folder, self.answers)
         # DeepSpeed collects several times in every start, so what stays is put out of the collector's sight.
         gc.collect()
         gc.freeze()

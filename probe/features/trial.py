@@ -6,7 +6,7 @@ import contextlib
 import math
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,25 +16,32 @@ import torch._dynamo
 
 from ..protocol import NOT_THE_STACK, Trial
 from ..stops import describe
+from .answers import RightAnswers, Weights
 from .program.judge import worst_finding
-from .program.reference import train_plainly
 from .program.training import train
 from .recipe import Recipe
 from .support import builder_of, is_refusal
 
 
-def attempt(recipe: Recipe, folder: Path) -> Trial:
+def attempt(recipe: Recipe, folder: Path, answers: RightAnswers) -> Trial:
     """Trains the recipe both ways and compares. `folder` is for checkpoints, and the same on every rank."""
     device = torch.device(deepspeed.get_accelerator().current_device_name())
+    try:
+        right = answers.ask(recipe, device)
+        outcome = _compared(recipe, folder, right)
+        if outcome.raised:
+            right()  # what plain torch can't do either is not DeepSpeed's fault
+    except Exception as error:
+        traceback.print_exc()
+        return Trial("error", "reference", f"in plain torch, {describe(error)}", raised=True)
+    return outcome
+
+
+def _compared(recipe: Recipe, folder: Path, right: Callable[[], Weights]) -> Trial:
     with _fresh(recipe):
         try:
-            right = train_plainly(recipe, device)
-        except Exception as error:
-            traceback.print_exc()
-            return Trial("error", "reference", f"in plain torch, {describe(error)}", raised=True)
-        try:
             engine = train(recipe, str(folder))
-            what, figure, sentence = worst_finding(recipe, engine, right, str(folder))
+            what, figure, sentence = worst_finding(recipe, engine, right(), str(folder))
         except (Exception, SystemExit) as error:
             outcome = _raised(error, is_refusal(error, recipe))
             return replace(outcome, error=outcome.error.replace(f"{folder}/", ""))

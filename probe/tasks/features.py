@@ -25,6 +25,7 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
     announce_builds(reporter)
     import_stack(job, reporter)
     with blaming_the_stack():
+        from ..features.answers import RightAnswers
         from ..features.runner import OutOfStep, Ranks, Runner
 
     def announce(trial: str, compiles: bool) -> None:
@@ -32,8 +33,10 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
         doing = "trying the cases" if trial.startswith("stage=") else trial
         reporter.publish(phase="train", item=trial, doing=doing, compiles=compiles)
 
+    # Several ranks keep the cores busy by themselves, and must all learn of plain torch's exception before they train.
+    answers = RightAnswers(beside=job.ranks == 1 and job.accelerator.device_type == "cpu")
     # Before the ranks meet, so that all read the same journal.
-    runner = Runner(Ranks(reporter.folder, reporter.rank, job.ranks), Path(job.journal), job.backend, announce)
+    runner = Runner(Ranks(reporter.folder, reporter.rank, job.ranks), Path(job.journal), job.backend, announce, answers)
     ds_report = None if runner.known or job.cases else DsReport(job, reporter)
     reporter.publish(phase="init", doing="starting the ranks")
     start_distributed()
@@ -49,6 +52,7 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
     except OutOfStep:
         return
     finally:
+        answers.close()
         if ds_report:
             ds_report.wait()
     if reporter.rank == 0:

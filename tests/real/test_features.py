@@ -64,6 +64,27 @@ def test_a_wrong_figure_and_a_crash_come_out_small(real):
     assert "WRONG: the update of" in shown.stdout
 
 
+def test_plain_torchs_own_failure_is_not_blamed_on_deepspeed(real):
+    real.write(
+        "planted/sitecustomize.py",
+        """
+        import multiprocessing, os, torch
+
+        def refuse(*args):
+            raise KeyError("planted")
+
+        def end_the_helper(*args, step=torch.optim.Adam.step):
+            return os._exit(1) if multiprocessing.parent_process() else step(*args)
+
+        torch.nn.utils.clip_grad_norm_, torch.optim.Adam.step = refuse, end_the_helper
+        """,
+    )
+    names = ["stage=1 clipping=on", "stage=1 optimizer=adam", "stage=1 model=tied"]
+    cases = run_suite(real, {"cases": names}, expect=3, env={"PYTHONPATH": str(real.folder / "planted")})
+    assert [cases[name]["status"] for name in names] == ["error", "passed", "passed"]
+    assert cases[names[0]]["error"] == "in plain torch, KeyError: 'planted'"
+
+
 @pytest.mark.full
 def test_a_hang_and_one_rank_s_exception_lose_one_case_each(real):
     cases = run_suite(
