@@ -263,3 +263,23 @@ def test_fewer_steps_than_the_accumulation_and_an_exception_in_the_probe(real):
 def test_a_bare_sequential_that_dynamo_passes_over_says_so(real):
     plant(real, module(model="return torch.nn.Sequential(torch.nn.Linear(16, 16))"), "ipex2.8", numerics=False)
     assert "passed, nothing was compiled" in real.run("run").out
+
+
+@full
+def test_an_index_login_that_is_also_an_owners_name_hides_no_new_break(real, index):
+    index.add("tiny", "1.0")
+    stack = shipped_stack("torch2.13")
+    stack["install"].append({"index": "own", "packages": "tiny"})
+    settings = {"indexes": {"own": index.url.replace("://", "://user@")}, "numerics": False}
+    real.matrix({"torch2.13": stack}, workloads={"mine": {"module": "mine.py"}}, **settings)
+
+    def run_with_a_break_in(function):
+        noisy = f"def {function}(x):\n    print('a')\n    return x * 2"
+        real.write("mine.py", module(top=noisy, forward=f"x = {function}(x)"))
+        real.run("run")
+
+    run_with_a_break_in("old")
+    real.run("accept")
+    run_with_a_break_in("new")
+    assert "1 break appeared in new (user)" in real.run("check", expect=1).text
+    assert {line["owner"] for line in real.csv("breaks.csv")} == {"user"}
