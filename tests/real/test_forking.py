@@ -69,7 +69,8 @@ def test_a_forked_row_has_the_counts_of_a_fresh_one(real, stack):
         rows = real.run("run", "--json").json
         names = ("breaks", "dynamo_breaks", "graphs", "recompiles", "skipped_frames", "settled", "weight_error")
         found.append(([[row[name] for name in names] for row in rows], real.csv("breaks.csv")))
-        assert (FORKED in (real.runs()[-1] / "log.txt").read_text()) == (not env)
+        log = (real.runs()[-1] / "log.txt").read_text()
+        assert (FORKED in log, "is not forked: PYTHONPATH is set" in log) == (not env, bool(env))
     assert found[0] == found[1]
 
 

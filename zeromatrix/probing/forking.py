@@ -26,6 +26,7 @@ from zeromatrix.probing.nodes import Launch, read_state
 # nox runs one stage on every stack before the next stage, and each idle server holds a few hundred MB.
 MOST_IDLE = 3
 CLEAN_UP_SECONDS = 2
+NOT_FORKED = "each rank imports the stack itself, and is not forked"
 
 
 class ForkedRank(Reader):
@@ -177,7 +178,7 @@ def server_for(
                 unless_ready.pop_all()
                 return server
         _pool.obstacles[key] = obstacle
-    log.write(f"each rank imports the stack itself, as a process can't be forked here: {_pool.obstacles[key]}")
+    log.write(f"{NOT_FORKED}: {_pool.obstacles[key]}")
     return None
 
 

@@ -119,8 +119,15 @@ class Rig:
     def _fork_server(self, job: Job, variables: dict[str, str], timeout: float) -> forking.ForkServer | None:
         """A server, if this is a CPU stack on this machine whose imports all come from its own environment."""
         task, environment = self.task, self.environment
-        is_own = not (environment.site.host or "PYTHONPATH" in variables) and "deepspeed" in environment.versions
-        if task.devices or not is_own or not isinstance(self.nodes[0], ThisNode):
+        obstacles = {
+            "it runs on an accelerator": task.devices,
+            "it runs on the nodes of an allocation": not isinstance(self.nodes[0], ThisNode),
+            "the stack inherits the host's packages": environment.site.host,
+            "PYTHONPATH is set": "PYTHONPATH" in variables,
+            "the stack has no DeepSpeed": "deepspeed" not in environment.versions,
+        }
+        if obstacle := next((why for why, holds in obstacles.items() if holds), ""):
+            self.log.write(f"{forking.NOT_FORKED}: {obstacle}")
             return None
         folder = Path(mkdtemp(dir=self.scratch))
         launch = Launch(
