@@ -8,12 +8,12 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ..imports import STANDARD_LIBRARY
 from ..protocol import BreakLine
 
 OWNERS = {"torch": "torch", "deepspeed": "deepspeed", "intel_extension_for_pytorch": "ipex"}
@@ -82,7 +82,7 @@ def locate(path: str, places: Places) -> tuple[str, str]:
     for index, part in reversed(list(enumerate(file.parts))):
         if part in ("site-packages", "dist-packages"):
             return "other", "/".join(file.parts[index + 1 :])
-    for folder in (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]):
+    for folder in (Path(STANDARD_LIBRARY), Path(__file__).parents[1]):
         if file.is_relative_to(folder):
             return "other", file.relative_to(folder).as_posix()
     if file.is_relative_to(root) or file.is_relative_to(workload.parent):
