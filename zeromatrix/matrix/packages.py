@@ -67,4 +67,5 @@ Steps = tuple[tuple[Package, ...], ...]
 
 
 def options_of(steps: Steps) -> PipOptions:
-    return PipOptions.joined(package.options for step in steps for package in step)
+    stated = [package.options for step in steps for package in step if package.options is not NO_OPTIONS]
+    return PipOptions.joined(stated) if stated else NO_OPTIONS

@@ -1,50 +1,51 @@
 """The CSV files of a results folder."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import itemgetter
-from typing import Any
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from zeromatrix.kinds import KINDS, kind_of
 from zeromatrix.model.csv_text import csv_field
-from zeromatrix.model.records import ROW_COLUMNS, Key, Step
+from zeromatrix.model.records import ROW_COLUMNS, Key, Record, Step
 from zeromatrix.store.merge import Merged
 
 SUITE_COLUMNS = ["accelerator", "stack", "suite", "status", "phase", "error", "torch", "deepspeed", "ipex"]
 SUITE_COLUMNS += ["seconds", "run", "started", "definition", "note", "trial", "ranks", "nodes"]
-BREAK_COLUMNS = [*Key._fields, "kind", "owner", "file", "function", "line", "count", "reason"]
+BREAK_COLUMNS = ["kind", "owner", "file", "function", "line", "count", "reason"]
 BREAK_COLUMNS += ["hint", "dynamo_id", "library", "called_from"]
-STEP_COLUMNS = [*Key._fields, *(name for name in Step.model_fields if name not in ("workload", "held_mb"))]
-CHECK_COLUMNS = [*Key._fields, "check", "status", "figure", "limit", "detail"]
+STEP_COLUMNS = [name for name in Step.model_fields if name not in ("workload", "held_mb")]
+CHECK_COLUMNS = ["check", "status", "figure", "limit", "detail"]
 
 
-def _csv(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> str:
+def _csv(columns: Sequence[str], lines: Iterable[Iterable[object]]) -> str:
     import pandas as pd  # slow to import, and needed only here
 
-    fields = [list(map(csv_field, values)) for values in map(itemgetter(*columns), records)]
+    fields = [list(map(csv_field, line)) for line in lines]
     return pd.DataFrame(fields, columns=list(columns), dtype=object).to_csv(index=False, lineterminator="\n")
 
 
-def _parts(merged: Merged, field: str) -> Iterator[dict[str, Any]]:
-    """The records in that field of every result, each with its row's key."""
-    for key, result in merged.results.items():
-        named = key._asdict()
-        yield from (named | vars(part) for part in getattr(result, field))
+def _table(columns: Sequence[str], records: Iterable[Record], **renamed: str) -> str:
+    return _csv(columns, map(attrgetter(*(renamed.get(name, name) for name in columns)), records))
+
+
+def _parts(merged: Merged, part: str, columns: Sequence[str], **renamed: str) -> str:
+    """The records in that part of every result, each after its row's key."""
+    own = attrgetter(*(renamed.get(name, name) for name in columns))
+    lines = (key + own(record) for key, result in merged.results.items() for record in getattr(result, part))
+    return _csv([*Key._fields, *columns], lines)
 
 
 def render(merged: Merged) -> dict[str, str]:
     files = {
-        "matrix.csv": _csv(ROW_COLUMNS, (vars(row) for row in merged.rows if not row.key.is_suite)),
-        "suites.csv": _csv(
-            SUITE_COLUMNS, ({**vars(row), "suite": row.workload} for row in merged.rows if row.key.is_suite)
-        ),
-        "breaks.csv": _csv(BREAK_COLUMNS, _parts(merged, "breaks")),
-        "steps.csv": _csv(STEP_COLUMNS, _parts(merged, "steps")),
-        "checks.csv": _csv(CHECK_COLUMNS, ({**check, "check": check["name"]} for check in _parts(merged, "checks"))),
+        "matrix.csv": _table(ROW_COLUMNS, (row for row in merged.rows if not row.key.is_suite)),
+        "suites.csv": _table(SUITE_COLUMNS, (row for row in merged.rows if row.key.is_suite), suite="workload"),
+        "breaks.csv": _parts(merged, "breaks", BREAK_COLUMNS),
+        "steps.csv": _parts(merged, "steps", STEP_COLUMNS),
+        "checks.csv": _parts(merged, "checks", CHECK_COLUMNS, check="name"),
     }
     for kind in KINDS.values():
         if table := kind.item_table:
             items = [
-                {**key._asdict(), **{column: getattr(item, field) for column, field in table.columns.items()}}
+                [*key.stack_id, *(getattr(item, field) for field in table.columns.values())]
                 for key, result in merged.results.items()
                 if kind_of(result.row) is kind
                 for item in result.items

@@ -135,7 +135,7 @@ class Task(ABC):
     def devices(self) -> int:
         return 0 if self.stack.accelerator.find is None else self.ranks
 
-    @property
+    @cached_property
     def steps(self) -> Steps:
         added = [
             tuple(each for each in step if each.requirement.package(self.matrix.root) not in self.stack.swapped_names)
