@@ -14,11 +14,21 @@ class Blueprint:
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.model = arguments["model"]
+        self._trainable = [(parameter, parameter.requires_grad) for parameter in self.model.parameters()]
         self._mpu = arguments.get("mpu")
         self._config = copy.deepcopy(getattr(arguments.get("config_class"), "_param_dict", arguments.get("config")))
         self._parameters = _groups(arguments.get("model_parameters"))
         self._optimizer = _unused_twin(arguments.get("optimizer"))
         self._scheduler = _scheduler_for(arguments.get("lr_scheduler"), self._optimizer)
+
+    def given_to_optimizer(self) -> list[Any]:
+        """The weights that the optimizer was asked to train; none where a function picks them."""
+        if self._optimizer is not None:
+            given = getattr(self._optimizer, "param_groups", [])
+        else:
+            given = self._parameters or list(self.model.parameters())
+        listed = [each["params"] if isinstance(each, dict) else each for each in given]
+        return [weight for each in listed for weight in (each if isinstance(each, list) else [each])]
 
     def start(self) -> Any:
         """Starts a new engine on the same module."""
@@ -27,6 +37,8 @@ class Blueprint:
         for part in self.model.modules():  # an expert layer takes its group from one engine only
             if type(part).__module__.startswith("deepspeed.moe") and hasattr(part, "ep_group"):
                 part.ep_group = None
+        for parameter, trainable in self._trainable:  # the script may have frozen or unfrozen it since
+            parameter.requires_grad_(trainable)
         optimizer = _unused_twin(self._optimizer)
         return deepspeed.initialize(
             model=self.model,

@@ -34,10 +34,13 @@ class AuditedStep:
     gradients: Gradients | None
     movements: list[Movement]
     frozen_moved: list[Weight]
+    # They were given to the optimizer and have a gradient, but the engine has left them out.
+    left_out: list[Weight]
 
 
 class EngineAudit:
-    def __init__(self, engine: Any, checks: list[str], guarded: Callable[..., Any]) -> None:
+    def __init__(self, engine: Any, given: list[Any], checks: list[str], guarded: Callable[..., Any]) -> None:
+        """`given` are the weights that its optimizer was asked to train."""
         self.engine = engine
         self.trajectory: list[Step] = []
         # For each check that judges steps, its outcome at each.
@@ -57,6 +60,8 @@ class EngineAudit:
         self._judges = {name: module.judge_step for name, module in modules.items() if hasattr(module, "judge_step")}
         self._movements: dict[int, Movement] = {}
         self._frozen: dict[Weight, torch.Tensor] = {}
+        self._given = set(map(id, given))
+        self._left_out: list[Weight] = []
         self._resumed = time.perf_counter()
         self._destroyed = False
         try:
@@ -96,6 +101,11 @@ class EngineAudit:
                 id(each.master.tensor): Movement(each, _plain(each.master.settings), each.snapshot())
                 for each in self._samples
             }
+            self._left_out = [
+                weight
+                for weight in self.layout.weights
+                if not weight.optimized and id(weight.parameter) in self._given and weight.parameter.grad is not None
+            ]
 
     def optimizer_starts(self, optimizer: Any, arguments: dict[str, Any]) -> None:
         # DeepSpeed's CPU Adam may take a factor for the gradient, and torch's fused optimizers a divisor.
@@ -154,7 +164,7 @@ class EngineAudit:
         moved = [weight for weight, now in frozen.items() if not torch.allclose(now, self._frozen[weight], 0, 0, True)]
         self._frozen = frozen
         followed = None if self.gradients_unknown else gradients
-        step = AuditedStep(number, self.engine, self.layout, skipped, followed, movements, moved)
+        step = AuditedStep(number, self.engine, self.layout, skipped, followed, movements, moved, self._left_out)
         outcomes = {name: outcome for name, judge in self._judges.items() if (outcome := judge(step))}
         for name, outcome in outcomes.items():
             self.outcomes.setdefault(name, []).append(outcome)

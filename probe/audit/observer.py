@@ -100,7 +100,7 @@ class Observer:
 
     def _attach(self, engine: Any, blueprint: Blueprint, buffers: dict[str, torch.Tensor]) -> None:
         self._reporter.remark(*advice.on(engine, buffers))
-        audit = EngineAudit(engine, self._checks, self._guarded)
+        audit = EngineAudit(engine, blueprint.given_to_optimizer(), self._checks, self._guarded)
         self.audits.append(audit)
         self.blueprints[audit] = blueprint
         for name, wrapper in (

@@ -176,5 +176,5 @@ def _holds(exported: torch.Tensor, start: int, own: torch.Tensor) -> bool:
     theirs = exported.detach().reshape(-1)[start : start + own.numel()]
     pairs = zip(theirs.split(CHUNK), own.split(CHUNK))
     return theirs.numel() == own.numel() and all(
-        torch.equal(left.float(), right.float().cpu()) for left, right in pairs
+        torch.allclose(left.float(), right.float().cpu(), rtol=0, atol=0, equal_nan=True) for left, right in pairs
     )

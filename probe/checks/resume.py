@@ -69,6 +69,9 @@ def load(training: Training, folder: str, saved: dict[str, Any]) -> Outcome:
     ]
     lead = "a new engine that loads the checkpoint" if found else "a new engine finds no checkpoint, and"
     detail = f"{lead} of step {len(audit.trajectory)} differs in {len(wrong)} of {len(saved)} parts: {some(described)}"
+    unowned = [weight for weight in audit.layout.weights if not weight.optimized and weight.parameter.requires_grad]
+    if training.job.stage == 3 and any(f"the weight {weight.name}" in wrong for weight in unowned):
+        detail += "; ZeRO-3 saves a weight that the optimizer wasn't given only if its requires_grad is off"
     return Outcome("failed", len(wrong), 0, detail)
 
 

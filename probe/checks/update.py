@@ -36,6 +36,12 @@ def judge_step(step: AuditedStep) -> Outcome:
     if step.frozen_moved:
         names = some([weight.name for weight in step.frozen_moved])
         return Outcome("failed", None, LIMIT, f"at step {step.number} frozen weights moved: {names}")
+    if step.left_out:
+        detail = (
+            f"at step {step.number} the engine doesn't train {some([weight.name for weight in step.left_out])}, which "
+            "the optimizer was given and which have a gradient; DeepSpeed drops a weight that is frozen as it starts"
+        )
+        return Outcome("failed", None, LIMIT, detail)
     errors: list[Error] = []
     unknown, moved, due = "", 0.0, 0.0
     limit = max([LIMIT, *(8 * torch.finfo(each.sample.master.tensor.dtype).eps for each in step.movements)])

@@ -107,6 +107,39 @@ def test_ranks_that_drift_apart(real):
     assert "at step 1 the ranks hold different weights for head.weight" in real.row()["error"]
 
 
+def from_step_3(code):
+    return "--each-step", f"if engine.global_steps == 2 and engine.is_gradient_accumulation_boundary(): {code}"
+
+
+@pytest.mark.parametrize("optimizer", ["AdamW(lr=2e-3)", pytest.param("config", marks=full)])
+def test_a_weight_that_is_unfrozen_after_the_start_is_never_trained(real, optimizer):
+    words = ("--all-weights", "--optimizer", optimizer)
+    config = {"optimizer": {"type": "AdamW", "params": {"torch_adam": True}}} if optimizer == "config" else {}
+    thawed = loop(*words, *from_step_3("model.frozen.requires_grad_()"), config=config, checks={"resume": False})
+    scripts(real, {"thawed": thawed, "frozen": loop(*words, config=config)}, stages=[2, 3])
+    real.run("run", expect=1)
+    for stage in (2, 3):
+        assert failed_checks(real, stage=stage, workload="thawed") == {"update"}
+        error = real.row(stage=stage, workload="thawed")["error"]
+        assert error.startswith("at step 4 the engine doesn't train frozen.weight, frozen.bias")
+        assert real.row(stage=stage, workload="frozen")["status"] == "passed"
+
+
+def test_a_weight_that_is_frozen_later_and_a_buffer_of_nan_are_no_fault_of_a_checkpoint(real):
+    unset = "model.register_buffer('best', torch.tensor(torch.nan))"
+    scripts(real, {"odd": loop("--plant", unset, *from_step_3("model.head.requires_grad_(False)"))}, stages=[2, 3])
+    real.run("run")
+    assert {row["not_checked"] for row in real.csv()} == {"replicas"}
+
+
+@full
+def test_weights_that_zero_3_does_not_save_are_explained(real):
+    scripts(real, {"unowned": loop()}, stages=[3])
+    real.write("loop.py", (real.folder / "loop.py").read_text().replace("optimizer = None", "del weights[0]"))
+    real.run("run", expect=1)
+    assert failed_checks(real) == {"resume"} and "only if its requires_grad is off" in real.row()["error"]
+
+
 def test_a_rate_of_0_never_passes(real):
     scripts(real, {"idle": loop("--optimizer", "AdamW(lr=0)")})
     real.run("run", expect=3)
