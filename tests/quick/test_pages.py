@@ -181,6 +181,17 @@ def test_the_terminal_gives_each_breaking_line_once_and_the_users_first(work):
     ]
 
 
+def test_the_terminal_gives_each_warning_once(work):
+    work.matrix({"one": ["torch"]}, stages=[0, 1, 2, 3])
+    for stage in range(4):
+        store(work, f"cpu-zero{stage}(one)", remarks="same" if stage else "other")
+    assert [line for line in work.run("report").out.splitlines() if line.startswith("warning")] == [
+        "warning: cpu-zero0(one) mlp: other",
+        "warning: cpu-zero1(one) mlp and 2 more rows: same",
+    ]
+    assert (work.results / "matrix.md").read_text().count("| same |") == 3
+
+
 def test_past_the_limit_only_a_row_that_needs_a_look_has_details(work, monkeypatch):
     work.matrix({"one": ["torch"]}, stages=[1, 2, 3])
     for stage, status in ((1, "passed"), (2, "passed"), (3, "failed")):

@@ -35,7 +35,7 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
     if grid.stacks_not_run:
         terminal.say(f"Not run: {counted(grid.stacks_not_run, 'more stack')}.", "skipped")
     _show_breaks(terminal, results)
-    if notes := [f"warning: {result.row.key}: {text}" for result in results for text in summary.warnings(result.row)]:
+    if notes := summary.warning_lines(results):
         terminal.say("\n" + "\n".join(notes), "warning")
     if unchecked := summary.not_checked_lines(results):
         terminal.say("\n" + "\n".join(unchecked), "skipped")

@@ -96,6 +96,15 @@ def warnings(row: Row) -> list[str]:
     return [*found, *filter(None, [row.note])]
 
 
+def warning_lines(results: Sequence[Result]) -> list[str]:
+    """One line for the rows that have the same warning."""
+    rows: dict[str, list[Key]] = defaultdict(list)
+    for result in results:
+        for text in warnings(result.row):
+            rows[text].append(result.row.key)
+    return [f"warning: {some_rows(keys)}: {text}" for text, keys in rows.items()]
+
+
 def faults(items: Sequence[Item]) -> list[Item]:
     """The items that failed or had an error; of the cases with one cause, only the smallest."""
     bad = [item for item in items if item.status in ("failed", "error")]
