@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 MACHINE_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EADDRINUSE}
+
+EXPLANATION = "Explanation: "
+# Dynamo lists every tensor of a call that failed, and gives the cause only after them.
+FAKE_ARGUMENTS = re.compile(r"\(\*\(.*\), \*\*\{.*\}\)")
 
 
 class Stop(Exception):
@@ -71,4 +76,7 @@ def describe(error: BaseException) -> str:
         lines = [f"at {Path(frame.filename).name}:{frame.lineno}: {frame.line}" for frame in last] or ["no message"]
     # Dynamo's wrappers open with "backend='inductor' raised:" and give the cause on the next line.
     text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
-    return f"{type(error).__name__}: {text}"
+    # Newer ones open with a headline that many faults share.
+    if lines[1:] and lines[1].startswith(EXPLANATION):
+        text = f"{lines[0]}: {lines[1].removeprefix(EXPLANATION)}"
+    return f"{type(error).__name__}: {FAKE_ARGUMENTS.sub('(...)', text)}"

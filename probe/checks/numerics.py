@@ -181,7 +181,7 @@ def _master(trainer: Any, name: str, parameter: torch.nn.Parameter) -> torch.Ten
         for candidate, master in zip(group, masters):
             if candidate is parameter:
                 return master
-    if parameter.dtype == torch.float32:
+    if parameter.dtype == torch.float32 or not getattr(parameter, "ds_numel", parameter.numel()):
         return parameter
     raise CouldNotTell(f"the numerics can't be checked: DeepSpeed's fp32 master weight of {name} was not found")
 

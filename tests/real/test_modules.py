@@ -85,3 +85,20 @@ def test_reordered_weights_are_no_fault(real):
     )
     real.run("run")
     assert_far_below_the_limits(real)
+
+
+@pytest.mark.full
+def test_a_weight_of_no_size_is_no_obstacle(real):
+    marked = "made = Model()\nmade.marker = torch.nn.Parameter(torch.empty(0))\nreturn made"
+    plant(real, module(model=marked), backend="none")
+    real.run("run")
+    assert_far_below_the_limits(real)
+
+
+@pytest.mark.parametrize(
+    "stack", ["torch2.13", *(pytest.param(name, marks=pytest.mark.full) for name in ("ipex2.8", "torch2.3"))]
+)
+def test_an_error_while_tracing_gives_its_own_cause(real, stack):
+    plant(real, module(forward="x = torch.cat([x] * 20 + [x[0]])"), stack)
+    real.run("run", expect=1)
+    assert "Expected 2-D tensors, but got 1-D" in real.row()["error"] and "FakeTensor(" not in real.row()["error"]
