@@ -1,4 +1,7 @@
-"""pip's settings, from the places that its manual lists. `pip config list` doesn't show which file wins."""
+"""pip's settings, from the places that its manual lists.
+
+`pip config list` doesn't show which file wins, and pip's own loader is private, which every install would then rest on.
+"""
 
 import configparser
 import os
