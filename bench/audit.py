@@ -13,7 +13,7 @@ from bench.timing import ONE_RANK, STACK, ZEROMATRIX, Figure, timed, write_matri
 from zeromatrix.cells.project import Project
 from zeromatrix.matrix.ds_config import at_stage
 
-STAGES, STEPS = (2, 3), 6
+STAGES, STEPS, ROUNDS = (2, 3), 4, 3
 AFTER_THE_STEPS = ("settings", "export", "resume")
 # In fp32: most processors emulate bf16, so slowly that any audit would look free beside it.
 CONFIG = {
@@ -32,8 +32,12 @@ def _last_run(folder: Path) -> tuple[float, float]:
     return statistics.median(seconds for seconds, _ in steps[1:]), steps[-1][1]
 
 
+def _medians(runs: list[tuple[float, float]]) -> list[float]:
+    return [statistics.median(column) for column in zip(*runs, strict=True)]
+
+
 def audit(folder: Path) -> Iterator[Figure]:
-    """The same script, run bare and as a workload."""
+    """The same script, run bare and as a workload in turns."""
     shutil.copy(Path(__file__).with_name("audit_script.py"), folder)
     for stage in STAGES:
         (folder / "ds.json").write_text(json.dumps(at_stage(CONFIG, stage)))
@@ -41,11 +45,14 @@ def audit(folder: Path) -> Iterator[Figure]:
         workload = {"script": line, "steps": STEPS + 1, "checks": dict.fromkeys(AFTER_THE_STEPS, False)}
         write_matrix(folder, {"one": STACK}, stages=[stage], workloads={"large": workload})
         python = python_of(Project.load(folder / "matrix.yaml"))
-        timed([python, *shlex.split(line)], folder, ONE_RANK)
-        bare = _last_run(folder)
-        timed([*ZEROMATRIX, "run"], folder)
+        bare, audited = [], []
+        for _ in range(ROUNDS):  # two runs of the same script differ by more than the audit costs
+            timed([python, *shlex.split(line)], folder, ONE_RANK)
+            bare.append(_last_run(folder))
+            timed([*ZEROMATRIX, "run"], folder)
+            audited.append(_last_run(folder))
         targets = (("a step", "s", 1.2), ("peak memory", "MB", 1.1))
-        for (what, unit, target), theirs, ours in zip(targets, bare, _last_run(folder), strict=True):
+        for (what, unit, target), theirs, ours in zip(targets, _medians(bare), _medians(audited), strict=True):
             measured = f"{ours:.4g} {unit} against {theirs:.4g} {unit}: {ours / theirs:.2f}x"
             yield Figure(
                 f"{what} with the audit, 110 million weights at ZeRO-{stage}",
