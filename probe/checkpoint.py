@@ -13,8 +13,8 @@ from deepspeed.accelerator import get_accelerator
 
 from .audit.layout import Layout
 from .audit.ranks import MIN, over_ranks
-from .stops import blaming_the_stack
-from .wording import size
+from .base.stops import blaming_the_stack
+from .base.wording import size
 
 # For what the sizes below leave out, such as a file's own structure.
 HEADROOM = 1.2

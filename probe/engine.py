@@ -8,7 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 
-from .protocol import NO_BACKEND
+from zeromatrix.protocol.jobs import NO_BACKEND
 
 
 def sized_for(model: torch.nn.Module, config: dict[str, Any], keys: list[str]) -> dict[str, Any]:

@@ -5,17 +5,24 @@ import importlib.util
 import sys
 from pathlib import Path
 
-# Not `probe`: that name is left free for the user's own modules.
+# The name `probe` is left free for the user's own modules.
 PACKAGE = "zeromatrix_probe"
+
+
+def register(name: str, folder: Path) -> None:
+    """Makes one package importable. Its parent folder on sys.path would bring the orchestrator's libraries along."""
+    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
 
 
 def main() -> None:
     folder = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
-    spec = importlib.util.spec_from_file_location(PACKAGE, folder / "__init__.py")
-    assert spec is not None and spec.loader is not None
-    sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[PACKAGE])
+    in_a_wheel = folder.name == "_probe"
+    register("zeromatrix", folder.parent if in_a_wheel else folder.with_name("zeromatrix"))
+    register(PACKAGE, folder)
     importlib.import_module(f"{PACKAGE}.main").main(sys.argv[1])
 
 

@@ -8,8 +8,9 @@ import signal
 from pathlib import Path
 from typing import NoReturn
 
-from .protocol import Job
-from .reporter import Reporter
+from zeromatrix.protocol.jobs import Job
+
+from .base.reporter import Reporter
 
 
 def main(path: str) -> NoReturn:

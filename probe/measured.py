@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from zeromatrix.protocol.measurements import Compiling, Trained
+
 from .audit.engine_audit import EngineAudit
-from .protocol import Compiling, Trained
-from .reporter import Reporter
+from .base.reporter import Reporter
+from .base.stops import CouldNotTell, StackFault
 from .stack import peak_memory_mb
-from .stops import CouldNotTell, StackFault
 
 # fp16 may skip its first steps, and a warm-up may move nothing. A run goes up to this far for a step to judge.
 MOST_STEPS = 50

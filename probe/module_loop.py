@@ -8,14 +8,16 @@ import statistics
 import time
 from pathlib import Path
 
+from zeromatrix.protocol.jobs import NO_BACKEND, ModuleJob
+from zeromatrix.protocol.measurements import SETTLED_STEPS
+
 from . import engine, measured
 from .audit.observer import Observer
+from .base.reporter import Reporter
+from .base.stops import StackFault, blaming_the_stack
 from .compiling.breaks import Places
 from .compiling.watch import CompileWatch
-from .protocol import NO_BACKEND, SETTLED_STEPS, ModuleJob
-from .reporter import Reporter
 from .stack import prove_placement
-from .stops import StackFault, blaming_the_stack
 from .workload import Workload
 
 FEWEST_OPTIMIZER_STEPS = 4

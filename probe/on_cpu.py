@@ -7,8 +7,8 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from .patching import wrap
-from .reporter import Reporter
+from .base.patching import wrap
+from .base.reporter import Reporter
 
 
 def without_shared_memory_op() -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import deepspeed
 import torch
 
+from .base.stops import CouldNotTell
 from .dropout import without_dropout
 from .engine import trainable
-from .stops import CouldNotTell
 from .workload import Workload, moved, seed
 
 Weights = dict[str, torch.Tensor]

@@ -14,12 +14,14 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from .imports import record_imports
+from zeromatrix.protocol.jobs import Job, TrainingJob
+from zeromatrix.protocol.state import DS_REPORT
+
+from .base.imports import record_imports
+from .base.patching import when_imported, wrap
+from .base.reporter import Reporter
+from .base.stops import StackFault, blaming_the_stack
 from .on_cpu import allow_fp16_on_cpu, without_shared_memory_op
-from .patching import when_imported, wrap
-from .protocol import DS_REPORT, Job, TrainingJob
-from .reporter import Reporter
-from .stops import StackFault, blaming_the_stack
 
 IPEX = "intel_extension_for_pytorch"
 

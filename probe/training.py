@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.jobs import TrainingJob
+
 from .audit.engine_audit import EngineAudit
+from .base.reporter import Reporter
 from .blueprint import Blueprint
 from .checkpoint import Checkpoint
 from .features.twin import Twin
-from .protocol import Outcome, TrainingJob
-from .reporter import Reporter
 from .workload import Workload
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import deepspeed
 import torch
 
-from .patching import wrap
-from .stops import CouldNotTell, describe
+from .base.patching import wrap
+from .base.stops import CouldNotTell, describe
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

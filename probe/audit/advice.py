@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..wording import some
+from ..base.wording import some
 
 
 def fp32_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:

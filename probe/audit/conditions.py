@@ -11,7 +11,8 @@ import torch
 import torch._dynamo
 from deepspeed.accelerator import get_accelerator
 
-from ..protocol import Conditions
+from zeromatrix.protocol.measurements import Conditions
+
 from .engine_settings import settings_of
 from .views import SAMPLE_SIZE, checksum
 

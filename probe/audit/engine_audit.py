@@ -11,7 +11,9 @@ from typing import Any, Callable
 import torch
 from torch import distributed
 
-from ..protocol import Outcome, Step
+from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.measurements import Step
+
 from .conditions import ConditionWatch
 from .gradients import Gradients, GradientWatch
 from .layout import Layout, UnknownLayout, Weight

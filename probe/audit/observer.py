@@ -15,12 +15,13 @@ import deepspeed
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from zeromatrix.protocol.jobs import TrainingJob
+
+from ..base.patching import Patches
+from ..base.reporter import Reporter
 from ..blueprint import Blueprint
 from ..handover.start import SameStart
 from ..on_cpu import gathers_in_order
-from ..patching import Patches
-from ..protocol import TrainingJob
-from ..reporter import Reporter
 from . import advice
 from .engine_audit import EngineAudit, loss_scale
 

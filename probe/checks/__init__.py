@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from zeromatrix.protocol.checks import CHECKS, LEFT_CHECKPOINT, TAKEN_CHECKPOINT, Outcome, worst
+
 from ..audit.observer import Observer
+from ..base.stops import as_stop, blaming_the_stack
 from ..checkpoint import Checkpoint
 from ..on_cpu import gathers_in_order
-from ..protocol import CHECKS, LEFT_CHECKPOINT, TAKEN_CHECKPOINT, Outcome, worst
-from ..stops import as_stop, blaming_the_stack
 from ..training import Finished, Training
 
 CATCH_UP_SECONDS = 10

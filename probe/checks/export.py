@@ -19,14 +19,15 @@ from unittest import mock
 import torch
 from deepspeed.utils import zero_to_fp32
 
+from zeromatrix.protocol.checks import Outcome
+
 from ..audit.layout import Layout
 from ..audit.ranks import MAX, over_ranks
 from ..audit.views import CHUNK
+from ..base.stops import Stop, blaming_the_stack
+from ..base.wording import some
 from ..checkpoint import lack_of_room, sizes
-from ..protocol import Outcome
-from ..stops import Stop, blaming_the_stack
 from ..training import Training
-from ..wording import some
 
 SHARDS = 3
 

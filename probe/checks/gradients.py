@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from zeromatrix.protocol.checks import Outcome
+
 from ..audit.engine_audit import AuditedStep, loss_scale
 from ..audit.gradients import Gradients
-from ..protocol import Outcome
+from ..base.wording import some
 from ..training import Training
-from ..wording import some
 
 LIMIT_16_BITS, LIMIT_32_BITS, HIGHEST_LIMIT = 0.05, 0.01, 0.3
 # Rounding grows with the root of the number of terms. The limit does so from this many on.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 
+from zeromatrix.protocol.checks import Outcome
+
 from ..audit.memory import MIB
-from ..protocol import Outcome
 from ..training import Training
 
 # A list of losses grows too, but by less than this.

@@ -12,14 +12,16 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.jobs import NO_BACKEND, ModuleJob
+
 from .. import engine, reference
+from ..base.reporter import Reporter
+from ..base.stops import CouldNotTell, Stop, blaming_the_stack, describe
 from ..dropout import functional_dropout_off
 from ..features.program.judge import partitioned_master
 from ..on_cpu import gathers_in_order
-from ..protocol import NO_BACKEND, ModuleJob, Outcome
 from ..reference import Plan, Weights, difference, norm
-from ..reporter import Reporter
-from ..stops import CouldNotTell, Stop, blaming_the_stack, describe
 from ..training import Finished
 from ..workload import Workload
 

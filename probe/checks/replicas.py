@@ -6,14 +6,15 @@ import deepspeed
 import torch
 from torch import distributed
 
+from zeromatrix.protocol.checks import Outcome
+
 from ..audit.engine_audit import AuditedStep
 from ..audit.layout import Weight
 from ..audit.ranks import MAX, MIN, over_peers
 from ..audit.views import checksum, sample, sample_positions
-from ..protocol import Outcome
-from ..stops import blaming_the_stack
+from ..base.stops import blaming_the_stack
+from ..base.wording import some
 from ..training import Training
-from ..wording import some
 
 
 def run(training: Training) -> Outcome:

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from zeromatrix.protocol.checks import Outcome
+
 from ..audit.layout import Layout
+from ..base.stops import blaming_the_stack, describe
+from ..base.wording import some
 from ..checkpoint import lack_of_room, sizes
 from ..engine_state import GATHERED, spoil, state_of
-from ..protocol import Outcome
 from ..stack import node_count
-from ..stops import blaming_the_stack, describe
 from ..training import Training
-from ..wording import some
 
 
 def run(training: Training) -> Outcome:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from zeromatrix.protocol.checks import Outcome, worst
+
+from ..base.stops import CouldNotTell, StackFault
 from ..features import trial
 from ..features.answers import RightAnswers
 from ..features.runner import Ranks
 from ..features.twin import Twin
-from ..protocol import Outcome, worst
-from ..stops import CouldNotTell, StackFault
 from ..training import Finished
 
 

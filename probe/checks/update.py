@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+from zeromatrix.protocol.checks import Outcome
+
 from ..audit.engine_audit import AuditedStep
 from ..audit.rules import Prediction, rule_of
 from ..audit.weights import Movement
-from ..protocol import Outcome
+from ..base.wording import some
 from ..training import Training
-from ..wording import some
 
 LIMIT = 1e-3
 # The roundings of one step, in units of the last place. What stays within them is no error.

@@ -13,8 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..imports import STANDARD_LIBRARY
-from ..protocol import BreakLine
+from zeromatrix.protocol.measurements import BreakLine
+
+from ..base.imports import STANDARD_LIBRARY
 
 OWNERS = {"torch": "torch", "deepspeed": "deepspeed", "intel_extension_for_pytorch": "ipex"}
 REASON_LENGTH = 300

@@ -15,7 +15,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..stops import CouldNotTell, describe
+from ..base.stops import CouldNotTell, describe
 from .breaks import Event
 
 RECOMPILE_LIMIT = 100

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..protocol import SETTLED_STEPS, Compiling
+from zeromatrix.protocol.measurements import SETTLED_STEPS, Compiling
+
 from . import breaks, canary
 from .dynamo import Recorder, own_counts, unreadable
 

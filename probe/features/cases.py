@@ -6,7 +6,8 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from .axes import AXES, BASE_CONFIG, EXCLUDED, Value
+from zeromatrix.protocol.axes import AXES, BASE_CONFIG, EXCLUDED, Value
+
 from .recipe import Recipe
 
 Case = dict[str, str]

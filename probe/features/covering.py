@@ -8,7 +8,8 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from .axes import AXES, TRIPLES, WITH_ACCUMULATION
+from zeromatrix.protocol.axes import AXES, TRIPLES, WITH_ACCUMULATION
+
 from .cases import PLAIN, VALUES, Case, Feature, has, is_valid, plainest
 
 # The stage, then two or three features that one case must hold together.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..patching import wrap
+from ..base.patching import wrap
 
 
 class Driving:

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from ..protocol import Trial
+from zeromatrix.protocol.trials import Trial
+
 from . import trial
 from .answers import RightAnswers
 from .cases import PLAIN, Case, name_of, recipe_of, values_of

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..protocol import HANG, Trial
-from ..stops import CouldNotTell
-from .axes import AXES
+from zeromatrix.protocol.axes import AXES
+from zeromatrix.protocol.trials import HANG, Trial
+
+from ..base.stops import CouldNotTell
 from .cases import PLAIN, VALUES, Case, features_of, has, is_valid, name_of, parsed, plainest, spelled
 from .covering import Combination, Table, combinations, cover
 

@@ -14,8 +14,10 @@ import deepspeed
 import torch
 import torch._dynamo
 
-from ..protocol import NOT_THE_STACK, Trial
-from ..stops import describe
+from zeromatrix.protocol.blame import NOT_THE_STACK
+from zeromatrix.protocol.trials import Trial
+
+from ..base.stops import describe
 from .answers import RightAnswers, Weights
 from .program.judge import worst_finding
 from .program.training import train

@@ -6,9 +6,10 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..protocol import Outcome
-from ..stops import as_stop
-from .axes import AXES, HALF, OPTIONS
+from zeromatrix.protocol.axes import AXES, HALF, OPTIONS
+from zeromatrix.protocol.checks import Outcome
+
+from ..base.stops import as_stop
 from .cases import PLAIN, VALUES, Case, features_of, is_valid, merged, recipe_of, spelled
 from .driving import Driving
 from .recipe import Recipe

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+from zeromatrix.protocol.checks import Outcome
+
 from ..audit.ranks import MIN, over_ranks
 from ..checks import resume
 from ..engine_state import state_of
-from ..protocol import Outcome
 from ..training import Training
 
 

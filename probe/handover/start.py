@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from zeromatrix.protocol.jobs import TrainingJob
+
+from ..base.reporter import Reporter
 from ..checkpoint import HEADROOM
 from ..engine_state import saved_buffers
-from ..protocol import TrainingJob
-from ..reporter import Reporter
 
 
 class SameStart:

@@ -7,8 +7,8 @@ from typing import Any
 
 import deepspeed
 
-from ..patching import when_imported, wrap
-from ..reporter import Reporter
+from ..base.patching import when_imported, wrap
+from ..base.reporter import Reporter
 
 
 def lift_refusals(reporter: Reporter) -> None:

@@ -12,7 +12,7 @@ import os
 from pathlib import Path
 from typing import Any, Callable
 
-from ..patching import when_imported, wrap
+from ..base.patching import when_imported, wrap
 
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",

@@ -8,8 +8,8 @@ import sys
 import traceback
 from pathlib import Path
 
+from ..base.stops import CouldNotTell, StackFault, describe, is_the_machine
 from ..compiling.breaks import Places, locate
-from ..stops import CouldNotTell, StackFault, describe, is_the_machine
 
 
 def run_script(command: list[str], places: Places) -> None:

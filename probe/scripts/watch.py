@@ -10,19 +10,21 @@ from typing import Any, NoReturn
 import deepspeed
 import torch
 
+from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
+from zeromatrix.protocol.measurements import SETTLED_STEPS
+
 from .. import measured
 from ..audit.engine_audit import EngineAudit
 from ..audit.observer import Observer
+from ..base.patching import Patches
+from ..base.reporter import Reporter
+from ..base.stops import CouldNotTell
 from ..checks import run_checks
 from ..compiling.breaks import Places, locate
 from ..compiling.watch import CompileWatch
 from ..features.driving import Driving
 from ..features.twin import twin_of
-from ..patching import Patches
-from ..protocol import NO_BACKEND, SETTLED_STEPS, ScriptJob
-from ..reporter import Reporter
 from ..stack import DsReport, prove_placement
-from ..stops import CouldNotTell
 from ..training import Finished
 from .guards import Guards
 from .runner import run_script

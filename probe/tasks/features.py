@@ -8,14 +8,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from zeromatrix.protocol.jobs import FeaturesJob
+from zeromatrix.protocol.trials import FEATURES_REPORT, CaseLine, FeaturesReport
+
+from ..base.reporter import Reporter
+from ..base.stops import blaming_the_stack
 from ..features.cases import name_of, recipe_of
 from ..features.covering import narrowed
 from ..features.script import script_of
 from ..features.search import Search
-from ..protocol import FEATURES_REPORT, CaseLine, FeaturesJob, FeaturesReport
-from ..reporter import Reporter
 from ..stack import IPEX, DsReport, announce_builds, import_stack, prove_group, start_distributed
-from ..stops import blaming_the_stack
 
 if TYPE_CHECKING:
     from ..features.search import Obstacle

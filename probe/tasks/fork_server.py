@@ -15,12 +15,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
-from ..imports import is_the_users
+from zeromatrix.protocol.jobs import LONGEST_MESSAGE, NO_BACKEND, ForkServerJob
+
+from ..base.imports import is_the_users
+from ..base.reporter import Reporter
+from ..base.stops import CouldNotTell
 from ..main import main
-from ..protocol import LONGEST_MESSAGE, NO_BACKEND, ForkServerJob
-from ..reporter import Reporter
 from ..stack import import_stack
-from ..stops import CouldNotTell
 
 PR_SET_PDEATHSIG = 1
 # A thread that has been joined may still be listed for a moment.

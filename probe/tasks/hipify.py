@@ -8,9 +8,10 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
-from ..protocol import Job
-from ..reporter import Reporter
-from ..stops import StackFault, blaming_the_stack
+from zeromatrix.protocol.jobs import Job
+
+from ..base.reporter import Reporter
+from ..base.stops import StackFault, blaming_the_stack
 
 SOURCE_SUFFIXES = {".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp"}
 INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)

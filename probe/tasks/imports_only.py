@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from ..protocol import Job
-from ..reporter import Reporter
+from zeromatrix.protocol.jobs import Job
+
+from ..base.reporter import Reporter
 from ..stack import DsReport, import_stack
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from ..protocol import ModuleJob
-from ..reporter import Reporter
+from zeromatrix.protocol.jobs import ModuleJob
+
+from ..base.reporter import Reporter
 from ..stack import ready_to_train, start_distributed
 
 

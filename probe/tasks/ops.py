@@ -7,10 +7,11 @@ import io
 import re
 from typing import Any
 
-from ..protocol import OpsJob
-from ..reporter import Reporter
+from zeromatrix.protocol.jobs import OpsJob
+
+from ..base.reporter import Reporter
+from ..base.stops import blaming_the_stack, describe
 from ..stack import DsReport, import_stack
-from ..stops import blaming_the_stack, describe
 
 
 def run(job: OpsJob, reporter: Reporter) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..protocol import ScriptJob
-from ..reporter import Reporter
+from zeromatrix.protocol.jobs import ScriptJob
+
+from ..base.reporter import Reporter
 from ..stack import ready_to_train
 
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from ..protocol import UnitJob
-from ..reporter import Reporter
-from ..stops import CouldNotTell, blaming_the_stack
+from zeromatrix.protocol.jobs import UnitJob
+
+from ..base.reporter import Reporter
+from ..base.stops import CouldNotTell, blaming_the_stack
 
 NOT_XML = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 PYTEST_RAN = (0, 1, 5)  # passed, failed, nothing selected

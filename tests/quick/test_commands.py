@@ -66,9 +66,13 @@ def test_init_loses_nothing(work):
     assert (work.folder / "matrix.yaml").read_text() == "# edited"
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "probe").rglob("*.py")), ids=lambda path: path.name)
+IN_THE_STACK = sorted([*(ROOT / "probe").rglob("*.py"), *(ROOT / "zeromatrix/protocol").glob("*.py")])
+
+
+@pytest.mark.parametrize("path", IN_THE_STACK, ids=lambda path: path.name)
 def test_the_probe_is_python_3_9_and_imports_only_what_a_stack_has(path):
     tree = ast.parse(path.read_text(), feature_version=(3, 9))
     names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
-    assert {name.partition(".")[0] for name in names} <= {*sys.stdlib_module_names, "torch", "deepspeed"}
+    allowed = {*sys.stdlib_module_names, "torch", "deepspeed", "zeromatrix"}
+    assert {name.partition(".")[0] for name in names} <= allowed

@@ -10,8 +10,8 @@ from tests.support.index import source_tree
 from tests.support.stored import a_break, a_check, store
 from tests.support.workspace import ROOT, Workspace, commit
 from zeromatrix.actions import run
-from zeromatrix.model.protocol import CHECKS
 from zeromatrix.model.records import Input
+from zeromatrix.protocol.checks import CHECKS
 from zeromatrix.store import runs
 from zeromatrix.store.merge import merge
 from zeromatrix.verdict.check import accept, check

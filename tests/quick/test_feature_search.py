@@ -9,14 +9,14 @@ import sys
 
 import pytest
 
-from probe.features.axes import AXES
 from probe.features.cases import PLAIN, VALUES, has, is_valid, name_of, parsed, plainest, recipe_of
 from probe.features.covering import combinations, cover, narrowed
 from probe.features.script import script_of
 from probe.features.search import Search
-from probe.protocol import CRASH, HANG, Trial
 from tests.support.features import only
 from zeromatrix.kinds.features import VERSION
+from zeromatrix.protocol.axes import AXES
+from zeromatrix.protocol.trials import CRASH, HANG, Trial
 
 SMALL = narrowed(
     only(

@@ -47,7 +47,7 @@ def test_it_finds_the_three_files_and_how_the_script_takes_its_config(team, sour
     (task,) = team.project.tasks(session)
     assert (str(task.key), task.section.ds_config) == ("cpu-zero3(current) train", "conf/ds.json")
     assert task.section.script == f"train.py {arguments}".strip()
-    assert [package.requirement.pin for package in task.steps[0]] == ["0.18.4"]
+    assert [package.requirement.pin for package in task.install_steps[0]] == ["0.18.4"]
 
 
 def test_it_says_what_it_left_and_what_only_the_user_knows(team):

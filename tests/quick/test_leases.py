@@ -8,13 +8,13 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support import machine
-from zeromatrix.environment import leases
+from zeromatrix.devices import leases
 
 WAITER = """
 import sys
 from pathlib import Path
 from zeromatrix.cells.project import Project
-from zeromatrix.environment import leases
+from zeromatrix.devices import leases
 project = Project.load(Path("matrix.yaml"))
 (task,) = project.tasks(next(session for session in project.sessions if session.stack.name == "wide"))
 with leases.lease(leases.Needs.of(task), sys.argv[1:], lambda text: print(text, flush=True)):

@@ -5,8 +5,9 @@ import pytest
 from zeromatrix.base import secrets
 from zeromatrix.base.text import displayed, markdown, one_line
 from zeromatrix.kinds import figures
-from zeromatrix.model.protocol import BreakLine, Compiling, RankState, Trained
 from zeromatrix.model.records import Key, Row
+from zeromatrix.protocol.measurements import BreakLine, Compiling, Trained
+from zeromatrix.protocol.state import RankState
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from probe import stops
+from probe.base import stops
 from probe.compiling import breaks
-from probe.protocol import CHECKS, Device, Job, OpsJob
 from tests.support.workspace import ROOT
+from zeromatrix.protocol.checks import CHECKS
+from zeromatrix.protocol.jobs import Device, Job, OpsJob
 
 PLACES = breaks.Places(Path("/project"), Path("/project/models/mine.py"))
 

@@ -15,9 +15,9 @@ from zeromatrix.probing.nodes import Launch, LocalRank
 
 RANK = """
 import ctypes, json, os, pathlib, sys, time
-from probe.protocol import Outcome
-from probe.reporter import Reporter
-from probe.stops import blaming_the_stack
+from zeromatrix.protocol.checks import Outcome
+from probe.base.reporter import Reporter
+from probe.base.stops import blaming_the_stack
 reporter = Reporter(pathlib.Path.cwd())
 reporter.publish(phase="train", doing="step 1")
 try:
@@ -50,7 +50,7 @@ def ranks(tmp_path, monkeypatch):
                 )
                 for rank, body in enumerate(bodies)
             ]
-            return supervise.supervise(supervise.Ranks(tmp_path, processes), timeout, progress)
+            return supervise.supervise(supervise.RunningJob(tmp_path, processes), timeout, progress)
 
     return run
 

@@ -53,7 +53,7 @@ def resolve(work, tmp_path, monkeypatch, old, new, *script, **options):
 
 
 def pins(side):
-    return [package.requirement.text for step in side.stack.steps for package in step]
+    return [package.requirement.text for step in side.stack.install_steps for package in step]
 
 
 @pytest.fixture

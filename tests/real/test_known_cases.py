@@ -16,7 +16,7 @@ from zeromatrix.base.log import Log
 from zeromatrix.environment import cache
 from zeromatrix.environment.install import site_packages
 from zeromatrix.environment.recipe import find_site, make_recipe
-from zeromatrix.model.protocol import CHECKS
+from zeromatrix.protocol.checks import CHECKS
 
 pytestmark = pytest.mark.real
 full = pytest.mark.full

@@ -3,8 +3,8 @@
 from zeromatrix.actions.task_run import described
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.matrix import requirements
-from zeromatrix.model.protocol import CHECKS
 from zeromatrix.model.records import Break, Check, Item, Result, Row, breaking_lines
+from zeromatrix.protocol.checks import CHECKS
 from zeromatrix.store import runs
 
 

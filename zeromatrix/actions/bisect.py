@@ -80,7 +80,7 @@ def candidates(
         commits = _commits(repo, good, bad)
         return [Candidate(commit[:10], f"{prefix} @ git+{repo.resolve().as_uri()}@{commit}") for commit in commits]
     python = find_site(project.tasks(session)[0]).python.version
-    index, options = current.index if current else None, options_of(session.stack.steps)
+    index, options = current.index if current else None, options_of(session.stack.install_steps)
     released = indexes.released_versions(project.matrix, name, index, python, options)
     ends = [_released(text, name, released) for text in (good, bad)]
     if ends[0] == ends[1]:

@@ -44,7 +44,7 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Training:
+class FoundTraining:
     name: str
     script: str
     command: str
@@ -58,7 +58,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Found:
-    training: Training | None
+    training: FoundTraining | None
     requirements: str | None
     # The scripts and configs that were not taken.
     others: list[str]
@@ -121,7 +121,7 @@ def _pins_deepspeed(root: Path, name: str) -> bool:
     return "deepspeed" in _text(root / name).lower()
 
 
-def _training(root: Path, found: Script, configs: Sequence[str]) -> Training:
+def _training(root: Path, found: Script, configs: Sequence[str]) -> FoundTraining:
     named = [
         name for name in configs if any(PurePosixPath(text).name == PurePosixPath(name).name for text in found.texts)
     ]
@@ -144,7 +144,7 @@ def _training(root: Path, found: Script, configs: Sequence[str]) -> Training:
         words += [name, value] if name.startswith("-") else [value]
     if config and not takers and "argv[1]" in found.source:
         words.append("{ds_config}")
-    return Training(
+    return FoundTraining(
         script.workload_name([found.path]),
         found.path,
         " ".join(words),

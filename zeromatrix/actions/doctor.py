@@ -10,7 +10,8 @@ from typing import Literal
 from zeromatrix.base.errors import CouldNotTell, Exit, Unavailable
 from zeromatrix.base.files import cache_folder
 from zeromatrix.cells.project import Project
-from zeromatrix.environment import compatibility, indexes, leases
+from zeromatrix.devices import leases
+from zeromatrix.environment import compatibility, indexes
 from zeromatrix.environment.recipe import find_site
 from zeromatrix.environment.variables import compiler
 from zeromatrix.tasks.task import Session, Task
@@ -89,7 +90,7 @@ def _stack(project: Project, subject: str, tasks: Sequence[Task]) -> list[Diagno
     try:
         python = find_site(task).python
         facts.append(f"Python {python.version}")
-        for index in {package.index for step in task.steps for package in step if package.index}:
+        for index in {package.index for step in task.install_steps for package in step if package.index}:
             indexes.complete(indexes.address(project.matrix, index), f"the index {index}")
     except (Unavailable, CouldNotTell) as reason:
         return [*found, Diagnosis(subject, "skipped" if isinstance(reason, Unavailable) else "error", str(reason))]

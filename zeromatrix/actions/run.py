@@ -17,6 +17,7 @@ from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import mask
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
+from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.requirements import Requirement
 from zeromatrix.model.records import Absence, Result, Row, exit_code
@@ -24,7 +25,7 @@ from zeromatrix.pages import summary
 from zeromatrix.pages.terminal import Terminal, on_github
 from zeromatrix.store import losses, runs
 from zeromatrix.store.merge import Merged, merge
-from zeromatrix.tasks.task import Session, Task
+from zeromatrix.tasks.task import Session
 
 NO_WORKLOAD = "no workload has this stage under its `stages`"
 
@@ -59,14 +60,14 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SessionPlan:
     session: Session
-    tasks: list[Task]
+    tasks: list[RunnableTask]
     # With --resume, the rows that need no new run.
     kept: list[Row]
 
 
-def plan(project: Project, sessions: Sequence[Session], options: Options) -> list[Plan]:
+def plan(project: Project, sessions: Sequence[Session], options: Options) -> list[SessionPlan]:
     project.check_workloads(options.workloads)
     definitions = Definitions(project)
     merged = merge(project) if options.resume or options.swaps else Merged(project.results)
@@ -84,11 +85,11 @@ def plan(project: Project, sessions: Sequence[Session], options: Options) -> lis
             and row.status not in ("error", "skipped")
             and row.definition == definitions.of(task)
         }
-        plans.append(Plan(session, [task for task in tasks if task.name not in done], list(done.values())))
+        plans.append(SessionPlan(session, [task for task in tasks if task.name not in done], list(done.values())))
     return plans
 
 
-def _holding(task: Task, merged: Merged, options: Options) -> Task:
+def _holding(task: RunnableTask, merged: Merged, options: Options) -> RunnableTask:
     """A trial differs from its stack in what was swapped, and not in what has been released since."""
     base = merged.results.get(task.base().key)
     if not task.stack.base:
@@ -97,7 +98,7 @@ def _holding(task: Task, merged: Merged, options: Options) -> Task:
     return task.holding(resolved or options.held.get(task.name, {}))
 
 
-def run_plan(project: Project, planned: Plan, options: Options, terminal: Terminal) -> list[Row]:
+def run_plan(project: Project, planned: SessionPlan, options: Options, terminal: Terminal) -> list[Row]:
     """Runs one session and stores it as one run folder."""
     for row in planned.kept:
         say_stored(terminal, row)
@@ -169,7 +170,9 @@ def say_result(terminal: Terminal, result: Result) -> None:
     )
 
 
-def run_all(project: Project, plans: Sequence[Plan], options: Options, terminal: Terminal, jobs: int = 1) -> list[Row]:
+def run_all(
+    project: Project, plans: Sequence[SessionPlan], options: Options, terminal: Terminal, jobs: int = 1
+) -> list[Row]:
     with interrupts.deferred(), ThreadPoolExecutor(jobs) as pool:
         # The merge's slowest import, done while the first cell runs.
         preload = threading.Timer(1, importlib.import_module, ["pandas"])
@@ -181,8 +184,8 @@ def run_all(project: Project, plans: Sequence[Plan], options: Options, terminal:
 
 
 def install_first(
-    project: Project, plans: Sequence[Plan], options: Options, terminal: Terminal, jobs: int
-) -> tuple[list[Plan], list[Row]]:
+    project: Project, plans: Sequence[SessionPlan], options: Options, terminal: Terminal, jobs: int
+) -> tuple[list[SessionPlan], list[Row]]:
     """Builds the environments; gives the plans that are left to run, and the rows of the builds that failed."""
     rows = run_all(project, plans, replace(options, install_only=True), terminal, jobs)
     kept = {row.key for planned in plans for row in planned.kept}

@@ -15,10 +15,10 @@ from zeromatrix.cells.project import Project
 from zeromatrix.environment import cache
 from zeromatrix.environment.recipe import find_site, make_recipe
 from zeromatrix.kinds.training import TrainingTask
-from zeromatrix.model.protocol import state_file
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.probing.nodes import ThisNode, read_state
 from zeromatrix.probing.rig import Rig, probe_command
+from zeromatrix.protocol.state import state_file
 from zeromatrix.tasks.task import Session, Task
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from zeromatrix.actions.run import Options, Plan, say_result, store
+from zeromatrix.actions.run import Options, SessionPlan, say_result, store
 from zeromatrix.actions.task_run import described
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell
@@ -48,7 +48,7 @@ OUTAGE_SECONDS, VISIBLE_SECONDS = 600, 60
 
 @dataclass
 class Submission:
-    plan: Plan
+    plan: SessionPlan
     start: runs.Start = field(default_factory=runs.Start)
     id: str = ""
     # Empty for the cluster that Slurm's commands ask by default.
@@ -116,7 +116,7 @@ def _output(project: Project, job: Submission) -> Path:
     return project.results / "runs" / f".slurm-{job.start.id}.log"
 
 
-def run_on_slurm(project: Project, plans: Sequence[Plan], options: Options, terminal: Terminal) -> list[Row]:
+def run_on_slurm(project: Project, plans: Sequence[SessionPlan], options: Options, terminal: Terminal) -> list[Row]:
     if not shutil.which("sbatch"):
         raise CouldNotTell("sbatch is not on PATH; run this on a login node of the cluster")
     (project.results / "runs").mkdir(parents=True, exist_ok=True)

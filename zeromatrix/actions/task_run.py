@@ -14,17 +14,18 @@ from zeromatrix.base.text import one_line
 from zeromatrix.cells import inputs
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
-from zeromatrix.environment import bytecode, cache, compatibility, leases
+from zeromatrix.devices import leases
+from zeromatrix.devices.report import machine_report
+from zeromatrix.environment import bytecode, cache, compatibility
 from zeromatrix.environment.recipe import find_site, make_recipe
-from zeromatrix.environment.report import machine_report
 from zeromatrix.environment.variables import with_settings
+from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.model.records import Absence, Input, Result, Row
 from zeromatrix.probing import allocation, remote
 from zeromatrix.probing.nodes import Node, ThisNode
 from zeromatrix.probing.rig import Rig
 from zeromatrix.probing.supervise import NodeLost
 from zeromatrix.tasks.sources import file_inputs
-from zeromatrix.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Installing:
     refresh_since: float = 0
 
 
-def described(result: Result, task: Task, definitions: Definitions) -> Result:
+def described(result: Result, task: RunnableTask, definitions: Definitions) -> Result:
     """Adds what the row is a measurement of."""
     row = task.described(result.row).changed(
         kind=task.kind,
@@ -52,7 +53,7 @@ def described(result: Result, task: Task, definitions: Definitions) -> Result:
 
 class TaskRun:
     def __init__(
-        self, project: Project, task: Task, installing: Installing, log: Log, progress: Callable[[str], None]
+        self, project: Project, task: RunnableTask, installing: Installing, log: Log, progress: Callable[[str], None]
     ) -> None:
         self._project, self._task, self._installing = project, task, installing
         self._log, self._progress = log, progress

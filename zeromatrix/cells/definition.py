@@ -25,13 +25,13 @@ class Definitions:
     def of(self, task: Task) -> str:
         stack = task.stack
         script = stack.own_setup_script(self._project.root)
-        options = options_of(task.steps).with_addresses(without_credentials).lines()
+        options = options_of(task.install_steps).with_addresses(without_credentials).lines()
         facts = {
             "measurement": MEASUREMENT,
             "accelerator": stack.accelerator.name,
             "stage": task.session.stage,
             "ranks": task.ranks,
-            "install": [sorted(map(self._package, step)) for step in task.steps],
+            "install": [sorted(map(self._package, step)) for step in task.install_steps],
             "inherit": stack.levels[0].inherit,
             "env": {
                 name: value and ("secret" if is_secret(name, value) else without_credentials(value))

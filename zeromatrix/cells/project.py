@@ -9,12 +9,13 @@ from pathlib import Path
 
 from zeromatrix.base.errors import UsageError, suggest
 from zeromatrix.kinds import KINDS
+from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.load import Matrix, load
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack, steps_of
-from zeromatrix.tasks.task import Session, Task
+from zeromatrix.tasks.task import Session
 
 SWAP_VARIABLE = "ZEROMATRIX_SWAP"
 
@@ -86,12 +87,12 @@ class Project:
             if name not in self.matrix.workloads:
                 raise UsageError(f"no workload {name!r}{suggest(name, self.matrix.workloads)}")
 
-    def tasks(self, session: Session, workloads: Sequence[str] = ()) -> list[Task]:
+    def tasks(self, session: Session, workloads: Sequence[str] = ()) -> list[RunnableTask]:
         names = list(dict.fromkeys(workloads or self.default_workloads))
         tasks = [task for kind in KINDS.values() for task in kind.tasks(self.matrix, session, names)]
         return tasks if session.suite else sorted(tasks, key=lambda task: names.index(task.name))
 
-    def all_tasks(self) -> list[Task]:
+    def all_tasks(self) -> list[RunnableTask]:
         """The tasks of every session, also for the workloads that run only when named."""
         return [task for session in self.sessions for task in self.tasks(session, list(self.matrix.workloads))]
 

@@ -10,13 +10,13 @@ from zeromatrix.cli.answers import give_answer
 from zeromatrix.cli.common import Json, Stages, Workloads, load_project, open_terminal
 from zeromatrix.matrix.schema import MOST_RANKS, python_specifier
 
-Side = Annotated[str, typer.Argument(help="A stack, a requirements or lock file, or REF:PATH.")]
+SideArgument = Annotated[str, typer.Argument(help="A stack, a requirements or lock file, or REF:PATH.")]
 
 
 def upgrade(
     context: typer.Context,
-    old: Side,
-    new: Side,
+    old: SideArgument,
+    new: SideArgument,
     script: Annotated[
         list[str] | None, typer.Argument(metavar="[-- SCRIPT [ARGUMENT]...]", help="By default the matrix's workloads.")
     ] = None,
@@ -25,6 +25,10 @@ def upgrade(
     ranks: Annotated[int | None, typer.Option(metavar="N", min=1, max=MOST_RANKS, help="Ranks on both sides.")] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="Steps on both sides.")] = None,
     python: Annotated[str | None, typer.Option(metavar="V", help="The Python of both sides.")] = None,
+    writes: Annotated[
+        list[str] | None,
+        typer.Option("--writes", metavar="PATH", help="A real file or folder that the runs may change; repeatable."),
+    ] = None,
     no_search: Annotated[bool, typer.Option("--no-search", help="On no-go, don't look for the culprit.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -52,6 +56,7 @@ def upgrade(
         steps,
         python,
         not no_search,
+        writes or [],
     )
     project = sides.present_project(request)
     with interrupts.deferred():

@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from zeromatrix.actions.bisect import Bisection
     from zeromatrix.pages.terminal import Terminal
 
-Side = Annotated[str, typer.Argument(help="STACK, ACCELERATOR/STACK or a results folder.")]
+StoredSideArgument = Annotated[str, typer.Argument(help="STACK, ACCELERATOR/STACK or a results folder.")]
 
 
 def compare(
     context: typer.Context,
-    old: Side,
-    new: Side,
+    old: StoredSideArgument,
+    new: StoredSideArgument,
     stages: Stages = None,
     workloads: Workloads = None,
     as_json: Json = False,

@@ -21,7 +21,7 @@ from zeromatrix.base.log import Log
 from zeromatrix.environment import compiled, inventory, uv
 from zeromatrix.environment.downloads import DownloadLog
 from zeromatrix.environment.install import Builder, site_packages, undeclared
-from zeromatrix.environment.recipe import Recipe, Site
+from zeromatrix.environment.recipe import InstallRecipe, Site
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,15 @@ def _listing(folder: Path) -> str:
     return digest(sorted(path.name for path in site_packages(folder).glob("*.*-info")))
 
 
-def built_versions(recipe: Recipe) -> dict[str, str]:
+def built_versions(recipe: InstallRecipe) -> dict[str, str]:
     """The versions in this recipe's environment; none if it has never been built."""
     return dict(read_json(cache_folder() / "envs" / recipe.key / "ready.json").get("versions", {}))
 
 
 @contextlib.contextmanager
-def provide(recipe: Recipe, log: Log, progress: Callable[[str], None], built_since: float = 0) -> Iterator[Environment]:
+def provide(
+    recipe: InstallRecipe, log: Log, progress: Callable[[str], None], built_since: float = 0
+) -> Iterator[Environment]:
     """One built before `built_since` is resolved and built anew."""
     home = cache_folder() / "envs" / recipe.key
     with locks.locked(build_lock(home), lambda: progress("waiting for another run's install")):
@@ -117,7 +119,7 @@ def provide(recipe: Recipe, log: Log, progress: Callable[[str], None], built_sin
         lock.release()
 
 
-def _intact(recipe: Recipe, folder: Path, ready: dict[str, Any], log: Log) -> bool:
+def _intact(recipe: InstallRecipe, folder: Path, ready: dict[str, Any], log: Log) -> bool:
     if damage := inventory.damage(folder):
         log.write(f"the environment {folder.parent.name} is damaged: {damage}")
         # A changed file is a hard link into uv's cache, where it has changed too. A deleted one is still there.
@@ -127,13 +129,13 @@ def _intact(recipe: Recipe, folder: Path, ready: dict[str, Any], log: Log) -> bo
     return not (damage or lacking) and (folder / "bin" / "python").exists() and ready.get("listing") == _listing(folder)
 
 
-def _forget_downloads(recipe: Recipe, packages: set[str], log: Log) -> None:
+def _forget_downloads(recipe: InstallRecipe, packages: set[str], log: Log) -> None:
     if packages:
         with locks.scratch_folder() as scratch:
             uv.run(["cache", "clean", *sorted(packages)], recipe.site.variables, log, scratch)
 
 
-def _build(recipe: Recipe, folder: Path, log: Log, refresh: bool) -> dict[str, str]:
+def _build(recipe: InstallRecipe, folder: Path, log: Log, refresh: bool) -> dict[str, str]:
     folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         versions = _install(recipe, folder, log, refresh)
@@ -152,6 +154,6 @@ def _build(recipe: Recipe, folder: Path, log: Log, refresh: bool) -> dict[str, s
         raise
 
 
-def _install(recipe: Recipe, folder: Path, log: Log, refresh: bool) -> dict[str, str]:
+def _install(recipe: InstallRecipe, folder: Path, log: Log, refresh: bool) -> dict[str, str]:
     with locks.scratch_folder() as scratch:
         return Builder(recipe, folder, scratch, log, refresh).build()

@@ -20,7 +20,7 @@ def needs_pkg_resources(ipex: str) -> bool:
 def _stated_versions(stack: Stack, root: Path) -> dict[str, Version | None]:
     """The version that the stack asks for of each package, or None where it allows several."""
     versions: dict[str, Version | None] = {}
-    listed = [package.requirement for step in stack.steps for package in step if not package.constraint]
+    listed = [package.requirement for step in stack.install_steps for package in step if not package.constraint]
     for wanted in (*(stack.inherit or []), *listed):
         try:
             versions[wanted.package(root)] = Version(

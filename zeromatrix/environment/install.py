@@ -15,7 +15,7 @@ from zeromatrix.base.git import git
 from zeromatrix.base.log import Log
 from zeromatrix.environment import flavours, indexes, pythons, uv
 from zeromatrix.environment.compatibility import IPEX, needs_pkg_resources
-from zeromatrix.environment.recipe import Recipe
+from zeromatrix.environment.recipe import InstallRecipe
 from zeromatrix.environment.ties import Ties
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.packages import Package
@@ -30,9 +30,9 @@ def site_packages(folder: Path) -> Path:
     return next(folder.glob("lib/*/site-packages"), folder / "missing")
 
 
-def undeclared(recipe: Recipe, versions: Mapping[str, str]) -> Package | None:
+def undeclared(recipe: InstallRecipe, versions: Mapping[str, str]) -> Package | None:
     """The setuptools that these packages need and lack. One that the stack names is left as it is."""
-    named = any(package.requirement.name == "setuptools" for step in recipe.steps for package in step)
+    named = any(package.requirement.name == "setuptools" for step in recipe.install_steps for package in step)
     old_ipex = IPEX in versions and needs_pkg_resources(versions[IPEX])
     needed = WITH_PKG_RESOURCES if old_ipex and not named else UNDECLARED
     has_it = "setuptools" in versions and needed.requirement.allows(versions["setuptools"])
@@ -40,7 +40,7 @@ def undeclared(recipe: Recipe, versions: Mapping[str, str]) -> Package | None:
 
 
 class Builder:
-    def __init__(self, recipe: Recipe, folder: Path, scratch: Path, log: Log, refresh: bool) -> None:
+    def __init__(self, recipe: InstallRecipe, folder: Path, scratch: Path, log: Log, refresh: bool) -> None:
         self._recipe, self._folder, self._scratch, self._log, self._refresh = recipe, folder, scratch, log, refresh
         self._python = folder / "bin" / "python"
         self._held: dict[str, str] = {}
@@ -56,8 +56,8 @@ class Builder:
             self._log,
             self._scratch,
         )
-        self._ranges += [self._line(package) for step in recipe.steps for package in step if package.constraint]
-        steps = [[package for package in step if not package.constraint] for step in recipe.steps] or [[]]
+        self._ranges += [self._line(package) for step in recipe.install_steps for package in step if package.constraint]
+        steps = [[package for package in step if not package.constraint] for step in recipe.install_steps] or [[]]
         if any(package.requirement.package(recipe.root) == "deepspeed" for step in steps for package in step):
             steps[-1].append(UNDECLARED)
         installed = None
@@ -85,7 +85,7 @@ class Builder:
             return
         kept = {"torch", *(need.name for need in self._recipe.inherit)} & host.versions.keys()
         self._held |= {name: host.versions[name] for name in kept}
-        tied = {package.requirement.name for step in self._recipe.steps for package in step if package.index}
+        tied = {package.requirement.name for step in self._recipe.install_steps for package in step if package.index}
         stand_ins = []
         for name, version in host.versions.items():
             if _is_version(version) and (name in kept or name not in tied):
@@ -210,7 +210,9 @@ class Builder:
         return installed
 
     def _check(self, versions: dict[str, str]) -> None:
-        wanted = [package.requirement for step in self._recipe.steps for package in step if not package.constraint]
+        wanted = [
+            package.requirement for step in self._recipe.install_steps for package in step if not package.constraint
+        ]
         for need in (*wanted, *self._recipe.inherit):
             found = versions.get(need.name)
             if need.name and not need.marker and not (found and need.allows(found)):

@@ -31,12 +31,12 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class InstallRecipe:
     label: str
     root: Path
     site: Site
     inherit: list[Requirement]
-    steps: Steps
+    install_steps: Steps
     indexes: dict[str, tuple[str, bool]]
     contents: dict[str, str]
     not_source: list[Path]
@@ -49,7 +49,7 @@ class Recipe:
     @property
     def key(self) -> str:
         host, python = self.site.host, self.site.python
-        steps = [sorted(map(self._identity, step)) for step in self.steps]
+        steps = [sorted(map(self._identity, step)) for step in self.install_steps]
         inherited = host and [host.sites, host.versions, [need.name for need in self.inherit]]
         more = filter(None, [self.options.with_addresses(without_credentials).lines(), self.held, self.for_cpu])
         return digest([LAYOUT, str(python.path), python.version, steps, inherited, *more])
@@ -67,21 +67,23 @@ def find_site(task: Task, to_run: bool = True) -> Site:
     return Site(variables, host.python, host, sourced)
 
 
-def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: bool) -> Recipe:
+def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: bool) -> InstallRecipe:
     matrix = task.matrix
     commits: list[Input] = []
-    steps = tuple(tuple(_resolved(task, package, commits, log, reuse) for package in step) for step in task.steps)
+    steps = tuple(
+        tuple(_resolved(task, package, commits, log, reuse) for package in step) for step in task.install_steps
+    )
     packages = [package for step in steps for package in step]
     paths = {wanted.path: wanted.local(matrix.root) for package in packages if (wanted := package.requirement).path}
     for written, path in paths.items():
         if not path.exists():
             raise CouldNotTell(f"the requirement {written} does not exist, relative to {matrix.path.name}")
-    return Recipe(
+    return InstallRecipe(
         label=f"{task.stack.accelerator.name}/{task.stack.name}",
         root=matrix.root,
         site=site,
         inherit=task.stack.inherit or [],
-        steps=steps,
+        install_steps=steps,
         indexes={
             name: (indexes.address(matrix, name), matrix.index(name).flat)
             for package in packages

@@ -4,16 +4,16 @@ from zeromatrix.kinds.features import FeaturesTask
 from zeromatrix.kinds.hipify import HipifyTask
 from zeromatrix.kinds.module import ModuleTask
 from zeromatrix.kinds.ops import OpsTask
+from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.kinds.script import ScriptTask
 from zeromatrix.kinds.unit import UnitTask
 from zeromatrix.model.records import Row
-from zeromatrix.tasks.task import Task
 
-KINDS: dict[str, type[Task]] = {
+KINDS: dict[str, type[RunnableTask]] = {
     kind.kind: kind for kind in (ModuleTask, ScriptTask, UnitTask, HipifyTask, OpsTask, FeaturesTask)
 }
 
 
-def kind_of(row: Row) -> type[Task]:
+def kind_of(row: Row) -> type[RunnableTask]:
     """A row that stands in for a measurement, or that format 1 stored, doesn't name its kind."""
     return KINDS.get(row.kind or (row.workload if row.key.is_suite else ""), ModuleTask)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from zeromatrix.base.text import one_line
 from zeromatrix.kinds.suite import NOW_PASSES
 from zeromatrix.matrix.schema import KnownFailure
-from zeromatrix.model import protocol
-from zeromatrix.model.protocol import CHECKS, NOT_THE_STACK, Outcome
 from zeromatrix.model.records import Check, Result, Status
+from zeromatrix.protocol.blame import NOT_THE_STACK
+from zeromatrix.protocol.checks import CHECKS, Outcome, worst
 
 if TYPE_CHECKING:
     from zeromatrix.probing.supervise import Ending
@@ -36,18 +36,18 @@ def read(workload: str, names: Sequence[str], ending: "Ending") -> list[Check]:
 
 
 def _combined(workload: str, name: str, outcomes: Sequence[Outcome]) -> Check:
-    worst = protocol.worst(list(outcomes))
-    if worst.crashed and NOT_THE_STACK.search(worst.detail):
-        worst = replace(worst, status="error")
-    phase = CHECKS[name].phase if worst.status == "failed" and not worst.crashed else CRASH_PHASE
+    outcome = worst(list(outcomes))
+    if outcome.crashed and NOT_THE_STACK.search(outcome.detail):
+        outcome = replace(outcome, status="error")
+    phase = CHECKS[name].phase if outcome.status == "failed" and not outcome.crashed else CRASH_PHASE
     return Check(
         workload=workload,
         name=name,
-        status=worst.status,
-        figure=worst.figure and float(f"{worst.figure:.6g}"),
-        limit=worst.limit,
-        detail=one_line(worst.detail),
-        phase=phase if worst.status in ("failed", "error") else "",
+        status=outcome.status,
+        figure=outcome.figure and float(f"{outcome.figure:.6g}"),
+        limit=outcome.limit,
+        detail=one_line(outcome.detail),
+        phase=phase if outcome.status in ("failed", "error") else "",
         version=CHECKS[name].version,
     )
 
@@ -88,9 +88,9 @@ def judged(result: Result, listed: Sequence[KnownFailure]) -> tuple[Result, list
 
     row = result.row
     found = [check.changed(status=status(check.status, check.name, check.detail)) for check in result.checks]
-    worst = min(found, key=lambda check: WORST_FIRST.index(check.status), default=None)
-    if worst and worst.status not in ("passed", "skipped"):
-        row = row.changed(status=worst.status, phase=worst.phase, error=worst.detail)
+    deciding = min(found, key=lambda check: WORST_FIRST.index(check.status), default=None)
+    if deciding and deciding.status not in ("passed", "skipped"):
+        row = row.changed(status=deciding.status, phase=deciding.phase, error=deciding.detail)
     else:  # it passed, or stopped before its checks
         row = row.changed(status=status(row.status, "", row.error))
     row = row.changed(not_checked=" ".join(check.name for check in found if check.status == "skipped"))

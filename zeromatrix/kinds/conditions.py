@@ -6,8 +6,11 @@ from pathlib import Path
 
 from zeromatrix.base.files import digest
 from zeromatrix.base.text import counted, one_line, some
-from zeromatrix.model.protocol import NOT_THE_STACK, TAKEN_CHECKPOINT, Conditions, RankState, worst
 from zeromatrix.model.records import Condition
+from zeromatrix.protocol.blame import NOT_THE_STACK
+from zeromatrix.protocol.checks import TAKEN_CHECKPOINT, worst
+from zeromatrix.protocol.measurements import Conditions
+from zeromatrix.protocol.state import RankState
 
 # The names of the conditions of the kind "handover".
 GIVER, REPLACED, CHECKPOINT, CHECKPOINT_DETAIL = "giver", "replaced", "checkpoint", "checkpoint detail"

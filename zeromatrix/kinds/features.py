@@ -14,8 +14,9 @@ from zeromatrix.base.text import counted, one_line
 from zeromatrix.kinds.suite import NOW_PASSES, Suite
 from zeromatrix.matrix.schema import Features, KnownFailure
 from zeromatrix.model.features import holds
-from zeromatrix.model.protocol import CRASH, FEATURES_REPORT, HANG, NO_BACKEND, FeaturesJob, Trial
 from zeromatrix.model.records import Item, Result, Row
+from zeromatrix.protocol.jobs import NO_BACKEND, FeaturesJob
+from zeromatrix.protocol.trials import CRASH, FEATURES_REPORT, HANG, Trial
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack
 from zeromatrix.tasks.task import ItemTable, Session, noted

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from zeromatrix.base.text import one_line
-from zeromatrix.model import protocol
-from zeromatrix.model.protocol import BreakLine, Compiling, RankState
 from zeromatrix.model.records import Break, Result, Row, Step, breaking_lines
+from zeromatrix.protocol import measurements
+from zeromatrix.protocol.measurements import BreakLine, Compiling
+from zeromatrix.protocol.state import RankState
 
 FREE_TEXT = ("reason", "source", "hint")
 
@@ -25,7 +26,7 @@ def read(row: Row, states: Sequence[RankState]) -> Result:
     return (_with_breaks(row, compiling) if compiling else Result(row))._replace(steps=steps)
 
 
-def _step(workload: str, ranks: Sequence[protocol.Step]) -> Step:
+def _step(workload: str, ranks: Sequence[measurements.Step]) -> Step:
     """The ranks have agreed on the loss and the norms."""
     figures = {name: getattr(ranks[0], name) for name in ("loss", "grad_norm", "used_norm", "update_norm")}
     return Step(

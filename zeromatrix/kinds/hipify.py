@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from zeromatrix.base.text import one_line
+from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.kinds.suite import Suite
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.schema import Ops
-from zeromatrix.model.protocol import Job
 from zeromatrix.model.records import Item, Result
+from zeromatrix.protocol.jobs import Job
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack
-from zeromatrix.tasks.task import ItemTable, Session, Task
+from zeromatrix.tasks.task import ItemTable, Session
 
 if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
@@ -26,7 +27,7 @@ class HipifyTask(Suite):
         return []
 
     @classmethod
-    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[Task]:
+    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[RunnableTask]:
         return [cls(matrix, session, cls.kind)] if session.suite == "ops" and session.stack.accelerator.hip else []
 
     @property

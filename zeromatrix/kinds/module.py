@@ -9,8 +9,8 @@ from zeromatrix.base.files import probe_folder
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config
 from zeromatrix.matrix.schema import TOLERANCES
-from zeromatrix.model.protocol import ModuleJob
 from zeromatrix.model.records import Input, Result, Row
+from zeromatrix.protocol.jobs import ModuleJob
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.task import PresentInput
 

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import suggest
 from zeromatrix.base.text import one_line
+from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.kinds.suite import Suite
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.schema import Ops
-from zeromatrix.model.protocol import OpsJob
 from zeromatrix.model.records import Item, Result
+from zeromatrix.protocol.jobs import OpsJob
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack
-from zeromatrix.tasks.task import ItemTable, Session, Task
+from zeromatrix.tasks.task import ItemTable, Session
 
 if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
@@ -36,7 +37,7 @@ class OpsTask(Suite):
         return [Session(stack, None, cls.kind, "DeepSpeed's JIT ops.", in_ci=stack.settings.ops is not None)]
 
     @classmethod
-    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[Task]:
+    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[RunnableTask]:
         hipify_alone = session.stack.accelerator.hip and (session.stack.settings.ops or Ops()).only == []
         return [] if hipify_alone else super().tasks(matrix, session, workloads)
 

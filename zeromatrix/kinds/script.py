@@ -9,8 +9,8 @@ from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.secrets import VARIABLE, expand, without_credentials
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config, script
-from zeromatrix.model.protocol import NO_BACKEND, ScriptJob
 from zeromatrix.model.records import Result
+from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
 from zeromatrix.tasks.sources import Contents, file_digest, file_inputs
 
 if TYPE_CHECKING:

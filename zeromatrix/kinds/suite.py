@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from zeromatrix.base.text import counted, one_line
+from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.schema import KnownFailure
 from zeromatrix.model.records import Item, Result, Row
-from zeromatrix.tasks.task import Session, Task, noted
+from zeromatrix.tasks.task import Session, noted
 
 NOW_PASSES = "passes, but is listed as a known failure"
 
 
-class Suite(Task):
+class Suite(RunnableTask):
     noun: ClassVar[str]
 
     @classmethod
-    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[Task]:
+    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[RunnableTask]:
         return [cls(matrix, session, cls.kind)] if session.suite == cls.kind else []
 
     def concerns(self, entry: KnownFailure, item: Item) -> bool:

@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from zeromatrix.base.text import counted
 from zeromatrix.kinds import checks, conditions, figures
+from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import DEFAULT_STAGES, Matrix
-from zeromatrix.model.protocol import CHECKS, NO_BACKEND, SETTLED_STEPS, TrainingJob
 from zeromatrix.model.records import Input, Result, Row
+from zeromatrix.protocol.checks import CHECKS
+from zeromatrix.protocol.jobs import NO_BACKEND, TrainingJob
+from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack
-from zeromatrix.tasks.task import PresentInput, Session, Task, noted
+from zeromatrix.tasks.task import PresentInput, Session, noted
 
 if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
@@ -25,7 +28,7 @@ DEFAULT_STEPS, DEFAULT_TIMEOUT = 8, 1800
 
 
 @dataclass(frozen=True)
-class TrainingTask(Task):
+class TrainingTask(RunnableTask):
     charted = "breaks"
     spans_nodes = True
 
@@ -41,7 +44,7 @@ class TrainingTask(Task):
         ]
 
     @classmethod
-    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[Task]:
+    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[RunnableTask]:
         if session.suite:
             return []
         own = {name: matrix.workloads[name] for name in workloads if matrix.workloads[name].kind == cls.kind}

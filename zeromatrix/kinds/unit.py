@@ -15,8 +15,8 @@ from zeromatrix.base.text import one_line
 from zeromatrix.kinds.suite import Suite, matches
 from zeromatrix.matrix.requirements import is_address
 from zeromatrix.matrix.schema import KnownFailure, Unit
-from zeromatrix.model.protocol import Job, UnitJob
 from zeromatrix.model.records import Item, Result, Row
+from zeromatrix.protocol.jobs import Job, UnitJob
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack
 from zeromatrix.tasks.task import ItemTable, Session

@@ -25,7 +25,7 @@ from zeromatrix.base.errors import suggest
 from zeromatrix.matrix import requirement_files, requirements, script
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.features import axes, checked_features, checked_value
-from zeromatrix.model.protocol import CHECKS
+from zeromatrix.protocol.checks import CHECKS
 
 NAME = r"[a-z][a-z0-9._-]*"
 # They stand in pydantic's error locations, but not in the file.
@@ -341,7 +341,7 @@ class Gates(Section):
     time: Annotated[Gate, AfterValidator(_ratio)] = Field("off", description="The highest ratio of step time.")
 
 
-class Training(Section):
+class RunSettings(Section):
     """Keys that can stand at every level, down to a workload."""
 
     ranks: Count | None = Field(None, description="Processes on each node, with a device each.")
@@ -359,7 +359,7 @@ class Training(Section):
     env: Env = Field({}, description="null unsets.")
 
     @model_validator(mode="after")
-    def _numerics_is_a_check(self) -> "Training":
+    def _numerics_is_a_check(self) -> "RunSettings":
         """Copies `numerics` into `checks`, so that the nearest level wins, whichever way it is spelt."""
         if self.numerics is not None:
             object.__setattr__(self, "checks", {"numerics": self.numerics, **self.checks})
@@ -367,7 +367,7 @@ class Training(Section):
         return self
 
 
-class Shared(Training):
+class Shared(RunSettings):
     """Keys that can stand at the top, on an accelerator and on a stack."""
 
     stages: Many[Stage] | None = None
@@ -382,7 +382,7 @@ class Shared(Training):
     slurm: Slurm | None = None
 
 
-class Workload(Training):
+class Workload(RunSettings):
     module: Text | None = Field(None, description="Defines model() and batch(); relative to this file.")
     script: Annotated[str, AfterValidator(_script)] | None = Field(
         None, description="A command line for the cell's Python; {ds_config}, {stage} and {output} are filled in."
@@ -390,6 +390,7 @@ class Workload(Training):
     stages: Many[Stage] | None = Field(None, description="Only these of a stack's stages.")
     ds_config: Text | None = Field(None, description="A DeepSpeed config; the cell sets its stage.")
     files: Many[Text] = Field([], description="Further files that the result depends on; patterns are allowed.")
+    writes: Many[Text] = Field([], description="Real files and folders that a run may change; relative to this file.")
     install: Many[Entry] = Field([], description="Added to each stack for this workload.")
     default: bool = Field(True, description="If false, it runs only with --workload.")
 

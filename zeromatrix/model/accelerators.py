@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from zeromatrix.model.protocol import Device
+from zeromatrix.protocol.jobs import Device
 
 Variables = Mapping[str, str]
 

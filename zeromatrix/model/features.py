@@ -1,11 +1,9 @@
-"""The features suite's table, which lies in the probe, and how its features are spelled."""
+"""How the features of the features suite are spelled."""
 
 import functools
-import importlib.util
-import sys
 
 from zeromatrix.base.errors import suggest
-from zeromatrix.base.files import probe_folder
+from zeromatrix.protocol.axes import AXES
 
 Features = dict[str, str]
 
@@ -13,11 +11,7 @@ Features = dict[str, str]
 @functools.cache
 def axes() -> dict[str, list[str]]:
     """The values of each axis, the plainest first."""
-    spec = importlib.util.spec_from_file_location(f"{__name__}_axes", probe_folder() / "features" / "axes.py")
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return {axis: [value.name for value in values] for axis, values in module.AXES.items()}
+    return {axis: [value.name for value in values] for axis, values in AXES.items()}
 
 
 def features_in(name: str) -> Features:

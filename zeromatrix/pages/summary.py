@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from zeromatrix.base.text import counted
 from zeromatrix.kinds import kind_of
 from zeromatrix.kinds.features import causes_of
-from zeromatrix.model.protocol import SETTLED_STEPS
 from zeromatrix.model.records import Break, Check, Item, Key, Result, Row, StackId
+from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.store.merge import Merged
 
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from zeromatrix.base.errors import CouldNotTell, Unavailable
 from zeromatrix.base.log import Log
-from zeromatrix.environment.leases import Needs
+from zeromatrix.devices.leases import Needs
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.probing.nodes import Launch, LocalRank, ThisNode, state_text
 

@@ -20,8 +20,9 @@ from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process, Reader
-from zeromatrix.model.protocol import DS_REPORT, LONGEST_MESSAGE, ForkServerJob, RankState
 from zeromatrix.probing.nodes import Launch, read_state
+from zeromatrix.protocol.jobs import LONGEST_MESSAGE, ForkServerJob
+from zeromatrix.protocol.state import DS_REPORT, RankState
 
 # nox runs one stage on every stack before the next stage, and each idle server holds a few hundred MB.
 MOST_IDLE = 3

@@ -15,10 +15,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process
-from zeromatrix.environment import leases
-from zeromatrix.environment.report import machine_report
+from zeromatrix.devices import leases
+from zeromatrix.devices.report import machine_report
 from zeromatrix.model.accelerators import ACCELERATORS
-from zeromatrix.model.protocol import RankState
+from zeromatrix.protocol.state import RankState
 
 
 @dataclass(frozen=True)

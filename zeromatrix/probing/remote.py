@@ -18,10 +18,10 @@ from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell, Unavailable
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import last_line
-from zeromatrix.environment.leases import Needs
-from zeromatrix.model.protocol import RankState
+from zeromatrix.devices.leases import Needs
 from zeromatrix.probing.allocation import Allocation, address_of
 from zeromatrix.probing.nodes import Launch, Node, parse_state
+from zeromatrix.protocol.state import RankState
 
 # How long a step may take to start, and how long a started agent may be silent.
 START_SECONDS, SILENT_SECONDS = 600, 60

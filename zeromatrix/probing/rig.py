@@ -15,11 +15,12 @@ from zeromatrix.base.text import one_line, printable
 from zeromatrix.environment import libraries
 from zeromatrix.environment.cache import Environment
 from zeromatrix.environment.variables import compiler, with_settings
-from zeromatrix.model.protocol import DS_REPORT, NO_BACKEND, Device, ForkServerJob, Job, state_file
 from zeromatrix.model.records import Input, Row
 from zeromatrix.probing import forking
 from zeromatrix.probing.nodes import Launch, Node, Rank, ThisNode
-from zeromatrix.probing.supervise import Ending, Ranks, supervise
+from zeromatrix.probing.supervise import Ending, RunningJob, supervise
+from zeromatrix.protocol.jobs import NO_BACKEND, Device, ForkServerJob, Job
+from zeromatrix.protocol.state import DS_REPORT, state_file
 from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
 
@@ -34,7 +35,7 @@ class Rig:
     scratch: Path
     log: Log
     progress: Callable[[str], None]
-    # What `Task.prepare` gave.
+    # What the task's `prepare` gave.
     prepared: Path | None = None
     report: dict[str, Any] = field(default_factory=dict)
 
@@ -82,7 +83,7 @@ class Rig:
         with self.environment.build_cache(cache) as built:
             with ExitStack() as running:
                 processes = self._start(job, folder, self.variables(built.folder), distributed, timeout, running)
-                ending = supervise(Ranks(folder, processes, self.nodes), timeout, self.progress, item_timeout)
+                ending = supervise(RunningJob(folder, processes, self.nodes), timeout, self.progress, item_timeout)
             if ending.tidy:
                 built.finished()
         if (folder / DS_REPORT).exists():

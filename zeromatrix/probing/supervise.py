@@ -12,8 +12,9 @@ from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell, Interrupted
 from zeromatrix.base.process import last_line
 from zeromatrix.base.text import one_line
-from zeromatrix.model.protocol import NOT_THE_STACK, RankState
 from zeromatrix.probing.nodes import Node, Rank
+from zeromatrix.protocol.blame import NOT_THE_STACK
+from zeromatrix.protocol.state import RankState
 
 GRACE_SECONDS = 10
 # JIT builds have this limit of their own, and their time doesn't count against the stack's.
@@ -27,7 +28,7 @@ MISSING_HEADERS = re.compile(r"fatal error: Python\.h: No such file.*|.*No space
 
 
 @dataclass(frozen=True)
-class Ranks:
+class RunningJob:
     """The processes of one job, and the nodes that they run on."""
 
     folder: Path
@@ -51,7 +52,7 @@ class NodeLost(CouldNotTell):
 
 @dataclass(frozen=True)
 class Ending:
-    ranks: Ranks
+    ranks: RunningJob
     states: list[RankState]
     status: Literal["passed", "failed", "error"] = "passed"
     phase: str = ""
@@ -78,7 +79,7 @@ class Ending:
         return self.ranks.processes[0].output.unmasked()
 
 
-def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], item_timeout: float = 0) -> Ending:
+def supervise(job: RunningJob, timeout: float, progress: Callable[[str], None], item_timeout: float = 0) -> Ending:
     """With `item_timeout`, that limit takes over at the first item and starts again at each.
 
     An item that says that it compiles gets `timeout` instead.
@@ -94,7 +95,7 @@ def supervise(job: Ranks, timeout: float, progress: Callable[[str], None], item_
     return ending
 
 
-def _followed(job: Ranks, timeout: float, progress: Callable[[str], None], item_timeout: float) -> Ending:
+def _followed(job: RunningJob, timeout: float, progress: Callable[[str], None], item_timeout: float) -> Ending:
     now, longest = time.monotonic(), max(timeout, item_timeout)
     deadline, decided_at, item, building = now + timeout, None, "", 0.0
     while True:
@@ -129,7 +130,7 @@ def _slowest(states: list[RankState]) -> RankState:
     return min(unfinished, key=lambda state: (PHASES.index(state.phase), state.beat))
 
 
-def _timed_out(job: Ranks, states: list[RankState], timeout: float) -> Ending:
+def _timed_out(job: RunningJob, states: list[RankState], timeout: float) -> Ending:
     for process in job.processes:
         process.send_signal(signal.SIGUSR1)
     time.sleep(0.3)  # for the stack dumps to reach the log
@@ -138,7 +139,7 @@ def _timed_out(job: Ranks, states: list[RankState], timeout: float) -> Ending:
     return Ending(job, states, "failed", state.phase, error)
 
 
-def _ending(job: Ranks, states: list[RankState], codes: list[int | None]) -> Ending:
+def _ending(job: RunningJob, states: list[RankState], codes: list[int | None]) -> Ending:
     causes = []
     for rank, (state, code) in enumerate(zip(states, codes, strict=True)):
         if state.status == "passed" or (code is None and state.status is None):

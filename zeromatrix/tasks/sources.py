@@ -10,8 +10,8 @@ from pathlib import Path
 
 from zeromatrix.base.files import digest
 from zeromatrix.base.git import git, ignored, repository, top_level
-from zeromatrix.model.protocol import source_digest
 from zeromatrix.model.records import Input
+from zeromatrix.protocol.state import source_digest
 
 NOT_SOURCE = re.compile(r"(^|/)(\.git|\.nox|\.venv|__pycache__|\.\w+_cache|[^/]+\.egg-info)(/|$)|^(build|dist)/")
 RUN_FOLDER = re.compile(r"(.+?)/runs/\d{8}T\d{6}")

@@ -52,7 +52,7 @@ class Stack:
     accelerator: Accelerator
     name: str
     levels: tuple[schema.Stack, schema.AcceleratorSection, schema.MatrixFile]
-    steps: Steps
+    install_steps: Steps
     trial: TrialKind = ""
     base: "Stack | None" = None
     # Swapped in: these also replace the package of their name in a workload's or suite's `install`.
@@ -91,13 +91,13 @@ class Stack:
         return script if script and Path(os.path.normpath(script)).is_relative_to(repository(root)) else None
 
     def find(self, name: str, root: Path) -> Package | None:
-        wanted = [package for step in self.steps for package in step if not package.constraint]
+        wanted = [package for step in self.install_steps for package in step if not package.constraint]
         named = [package for package in wanted if package.requirement.package(root) == name]
         return named[-1] if named else None
 
     def swapped(self, swaps: Sequence[Requirement], root: Path) -> "Stack":
         """Each takes the place of the package of its name, or else joins the last step."""
-        steps = [list(step) for step in self.steps] or [[]]
+        steps = [list(step) for step in self.install_steps] or [[]]
         for swap in swaps:
             name = swap.package(root)
             if any(stated.name == name for stated in self.inherit or []):
@@ -118,7 +118,7 @@ class Stack:
         unlocked = [each for step in steps for each in step if each.locked and each.requirement in swaps]
         steps = [[each for each in step if each not in unlocked] for step in steps]
         steps.append([replace(each, no_deps=False, locked=False) for each in unlocked])
-        return replace(self, steps=tuple(tuple(step) for step in steps if step), swapped_names=names)
+        return replace(self, install_steps=tuple(tuple(step) for step in steps if step), swapped_names=names)
 
     def tried_with(
         self, swaps: Sequence[Requirement], root: Path, trial: Literal["with", "bisect"], content: str = ""

@@ -5,18 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from zeromatrix.base.log import Log
 from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.packages import Steps, options_of
 from zeromatrix.model.records import Input, Key, Result, Row
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack, merged, steps_of
-
-if TYPE_CHECKING:
-    from zeromatrix.probing.rig import Rig
 
 T = TypeVar("T", bound="Task")
 
@@ -82,11 +78,6 @@ class Task(ABC):
     @abstractmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]: ...
 
-    @classmethod
-    @abstractmethod
-    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence["Task"]:
-        """The tasks of this kind in `session`."""
-
     @property
     def stack(self) -> Stack:
         return self.session.stack
@@ -111,8 +102,8 @@ class Task(ABC):
         return None
 
     @cached_property
-    def settings(self) -> schema.Training:
-        return merged(schema.Training, [self.section, *self.stack.levels])
+    def settings(self) -> schema.RunSettings:
+        return merged(schema.RunSettings, [self.section, *self.stack.levels])
 
     @property
     def env(self) -> dict[str, str | None]:
@@ -136,19 +127,19 @@ class Task(ABC):
         return 0 if self.stack.accelerator.find is None else self.ranks
 
     @cached_property
-    def steps(self) -> Steps:
+    def install_steps(self) -> Steps:
         added = [
             tuple(each for each in step if each.requirement.package(self.matrix.root) not in self.stack.swapped_names)
             for step in steps_of(getattr(self.section, "install", []), self.matrix.listings)
         ]
-        return (*self.stack.steps, *filter(None, added))
+        return (*self.stack.install_steps, *filter(None, added))
 
     @property
     def addresses(self) -> list[str]:
         """The addresses that it installs from, as written."""
-        packages = [package for step in self.steps for package in step]
+        packages = [package for step in self.install_steps for package in step]
         tied = [self.matrix.index(package.index).url for package in packages if package.index]
-        return [*(package.requirement.url for package in packages), *tied, *options_of(self.steps).addresses]
+        return [*(package.requirement.url for package in packages), *tied, *options_of(self.install_steps).addresses]
 
     def on(self: T, stack: Stack) -> T:
         return replace(self, session=replace(self.session, stack=stack))
@@ -173,16 +164,6 @@ class Task(ABC):
 
     def inputs(self, contents: Contents) -> list[PresentInput]:
         return []
-
-    # Running it
-
-    def prepare(self, versions: Mapping[str, str], log: Log, reuse: bool) -> Path | None:
-        """Fetches what it needs beyond its environment, and gives the folder that becomes `Rig.prepared`."""
-        return None
-
-    @abstractmethod
-    def run(self, rig: "Rig") -> Result:
-        """Plans the probe's jobs, and reads what they report."""
 
     def described(self, row: Row) -> Row:
         """Adds the settings that it ran with."""

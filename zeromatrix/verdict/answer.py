@@ -35,7 +35,7 @@ class Culprit:
 
 
 @dataclass
-class Search:
+class SearchResult:
     culprits: list[Culprit] = field(default_factory=list)
     # The version of each package that differs, and the whole requirements file.
     newest_go: dict[str, str] | None = None
@@ -50,4 +50,4 @@ class Answer:
     new: str
     verdict: Verdict
     packages: Sequence[Change]
-    search: Search = field(default_factory=Search)
+    search: SearchResult = field(default_factory=SearchResult)

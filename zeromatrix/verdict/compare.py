@@ -16,7 +16,7 @@ from zeromatrix.verdict.rules import judge
 
 
 @dataclass(frozen=True)
-class Side:
+class StoredSide:
     name: str
     merged: Merged
     results: dict[Key, Result]
@@ -56,7 +56,7 @@ def compare(
     return Answer(old, new, verdict, _packages(pairs, sides[0].merged, sides[1].merged))
 
 
-def _side(name: str, current: Callable[[], tuple[Project, Merged]]) -> Side:
+def _side(name: str, current: Callable[[], tuple[Project, Merged]]) -> StoredSide:
     if name.startswith((".", "/", "~")):
         return _folder(name)
     try:
@@ -84,18 +84,22 @@ def _side(name: str, current: Callable[[], tuple[Project, Merged]]) -> Side:
         hint = suggest(name.rpartition("/")[2], (stack.name for stack in project.stacks))
         raise UsageError(f"{name!r} is neither a stack nor a folder{hint}")
     results = merged.stale_trials | merged.results
-    return Side(name, merged, {key: result for key, result in results.items() if key.stack_id == matches[0]}, False)
+    return StoredSide(
+        name, merged, {key: result for key, result in results.items() if key.stack_id == matches[0]}, False
+    )
 
 
-def _folder(name: str) -> Side:
+def _folder(name: str) -> StoredSide:
     folder = Path(name).expanduser().resolve()
     if not folder.is_dir():
         raise UsageError(f"{name}: no such folder")
     merged = as_stored(folder)
-    return Side(name, merged, {key: result for key, result in merged.results.items() if not result.row.trial}, True)
+    return StoredSide(
+        name, merged, {key: result for key, result in merged.results.items() if not result.row.trial}, True
+    )
 
 
-def _pairs(old: Side, new: Side) -> list[Pair]:
+def _pairs(old: StoredSide, new: StoredSide) -> list[Pair]:
     sides = [old.results, new.results]
     by_whole_key = old.is_folder and new.is_folder and max(len(old.stacks), len(new.stacks)) > 1
     for position, (side, other) in enumerate(((old, new), (new, old))):

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from zeromatrix.base.text import counted, some
 from zeromatrix.kinds import kind_of
-from zeromatrix.model.protocol import NO_BACKEND, SETTLED_STEPS
 from zeromatrix.model.records import Break, Key
+from zeromatrix.protocol.jobs import NO_BACKEND
+from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.verdict.facts import Facts, Finding, Level, Place
 
 

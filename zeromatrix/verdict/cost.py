@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from zeromatrix.model.protocol import SETTLED_STEPS
 from zeromatrix.model.records import Result
+from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.verdict.facts import Finding, Pair, Turns, Unchecked
 
 MEMORY, TIME = ("memory",), ("time",)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from zeromatrix.model.protocol import CHECKS
 from zeromatrix.model.records import Key
+from zeromatrix.protocol.checks import CHECKS
 from zeromatrix.verdict.facts import Facts, Finding, Part
 
 FAILING = ("failed", "xfailed")

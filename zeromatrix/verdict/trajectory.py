@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from zeromatrix.base.text import some
 from zeromatrix.kinds.conditions import REPLACED
-from zeromatrix.model.protocol import CHECKS
 from zeromatrix.model.records import Result
+from zeromatrix.protocol.checks import CHECKS
 from zeromatrix.verdict import parting
 from zeromatrix.verdict.facts import Finding, Pair, Unchecked
 from zeromatrix.verdict.parting import Obstacle, Point, Series

@@ -18,7 +18,7 @@ from zeromatrix.cells.project import Project
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.pages import answer as words
 from zeromatrix.pages.terminal import Terminal
-from zeromatrix.verdict.answer import Answer, Search, changes
+from zeromatrix.verdict.answer import Answer, SearchResult, changes
 from zeromatrix.verdict.facts import Unchecked
 from zeromatrix.verdict.rules import Verdict, judge
 from zeromatrix.verdict.trajectory import PARTS_FROM_OLD
@@ -39,7 +39,11 @@ def upgrade(request: Request, project: Project, terminal: Terminal) -> Answer:
         news = [pairing.follow(pairing.new_subject) for pairing in pairings]
         verdict = judge([pairing.pair(new) for pairing, new in zip(pairings, news, strict=True)])
         verdict = _explained(verdict, pairings, news, terminal)
-        found = search(pairings, news, verdict, terminal) if request.search and verdict.outcome == "no-go" else Search()
+        found = (
+            search(pairings, news, verdict, terminal)
+            if request.search and verdict.outcome == "no-go"
+            else SearchResult()
+        )
         olds = [Resolved(pairing.old, pairing.old.packages) for pairing in pairings]
         packages = {
             change

@@ -43,7 +43,7 @@ class Resolved:
     def listed(self) -> dict[str, tuple[int, Package]]:
         """Each installed package that the side names, with its step. A lock file and what follows it are one."""
         root, found = self.subject.project.root, {}
-        steps = self.subject.task.steps
+        steps = self.subject.task.install_steps
         for number, step in enumerate(steps):
             for package in (each for each in step if not each.constraint):
                 name = package.requirement.package(root)
@@ -73,7 +73,7 @@ class Resolved:
         return needed_by_others(build(self.subject, lambda _: None).folder)
 
     def unpinned(self) -> list[str]:
-        packages = [package for step in self.subject.task.steps for package in step]
+        packages = [package for step in self.subject.task.install_steps for package in step]
         root, inherited = self.subject.project.root, self.subject.task.stack.inherit is not None
         pinned = {
             each.requirement.package(root) for each in packages if each.requirement.pin or each.requirement.location
@@ -95,7 +95,7 @@ def as_version(label: str) -> Version | None:
 class Mixer:
     def __init__(self, old: Resolved, new: Resolved) -> None:
         self.old, self.new = old, new
-        options = [options_of(side.subject.task.steps) for side in (old, new)]
+        options = [options_of(side.subject.task.install_steps) for side in (old, new)]
         if options[0].index_url != options[1].index_url:
             options[0] = replace(
                 options[0], index_url=(), extra_index_url=options[0].index_url + options[0].extra_index_url
@@ -119,7 +119,7 @@ class Mixer:
         """`context` gives the script and the settings. `pins` are labels of either side, or releases between them."""
         other = self.new if rest is self.old else self.old
         steps: list[list[Package]] = [
-            [] for _ in range(max(len(side.subject.task.steps) for side in (rest, other)) or 1)
+            [] for _ in range(max(len(side.subject.task.install_steps) for side in (rest, other)) or 1)
         ]
         for name in sorted({*rest.listed, *other.listed}):
             side = other if name in pins and pins[name] == other.labels.get(name, ABSENT) else rest
@@ -134,7 +134,7 @@ class Mixer:
         name = "+".join([context.task.stack.name, *labels[:NAMED_PINS], *more, digest([held, dict(pins)])[:4]])
         stack = replace(
             variant(context.task.stack, name),
-            steps=tuple(tuple(step) for step in steps if step),
+            install_steps=tuple(tuple(step) for step in steps if step),
             swapped_names=frozenset({*rest.listed, *other.listed}),
             held=held,
         )

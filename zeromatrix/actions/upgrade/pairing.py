@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from zeromatrix.actions.run import Options, Plan, run_plan, say_stored
+from zeromatrix.actions.run import Options, SessionPlan, run_plan, say_stored
 from zeromatrix.actions.task_run import Installing, TaskRun
 from zeromatrix.actions.upgrade.sides import variant
 from zeromatrix.base import interrupts
@@ -96,7 +96,9 @@ class Pairing:
 
     def _run(self, subject: Subject, handover: Handover) -> Measured:
         project, task = subject.project, subject.task
-        rows = run_plan(project, Plan(task.session, [replace(task, handover=handover)], []), Options(), self._terminal)
+        rows = run_plan(
+            project, SessionPlan(task.session, [replace(task, handover=handover)], []), Options(), self._terminal
+        )
         interrupts.check()
         found = _stored(subject) if rows[0].run else None
         return found or Measured(project, task, Result(rows[0]), {})

@@ -14,7 +14,7 @@ from zeromatrix.cells.definition import Definitions
 from zeromatrix.environment import indexes
 from zeromatrix.environment.recipe import find_site
 from zeromatrix.pages.terminal import Terminal
-from zeromatrix.verdict.answer import Culprit, Search, changes
+from zeromatrix.verdict.answer import Culprit, SearchResult, changes
 from zeromatrix.verdict.facts import Finding
 from zeromatrix.verdict.rules import Verdict, judge
 
@@ -24,8 +24,8 @@ MOST_ROUNDS = 6
 TRIALS_FOR_A_PACKAGE = 3
 
 
-def search(pairings: Sequence[Pairing], news: Sequence[Measured], verdict: Verdict, terminal: Terminal) -> Search:
-    found = Search()
+def search(pairings: Sequence[Pairing], news: Sequence[Measured], verdict: Verdict, terminal: Terminal) -> SearchResult:
+    found = SearchResult()
     whole = [_mixer(pairing, new) for pairing, new in zip(pairings, news, strict=True)]
     held_back: dict[str, str] = {}
     for _ in range(MOST_ROUNDS):
@@ -75,7 +75,7 @@ def _listed(pins: dict[str, str]) -> str:
     return " and ".join(f"{name} {label}" if label else f"no {name}" for name, label in pins.items())
 
 
-def _with_pins(found: Search, mixers: Sequence[Mixer], proven: Sequence[Measured]) -> Search:
+def _with_pins(found: SearchResult, mixers: Sequence[Mixer], proven: Sequence[Measured]) -> SearchResult:
     pins: dict[str, str] = {}
     for mixer, each in zip(mixers, proven, strict=True):
         differing = [change.name for change in changes(mixer.old.labels, mixer.new.labels)]
@@ -165,4 +165,4 @@ class _Hunt:
 
 def _without_packages(subject: Subject) -> str:
     task = subject.task
-    return Definitions(subject.project).of(task.on(replace(task.stack, steps=(), held={})))
+    return Definitions(subject.project).of(task.on(replace(task.stack, install_steps=(), held={})))

@@ -34,6 +34,7 @@ class Request:
     steps: int | None = None
     python: str | None = None
     search: bool = True
+    writes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,11 @@ def _project(request: Request, path: Path, results: Path | None) -> Project:
     matrix = load(path) if path.exists() else bare
     matrix = with_script(matrix, request.script) if request.script else matrix
     chosen = {name: value for name in ("ranks", "steps") if (value := getattr(request, name))}
-    workloads = {name: each.model_copy(update=chosen) for name, each in matrix.workloads.items()}
+    typed = [os.path.abspath(os.path.expanduser(place)) for place in request.writes]
+    workloads = {
+        name: each.model_copy(update={**chosen, "writes": [*each.writes, *typed]})
+        for name, each in matrix.workloads.items()
+    }
     return Project.of(replace(matrix, workloads=workloads), results)
 
 
@@ -151,7 +156,7 @@ def _from_file(project: Project, model: Stack | None, file: File, files: Sequenc
         model.levels[0].install if model and entry else [name], {**matrix.listings, entry or name: listing}
     )
     if model:
-        return Side(project, replace(variant(model, name), steps=steps))
+        return Side(project, replace(variant(model, name), install_steps=steps))
     accelerator = accelerator_here()
     levels = (schema.Stack(), matrix.file.accelerators.get(accelerator) or schema.AcceleratorSection(), matrix.file)
     return Side(project, Stack(ACCELERATORS[accelerator], name, levels, steps, trial="upgrade"))

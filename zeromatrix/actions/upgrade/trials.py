@@ -9,8 +9,8 @@ from zeromatrix.actions.upgrade.pairing import Measured, Pairing, Subject
 from zeromatrix.base.errors import StackFault
 from zeromatrix.base.files import digest
 from zeromatrix.base.text import counted, one_line, some
-from zeromatrix.model.protocol import CHECKS
 from zeromatrix.pages.terminal import Terminal
+from zeromatrix.protocol.checks import CHECKS
 from zeromatrix.verdict import cost
 from zeromatrix.verdict.facts import Finding, Pair
 from zeromatrix.verdict.failures import part_of

@@ -10,9 +10,12 @@ from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from .protocol import source_digest
+import zeromatrix
+from zeromatrix.protocol.state import source_digest
+
 from .reporter import Reporter
 
+OUR_FOLDERS = [os.path.dirname(os.path.dirname(__file__)), *zeromatrix.__path__]
 GENERATED = ("TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 # Not inside the import hook: sysconfig imports its own data, and would be asked while it is half set up.
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -22,7 +25,7 @@ def is_the_users(path: str) -> bool:
     """Whether a file is no part of Python, of an installed package, of the probe or of a compiler's cache."""
     if "/site-packages/" in path or "/dist-packages/" in path:
         return False
-    folders = [STANDARD_LIBRARY, os.path.dirname(__file__), *filter(None, map(os.environ.get, GENERATED))]
+    folders = [STANDARD_LIBRARY, *OUR_FOLDERS, *filter(None, map(os.environ.get, GENERATED))]
     return not os.path.abspath(path).startswith(tuple(os.path.join(folder, "") for folder in folders))
 
 

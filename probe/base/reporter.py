@@ -13,7 +13,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .protocol import RankState, state_file
+from zeromatrix.protocol.state import RankState, state_file
+
 from .stops import as_stop
 
 

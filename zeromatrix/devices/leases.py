@@ -12,7 +12,7 @@ import psutil
 
 from zeromatrix.base.errors import Unavailable
 from zeromatrix.base.files import cache_folder
-from zeromatrix.environment import turns
+from zeromatrix.devices import turns
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.tasks.task import Task
 

@@ -59,7 +59,7 @@ def as_stop(error: BaseException) -> Stop:
 
 
 def is_the_probe(path: str) -> bool:
-    return Path(path).is_relative_to(Path(__file__).parent)
+    return Path(path).is_relative_to(Path(__file__).parents[1])
 
 
 def describe(error: BaseException) -> str:

@@ -1,0 +1,1 @@
+"""Utilities that need neither torch nor a stack: reporting, blame and patching."""

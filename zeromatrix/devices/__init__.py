@@ -1,0 +1,1 @@
+"""Finds a machine's devices, and leases them and its cores."""

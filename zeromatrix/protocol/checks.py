@@ -1,0 +1,55 @@
+"""The table of checks, and what a rank answers to one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class CheckSpec:
+    """A check's code is the file of its name in checks/."""
+
+    # Raise it when the check judges differently: its older passes then show as not checked.
+    version: int
+    # The phase of a row that fails it.
+    phase: str
+    kinds: tuple[str, ...] = ("module", "script")
+    # If not, it runs after the measured engine has been freed.
+    needs_engine: bool = True
+    # It trains again or writes a checkpoint, where the others only watch the measured steps.
+    is_slow: bool = False
+
+
+# The first that fails gives the row its error.
+CHECKS = {
+    "numerics": CheckSpec(1, "numerics", kinds=("module",), needs_engine=False, is_slow=True),
+    "gradients": CheckSpec(1, "numerics"),
+    "update": CheckSpec(1, "numerics"),
+    "replicas": CheckSpec(1, "numerics"),
+    "settings": CheckSpec(1, "numerics", kinds=("script",), needs_engine=False, is_slow=True),
+    "leak": CheckSpec(1, "train"),
+    "export": CheckSpec(1, "checkpoint", is_slow=True),
+    "resume": CheckSpec(1, "checkpoint", is_slow=True),  # last, as it ends the measured engine
+}
+
+
+# They are reported as checks are, but are no part of a row's status.
+LEFT_CHECKPOINT, TAKEN_CHECKPOINT = "the checkpoint for the next stack", "the last stack's checkpoint"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One rank's answer to one check."""
+
+    status: Literal["passed", "failed", "error", "skipped"]
+    figure: float | None = None
+    limit: float | None = None
+    detail: str = ""
+    # It ended in an exception, not in a figure.
+    crashed: bool = False
+
+
+def worst(outcomes: list[Outcome]) -> Outcome:
+    order = ("failed", "error", "skipped", "passed")
+    return min(outcomes, key=lambda outcome: (order.index(outcome.status), -(outcome.figure or 0)))

@@ -1,0 +1,101 @@
+"""What the orchestrator asks of the probe."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+NO_BACKEND = "none"
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    device_type: str
+    comm_backends: list[str]
+    imports: list[str]
+    hip: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    # The module of tasks/ that runs it.
+    task: str
+    accelerator: Device
+    ranks: int
+
+    def dumps(self) -> str:
+        return json.dumps({"class": type(self).__name__, **asdict(self)})
+
+    @staticmethod
+    def loads(text: str) -> Job:
+        fields = json.loads(text)
+        job: Job = globals()[fields.pop("class")](**{**fields, "accelerator": Device(**fields["accelerator"])})
+        return job
+
+
+@dataclass(frozen=True)
+class TrainingJob(Job):
+    root: str
+    stage: int
+    steps: int
+    backend: str
+    checks: list[str]
+    # In an upgrade, the folder in which OLD leaves its first weights and its checkpoint, and from which NEW takes them.
+    leave_in: str
+    take_from: str
+
+
+@dataclass(frozen=True)
+class ModuleJob(TrainingJob):
+    module: str
+    builtin: bool
+    dtype: str
+    tolerance: float
+    ds_config: dict[str, Any]
+    # The keys of `zero_optimization` that were "auto", and follow from the model's hidden size.
+    auto_sizes: list[str]
+
+
+@dataclass(frozen=True)
+class ScriptJob(TrainingJob):
+    """Its `backend` is used only if the script doesn't compile."""
+
+    command: list[str]
+    variables: dict[str, str]
+    scratch: str
+
+
+@dataclass(frozen=True)
+class ForkServerJob(Job):
+    # The descriptor of the socket on which it gets its orders.
+    channel: int
+    backend: str
+
+
+LONGEST_MESSAGE = 1 << 16
+
+
+@dataclass(frozen=True)
+class OpsJob(Job):
+    # Empty to list the ops.
+    op: str
+
+
+@dataclass(frozen=True)
+class UnitJob(Job):
+    tests: str
+    paths: list[str]
+    keywords: list[str]
+    done: list[str]
+
+
+@dataclass(frozen=True)
+class FeaturesJob(Job):
+    backend: str
+    only: dict[str, list[str]]
+    builds: bool
+    cases: list[str]
+    # A Trial on each line, with its name. It outlives a job that crashes or hangs.
+    journal: str

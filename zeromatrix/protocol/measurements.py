@@ -1,0 +1,76 @@
+"""What the probe measures of a training."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+# A run has settled if Dynamo traced nothing in this many steps at its end.
+SETTLED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step of the trajectory. A figure that is unknown or not finite is None."""
+
+    number: int
+    rates: list[float]
+    seconds: float
+    memory_mb: float
+    loss: float | None = None
+    grad_norm: float | None = None
+    used_norm: float | None = None
+    update_norm: float | None = None
+    held_mb: float | None = None
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What one rank's trajectory started from and ran under."""
+
+    weights: str = ""
+    # For each input of the model, a projection and a norm at every step.
+    data: dict[str, list[float]] = field(default_factory=dict)
+    # For every step, a mark of the random numbers that the model drew, or 0 if it drew none.
+    random: list[int] = field(default_factory=list)
+    # As JSON, by their key in a ds_config.
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BreakLine:
+    kind: str
+    owner: str
+    file: str
+    function: str
+    line: int
+    reason: str
+    source: str
+    count: int = 0
+    hint: str = ""
+    dynamo_id: str = ""
+    library: str = ""
+    called_from: str = ""
+
+
+@dataclass(frozen=True)
+class Compiling:
+    dynamo_breaks: int
+    graphs: int
+    # Those that hold some of the model, and not only ZeRO's own hooks.
+    model_graphs: int
+    settled: bool | None
+    seconds: float
+    breaks: list[BreakLine]
+    # What the backend raised, where Dynamo went on without it.
+    backend_error: str
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The measured steps are over."""
+
+    step_seconds: float
+    peak_memory_mb: int
+    compiling: Compiling | None
+    trajectory: list[Step]
+    conditions: Conditions = field(default_factory=Conditions)

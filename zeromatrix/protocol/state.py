@@ -1,0 +1,55 @@
+"""The state file through which a rank reports."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Literal
+
+from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.measurements import Trained
+
+DS_REPORT = "ds_report.txt"
+
+
+@dataclass
+class RankState:
+    """A rank rewrites its state at every change, so that a crash or a hang still says where it was."""
+
+    beat: int = 0
+    phase: str = "import"
+    doing: str = "starting"
+    status: Literal["passed", "failed", "error"] | None = None
+    error: str = ""
+    ended: float | None = None
+    # The versions and the settings that really ran, by the name of their column.
+    facts: dict[str, str] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+    # The JIT op that is being built.
+    building: str = ""
+    devices_seen: int | None = None
+    # The digest of each file that was imported from outside the environment.
+    imports: dict[str, str] = field(default_factory=dict)
+    trained: Trained | None = None
+    # The stage of a script's engine, where it is not the cell's.
+    other_stage: int | None = None
+    # The tensors that would have started otherwise than on the last stack.
+    replaced: list[str] = field(default_factory=list)
+    checks: dict[str, Outcome] = field(default_factory=dict)
+    # The checks that this rank has come to the end of, well or not.
+    checks_ended: int = 0
+    # The running check or test.
+    item: str = ""
+    # Whether that item may start a compiler, where the task knows.
+    compiles: bool | None = None
+    # Each op or file of a suite, with what is wrong with it.
+    objections: dict[str, str] = field(default_factory=dict)
+
+
+def state_file(rank: int) -> str:
+    return f"rank{rank}.json"
+
+
+def source_digest(source: bytes) -> str:
+    """A hash of a program that ignores a byte-order mark and the kind of line ending."""
+    return hashlib.sha256(source.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")).hexdigest()
