@@ -1,0 +1,2 @@
+def is_lazy():
+    return False
