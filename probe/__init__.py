@@ -1,1 +1,1 @@
-"""Runs inside a cell's environment: stdlib, torch and deepspeed only, on Python 3.9+."""
+"""Runs inside a cell's environment, on Python 3.9+. It needs only the standard library, torch and the engine."""

@@ -5,66 +5,65 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Callable
+from typing import Any
 
 import torch
-import torch._dynamo
-from deepspeed.accelerator import get_accelerator
 
 from zeromatrix.protocol.measurements import Conditions
 
-from .engine_settings import settings_of
-from .views import SAMPLE_SIZE, checksum
+from .. import device
+from ..engines.protocol import Engine
+from ..engines.weights import NamedWeights
+from ..tensors.views import SAMPLE_SIZE, checksum, to_host
+from .watcher import AuditedStep, Watcher
 
 MOST_INPUTS = 16
 
 
-class ConditionWatch:
-    def __init__(self, engine: Any, guarded: Callable[..., Any]) -> None:
-        self._engine = engine
+class ConditionWatch(Watcher):
+    def __init__(self) -> None:
         self._weights = ""
         self._settings: dict[str, str] = {}
-        # Each has an entry for the running step at its end.
-        self._data: list[dict[str, torch.Tensor]] = [{}]
+        self._data: list[dict[str, list[float]]] = []
+        # Samples of the running step's inputs, by their name and a number.
+        self._inputs: dict[tuple[str, int], torch.Tensor] = {}
+        self._names: set[str] = set()
+        # It has an entry for the running step at its end.
         self._random = [0]
         self._random_before: int | None = None
-        note = guarded(self._forward_starts)
 
-        def before_forward(engine: Any, args: Any, kwargs: Any) -> None:
-            # Not while Dynamo traces the engine, or this would be a break; nor in an evaluation.
-            if not torch._dynamo.is_compiling() and torch.is_grad_enabled():
-                note({**dict(enumerate(args)), **kwargs})
+    def engine_started(self, engine: Engine) -> None:
+        self._engine = engine
 
-        self._hook = engine.register_forward_pre_hook(before_forward, with_kwargs=True)
-
-    def _forward_starts(self, arguments: dict[Any, Any]) -> None:
-        seen = self._data[-1]
+    def forward_starts(self, arguments: dict[Any, Any]) -> None:
         for name, tensor in _named_tensors(arguments, ""):
-            if name in seen or len(seen) < MOST_INPUTS:
-                seen[name] = seen.get(name, 0) + _projection(tensor)
+            if name in self._names or len(self._names) < MOST_INPUTS:
+                self._names.add(name)
+                self._inputs[name, len(self._inputs)] = _spread_sample(tensor)
         if self._random_before is None:
             self._random_before = _next_random()
 
     def backward_starts(self) -> None:
         if not self._weights:  # now that the script has loaded its weights
-            self._weights, self._settings = _weights_mark(self._engine.module), settings_of(self._engine)
+            self._weights, self._settings = _weights_mark(self._engine.weights), self._engine.settings()
         before, self._random_before = self._random_before, None
         if before is not None and before != _next_random():
             self._random[-1] = zlib.crc32(b"%d" % before, self._random[-1])
 
-    def step_ends(self) -> None:
-        self._data[-1] = {name: sums.tolist() for name, sums in self._data[-1].items()}
-        self._data.append({})
+    def step_ends(self, step: AuditedStep) -> None:
+        to_host(self._inputs)
+        sums: dict[str, torch.Tensor] = {}
+        for (name, _), values in self._inputs.items():
+            sums[name] = sums.get(name, 0) + _projection(values)
+        self._data.append({name: each.tolist() for name, each in sums.items()})
+        self._inputs, self._names = {}, set()
         self._random.append(0)
 
     def found(self) -> Conditions:
-        steps = self._data[:-1]
+        steps = self._data
         names = dict.fromkeys(name for step in steps for name in step)
         data = {name: [number for step in steps for number in step.get(name, (0.0, 0.0))] for name in names}
         return Conditions(self._weights, data, self._random[:-1], self._settings)
-
-    def stop(self) -> None:
-        self._hook.remove()
 
 
 def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -80,19 +79,21 @@ def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
 def _spread_sample(tensor: torch.Tensor) -> torch.Tensor:
     """Evenly spaced values of a tensor. The stride is odd, so that they don't all come from one column."""
     flat = tensor.detach().reshape(-1)
-    return flat[:: flat.numel() // SAMPLE_SIZE | 1].cpu()
+    return flat[:: flat.numel() // SAMPLE_SIZE | 1].real.to(torch.float32, copy=True)
 
 
-def _projection(tensor: torch.Tensor) -> torch.Tensor:
-    """Two numbers that stand for the data. A checksum would differ where a release rounds the last bit otherwise."""
-    values = _spread_sample(tensor).real.double().nan_to_num(0, 0, 0)
+def _projection(sample: torch.Tensor) -> torch.Tensor:
+    """Two numbers that stand for the data, and hardly move if a release rounds its last bit otherwise."""
+    values = sample.double().nan_to_num(0, 0, 0)
     direction = torch.arange(len(values), dtype=torch.float64, device="cpu").square().sin()
     return torch.stack([values @ direction, values.norm()])
 
 
-def _weights_mark(module: torch.nn.Module) -> str:
+def _weights_mark(weights: NamedWeights) -> str:
     """A digest of the weights that ignores their names and order, which a release may change."""
-    marks = [checksum(_spread_sample(getattr(each, "ds_tensor", each)).float()) for each in module.parameters()]
+    samples = {name: _spread_sample(weights.local(name)) for name, _ in weights.module.named_parameters()}
+    to_host(samples)
+    marks = [checksum(sample) for sample in samples.values()]
     return hashlib.sha256(str(sorted(marks)).encode()).hexdigest()[:16]
 
 
@@ -101,5 +102,4 @@ def _next_random() -> int:
     copy = torch.Generator()
     copy.set_state(torch.get_rng_state())
     mark = int(torch.randint(1 << 31, (), generator=copy, device="cpu"))
-    accelerator = get_accelerator()
-    return mark if accelerator._name == "cpu" else mark ^ checksum(accelerator.get_rng_state())
+    return mark if device.is_cpu() else mark ^ checksum(device.generator_state())

@@ -7,89 +7,143 @@ from dataclasses import dataclass
 from typing import Any, Callable
 
 import torch
-from torch import distributed
 
-from .layout import Layout, Master, Weight
-from .ranks import over_peers
-from .views import FOLD_WIDTH, fold, square_sum
+from .. import device
+from ..engines.layout import Layout, Master, Weight
+from ..tensors import ranks
+from ..tensors.views import FOLD_WIDTH
+from .folds import Folds
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """A row for each weight. All are unscaled, and the same on every rank that holds the weight."""
+    """A row for each weight. All are unscaled."""
 
     weights: list[Weight]
     # The fold of autograd's gradient, summed over micro-steps and averaged over ranks.
-    made: torch.Tensor
-    # The size that this fold would have if its terms didn't cancel. Rounding errors are relative to that.
-    bulk: torch.Tensor
+    autograd_grad: torch.Tensor
+    # The norm that this fold would have if its terms didn't cancel. Rounding errors are relative to that.
+    uncancelled_norms: torch.Tensor
     # The fold of the gradient that the optimizer got, and that gradient's exact norm.
-    used: torch.Tensor
-    used_norms: torch.Tensor
-    # How many gradients went into each sum.
-    terms: int
+    optimizer_grad: torch.Tensor
+    optimizer_norms: torch.Tensor
+    # The backward passes of each rank, and the ranks, that went into each sum.
+    micro_steps: int
+    replicas: int
 
-    @property
-    def made_norms(self) -> torch.Tensor:
+    @functools.cached_property
+    def autograd_fold_norms(self) -> torch.Tensor:
+        return row_norms(self.autograd_grad)
+
+    @functools.cached_property
+    def optimizer_fold_norms(self) -> torch.Tensor:
+        return row_norms(self.optimizer_grad)
+
+    @functools.cached_property
+    def autograd_norms(self) -> torch.Tensor:
         """Exact where the optimizer got a multiple of autograd's gradient, and else an estimate."""
-        made, used = self.made.norm(dim=1), self.used.norm(dim=1)
-        return torch.where(used > 0, self.used_norms * made / used, made)
+        own, optimizers = self.autograd_fold_norms, self.optimizer_fold_norms
+        return torch.where(optimizers > 0, self.optimizer_norms * own / optimizers, own)
 
 
-class GradientWatch:
+def row_norms(table: torch.Tensor) -> torch.Tensor:
+    norms = torch.linalg.vector_norm(table, dim=1).double()
+    # Where the squares may have left the range of fp32.
+    extreme = ~((norms > 1e-15) & (norms < 1e15))
+    norms[extreme] = torch.linalg.vector_norm(table[extreme].double(), dim=1)
+    return norms
+
+
+class GradientRecorder:
     def __init__(self, layout: Layout, guarded: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        self._layout, self._guarded = layout, guarded
-        self._weights = [weight for weight in layout.weights if weight.optimized]
+        self._weights, self._guarded = layout.optimized, guarded
         self._numbers = {weight: number for number, weight in enumerate(self._weights)}
-        self._hooks: dict[Weight, Any] = {}
-        # The last column holds a sum of squares.
-        self._made: dict[Weight, torch.Tensor] = {}
-        self._used: dict[Weight, torch.Tensor] = {}
-        self.micro_steps = 0
+        self._replicas = max((ranks.count(weight.replicas) for weight in self._weights), default=1)
+        self._hooks: dict[int, Any] = {}
+        # Under offload the optimizer's gradients lie on the host.
+        self._folds = {device.kind(): Folds(self._weights, device.current())}
+        self._autograd: dict[str, torch.Tensor] = {}
+        self._optimizer: dict[str, torch.Tensor] = {}
+        self._micro_steps = 0
         # Off outside a backward pass, as `torch.autograd.grad` calls the hooks too.
-        self.listening = False
+        self._listening = False
         self.hooks_called = 0
 
-    def hook_weights(self) -> None:
-        """Before each backward pass: a weight may have been unfrozen, and the script's own hooks must come first."""
-        for weight in self._weights:
-            parameter, handle = weight.parameter, self._hooks.get(weight)
-            if parameter.requires_grad and (not handle or list(parameter._backward_hooks)[-1:] != [handle.id]):
+    def _folds_for(self, tensor: torch.Tensor) -> Folds:
+        kind = tensor.device.type
+        if kind not in self._folds:
+            self._folds[kind] = Folds(self._weights, tensor.device)
+        return self._folds[kind]
+
+    def backward_starts(self) -> None:
+        """Hooks anew where a weight has been unfrozen, or the script has added a hook, which must come first."""
+        for number, weight in enumerate(self._weights):
+            parameter, handle = weight.parameter, self._hooks.get(number)
+            if parameter.requires_grad and (not handle or list(parameter._backward_hooks or ())[-1:] != [handle.id]):
                 if handle:
                     handle.remove()
-                self._hooks[weight] = parameter.register_hook(self._guarded(functools.partial(self._made_for, weight)))
+                self._hooks[number] = parameter.register_hook(self._guarded(functools.partial(self._hook, number)))
+        self._listening = True
 
-    def unhook(self) -> None:
-        for handle in self._hooks.values():
-            handle.remove()
-
-    def _made_for(self, weight: Weight, gradient: torch.Tensor | None) -> None:
-        if self.listening and gradient is not None:
+    def _hook(self, number: int, gradient: torch.Tensor | None) -> None:
+        if self._listening and gradient is not None:
             self.hooks_called += 1
-            sums = fold(gradient.to_dense() if gradient.is_sparse else gradient)
-            row = torch.cat([sums, sums.square().sum()[None]])
-            self._made[weight] = self._made[weight] + row if weight in self._made else row
+            self._folds_for(gradient).add(number, gradient.to_dense() if gradient.is_sparse else gradient)
 
-    def used_by(self, master: Master, gradient: torch.Tensor, factor: float) -> None:
-        for piece in master.pieces:
-            part = piece.of(gradient)
-            self._used[piece.weight] = torch.cat([fold(part, piece.start) * factor, square_sum(part)[None] * factor**2])
+    def backward_ends(self) -> None:
+        self._listening = False
+        self._micro_steps += 1
+        for kind, folds in self._folds.items():
+            _accumulate(self._autograd, kind, folds.take())
 
-    def take(self, loss_scale: float) -> Gradients:
-        """Ends the step. Every rank must call it."""
-        ranks = distributed.get_world_size(self._layout.peers)
-        made, used = over_peers(self._rows(self._made), self._weights), self._rows(self._used)
-        if self._layout.partitioned:
-            used = over_peers(used, self._weights)
-        terms, self.micro_steps = self.micro_steps * ranks, 0
-        scale = loss_scale * ranks
+    def optimizer_gets(self, gradients: list[tuple[Master, torch.Tensor]], factor: float) -> None:
+        touched = {}
+        for master, gradient in gradients:
+            folds = touched[gradient.device.type] = self._folds_for(gradient)
+            flat = gradient if master.pieces[0].size == gradient.numel() else gradient.reshape(-1)
+            for piece in master.pieces:
+                end = piece.start_in_master + piece.size
+                values = flat if piece.size == flat.numel() else flat[piece.start_in_master : end]
+                folds.add(self._numbers[piece.weight], values, piece.start, with_squares=True)
+        for kind, folds in touched.items():
+            table = folds.take(with_squares=True)
+            if factor != 1:
+                table.mul_(factor)[:, -1].mul_(factor)
+            _accumulate(self._optimizer, kind, table)
+
+    def pending(self) -> list[dict[Any, torch.Tensor]]:
+        """What must be on the host before `own_tables`."""
+        return [self._autograd, self._optimizer]
+
+    def own_tables(self) -> list[torch.Tensor]:
+        """Ends the step, and gives this rank's sums for autograd and for the optimizer."""
+        tables = [
+            functools.reduce(torch.add, found.values())
+            if found
+            else torch.zeros(len(self._weights), FOLD_WIDTH + 1, dtype=torch.float32, device="cpu")
+            for found in self.pending()
+        ]
+        self._autograd, self._optimizer = {}, {}
+        return tables
+
+    def gradients(self, autograd: torch.Tensor, optimizer: torch.Tensor, loss_scale: float) -> Gradients:
+        """From the tables of all ranks together."""
+        micro_steps, self._micro_steps, scale = self._micro_steps, 0, loss_scale * self._replicas
         return Gradients(
-            self._weights, made[:, :-1] / scale, made[:, -1].sqrt() / scale, used[:, :-1], used[:, -1].sqrt(), terms
+            self._weights,
+            autograd[:, :-1] if scale == 1 else autograd[:, :-1].div_(scale),
+            autograd[:, -1].double().sqrt() / scale,
+            optimizer[:, :-1],
+            optimizer[:, -1].double().sqrt(),
+            micro_steps,
+            self._replicas,
         )
 
-    def _rows(self, found: dict[Weight, torch.Tensor]) -> torch.Tensor:
-        rows = torch.zeros(len(self._weights), FOLD_WIDTH + 1, dtype=torch.float64, device="cpu")
-        for weight, row in found.items():
-            rows[self._numbers[weight]] = row.cpu()
-        found.clear()
-        return rows
+    def stop(self) -> None:
+        for handle in self._hooks.values():
+            handle.remove()
+        self._folds.clear()
+
+
+def _accumulate(tables: dict[str, torch.Tensor], key: str, table: torch.Tensor) -> None:
+    tables[key] = tables[key].add_(table) if key in tables else table

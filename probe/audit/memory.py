@@ -8,7 +8,9 @@ import gc
 import itertools
 
 import torch
-from deepspeed.accelerator import get_accelerator
+
+from .. import device
+from .watcher import Watcher
 
 MIB = 1 << 20
 
@@ -33,7 +35,7 @@ def _in_live_tensors() -> int:
     plain = {torch.Tensor, torch.nn.Parameter, *torch.nn.Parameter.__subclasses__()} - {torch.nn.UninitializedParameter}
     sizes = {}
     objects = gc.get_objects()
-    # Not in a Python loop: tracing leaves some hundred thousand objects.
+    # The filter runs in C, as tracing leaves some hundred thousand objects.
     for found in itertools.compress(objects, map(plain.__contains__, map(type, objects))):
         # It may be sparse, left over from tracing, or just freed by another thread.
         with contextlib.suppress(RuntimeError):
@@ -43,27 +45,29 @@ def _in_live_tensors() -> int:
     return sum(size for address, size in sizes.items() if address)
 
 
-class TensorMemory:
+class MemoryWatch(Watcher):
     """A device's allocator counts for us. On a CPU, Python's tensors are counted between steps, and the C heap
     shows how much more was held during the step."""
 
     def __init__(self) -> None:
-        self._on_cpu = get_accelerator()._name == "cpu"
         self._heap_peak = 0
+        self._period = 0
 
-    def glance(self) -> None:
-        """Call it where a step may be at its peak."""
-        if self._on_cpu:
+    def _note_heap(self) -> None:
+        if device.is_cpu():
             self._heap_peak = max(self._heap_peak, _allocated())
 
+    # A step is at its peak at one of these.
+    backward_starts = backward_ends = optimizer_starts = _note_heap
+
     def held(self) -> int:
-        return _in_live_tensors() if self._on_cpu else int(get_accelerator().memory_allocated())
+        return _in_live_tensors() if device.is_cpu() else device.memory_held()
 
     def end_step(self) -> tuple[int, int]:
         """The bytes held now, and the most since the last step."""
-        if not self._on_cpu:
-            # The counter is left as it is, as the script may read it too: this is the peak so far.
-            return self.held(), int(get_accelerator().max_memory_allocated())
+        if not device.is_cpu():
+            peak, self._period = device.memory_peak(self._period), device.start_period()
+            return self.held(), peak
         # In whole MiB: below that, the heap holds more than tensors.
         surplus, self._heap_peak = max(0, self._heap_peak - _allocated()) // MIB * MIB, 0
         held = self.held()

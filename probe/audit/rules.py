@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 import torch
 
-from .weights import Snapshot
+from .masters import Snapshot
 
 
 @dataclass(frozen=True)

@@ -1,78 +1,13 @@
-"""One module for each entry of protocol.CHECKS. Each has `run(training) -> Outcome`, which every rank calls.
+"""One module for each entry of CHECKS. Each has `run(training) -> Outcome`, which every rank calls.
 
 A check that watches the measured steps also has `judge_step(step) -> Outcome | None`.
 """
 
 from __future__ import annotations
 
-import gc
 import importlib
-import traceback
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
-
-from zeromatrix.protocol.checks import CHECKS, LEFT_CHECKPOINT, TAKEN_CHECKPOINT, Outcome, worst
-
-from ..audit.observer import Observer
-from ..base.stops import as_stop, blaming_the_stack
-from ..checkpoint import Checkpoint
-from ..on_cpu import gathers_in_order
-from ..training import Finished, Training
-
-CATCH_UP_SECONDS = 10
+from types import ModuleType
 
 
-def run_checks(finished: Finished, observer: Observer) -> None:
-    """Every check runs, also after another has failed."""
-    job, names = finished.job, finished.job.checks
-    folder = Path(job.leave_in or finished.reporter.folder)
-    trainings = [
-        Training(
-            **vars(finished),
-            audit=audit,
-            blueprint=observer.blueprints[audit],
-            checkpoint=Checkpoint(audit.engine, folder / f"checkpoint{number}", kept=bool(job.leave_in)),
-        )
-        for number, audit in enumerate(observer.stepped)
-    ]
-    observer.stop()
-    with gathers_in_order():
-        for name in (name for name in names if CHECKS[name].needs_engine):
-            if name == "resume" and job.leave_in:
-                _run(LEFT_CHECKPOINT, trainings)
-            _run(name, trainings)
-            if name == "resume" and job.take_from:
-                _run(TAKEN_CHECKPOINT, trainings)
-    if later := [name for name in names if not CHECKS[name].needs_engine]:
-        with blaming_the_stack():
-            while trainings:
-                trainings.pop().audit.destroy_engine()
-        gc.collect()
-    for name in later:
-        _run(name, [finished])
-
-
-def _check_named(name: str) -> Callable[[Any], Outcome]:
-    from ..handover import checkpoint  # it imports a check
-
-    handover = {LEFT_CHECKPOINT: checkpoint.leave, TAKEN_CHECKPOINT: checkpoint.take}
-    return handover.get(name) or importlib.import_module(f"{__name__}.{name}").run
-
-
-def _run(name: str, subjects: Sequence[Finished]) -> None:
-    job, reporter = subjects[0].job, subjects[0].reporter
-    reporter.publish(phase="train", doing=f"checking {name}", item=name)
-    ended = reporter.state.checks_ended + 1
-    try:
-        outcome = worst([_check_named(name)(subject) for subject in subjects])
-    except Exception as error:
-        reporter.publish(checks_ended=ended)
-        if not reporter.others_catch_up(job.ranks, CATCH_UP_SECONDS):
-            raise  # they wait in a collective that this rank has left
-        traceback.print_exc()
-        stop = as_stop(error)
-        outcome = Outcome(stop.status, detail=str(stop), crashed=True)
-    if reporter.rank == 0:
-        print(f"zeromatrix: {name} {outcome.status}{f': {outcome.detail}' if outcome.detail else ''}", flush=True)
-    reporter.publish(checks={name: outcome}, checks_ended=ended)
+def check_named(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name}")

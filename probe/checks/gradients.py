@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
 from zeromatrix.protocol.checks import Outcome
 
-from ..audit.engine_audit import AuditedStep, loss_scale
-from ..audit.gradients import Gradients
+from ..audit.gradients import Gradients, row_norms
+from ..audit.watcher import AuditedStep
 from ..base.wording import some
-from ..training import Training
+from ..engines.protocol import Arithmetic
+from ..tensors.views import FOLD_WIDTH
+from ._subject import Training
 
 LIMIT_16_BITS, LIMIT_32_BITS, HIGHEST_LIMIT = 0.05, 0.01, 0.3
 # Rounding grows with the root of the number of terms. The limit does so from this many on.
@@ -23,67 +24,69 @@ SMALLEST_FP16 = 2.0**-14
 
 
 def run(training: Training) -> Outcome:
-    if getattr(training.audit.engine._config.zero_config, "zero_quantized_gradients", False):
-        return Outcome("skipped", detail="ZeRO++ rounds the gradients to 4 bits on purpose")
-    return training.over_steps("gradients", training.audit.gradients_unknown)
+    audit = training.audit
+    if reason := audit.engine.arithmetic().why_inexact:
+        return Outcome("skipped", detail=reason)
+    return training.over_steps("gradients", audit.gradients_unknown or audit.gradients_edited)
 
 
 def judge_step(step: AuditedStep) -> Outcome | None:
     found = step.gradients
-    if found is None or step.skipped or not (found.made.any() or found.used.any()):
+    if found is None or step.skipped or step.gradients_edited:
         return None
-    names, limit = [weight.name for weight in found.weights], _limit(step.engine, found)
-    if not (found.made.isfinite().all() and found.used.isfinite().all()):
-        whose = "the optimizer's" if found.made.isfinite().all() else "autograd's"
-        bad = [name for name, row in zip(names, found.made + found.used) if not row.isfinite().all()]
+    autograd, optimizer = found.autograd_fold_norms, found.optimizer_fold_norms
+    if not (autograd.any() or optimizer.any()):
+        return None
+    names, limit = [weight.name for weight in found.weights], _limit(step.arithmetic, found)
+    if not (autograd + optimizer).isfinite().all():
+        whose = "the optimizer's" if autograd.isfinite().all() else "autograd's"
+        bad = [name for name, norm in zip(names, autograd + optimizer) if not norm.isfinite()]
         return Outcome("failed", None, limit, f"at step {step.number} {whose} gradient of {some(bad)} is not finite")
 
-    # DeepSpeed turns Muon's gradients into updates before the optimizer gets them.
-    judged = torch.tensor([not getattr(weight.parameter, "use_muon", False) for weight in found.weights], device="cpu")
+    judged = torch.tensor([not weight.preconditioner for weight in found.weights], device="cpu")
     if not judged.any():
         return None
-    factor, caveat = _clipping(step.engine, found, judged)
-    expected = found.made * factor
-    floor = max(TENSOR_FLOOR * float(expected.norm()), _underflow(step.engine, found) * factor)
-    sizes = torch.maximum(expected.norm(dim=1), found.bulk * factor).clamp(min=floor or math.ulp(0))
-    errors = (found.used - expected).norm(dim=1) / sizes * judged
+    factor, caveat = _clipping(step.arithmetic.clipping, found, judged)
+    floor = max(TENSOR_FLOOR * float(autograd.norm()), _underflow(step)) * factor
+    sizes = (torch.maximum(autograd, found.uncancelled_norms) * factor).clamp(min=floor or math.ulp(0))
+    errors = row_norms(found.optimizer_grad.sub(found.autograd_grad, alpha=factor)) / sizes * judged
     figure = float(errors.max())
     if figure <= limit:
         return Outcome("passed", figure, limit, caveat)
     wrong = [f"{names[at]} ({errors[at]:.2g})" for at in errors.argsort(descending=True) if errors[at] > limit]
-    clipped = f", clipped to {float(found.made_norms.norm()) * factor:.3g}" if factor < 1 else ""
+    norm = float(found.autograd_norms.norm())
+    clipped = f", clipped to {norm * factor:.3g}" if factor < 1 else ""
     return Outcome(
         "failed",
         figure if math.isfinite(figure) else None,
         limit,
-        f"at step {step.number} the optimizer got a gradient of norm {found.used_norms.norm():.3g}, and autograd made "
-        f"one of {found.made_norms.norm():.3g}{clipped}; off by more than {limit:.2g} are {some(wrong)}",
+        f"at step {step.number} the optimizer got a gradient of norm {found.optimizer_norms.norm():.3g}, and autograd "
+        f"made one of {norm:.3g}{clipped}; off by more than {limit:.2g} are {some(wrong)}",
     )
 
 
-def _clipping(engine: Any, found: Gradients, judged: torch.Tensor) -> tuple[float, str]:
+def _clipping(most: float, found: Gradients, judged: torch.Tensor) -> tuple[float, str]:
     """The factor that clipping must have applied, and what that leaves unchecked."""
-    most, norm = engine.gradient_clipping(), float(found.made_norms.norm())
-    caveat = "" if judged.all() else "Muon's weights were not checked"
+    rule = next((weight.preconditioner for weight in found.weights if weight.preconditioner), "")
+    caveat = f"{rule}'s weights were not checked" if rule else ""
     if not most > 0:
         return 1.0, caveat
     if caveat or any(weight.is_expert for weight in found.weights):
-        # DeepSpeed's norm is then not that of the whole gradient, so only one common factor can be asked for.
-        made, used = found.made[judged], found.used[judged]
-        common = float((made * used).sum() / made.square().sum()) if made.any() else 1.0
-        return min(common, 1.0) if common > 0 else 1.0, ", and ".join(
-            filter(None, [caveat, "the clipping's size was not checked"])
-        )
-    return min(1.0, most / (norm + 1e-6)), ""
+        # The engine's norm is then not that of the whole gradient, so only one common factor can be asked for.
+        autograd, optimizer = found.autograd_grad[judged].double(), found.optimizer_grad[judged].double()
+        common = float((autograd * optimizer).sum() / autograd.square().sum()) if autograd.any() else 1.0
+        caveats = filter(None, [caveat, "the clipping's size was not checked"])
+        return min(common, 1.0) if common > 0 else 1.0, ", and ".join(caveats)
+    return min(1.0, most / (float(found.autograd_norms.norm()) + 1e-6)), ""
 
 
-def _limit(engine: Any, found: Gradients) -> float:
-    dtypes = [engine.communication_data_type, *(weight.parameter.dtype for weight in found.weights)]
-    if all(dtype.itemsize >= 4 for dtype in dtypes) and not getattr(engine, "torch_autocast_enabled", bool)():
+def _limit(arithmetic: Arithmetic, found: Gradients) -> float:
+    if all(dtype.itemsize >= 4 for dtype in arithmetic.dtypes):
         return LIMIT_32_BITS
-    return min(HIGHEST_LIMIT, LIMIT_16_BITS * math.sqrt(max(1, found.terms / FEW_TERMS)))
+    return min(HIGHEST_LIMIT, LIMIT_16_BITS * math.sqrt(max(1, found.micro_steps * found.replicas / FEW_TERMS)))
 
 
-def _underflow(engine: Any, found: Gradients) -> float:
+def _underflow(step: AuditedStep) -> float:
     """The norm under which fp16 has too few digits left."""
-    return SMALLEST_FP16 / loss_scale(engine) * math.sqrt(found.made.shape[1]) if engine.fp16_enabled() else 0.0
+    in_fp16 = step.engine.dtype == torch.float16
+    return SMALLEST_FP16 / step.arithmetic.loss_scale * math.sqrt(FOLD_WIDTH) if in_fp16 else 0.0

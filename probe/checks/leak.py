@@ -7,7 +7,7 @@ import gc
 from zeromatrix.protocol.checks import Outcome
 
 from ..audit.memory import MIB
-from ..training import Training
+from ._subject import Training
 
 # A list of losses grows too, but by less than this.
 FLOOR_MIB = 0.25

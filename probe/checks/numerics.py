@@ -6,24 +6,26 @@ import gc
 import math
 import sys
 import traceback
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import deepspeed
 import torch
-from deepspeed.accelerator import get_accelerator
 
 from zeromatrix.protocol.checks import Outcome
 from zeromatrix.protocol.jobs import NO_BACKEND, ModuleJob
 
-from .. import engine, reference
+from .. import device
 from ..base.reporter import Reporter
 from ..base.stops import CouldNotTell, Stop, blaming_the_stack, describe
-from ..dropout import functional_dropout_off
-from ..features.program.judge import partitioned_master
-from ..on_cpu import gathers_in_order
-from ..reference import Plan, Weights, difference, norm
-from ..training import Finished
-from ..workload import Workload
+from ..engines.layout import UnknownLayout
+from ..engines.protocol import Overrides
+from ..engines.weights import trainable
+from ..modules import reference
+from ..modules.dropout import functional_dropout_off
+from ..modules.reference import Plan, Weights, difference, norm
+from ..modules.workload import Workload
+from ..tensors import ranks
+from ._subject import Finished
 
 # A small tensor can be all wrong without moving the overall error, so each has a loose limit too.
 TENSOR_TOLERANCE = 0.5
@@ -50,14 +52,14 @@ def run(training: Finished) -> Outcome:
 
         inductor.fallback_random = True  # draw the same random numbers as plain torch
     with functional_dropout_off():
-        return _check(job, training.reporter, workload, torch.device(get_accelerator().current_device_name()))
+        return _check(job, training.reporter, workload)
 
 
-def _expectation(job: ModuleJob, workload: Workload, device: torch.device) -> tuple[Plan, Weights] | str:
+def _expectation(job: ModuleJob, workload: Workload) -> tuple[Plan, Weights] | str:
     """The plan and the weights that it gives in plain torch, or why there are none."""
     try:
-        plan = reference.make_plan(workload, job.ranks, device)
-        expected = reference.train(plan, workload, device)
+        plan = reference.make_plan(workload, job.ranks, device.current())
+        expected = reference.train(plan, workload, device.current())
     except Stop as stop:
         return str(stop)
     except Exception as error:
@@ -68,13 +70,13 @@ def _expectation(job: ModuleJob, workload: Workload, device: torch.device) -> tu
     return plan, expected
 
 
-def _check(job: ModuleJob, reporter: Reporter, workload: Workload, device: torch.device) -> Outcome:
+def _check(job: ModuleJob, reporter: Reporter, workload: Workload) -> Outcome:
     shared = reporter.folder / "numerics.pt"
     if reporter.rank == 0:
-        expectation = _expectation(job, workload, device)
+        expectation = _expectation(job, workload)
         if job.ranks > 1:
             torch.save(expectation, shared)
-    deepspeed.comm.barrier()
+    ranks.barrier()
     if reporter.rank != 0:
         expectation = torch.load(shared, weights_only=False)
     if isinstance(expectation, str):
@@ -82,14 +84,14 @@ def _check(job: ModuleJob, reporter: Reporter, workload: Workload, device: torch
     plan, expected = expectation
 
     tolerance = job.tolerance
-    found = _under_zero(job, reporter.rank, workload, plan, expected, job.backend)
+    found = _under_engine(job, reporter.rank, workload, plan, expected, job.backend)
     figure = round(found.overall, 6) if math.isfinite(found.overall) else None
-    if not _on_any_rank(found.exceeds(tolerance), device):
+    if not ranks.over_ranks(found.exceeds(tolerance))[0]:
         return Outcome("passed", figure, tolerance)
     blame = "" if job.backend == NO_BACKEND else f"; {_without_compile(job, reporter, workload, plan, expected)}"
     if not found.exceeds(tolerance):
         return Outcome("passed", figure, tolerance)  # another rank has the mismatch, and reports it
-    if excuse := _noise(workload, plan, expected, device, found, tolerance):
+    if excuse := _noise(workload, plan, expected, found, tolerance):
         return Outcome("error", figure, tolerance, excuse)
     if math.isnan(found.overall):
         what = "the weights hold NaN"
@@ -104,28 +106,20 @@ def _without_compile(job: ModuleJob, reporter: Reporter, workload: Workload, pla
     reporter.publish(doing="checking numerics without compile")
     gc.enable()
     try:
-        uncompiled = _under_zero(job, reporter.rank, workload, plan, expected, NO_BACKEND)
+        uncompiled = _under_engine(job, reporter.rank, workload, plan, expected, NO_BACKEND)
     except Exception as error:
         return f"without compile: {describe(error)}"
     return "also wrong without compile" if uncompiled.exceeds(job.tolerance) else "right without compile"
 
 
-def _on_any_rank(flag: bool, device: torch.device) -> bool:
-    votes = torch.tensor([float(flag)], device=device)
-    deepspeed.comm.all_reduce(votes)
-    return flag or votes.item() > 0
-
-
-def _noise(
-    workload: Workload, plan: Plan, expected: Weights, device: torch.device, found: Mismatch, tolerance: float
-) -> str:
+def _noise(workload: Workload, plan: Plan, expected: Weights, found: Mismatch, tolerance: float) -> str:
     """A stack is not to blame where plain torch differs as much from itself."""
     trials: list[tuple[dict[str, Any], str]] = [({"noise": 10_000}, "the workload is random beyond dropout")]
     if workload.dtype != torch.float32:
         trials.append(({"dtype": torch.float32}, "the workload is this sensitive to rounding"))
     for how, cause in trials:
         try:
-            noise = _mismatch(reference.train(plan, workload, device, **how), expected, plan)
+            noise = _mismatch(reference.train(plan, workload, device.current(), **how), expected, plan)
         except Exception as error:
             print(f"no noise estimate with {how}: {describe(error)}", file=sys.stderr)
             continue
@@ -139,53 +133,29 @@ def _noise(
     return ""
 
 
-def _under_zero(job: ModuleJob, rank: int, workload: Workload, plan: Plan, expected: Weights, backend: str) -> Mismatch:
+def _under_engine(
+    job: ModuleJob, rank: int, workload: Workload, plan: Plan, expected: Weights, backend: str
+) -> Mismatch:
     with blaming_the_stack():
         model = plan.model(workload, plain=False)
-        parameters = engine.trainable(model)
+        parameters = trainable(model)
         optimizer = torch.optim.SGD(parameters.values(), lr=plan.rate)
-        trainer = engine.start(model, engine.sized_for(model, _config(job), job.auto_sizes), backend, optimizer)
+        overrides = Overrides(optimizer, reference.ACCUMULATION, reference.FP16_LOSS_SCALE)
+        engine = workload.adapter.start(replace(job, backend=backend), model, overrides)
         for micro_step in range(reference.STEPS * reference.ACCUMULATION):
-            trainer.backward(plan.loss(workload, trainer, trainer.device, micro_step, rank))
-            with gathers_in_order():
-                trainer.step()
+            engine.backward(plan.loss(workload, engine.native, engine.device, micro_step, rank))
+            engine.step()
             gc.collect(0)
     masters, stale = {}, {}
     for name, parameter in parameters.items():
-        masters[name] = _master(trainer, name, parameter).detach().float().cpu().clone()
-        with deepspeed.zero.GatheredParameters([parameter]):
-            # The next forward pass uses the module's copy, which must be the master, rounded.
-            stale[name] = parameter.detach().float().cpu() - masters[name].to(parameter.dtype).float()
-    trainer.destroy()
+        try:  # the module's own weights are rounded too coarsely to show a small update
+            masters[name] = engine.read_master(name).float()
+        except UnknownLayout as reason:
+            raise CouldNotTell(f"the numerics can't be checked without the master of {name}: {reason}") from reason
+        # The next forward pass uses the module's copy, which must be the master, rounded.
+        stale[name] = engine.weights.read(name).float() - masters[name].to(parameter.dtype).float()
+    engine.destroy()
     return _mismatch(masters, expected, plan, stale)
-
-
-def _config(job: ModuleJob) -> dict[str, Any]:
-    config = {key: value for key, value in job.ds_config.items() if key not in ("optimizer", "scheduler")}
-    config.update(
-        gradient_accumulation_steps=reference.ACCUMULATION,
-        gradient_clipping=0.0,
-        zero_allow_untested_optimizer=True,
-        zero_force_ds_cpu_optimizer=False,
-    )
-    if job.dtype == "fp16":
-        config["fp16"] = {**config["fp16"], "loss_scale": reference.FP16_LOSS_SCALE}
-    return config
-
-
-def _master(trainer: Any, name: str, parameter: torch.nn.Parameter) -> torch.Tensor:
-    """The module's own weights are rounded too coarsely to show a small update."""
-    master = partitioned_master(trainer, parameter)
-    if master is not None:
-        return master
-    wrapped = trainer.optimizer  # stage 0 keeps its masters here
-    for group, masters in zip(getattr(wrapped, "fp16_groups", []), getattr(wrapped, "fp32_groups", [])):
-        for candidate, master in zip(group, masters):
-            if candidate is parameter:
-                return master
-    if parameter.dtype == torch.float32 or not getattr(parameter, "ds_numel", parameter.numel()):
-        return parameter
-    raise CouldNotTell(f"the numerics can't be checked: DeepSpeed's fp32 master weight of {name} was not found")
 
 
 def _mismatch(found: Weights, expected: Weights, plan: Plan, stale: Weights | None = None) -> Mismatch:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import deepspeed
+import math
+
 import torch
-from torch import distributed
 
 from zeromatrix.protocol.checks import Outcome
 
-from ..audit.engine_audit import AuditedStep
-from ..audit.layout import Weight
-from ..audit.ranks import MAX, MIN, over_peers
-from ..audit.views import checksum, sample, sample_positions
+from ..audit.watcher import AuditedStep
 from ..base.stops import blaming_the_stack
 from ..base.wording import some
-from ..training import Training
+from ..engines.layout import RowGroups, Weight
+from ..tensors import ranks
+from ..tensors.views import checksum, sample_positions
+from ._subject import Training
 
 
 def run(training: Training) -> Outcome:
@@ -27,35 +27,35 @@ def run(training: Training) -> Outcome:
     marks = []
     for weight in layout.weights:
         # One at a time, so that no more than one whole tensor is held.
-        with blaming_the_stack(), deepspeed.zero.GatheredParameters([weight.parameter]):
-            marks.append(_marks(weight.parameter.data))
-    return _compared(layout.weights, marks, f"after step {len(training.audit.trajectory)}")
+        with blaming_the_stack(), training.audit.engine.weights.gathered(weight.parameter):
+            flat = weight.parameter.data.reshape(-1)
+            sample = flat.index_select(0, sample_positions(len(flat)).to(flat.device)).cpu().float()
+            marks.append(_marks(weight, checksum(flat), sample))
+    replicas = RowGroups([weight.replicas for weight in layout.weights])
+    return _compared(layout.weights, replicas, marks, f"after step {len(training.audit.trajectory)}")
 
 
 def judge_step(step: AuditedStep) -> Outcome | None:
-    if distributed.get_world_size() == 1:
+    copies = step.copies
+    if copies is None or not copies.replicated:
         return None
-    # What ZeRO-3 has gathered for the moment may differ between ranks; what is persistent doesn't.
-    weights = [weight for weight in step.layout.weights if getattr(weight.parameter, "ds_persist", True)]
-    wholes = [weight.whole() for weight in weights]
-    marks = [
-        [0.0] * 3 if whole is None else _marks(sample(whole, sample_positions(whole.numel())), whole.numel())
-        for whole in wholes
-    ]
-    return _compared(weights, marks, f"at step {step.number}") if weights else None
+    marks = [_marks(weight, checksum(sample), sample) for weight, sample in zip(copies.replicated, copies.samples)]
+    return _compared(copies.replicated, copies.replicas, marks, f"at step {step.number}")
 
 
-def _marks(values: torch.Tensor, size: int | None = None) -> list[float]:
-    """A checksum, in two halves that fp32 holds exactly, and the norm of the tensor that has this `size`."""
-    few = sample(values, sample_positions(values.numel()))
-    norm = float((few.square().mean() * (size or values.numel())).sqrt().nan_to_num())
-    return [*divmod(checksum(values), 1 << 16), norm]
+def _marks(weight: Weight, crc: int, sample: torch.Tensor) -> list[float]:
+    """The checksum, in two halves that fp32 holds exactly, and an estimate of the weight's norm."""
+    norm = math.sqrt(float(sample.dot(sample)) * weight.part_size / max(sample.numel(), 1))
+    return [*divmod(crc, 1 << 16), 0.0 if math.isnan(norm) else norm]
 
 
-def _compared(weights: list[Weight], marks: list[list[float]], when: str) -> Outcome:
-    rows = torch.tensor(marks, dtype=torch.float32, device="cpu")
-    highest, lowest = over_peers(rows, weights, MAX), over_peers(rows, weights, MIN)
-    differing = [at for at in range(len(weights)) if not torch.equal(highest[at, :2], lowest[at, :2])]
+def _compared(weights: list[Weight], replicas: RowGroups, marks: list[list[float]], when: str) -> Outcome:
+    own = torch.tensor(marks, dtype=torch.float32, device="cpu")
+    both = ranks.on_device(torch.cat([own, -own], dim=1))
+    replicas.reduce(both, ranks.MAX)
+    highest, negated = both.cpu().chunk(2, dim=1)
+    lowest = -negated
+    differing = (highest != lowest)[:, :2].any(1).nonzero().flatten().tolist()
     if not differing:
         return Outcome("passed", 0, 0)
     differing.sort(key=lambda at: float(lowest[at, 2] / highest[at, 2].clamp(min=1e-30)))

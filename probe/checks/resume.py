@@ -6,18 +6,17 @@ import gc
 import traceback
 from typing import Any
 
-import torch
-from deepspeed.accelerator import get_accelerator
-
 from zeromatrix.protocol.checks import Outcome
 
-from ..audit.layout import Layout
+from .. import device
 from ..base.stops import blaming_the_stack, describe
 from ..base.wording import some
-from ..checkpoint import lack_of_room, sizes
-from ..engine_state import GATHERED, spoil, state_of
-from ..stack import node_count
-from ..training import Training
+from ..checkpoints.room import lack_of_room, sizes
+from ..checkpoints.state import GATHERED, overwrite, state_of
+from ..engines.layout import Layout
+from ..stack.placement import node_count
+from ..tensors import ranks
+from ._subject import Training
 
 
 def run(training: Training) -> Outcome:
@@ -35,7 +34,7 @@ def why_not(training: Training) -> str:
     return (
         audit.unknown
         if audit.layout is None
-        else training.checkpoint.why_not() or _lack_of_room(training, audit.layout)
+        else audit.engine.checkpoints.why_not() or _lack_of_room(training, audit.layout)
     )
 
 
@@ -44,20 +43,20 @@ def load(training: Training, folder: str, saved: dict[str, Any]) -> Outcome:
     audit = training.audit
     assert audit.layout is not None
     with blaming_the_stack():
-        audit.destroy_engine()
-    spoil(audit.engine.module, audit.layout)
+        audit.engine.destroy()
+    overwrite(audit.engine.module, audit.layout)
     gc.collect()
     try:
-        engine = training.blueprint.start()
+        engine = audit.engine.checkpoints.new_engine()
     except Exception as error:  # the first one started, so this is about the used module, and no fault of the stack
         traceback.print_exc()
         return Outcome("skipped", detail=f"a second engine can't be started on this model: {describe(error)}")
     with blaming_the_stack():
-        found = engine.load_checkpoint(folder)[0]
-    loaded = state_of(engine, Layout(engine))
+        found = engine.checkpoints.load(folder)
+    loaded = state_of(engine, engine.layout())
     with blaming_the_stack():
         engine.destroy()
-    torch.distributed.barrier()
+    ranks.barrier()
 
     # Another release may keep other weights gathered.
     compared = [name for name in saved if name in loaded or not name.startswith(GATHERED)]
@@ -70,22 +69,20 @@ def load(training: Training, folder: str, saved: dict[str, Any]) -> Outcome:
     ]
     lead = "a new engine that loads the checkpoint" if found else "a new engine finds no checkpoint, and"
     detail = f"{lead} of step {len(audit.trajectory)} differs in {len(wrong)} of {len(saved)} parts: {some(described)}"
-    unowned = [weight for weight in audit.layout.weights if not weight.optimized and weight.parameter.requires_grad]
-    if training.job.stage == 3 and any(f"the weight {weight.name}" in wrong for weight in unowned):
-        detail += "; ZeRO-3 saves a weight that the optimizer wasn't given only if its requires_grad is off"
+    lost = [weight for weight in audit.layout.weights if f"the weight {weight.name}" in wrong]
+    if reason := next(filter(None, map(audit.engine.checkpoints.why_unsaved, lost)), ""):
+        detail += f"; {reason}"
     return Outcome("failed", len(wrong), 0, detail)
 
 
 def _lack_of_room(training: Training, layout: Layout) -> str:
     """Every rank reads the file of the module's weights, and the new engine gets state of its own."""
-    needs, ranks = sizes(layout), training.job.ranks
-    on_device = get_accelerator()._name != "cpu" and any(
-        master.tensor.device.type != "cpu" for master in layout.masters
-    )
-    read = needs.optimizer + needs.module * (1 if training.job.stage == 3 else ranks)
+    needs, count = sizes(layout), training.job.ranks
+    on_device = not device.is_cpu() and any(master.tensor.device.type != "cpu" for master in layout.masters)
+    read = needs.optimizer + needs.module * (1 if training.job.stage == 3 else count)
     return lack_of_room(
         training.reporter.folder,
         disk=0 if training.checkpoint.saved else needs.module + needs.optimizer,
         host=(read + (0 if on_device else needs.optimizer)) / node_count(),
-        device=needs.optimizer / ranks if on_device else 0,
+        on_device=needs.optimizer / count if on_device else 0,
     )

@@ -11,7 +11,7 @@ from ..features import trial
 from ..features.answers import RightAnswers
 from ..features.runner import Ranks
 from ..features.twin import Twin
-from ..training import Finished
+from ._subject import Finished
 
 
 def run(finished: Finished) -> Outcome:

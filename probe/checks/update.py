@@ -10,11 +10,11 @@ import torch
 
 from zeromatrix.protocol.checks import Outcome
 
-from ..audit.engine_audit import AuditedStep
+from ..audit.masters import Movement
 from ..audit.rules import Prediction, rule_of
-from ..audit.weights import Movement
+from ..audit.watcher import AuditedStep
 from ..base.wording import some
-from ..training import Training
+from ._subject import Training
 
 LIMIT = 1e-3
 # The roundings of one step, in units of the last place. What stays within them is no error.
@@ -34,8 +34,8 @@ def run(training: Training) -> Outcome:
 
 
 def judge_step(step: AuditedStep) -> Outcome:
-    if step.frozen_moved:
-        names = some([weight.name for weight in step.frozen_moved])
+    if step.copies and step.copies.frozen_moved:
+        names = some([weight.name for weight in step.copies.frozen_moved])
         return Outcome("failed", None, LIMIT, f"at step {step.number} frozen weights moved: {names}")
     if step.left_out:
         detail = (
@@ -45,7 +45,7 @@ def judge_step(step: AuditedStep) -> Outcome:
         return Outcome("failed", None, LIMIT, detail)
     errors: list[Error] = []
     unknown, moved, due = "", 0.0, 0.0
-    limit = max([LIMIT, *(8 * torch.finfo(each.sample.master.tensor.dtype).eps for each in step.movements)])
+    limit = max([LIMIT, *(8 * torch.finfo(each.masters[0].tensor.dtype).eps for each in step.movements)])
     for movement in step.movements:
         predictions = _predictions(movement, step.skipped)
         if predictions:
@@ -54,13 +54,13 @@ def judge_step(step: AuditedStep) -> Outcome:
                 predictions, key=lambda each: float((each.values - movement.before.values - movement.change).norm())
             )
             errors += _against(movement, prediction)
-            due += float(movement.sample.norms(prediction.values - movement.before.values).square().sum())
+            due += float(movement.norms(prediction.values - movement.before.values).square().sum())
         else:
-            unknown = type(movement.sample.master.optimizer).__name__
+            unknown = type(movement.masters[0].group.optimizer).__name__
             errors += _errors(
                 movement, "the weight is not finite", movement.change * 0, torch.ones_like(movement.change)
             )
-        moved += float(movement.sample.norms(movement.change).square().sum())
+        moved += float(movement.norms(movement.change).square().sum())
         errors += _stale(movement)
     errors.sort(key=lambda error: -error.figure)
     figure = errors[0].figure if errors else 0.0
@@ -79,7 +79,7 @@ def judge_step(step: AuditedStep) -> Outcome:
 
 
 def _predictions(movement: Movement, skipped: bool) -> list[Prediction]:
-    rule, before = rule_of(movement.sample.master.optimizer), movement.before
+    rule, before = rule_of(movement.masters[0].group.optimizer), movement.before
     if skipped or (rule and movement.stepped and movement.gradient is None):
         return [
             Prediction(before.values, {key: value for key, value in before.state.items() if torch.is_tensor(value)})
@@ -92,8 +92,7 @@ def _predictions(movement: Movement, skipped: bool) -> list[Prediction]:
 
 
 def _against(movement: Movement, prediction: Prediction) -> Iterator[Error]:
-    before, after, master = movement.before, movement.after, movement.sample.master
-    assert after is not None
+    before, after, master = movement.before, movement.after, movement.masters[0]
     gap = _beyond_rounding(after.values, prediction.values, master.tensor.dtype)
     if prediction.undecided is not None:
         gap = gap * ~prediction.undecided
@@ -102,22 +101,22 @@ def _against(movement: Movement, prediction: Prediction) -> Iterator[Error]:
     for key, expected in prediction.state.items():
         found = after.state.get(key, torch.zeros_like(expected))
         gap = _beyond_rounding(found, expected, getattr(master.state.get(key), "dtype", torch.float32))
-        size = torch.maximum(expected.abs(), torch.as_tensor(before.state.get(key, 0.0)).abs())
+        size = torch.maximum(expected.abs(), before.state.get(key, expected).abs())
         yield from _errors(movement, f"the optimizer's {key} is not what its settings give", gap, size)
     if (
         "step" in after.state
         and movement.gradient is not None
         and after.state["step"] != before.state.get("step", movement.settings.get("step", 0)) + 1
     ):
-        yield Error(1.0, master.pieces[0].weight.name, "the optimizer's step count did not rise by one")
+        for each in movement.masters:
+            yield Error(1.0, each.pieces[0].weight.name, "the optimizer's step count did not rise by one")
 
 
 def _stale(movement: Movement) -> Iterator[Error]:
     """The next forward pass uses the module's copy, which must be the master, rounded."""
-    assert movement.after is not None
-    masters, pieces = movement.after.values, movement.sample.master.pieces
-    coarsest = max((piece.weight.parameter.dtype for piece in pieces), key=lambda dtype: torch.finfo(dtype).eps)
-    for copy in movement.sample.in_module():
+    masters, pieces = movement.after.values, movement.pieces
+    coarsest = max({piece.weight.parameter.dtype for piece in pieces}, key=lambda dtype: torch.finfo(dtype).eps)
+    for copy in movement.in_module:
         gap = _beyond_rounding(copy, masters, coarsest, roundings=1)
         yield from _errors(
             movement, "the module's weights are not the masters rounded", gap, torch.maximum(movement.change.abs(), gap)
@@ -135,6 +134,6 @@ def _errors(movement: Movement, what: str, gap: torch.Tensor, size: torch.Tensor
     if not gap.any():
         return
     floor = TENSOR_FLOOR * float(size.square().mean().sqrt())
-    figures = movement.sample.norms(gap) / movement.sample.norms(size.clamp(min=floor or math.ulp(1)))
-    for piece, figure in zip(movement.sample.master.pieces, figures.tolist()):
+    figures = movement.norms(gap) / movement.norms(size.clamp(min=floor or math.ulp(1)))
+    for piece, figure in zip(movement.pieces, figures.tolist()):
         yield Error(math.inf if math.isnan(figure) else figure, piece.weight.name, what)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from zeromatrix.protocol.checks import Outcome
 
-from ..audit.ranks import MIN, over_ranks
+from ..checkpoints.state import state_of
 from ..checks import resume
-from ..engine_state import state_of
-from ..training import Training
+from ..checks._subject import Training
+from ..tensors.ranks import MIN, over_ranks
 
 
 def _state_file(folder: str, training: Training) -> Path:

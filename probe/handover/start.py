@@ -8,37 +8,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 
 from zeromatrix.protocol.jobs import TrainingJob
 
+from .. import device
+from ..audit.watcher import Watcher
 from ..base.reporter import Reporter
-from ..checkpoint import HEADROOM
-from ..engine_state import saved_buffers
+from ..checkpoints.room import HEADROOM
+from ..engines.protocol import Engine
+from ..engines.weights import NamedWeights, saved_buffers
 
 
-class SameStart:
+class SameStart(Watcher):
     """Engines are numbered as they start. Each tensor has its own file, so that only one is in memory at a time."""
 
-    def __init__(self, job: TrainingJob, reporter: Reporter) -> None:
-        self._job, self._reporter = job, reporter
-        self._engines = 0
+    def __init__(self, job: TrainingJob, reporter: Reporter, number: int) -> None:
+        self._job, self._reporter, self._number = job, reporter, number
 
     def _file(self, folder: str, name: str, rank: int) -> Path:
-        return Path(folder, f"start{self._engines}", f"{rank}-{hashlib.sha256(name.encode()).hexdigest()[:16]}.pt")
+        return Path(folder, f"start{self._number}", f"{rank}-{hashlib.sha256(name.encode()).hexdigest()[:16]}.pt")
 
-    def engine_starts(self, model: torch.nn.Module, is_split: bool) -> None:
-        """Leaves or takes the first weights. `is_split` says that the ranks hold different parts of the model."""
-        self._engines += 1
+    def engine_starts(self, weights: NamedWeights) -> None:
+        """Leaves or takes the first weights."""
         if not (self._job.leave_in or self._job.take_from):
             return
-        tensors = {**dict(model.named_parameters()), **saved_buffers(model)}
-        shards = {name: getattr(tensor, "ds_tensor", tensor).data for name, tensor in tensors.items()}
-        # The engine gives every rank the rest from rank 0.
+        names = [*dict(weights.module.named_parameters()), *saved_buffers(weights.module)]
         own = {
-            name: shard
-            for name, shard in shards.items()
-            if not shard.is_meta and (is_split or self._reporter.rank == 0 or _differs_by_rank(tensors[name]))
+            name: weights.local(name)
+            for name in names
+            if not weights.local(name).is_meta and (self._reporter.rank == 0 or weights.differs_by_rank(name))
         }
         if self._job.leave_in:
             self._leave(own)
@@ -60,19 +58,19 @@ class SameStart:
                 replaced.append(name)
         self._reporter.publish(replaced=[*self._reporter.state.replaced, *replaced])
 
-    def engine_started(self) -> None:
+    def engine_started(self, engine: Engine) -> None:
         """Another initialisation also leaves the generators elsewhere. That is undone only where the seed is equal."""
         if not (self._job.leave_in or self._job.take_from):
             return
-        accelerator, name = get_accelerator(), " generators"
+        name = " generators"
         if self._job.leave_in:
-            self._save(name, [str(torch.initial_seed()), torch.get_rng_state(), accelerator.get_rng_state()])
+            self._save(name, [str(torch.initial_seed()), torch.get_rng_state(), device.generator_state()])
         given = self._load(name) if self._job.take_from else None
         if given and given[0] == str(torch.initial_seed()):
             if len(given[1]) == len(torch.get_rng_state()):
                 torch.set_rng_state(given[1])
-            if len(given[2]) == len(accelerator.get_rng_state()):
-                accelerator.set_rng_state(given[2])
+            if len(given[2]) == len(device.generator_state()):
+                device.set_generator_state(given[2])
 
     def _save(self, name: str, value: Any) -> None:
         file = self._file(self._job.leave_in, name, self._reporter.rank)
@@ -82,8 +80,3 @@ class SameStart:
     def _load(self, name: str) -> Any:
         file = self._file(self._job.take_from, name, self._reporter.rank)
         return torch.load(file, map_location="cpu", weights_only=True) if file.exists() else None
-
-
-def _differs_by_rank(tensor: torch.Tensor) -> bool:
-    """A shard under `zero.Init`, or an expert's weight."""
-    return hasattr(tensor, "ds_tensor") or getattr(tensor, "allreduce", True) is False

@@ -5,31 +5,43 @@ from __future__ import annotations
 import gc
 import statistics
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
 
-import deepspeed
 import torch
 
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
 from zeromatrix.protocol.measurements import SETTLED_STEPS
 
-from .. import measured
-from ..audit.engine_audit import EngineAudit
-from ..audit.observer import Observer
+from .. import engines
+from ..audit.audit import Audit
+from ..audit.watcher import Watcher
 from ..base.patching import Patches
 from ..base.reporter import Reporter
 from ..base.stops import CouldNotTell
-from ..checks import run_checks
+from ..checks._subject import Finished
 from ..compiling.breaks import Places, locate
 from ..compiling.watch import CompileWatch
+from ..engines.protocol import Engine
 from ..features.driving import Driving
 from ..features.twin import twin_of
-from ..stack import DsReport, prove_placement
-from ..training import Finished
+from ..stack.placement import prove_placement
+from ..stack.report import DsReport
+from ..training import measured
+from ..training.checking import run_checks
+from ..training.observing import observe
 from .guards import Guards
 from .runner import run_script
 
 DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+class _OnStart(Watcher):
+    def __init__(self, call: Callable[[Engine], None]) -> None:
+        self._call = call
+
+    def engine_started(self, engine: Engine) -> None:
+        if engine.optimizer is not None:
+            self._call(engine)
 
 
 class ScriptWatch:
@@ -38,14 +50,14 @@ class ScriptWatch:
         root = Path(job.root)
         self._places = Places(root, root / "script" if job.command[0] == "-m" else (root / job.command[0]).resolve())
         self._compiling = CompileWatch(self._places)
-        self._observer = Observer(reporter, job, self._engine_started, self._step_ended)
-        self._lead: EngineAudit | None = None
+        self._observer = observe(job, reporter, lambda: [_OnStart(self._engine_started)], self._step_ended)
+        self._lead: Audit | None = None
         self._driving: dict[int, Driving] = {}
         self._backend = ""
         self._patches = Patches()
         self._patches.wrap(torch, "compile", self._compile)
         # A script that ends by itself must leave its engine and its ranks for the checks.
-        self._patches.wrap(deepspeed.DeepSpeedEngine, "destroy", self._destroy_engine)
+        engines.adapter().keep_engines(self._has_stepped, self._patches)
         for module in (torch.distributed, torch.distributed.distributed_c10d):
             self._patches.wrap(module, "destroy_process_group", self._destroy_group)
 
@@ -77,29 +89,28 @@ class ScriptWatch:
         code = getattr(function, "__code__", None)
         return code is not None and locate(code.co_filename, self._places)[0] == "user"
 
-    def _destroy_engine(self, destroy: Any, engine: Any) -> None:
-        if all(audit.engine is not engine for audit in self._observer.stepped):
-            destroy(engine)
+    def _has_stepped(self, native: Any) -> bool:
+        return any(audit.engine.native is native for audit in self._observer.stepped)
 
     def _destroy_group(self, destroy: Any, group: Any = None) -> None:
         if self._lead is None:
             destroy(group)
 
-    def _engine_started(self, engine: Any) -> None:
+    def _engine_started(self, engine: Engine) -> None:
         self._guards.training = True
-        self._driving[id(engine)] = Driving(engine)
+        self._driving[id(engine)] = Driving(engine.native)
         gc.disable()  # a collection at a chance moment changes what Dynamo recompiles
 
         def first_forward(*_: Any) -> None:
             hook.remove()
             self._reporter.publish(phase="train", doing=f"step 1 of {self._job.steps}")
             if self._job.backend != NO_BACKEND and not self._backend:
-                engine.compile(backend=self._job.backend)
+                engine.compile(self._job.backend)
 
-        # Not now: the script may compile the engine itself, once it has it.
-        hook = engine.register_forward_pre_hook(first_forward)
+        # Until its first forward pass, the script may still compile the engine itself.
+        hook = engine.native.register_forward_pre_hook(first_forward)
 
-    def _step_ended(self, audit: EngineAudit) -> None:
+    def _step_ended(self, audit: Audit) -> None:
         if len(audit.trajectory) == 1:
             self._hold_to_the_cell(audit.engine)
             self._driving[id(audit.engine)].first_step_ended()
@@ -113,10 +124,9 @@ class ScriptWatch:
         self._reporter.publish(phase="train", doing=f"step {taken + 1} of {max(wanted, taken + 1)}")
         gc.collect(0)
 
-    def _hold_to_the_cell(self, engine: Any) -> None:
-        job, stage, ranks = self._job, int(engine.zero_optimization_stage()), torch.distributed.get_world_size()
-        dtype = "bf16" if engine.bfloat16_enabled() else "fp16" if engine.fp16_enabled() else ""
-        self._reporter.publish(facts={"dtype": dtype or DTYPES.get(next(engine.module.parameters()).dtype, "fp32")})
+    def _hold_to_the_cell(self, engine: Engine) -> None:
+        job, stage, ranks = self._job, engine.stage, torch.distributed.get_world_size()
+        self._reporter.publish(facts={"dtype": DTYPES.get(engine.dtype, "fp32")})
         if stage != job.stage:
             self._reporter.publish(other_stage=stage)
             raise CouldNotTell(
@@ -142,7 +152,8 @@ class ScriptWatch:
             seconds = statistics.median(step.seconds for step in self._lead.trajectory[-SETTLED_STEPS:])
             measured.report(self._reporter, self._observer.stepped, seconds, compiling)
             twins = [
-                twin_of(each.engine, self._driving[id(each.engine)], self._job.ranks) for each in self._observer.stepped
+                twin_of(each.engine.native, self._driving[id(each.engine)], self._job.ranks)
+                for each in self._observer.stepped
             ]
             run_checks(Finished(self._job, self._reporter, None, twins), self._observer)
         self._report.wait()

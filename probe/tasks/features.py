@@ -13,11 +13,14 @@ from zeromatrix.protocol.trials import FEATURES_REPORT, CaseLine, FeaturesReport
 
 from ..base.reporter import Reporter
 from ..base.stops import blaming_the_stack
+from ..engines.deepspeed.on_cpu import remark_on_gathers
 from ..features.cases import name_of, recipe_of
 from ..features.covering import narrowed
 from ..features.script import script_of
 from ..features.search import Search
-from ..stack import IPEX, DsReport, announce_builds, import_stack, prove_group, start_distributed
+from ..stack.importing import IPEX, announce_builds, import_stack
+from ..stack.placement import prove_group, start_distributed
+from ..stack.report import DsReport
 
 if TYPE_CHECKING:
     from ..features.search import Obstacle
@@ -43,6 +46,7 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
     reporter.publish(phase="init", doing="starting the ranks")
     start_distributed()
     prove_group(job, reporter)
+    remark_on_gathers(job.ranks, reporter.remark)
     gc.freeze()
     gc.enable()
     search = Search(narrowed(job.only, job.builds), runner.attempt)

@@ -21,7 +21,7 @@ from ..base.imports import is_the_users
 from ..base.reporter import Reporter
 from ..base.stops import CouldNotTell
 from ..main import main
-from ..stack import import_stack
+from ..stack.importing import import_stack
 
 PR_SET_PDEATHSIG = 1
 # A thread that has been joined may still be listed for a moment.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from zeromatrix.protocol.jobs import Job
 
 from ..base.reporter import Reporter
-from ..stack import DsReport, import_stack
+from ..stack.importing import import_stack
+from ..stack.report import DsReport
 
 
 def run(job: Job, reporter: Reporter) -> None:

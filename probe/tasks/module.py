@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from zeromatrix.protocol.jobs import ModuleJob
 
+from .. import engines
 from ..base.reporter import Reporter
-from ..stack import ready_to_train, start_distributed
+from ..stack.importing import ready_to_train
+from ..stack.placement import start_distributed
 
 
 def run(job: ModuleJob, reporter: Reporter) -> None:
     with ready_to_train(job, reporter):
-        from .. import module_loop
-        from ..audit.observer import Observer
-        from ..checks import run_checks
-        from ..training import Finished
-        from ..workload import Workload
+        from ..checks._subject import Finished
+        from ..modules.workload import Workload
+        from ..training import module_loop
+        from ..training.checking import run_checks
+        from ..training.observing import observe
 
         reporter.publish(doing="loading the workload")
-        observer = Observer(reporter, job)  # first, as the workload may wrap DeepSpeed too
-        workload = Workload(job.module, job.dtype, job.builtin, job.stage)
+        observer = observe(job, reporter)  # first, as the workload may wrap DeepSpeed too
+        workload = Workload(engines.adapter(), job.module, job.dtype, job.builtin, job.stage)
         reporter.publish(phase="init", doing="starting the process group")
         start_distributed()
         module_loop.train(job, reporter, workload, observer)

@@ -11,7 +11,8 @@ from zeromatrix.protocol.jobs import OpsJob
 
 from ..base.reporter import Reporter
 from ..base.stops import blaming_the_stack, describe
-from ..stack import DsReport, import_stack
+from ..stack.importing import import_stack
+from ..stack.report import DsReport
 
 
 def run(job: OpsJob, reporter: Reporter) -> None:

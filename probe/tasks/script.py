@@ -8,7 +8,7 @@ from pathlib import Path
 from zeromatrix.protocol.jobs import ScriptJob
 
 from ..base.reporter import Reporter
-from ..stack import ready_to_train
+from ..stack.importing import ready_to_train
 
 
 def run(job: ScriptJob, reporter: Reporter) -> None:

@@ -1,0 +1,213 @@
+"""The audit of one engine: what each of its optimizer steps was given, and what it did.
+
+During a step it only starts small operations on the device. At the end it fetches all their results at once.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable
+from typing import Any, Callable, TypeVar
+
+import torch
+import torch._dynamo
+
+from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.measurements import Step
+
+from .. import device
+from ..engines.layout import Layout, RowGroups, UnknownLayout
+from ..engines.protocol import Engine
+from ..tensors import ranks
+from ..tensors.views import SAMPLE_SIZE, to_host
+from .gradients import GradientRecorder, row_norms
+from .masters import MasterRecorder
+from .memory import MIB, MemoryWatch
+from .module_copies import ModuleRecorder
+from .watcher import AuditedStep, Watcher
+
+SomeWatcher = TypeVar("SomeWatcher", bound=Watcher)
+
+
+class Audit:
+    """It writes each step to its watchers. An `Observer` tells it what the engine, autograd and the optimizer do."""
+
+    def __init__(self, engine: Engine, watchers: Iterable[Watcher], guarded: Callable[..., Any]) -> None:
+        self.engine = engine
+        self.trajectory: list[Step] = []
+        # For each check that judges steps, its outcome at each.
+        self.outcomes: dict[str, list[Outcome]] = {}
+        # The bytes in tensors after each step that was not skipped.
+        self.held: list[int] = []
+        self.memory = MemoryWatch()
+        # Whether a step has shown anything of the stack: a fault, or a gradient that moved weights.
+        self.has_judged = False
+        self.first_bad_loss = ""
+        self.layout: Layout | None = None
+        self.gradients: GradientRecorder | None = None
+        # Why the layout, or only the gradients, can't be followed; and why the optimizer's need not be autograd's.
+        self.unknown = self.gradients_unknown = self.gradients_edited = ""
+        self._watchers = [*watchers, self.memory]
+        self._losses: list[torch.Tensor] = []
+        note = guarded(self._forward_starts)
+
+        def before_forward(engine: Any, args: Any, kwargs: Any) -> None:
+            # While Dynamo traces the engine, the call would be a break.
+            if not torch._dynamo.is_compiling() and torch.is_grad_enabled():
+                note({**dict(enumerate(args)), **kwargs})
+
+        self._forward_hook = engine.native.register_forward_pre_hook(before_forward, with_kwargs=True)
+        try:
+            self.layout = layout = engine.layout()
+        except UnknownLayout as reason:
+            self.unknown = self.gradients_unknown = str(reason)
+        else:
+            self.gradients = GradientRecorder(layout, guarded)
+            self._masters, self._module = MasterRecorder(layout), ModuleRecorder(layout)
+            self._replicas = RowGroups([weight.replicas for weight in layout.optimized])
+            self._splitters = RowGroups([weight.split and weight.split.among for weight in layout.optimized])
+            sizes = torch.tensor([weight.size for weight in layout.optimized], dtype=torch.float64, device="cpu")
+            self._coordinates_for_each_sample = (sizes / SAMPLE_SIZE).clamp(min=1)
+        self._resumed = time.perf_counter()
+
+    def watcher(self, kind: type[SomeWatcher]) -> SomeWatcher:
+        return next(watcher for watcher in self._watchers if isinstance(watcher, kind))
+
+    def lose_gradients(self, reason: str) -> None:
+        self.gradients_unknown = self.gradients_unknown or reason
+
+    def add_loss(self, loss: Any, divisor: float) -> None:
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._losses.append(loss.detach().float().reshape(()) / divisor)
+
+    def _forward_starts(self, arguments: dict[Any, Any]) -> None:
+        for watcher in self._watchers:
+            watcher.forward_starts(arguments)
+
+    def backward_starts(self) -> None:
+        for watcher in self._watchers:
+            watcher.backward_starts()
+        if self.gradients:
+            self._module.backward_starts()
+            if reason := self.engine.arithmetic().why_no_hooks:
+                self.lose_gradients(reason)
+            else:
+                self.gradients.backward_starts()
+
+    def backward_ends(self) -> None:
+        for watcher in self._watchers:
+            watcher.backward_ends()
+        if self.gradients:
+            self.gradients.backward_ends()
+
+    def step_starts(self) -> None:
+        self._arithmetic = self.engine.arithmetic()
+        self._rates = [float(group["lr"]) for group in self.engine.optimizer.param_groups if "lr" in group]
+        if self.layout:
+            self._masters.step_starts()
+            self._left_out = [
+                weight
+                for weight in self.layout.weights
+                if weight.given and not weight.optimized and weight.parameter.grad is not None
+            ]
+
+    def optimizer_starts(self, optimizer: Any, arguments: dict[str, Any]) -> None:
+        if self.gradients:
+            # DeepSpeed's CPU Adam may take a factor for the gradient, and torch's fused optimizers a divisor.
+            divisor = getattr(optimizer, "grad_scale", None)
+            factor = arguments.get("grad_scale", 1.0) / (1.0 if divisor is None else float(divisor))
+            self.gradients.optimizer_gets(self._masters.optimizer_starts(optimizer, factor), factor)
+        for watcher in self._watchers:
+            watcher.optimizer_starts()
+
+    def step_ends(self) -> None:
+        """Tells the watchers of the step, and adds it to the trajectory. Every rank must call it."""
+        seconds, number = time.perf_counter() - self._resumed, len(self.trajectory) + 1
+        before, now = self._arithmetic, self.engine.arithmetic()
+        skipped = now.skipped_steps > before.skipped_steps or now.loss_scale < before.loss_scale
+        figures = self._tell(AuditedStep(number, self.engine, before, skipped))
+        held, peak = self.memory.end_step()
+        if not skipped:
+            self.held.append(held)
+        figures["held_mb"] = round(held / MIB, 3)
+        known = {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
+        self.trajectory.append(Step(number, self._rates, round(seconds, 4), round(peak / MIB, 3), **known))
+        self._resumed = time.perf_counter()
+
+    def _tell(self, step: AuditedStep) -> dict[str, float | None]:
+        """Gives the step's figures for the trajectory."""
+        losses = {"sum and count": self._summed_losses()}
+        if self.gradients:
+            to_host(losses, *self.gradients.pending(), *self._masters.step_ends(), *self._module.step_ends())
+            self._fill_in(step)
+        total, count = losses["sum and count"].tolist()
+        loss = step.loss = total / count if count else None
+        if loss is not None and not math.isfinite(loss) and not (step.skipped and step.arithmetic.loss_scale > 1):
+            self.first_bad_loss = self.first_bad_loss or f"the loss is {loss} at step {step.number}"
+        for watcher in self._watchers:
+            watcher.step_ends(step)
+        for name, outcome in step.outcomes.items():
+            self.outcomes.setdefault(name, []).append(outcome)
+        if not self.has_judged and not step.skipped:
+            self.has_judged = self._shows_anything(step)
+        return {"loss": loss, **self._norms(step)}
+
+    def _summed_losses(self) -> torch.Tensor:
+        """The sum over the ranks that have a loss, and their number."""
+        losses, self._losses = self._losses, []
+        summed = torch.zeros(2, dtype=torch.float32, device=device.current())
+        if losses:
+            summed[:1].add_(torch.stack(losses).sum().to(summed.device))
+            summed[1:].fill_(1)
+        ranks.reduce(summed, ranks.world())
+        return summed
+
+    def _fill_in(self, step: AuditedStep) -> None:
+        assert self.gradients is not None
+        step.layout, step.left_out, step.copies = self.layout, self._left_out, self._module.copies()
+        step.settings = self._masters.weight_settings()
+        step.movements, *masters = self._masters.movements()
+        autograd, optimizer, step.masters_before, step.masters_after = self._of_all_ranks(
+            [*self.gradients.own_tables(), *masters]
+        )
+        gradients = self.gradients.gradients(autograd, optimizer, step.arithmetic.loss_scale)
+        if any(not movement.stepped and movement.change.any() for movement in step.movements) and not step.skipped:
+            self.lose_gradients("the weights moved without a step of a torch optimizer, so its gradient was not seen")
+        if not self.gradients.hooks_called and gradients.optimizer_norms.any():
+            self.lose_gradients("no gradient came from a backward pass that the probe can see")
+        step.gradients = None if self.gradients_unknown else gradients
+        step.gradients_edited = self.gradients_edited
+
+    def _of_all_ranks(self, tables: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Sums autograd's table, which comes first, over the replicas, and puts the pieces of the others together."""
+        assert self.layout is not None
+        if not (self._replicas or self._splitters):
+            return tables
+        joined = torch.cat(tables, dim=1).to(device.current())
+        self._replicas.reduce(joined if self.layout.partitioned else joined[:, : tables[0].shape[1]])
+        self._splitters.reduce(joined)
+        return list(joined.cpu().split([table.shape[1] for table in tables], dim=1))
+
+    def _shows_anything(self, step: AuditedStep) -> bool:
+        if step.layout is None:
+            return any(self._rates)
+        moved = any(movement.change.any() for movement in step.movements)
+        has_gradient = step.gradients is None or bool(step.gradients.autograd_fold_norms.any())
+        failed = any(outcome.status == "failed" for outcome in step.outcomes.values())
+        return bool(ranks.over_ranks(failed or (moved and has_gradient), operation=ranks.MAX)[0])
+
+    def _norms(self, step: AuditedStep) -> dict[str, float]:
+        if step.masters_before is None or step.masters_after is None:
+            return {}
+        squares = row_norms(step.masters_after - step.masters_before).square() * self._coordinates_for_each_sample
+        norms = {"update_norm": math.sqrt(squares.sum())}
+        if step.gradients is not None and not step.skipped and not step.gradients_edited:
+            norms["grad_norm"] = float(step.gradients.autograd_norms.norm())
+            norms["used_norm"] = float(step.gradients.optimizer_norms.norm())
+        return norms
+
+    def stop(self) -> None:
+        self._forward_hook.remove()
+        if self.gradients:
+            self.gradients.stop()

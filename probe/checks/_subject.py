@@ -1,0 +1,40 @@
+"""An engine whose measured steps are over: what a check is asked about."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.jobs import TrainingJob
+
+from ..audit.audit import Audit
+from ..base.reporter import Reporter
+from ..checkpoints.saving import Checkpoint
+from ..features.twin import Twin
+from ..modules.workload import Workload
+
+
+@dataclass
+class Finished:
+    """All that a check gets which doesn't need the engine."""
+
+    job: TrainingJob
+    reporter: Reporter
+    workload: Workload | None
+    # For each of a script's engines, what the `settings` check trains.
+    twins: list[Twin | Outcome]
+
+
+@dataclass
+class Training(Finished):
+    audit: Audit
+    checkpoint: Checkpoint
+
+    def over_steps(self, check: str, unknown: str = "") -> Outcome:
+        """Sums up a check that judged each step: its first failure, or else its highest figure."""
+        outcomes = self.audit.outcomes.get(check, [])
+        if failed := next((outcome for outcome in outcomes if outcome.status == "failed"), None):
+            return failed
+        if unknown or not outcomes:
+            return Outcome("skipped", detail=unknown or "no step gave it anything to judge")
+        return max(outcomes, key=lambda outcome: (outcome.status == "skipped", outcome.figure or 0))

@@ -1,0 +1,1 @@
+"""All that the probe knows of DeepSpeed. Only `adapter` can be imported before DeepSpeed is."""

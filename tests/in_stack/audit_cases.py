@@ -1,0 +1,290 @@
+"""The audit's arithmetic and the layouts, through the plain engine. tests/real/test_audit.py runs these."""
+
+import contextlib
+import copy
+import json
+import sys
+import tempfile
+import traceback
+from types import SimpleNamespace
+
+import torch
+
+from probe import engines
+from probe.audit.observer import Observer
+from probe.audit.watcher import Watcher
+from probe.checkpoints.state import overwrite, state_of
+from probe.engines.layout import Layout, Master, Piece, Split
+from probe.engines.plain.engine import PlainEngine
+from probe.engines.protocol import Overrides
+from probe.tensors import views
+from probe.tensors.views import FOLD_WIDTH, SAMPLE_SIZE, sample_positions
+from probe.training.observing import Judging
+
+OPTIMIZERS = [
+    lambda weights: torch.optim.SGD(weights, lr=0.01, momentum=0.8, dampening=0.1, weight_decay=0.1),
+    lambda weights: torch.optim.Adam(weights, lr=1e-3, weight_decay=0.1, amsgrad=True),
+    lambda weights: torch.optim.AdamW(weights, lr=1e-3, maximize=True),
+    lambda weights: torch.optim.Adagrad(weights, lr=0.01, lr_decay=0.1),
+]
+
+
+class Linear(torch.nn.Module):
+    """Its gradients are its inputs, so a test knows them exactly."""
+
+    def __init__(self, values):
+        super().__init__()
+        self.weights = torch.nn.ParameterList([value.clone() for value in values])
+        self.frozen = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+
+    def forward(self, gradients):
+        return sum((weight * each).sum() for weight, each in zip(self.weights, gradients) if each is not None)
+
+
+def drawn(seed, shapes=((), (0,), (7,), (30, 40), (90, 70), (3, 50, 80))):
+    generator = torch.Generator(device="cpu").manual_seed(seed)
+    return [torch.randn(shape, generator=generator, device="cpu") for shape in shapes]
+
+
+class Keeping(Watcher):
+    def __init__(self):
+        self.steps = []
+
+    def step_ends(self, step):
+        self.steps.append(step)
+
+
+@contextlib.contextmanager
+def audited(engine, checks=("gradients", "update")):
+    keeping = Keeping()
+    observer = Observer(lambda number: [Judging(list(checks)), keeping])
+    observer.attach(engine)
+    try:
+        yield keeping.steps
+    finally:
+        observer.stop()
+
+
+def plain(optimizer=OPTIMIZERS[1], accumulation=2, values=None, **more):
+    module = Linear(values or drawn(0))
+    return PlainEngine(module, optimizer(list(module.weights)), accumulation=accumulation, **more)
+
+
+def train(engine, steps=2, between=lambda number: None, gradients=drawn, **options):
+    with audited(engine, **options) as audited_steps:
+        for number in range(1, 1 + steps * engine.accumulation):
+            engine.backward(engine.native(gradients(number)))
+            between(number)
+            engine.step()
+    assert len(audited_steps) == steps
+    return audited_steps
+
+
+def failures(steps):
+    found = [(name, each) for step in reversed(steps) for name, each in step.outcomes.items()]
+    return {name: outcome.detail for name, outcome in found if outcome.status != "passed"}
+
+
+def folds(tensors):
+    padded = [torch.nn.functional.pad(each.flatten(), (0, -each.numel() % FOLD_WIDTH)) for each in tensors]
+    return torch.stack([each.view(-1, FOLD_WIDTH).sum(0) for each in padded])
+
+
+def samples(tensors):
+    picked = [each.detach().flatten()[sample_positions(each.numel())] for each in tensors]
+    return torch.stack([torch.nn.functional.pad(each, (0, SAMPLE_SIZE - len(each))) for each in picked])
+
+
+def tables(step):
+    return [step.gradients.autograd_grad, step.gradients.optimizer_grad, step.masters_before, step.masters_after]
+
+
+def assert_add_up(parts, whole):
+    for number, table in enumerate(tables(whole)):
+        torch.testing.assert_close(sum(tables(part)[number] for part in parts), table, atol=1e-4, rtol=1e-4)
+
+
+def case_the_tables_hold_the_folds_and_samples_also_with_no_check_on():
+    engine = plain()
+    (step,) = train(engine, steps=1, checks=())
+    mean = [(first + second) / 2 for first, second in zip(drawn(1), drawn(2))]
+    for found, right in zip(
+        tables(step), [folds(mean), folds(mean), samples(drawn(0)), samples(engine.module.weights)]
+    ):
+        torch.testing.assert_close(found, right)
+    torch.testing.assert_close(step.gradients.optimizer_norms.float(), torch.stack([each.norm() for each in mean]))
+    assert [settings["weight_decay"] for settings in step.settings] == [0.1] * 6
+    assert abs(step.loss - float(Linear(drawn(0))(mean).detach())) < 1e-3
+
+
+def case_right_training_passes_with_each_optimizer():
+    for optimizer in OPTIMIZERS:
+        steps = train(plain(optimizer), steps=3)
+        assert all(step.outcomes[name].figure < 1e-5 for step in steps for name in ("gradients", "update"))
+
+
+def case_weights_that_sit_out_some_steps_pass():
+    def some_missing(number):
+        return [None if (number + at) % 3 == 0 else each for at, each in enumerate(drawn(number))]
+
+    assert failures(train(plain(accumulation=1), steps=5, gradients=some_missing)) == {}
+
+
+def case_a_lost_micro_step_fails_gradients_and_names_the_weight():
+    engine = plain()
+    found = failures(train(engine, between=lambda number: number == 3 and engine.module.weights[3].grad.zero_()))
+    assert list(found) == ["gradients"] and "at step 2" in found["gradients"]
+    assert "are weights.3 (" in found["gradients"] and "weights.4" not in found["gradients"]
+
+
+def case_a_wrong_update_fails_update_and_names_the_weight():
+    engine = plain()
+
+    def without_decay(optimizer, *_):
+        engine.module.weights[4].data.mul_(1.0001)
+
+    engine.optimizer.register_step_post_hook(without_decay)
+    found = failures(train(engine))
+    assert list(found) == ["update"] and "settings give, for weights.4 (" in found["update"]
+
+
+def case_a_frozen_weight_that_moves_fails_update():
+    engine = plain()
+    found = failures(train(engine, between=lambda number: engine.module.frozen.data.add_(number == 3)))
+    assert found == {"update": "at step 2 frozen weights moved: frozen"}
+
+
+def case_clipping_by_the_script_is_followed():
+    engine = plain(accumulation=1)
+    steps = train(engine, between=lambda _: torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.5))
+    assert [step.outcomes["gradients"].status for step in steps] == ["passed"] * 2
+    assert abs(float(steps[0].gradients.optimizer_norms.norm()) - 0.5) < 1e-4
+
+
+def case_another_edit_by_the_script_is_not_judged_but_still_recorded():
+    engine = plain(accumulation=1)
+    (step,) = train(engine, 1, lambda _: torch.nn.utils.clip_grad_value_(engine.module.parameters(), 0.5))
+    assert "gradients" not in step.outcomes and "clip_grad_value_" in step.gradients_edited
+    torch.testing.assert_close(step.gradients.autograd_grad, folds(drawn(1)))
+
+
+def case_parts_by_rows_or_columns_add_up_to_the_whole():
+    shapes = ((30, 40), (90, 70))
+    (whole,) = train(plain(values=drawn(0, shapes)), 1, gradients=lambda number: drawn(number, shapes))
+    for dimension in (0, 1):
+        parts = []
+        for start, end in ((0, 11), (11, None)):
+            splits = [Split(dimension, start, (end or shape[dimension]) - start, None) for shape in shapes]
+
+            def own(number, splits=splits):
+                pairs = zip(drawn(number, shapes), splits)
+                return [each.narrow(split.dimension, split.start, split.length) for each, split in pairs]
+
+            named = {f"weights.{at}": pair for at, pair in enumerate(zip(shapes, splits))}
+            parts += train(plain(values=own(0), splits=named), 1, gradients=own)
+        assert failures(parts) == {}
+        assert_add_up(parts, whole)
+
+
+class Partitioned(PlainEngine):
+    """Steps one stretch of all weights as a flat master, as a rank does under ZeRO."""
+
+    def __init__(self, first, last):
+        module = Linear(drawn(0))
+        self.stretch = slice(first, last)
+        self.master = torch.cat([each.detach().flatten() for each in module.weights])[self.stretch].clone()
+        super().__init__(module, OPTIMIZERS[1]([self.master]), accumulation=2)
+
+    def layout(self):
+        weights, (master,) = super().layout().weights[1:-1], super().layout().masters
+        pieces, offset = [], -self.stretch.start
+        for weight in weights:
+            weight.group = master.group
+            start, end = max(offset, 0), min(offset + weight.size, len(self.master))
+            pieces += [Piece(weight, start - offset, end - start, start)] * (start < end)
+            offset += weight.size
+        return Layout(weights, [Master(self.master, master.group, pieces)], partitioned=True)
+
+    def step(self):
+        self.master.grad = torch.cat([each.grad.flatten() for each in self.module.weights])[self.stretch]
+        super().step()
+
+
+def case_the_pieces_of_flat_masters_add_up_to_the_whole():
+    (whole,) = train(plain(), 1)
+    parts = [train(Partitioned(*ends), 1, checks=())[0] for ends in ((0, 500), (500, 3000), (3000, 3001), (3001, None))]
+    for part in parts[1:]:  # every rank has all of autograd's gradient
+        part.gradients.autograd_grad.zero_()
+    assert_add_up(parts, whole)
+
+
+def case_a_long_tensor_is_folded_in_chunks():
+    (values,) = drawn(1, [(2 * views.CHUNK + 5000,)])
+    sums, squares = torch.zeros(FOLD_WIDTH), torch.zeros(())
+    views.add_fold(sums, values[700:], 700)
+    views.add_fold(sums, values[:700])
+    views.add_square_sum(squares, values)
+    torch.testing.assert_close(sums, folds([values])[0], atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(squares.double(), values.double().square().sum(), atol=0, rtol=1e-4)
+    huge = torch.empty(3 << 31, dtype=torch.bfloat16, device="meta")
+    assert max(map(len, views._chunks(huge))) < 1 << 31
+
+
+def case_a_default_device_does_not_reach_the_audit():
+    engine, gradients = plain(OPTIMIZERS[0]), [drawn(number) for number in range(5)]
+    with torch.device("meta"):
+        assert failures(train(engine, gradients=gradients.__getitem__)) == {}
+
+
+def case_a_weight_is_read_and_written_by_name():
+    engine, value = plain(), drawn(5)[3]
+    engine.write_weight("weights.3", value)
+    assert torch.equal(engine.read_master("weights.3"), value) and torch.equal(engine.weights.read("weights.3"), value)
+
+
+def case_a_checkpoint_brings_the_state_back():
+    engine = plain()
+    train(engine)
+    saved = state_of(engine, engine.layout())
+    with tempfile.TemporaryDirectory() as folder:
+        engine.checkpoints.save(folder)
+        overwrite(engine.module, engine.layout())
+        new = engine.checkpoints.new_engine()
+        assert state_of(new, new.layout()) != saved and new.checkpoints.load(folder)
+    assert state_of(new, new.layout()) == saved
+
+
+def case_a_watcher_hears_of_everything_in_order():
+    heard = []
+    events = [name for name in vars(Watcher) if not name.startswith("_")]
+    listening = type("Listening", (Watcher,), {name: lambda *_, name=name: heard.append(name) for name in events})
+    observer, adapter, module = Observer(lambda number: [listening()]), engines.adapter("torch"), Linear(drawn(0))
+    observer.follow(adapter)
+    overrides = Overrides(OPTIMIZERS[0](module.weights), 1, 1.0)
+    engine = adapter.start(SimpleNamespace(backend="none"), module, overrides)
+    engine.backward(engine.native(drawn(1)))
+    engine.step()
+    observer.stop()
+    assert heard == events and len(events) == 7
+
+
+def case_the_audit_leaves_the_training_as_it_is():
+    watched = plain()
+    alone = copy.deepcopy(watched.module)
+    optimizer = OPTIMIZERS[1](list(alone.weights))
+    train(watched, steps=1)
+    for number in (1, 2):
+        (alone(drawn(number)) / 2).backward()
+    optimizer.step()
+    assert all(map(torch.equal, alone.weights, watched.module.weights))
+
+
+if __name__ == "__main__":
+    errors = {}
+    for name, case in [(name, case) for name, case in globals().items() if name.startswith("case_")]:
+        try:
+            errors[name] = case() or ""
+        except Exception:
+            errors[name] = traceback.format_exc()
+    assert "deepspeed" not in sys.modules
+    print(json.dumps(errors))
