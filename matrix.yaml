@@ -9,6 +9,7 @@ indexes:
   pytorch-xpu: https://download.pytorch.org/whl/xpu
   pytorch-xpu-nightly: https://download.pytorch.org/whl/nightly/xpu
   pytorch-cuda: https://download.pytorch.org/whl/cu130
+  pytorch-cuda12: https://download.pytorch.org/whl/cu126
   pytorch-rocm: https://download.pytorch.org/whl/rocm7.1
   # For Habana's extras, such as habana-media-loader. Gaudi's torch is on no index: only the image has it.
   habana: https://vault.habana.ai/artifactory/api/pypi/gaudi-python/simple
@@ -463,6 +464,17 @@ accelerators:
         install:
           - deepspeed @ git+https://github.com/HabanaAI/DeepSpeed.git@1.18.0
           - *transformers
+      gaudi1.21:                    # the release of DeepSpeed's own Gaudi jobs
+        <<: &image-1-21
+          image: vault.habana.ai/gaudi-docker/1.21.0/ubuntu22.04/habanalabs/pytorch-installer-2.6.0:latest
+          inherit: [torch==2.6.*, habana-torch-plugin]
+        install: [deepspeed==0.20.3, *transformers]
+        unit: *without-removed-features
+      gaudi1.21-fork:
+        <<: *image-1-21
+        install:
+          - deepspeed @ git+https://github.com/HabanaAI/DeepSpeed.git@1.21.0
+          - *transformers
       gaudi1.22:
         <<: &image-1-22
           image: vault.habana.ai/gaudi-docker/1.22.0/ubuntu22.04/habanalabs/pytorch-installer-2.7.1:latest
@@ -474,6 +486,11 @@ accelerators:
         install:
           - deepspeed @ git+https://github.com/HabanaAI/DeepSpeed.git@1.22.0
           - *transformers
+      gaudi1.24:
+        image: vault.habana.ai/gaudi-docker/1.24.1/ubuntu22.04/habanalabs/pytorch-installer-2.11.0:latest
+        inherit: [torch==2.11.*, habana-torch-plugin]
+        install: [deepspeed==0.20.3, *transformers]
+        unit: *without-removed-features
 
   cuda:
     backend: inductor
@@ -487,6 +504,12 @@ accelerators:
         install:
           - index: pytorch-cuda
             packages: [torch==2.13.0+cu130]
+          - deepspeed==0.20.3
+      torch2.13-cu126:              # for a driver before 580, which CUDA 13 needs
+        python: ">=3.10,<3.14"
+        install:
+          - index: pytorch-cuda12
+            packages: [torch==2.13.0+cu126]
           - deepspeed==0.20.3
 
   rocm:

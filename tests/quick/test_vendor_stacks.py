@@ -37,6 +37,7 @@ VENDOR_WHEELS = {
     ],
     "pytorch-xpu-nightly": [(TRITON, "3.1.0+91b14bf559", [])],
     "pytorch-cuda": [("torch", "2.13.0+cu130", ["triton"])],
+    "pytorch-cuda12": [("torch", "2.13.0+cu126", ["triton"])],
     "pytorch-rocm": [("torch", "2.10.0+rocm7.1", ["triton-rocm==3.6.0"]), ("triton-rocm", "3.6.0", [])],
     "habana": [],
 }
@@ -44,7 +45,12 @@ HOSTS = {
     "xpu/ipex2.1": {"torch": "2.1.0.post0+cxx11.abi", IPEX: "2.1.20+xpu"},
     **{
         f"hpu/gaudi{release}{fork}": {"torch": torch, "habana-torch-plugin": release}
-        for release, torch in (("1.18", "2.4.0a0+git74cd574"), ("1.22", "2.7.1+hpu"))
+        for release, torch in (
+            ("1.18", "2.4.0a0+git74cd574"),
+            ("1.21", "2.6.0+hpu"),
+            ("1.22", "2.7.1+hpu"),
+            ("1.24", "2.11.0"),
+        )
         for fork in ("", "-fork")
     },
 }
@@ -78,8 +84,12 @@ EXPECTED = {
     "xpu/torch2.13-xpu": {"torch": "2.13.0+xpu", "triton-xpu": "3.7.2", "deepspeed": "0.20.3"},
     "hpu/gaudi1.18": {"deepspeed": "0.20.3", "transformers": "4.44.0.dev0"},
     "hpu/gaudi1.18-fork": {"deepspeed": "0.14.4+hpu.synapse.v1.18.0", "transformers": "4.44.0.dev0"},
+    "hpu/gaudi1.21": {"deepspeed": "0.20.3", "transformers": "4.44.0.dev0"},
+    "hpu/gaudi1.21-fork": {"deepspeed": "0.16.1+hpu.synapse.v1.21.0", "transformers": "4.44.0.dev0"},
     "hpu/gaudi1.22": {"deepspeed": "0.20.3", "transformers": "4.44.0.dev0"},
     "hpu/gaudi1.22-fork": {"deepspeed": "0.16.1+hpu.synapse.v1.22.0", "transformers": "4.44.0.dev0"},
+    "hpu/gaudi1.24": {"deepspeed": "0.20.3", "transformers": "4.44.0.dev0"},
+    "cuda/torch2.13-cu126": {"torch": "2.13.0+cu126", "triton": "3.7", "deepspeed": "0.20.3"},
     "cuda/torch2.13-pypi": {"torch": "2.13.0", "triton": "3.7", "deepspeed": "0.20.3"},
     "cuda/torch2.13-cu130": {"torch": "2.13.0+cu130", "triton": "3.7", "deepspeed": "0.20.3"},
     "rocm/torch2.10-rocm7.1": {"torch": "2.10.0+rocm7.1", "triton-rocm": "3.6.0", "deepspeed": "0.20.3"},
@@ -110,7 +120,7 @@ def vendors(work, index, monkeypatch, tmp_path):
         for version in versions:
             index.add(name, version, ["torch", "numpy"] if name == "deepspeed" else [])
     index.add("torch", "2.13.0", ["triton"])
-    for ref, version in (("1.18.0", "0.14.4"), ("1.22.0", "0.16.1")):
+    for ref, version in (("1.18.0", "0.14.4"), ("1.21.0", "0.16.1"), ("1.22.0", "0.16.1")):
         fork = source_tree(tmp_path / "HabanaAI/DeepSpeed.git", "deepspeed", f"{version}+hpu.synapse.v{ref}", ["torch"])
         git(fork, "branch", ref, commit(fork))
     transformers = source_tree(tmp_path / "huggingface/transformers.git", "transformers", "4.44.0.dev0")

@@ -1,19 +1,23 @@
 """Says what this machine can run and how to mend the rest. It downloads nothing."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from packaging.version import Version
+
 from zeromatrix.base.errors import CouldNotTell, Exit, Unavailable
 from zeromatrix.base.files import cache_folder
 from zeromatrix.cells.project import Project
-from zeromatrix.devices import leases
+from zeromatrix.devices import leases, occupancy, toolkits
 from zeromatrix.environment import compatibility, indexes
 from zeromatrix.environment.recipe import find_site
-from zeromatrix.environment.variables import compiler
+from zeromatrix.environment.variables import compiler, with_settings
+from zeromatrix.matrix.packages import options_of
 from zeromatrix.tasks.task import Session, Task
 
 # A CUDA build of torch with its libraries, which is what the default index serves.
@@ -74,7 +78,7 @@ def _stack(project: Project, subject: str, tasks: Sequence[Task]) -> list[Diagno
         return []
     task = max(tasks, key=lambda each: each.devices)
     found = [Diagnosis(subject, "problem", conflict) for conflict in compatibility.conflicts(task.stack, project.root)]
-    facts, nodes = [], max(each.nodes for each in tasks)
+    facts, nodes, accelerator = [], max(each.nodes for each in tasks), task.stack.accelerator.name
     if nodes > 1 and not shutil.which("srun"):
         return [*found, Diagnosis(subject, "skipped", f"it needs {nodes} nodes, and Slurm's srun is not on PATH")]
     try:
@@ -82,13 +86,16 @@ def _stack(project: Project, subject: str, tasks: Sequence[Task]) -> list[Diagno
             facts.append(f"on {nodes} nodes, with --slurm")
         elif devices := leases.usable_devices(leases.Needs.of(task), os.environ):
             facts.append(f"devices {', '.join(devices)}")
+            if others := occupancy.in_use(accelerator, devices, os.environ):
+                found.append(Diagnosis(subject, "warning", occupancy.described(accelerator, others)))
     except Unavailable as reason:
         return [
             *found,
             Diagnosis(subject, "skipped", f"{reason}; load the driver, and pass the device into any container"),
         ]
     try:
-        python = find_site(task).python
+        site = find_site(task)
+        python, variables = site.python, with_settings(site.variables, task.env)
         facts.append(f"Python {python.version}")
         for index in {package.index for step in task.install_steps for package in step if package.index}:
             indexes.complete(indexes.address(project.matrix, index), f"the index {index}")
@@ -102,5 +109,22 @@ def _stack(project: Project, subject: str, tasks: Sequence[Task]) -> list[Diagno
                 subject, "warning", "its Python has no headers, which Inductor and the ops need: install python3-dev"
             )
         )
-    can_run = not any(each.status == "problem" for each in found)
+    if nodes == 1:
+        lacks = toolkits.lacks(accelerator, *_pins(project, task), variables)
+        found += [Diagnosis(subject, "error" if lack.is_fatal else "warning", lack.text) for lack in lacks]
+    can_run = not any(each.status in ("problem", "error") for each in found)
     return [*found, Diagnosis(subject, "ok", f"can run: {', '.join(facts)}")] if can_run else found
+
+
+def _pins(project: Project, task: Task) -> tuple[Version | None, Version | None]:
+    """The stated torch and DeepSpeed. Where torch's pin names no build, its index may; a host's could be any."""
+    versions = compatibility.stated_versions(task.stack, project.root)
+    torch, package = versions.get("torch"), task.stack.find("torch", project.root)
+    if torch and not torch.local:
+        tied = [project.matrix.index(package.index).url] if package and package.index else []
+        addresses = tied or options_of(task.install_steps).addresses
+        if build := re.search(r"/(cu\d{3})\b", " ".join(addresses)):
+            torch = Version(f"{torch}+{build[1]}")
+        elif addresses or not package:
+            torch = None
+    return torch, versions.get("deepspeed")

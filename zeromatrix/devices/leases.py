@@ -3,6 +3,7 @@
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,13 +11,16 @@ from typing import NamedTuple
 
 import psutil
 
-from zeromatrix.base.errors import Unavailable
+from zeromatrix.base import interrupts
+from zeromatrix.base.errors import CouldNotTell, Unavailable
 from zeromatrix.base.files import cache_folder
-from zeromatrix.devices import turns
+from zeromatrix.devices import occupancy, turns
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.tasks.task import Task
 
 MEMORY_PER_RANK = 2 << 30
+# A driver frees the memory of a job that has ended within this time.
+EMPTYING_SECONDS = 15
 
 
 class Needs(NamedTuple):
@@ -56,7 +60,7 @@ def lease(needs: Needs, devices: Sequence[str], progress: Callable[[str], None])
     # As many ranks at once as there are cores and memory for; a task that needs more runs alone.
     slots = cores[: max(1, psutil.virtual_memory().total // MEMORY_PER_RANK)]
     with ExitStack() as held:
-        mine = turns.take(device_folder, devices, needs.devices, held, lambda: progress("waiting for a device"))
+        mine = _take_devices(device_folder, needs, list(devices), held, lambda: progress("waiting for a device"))
         turns.take(
             cache_folder() / "cores" / machine,
             slots,
@@ -65,3 +69,32 @@ def lease(needs: Needs, devices: Sequence[str], progress: Callable[[str], None])
             lambda: progress("waiting for a core"),
         )
         yield mine
+
+
+def _take_devices(
+    folder: Path, needs: Needs, devices: list[str], held: ExitStack, on_wait: Callable[[], None]
+) -> list[str]:
+    """Shares a device with another job only where too few are free of one, and never takes one that is filled."""
+
+    def in_use(among: list[str]) -> dict[str, float]:
+        return occupancy.in_use(needs.accelerator, among, os.environ)
+
+    deadline = time.monotonic() + EMPTYING_SECONDS
+    while True:
+        # What a cell of ours holds will be free again, so that is worth waiting for.
+        others = {device: share for device, share in in_use(devices).items() if not turns.is_taken(folder, device)}
+        fit = [device for device in devices if others.get(device, 0) < occupancy.FILLED]
+        emptiest = sorted(fit, key=lambda device: others.get(device, 0))
+        offered = emptiest[: max(needs.devices, len(devices) - len(others))]
+        if len(offered) >= needs.devices:
+            with ExitStack() as trying:
+                mine = turns.take(folder, offered, needs.devices, trying, on_wait)
+                if max(in_use(mine).values(), default=0) < occupancy.FILLED:  # or a job has come while we waited
+                    held.enter_context(trying.pop_all())
+                    return mine
+            deadline = time.monotonic() + EMPTYING_SECONDS
+        elif time.monotonic() > deadline:
+            filled = occupancy.described(needs.accelerator, {each: others[each] for each in others if each not in fit})
+            raise CouldNotTell(f"{filled}, which leaves {len(fit)} of the {needs.devices} needed; run it again later")
+        on_wait()
+        interrupts.pause(0.5)

@@ -28,7 +28,7 @@ def take(folder: Path, names: Sequence[str], count: int, held: ExitStack, on_wai
                 promised = {name for other, wanted in _waiters(queue).items() if other < number for name in wanted}
                 taken = []
                 for name in names:
-                    if name not in promised and (lock := locks.try_lock(folder / f"{quote(name, safe='')}.lock")):
+                    if name not in promised and (lock := locks.try_lock(_lock_of(folder, name))):
                         trying.callback(lock.release)
                         taken.append(name)
                     if len(taken) == count:
@@ -37,6 +37,15 @@ def take(folder: Path, names: Sequence[str], count: int, held: ExitStack, on_wai
                         return taken
             on_wait()
             interrupts.pause(0.1)
+
+
+def is_taken(folder: Path, name: str) -> bool:
+    with locks.locked(folder / "gate"):
+        return locks.is_held(_lock_of(folder, name))
+
+
+def _lock_of(folder: Path, name: str) -> Path:
+    return folder / f"{quote(name, safe='')}.lock"
 
 
 def _waiters(queue: Path) -> dict[int, list[str]]:

@@ -17,7 +17,7 @@ def needs_pkg_resources(ipex: str) -> bool:
     return Version(ipex).release < (2, 8)
 
 
-def _stated_versions(stack: Stack, root: Path) -> dict[str, Version | None]:
+def stated_versions(stack: Stack, root: Path) -> dict[str, Version | None]:
     """The version that the stack asks for of each package, or None where it allows several."""
     versions: dict[str, Version | None] = {}
     listed = [package.requirement for step in stack.install_steps for package in step if not package.constraint]
@@ -32,7 +32,7 @@ def _stated_versions(stack: Stack, root: Path) -> dict[str, Version | None]:
 
 
 def conflicts(stack: Stack, root: Path) -> list[str]:
-    versions = _stated_versions(stack, root)
+    versions = stated_versions(stack, root)
     torch, deepspeed = versions.get("torch"), versions.get("deepspeed")
     found = []
     for name, label in ((IPEX, "IPEX"), (ONECCL, "oneccl_bind_pt")):

@@ -13,6 +13,10 @@ from zeromatrix.protocol.jobs import Device
 Variables = Mapping[str, str]
 
 
+def device_root() -> Path:
+    return Path(os.environ.get("ZEROMATRIX_DEVICE_ROOT", "/"))
+
+
 def tool_output(command: tuple[str, ...], variables: Variables) -> str:
     """What a system tool prints, or nothing where it is missing or hangs."""
     program = shutil.which(command[0], path=variables.get("PATH"))
@@ -27,7 +31,7 @@ def tool_output(command: tuple[str, ...], variables: Variables) -> str:
     return (done.stdout or done.stderr).decode(errors="replace").strip()
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:
@@ -46,7 +50,7 @@ def _numbered(count: int) -> list[str]:
 
 def _xpu(root: Path, variables: Variables) -> list[str]:
     nodes = _nodes(root / "dev/dri", r"renderD\d+")
-    cards = [node for node in nodes if _read(root / "sys/class/drm" / node.name / "device/vendor") == "0x8086"]
+    cards = [node for node in nodes if read_text(root / "sys/class/drm" / node.name / "device/vendor") == "0x8086"]
     if not cards:
         return []
     # A two-stack card is two devices to Level Zero, and only the runtime knows.
@@ -57,8 +61,8 @@ def _xpu(root: Path, variables: Variables) -> list[str]:
 
 def _hpu(root: Path, variables: Variables) -> list[str]:
     cards = [root / "sys/class/accel" / node.name / "device" for node in _nodes(root / "dev/accel", r"accel\d+")]
-    gaudis = [card for card in cards if _read(card / "vendor") == "0x1da3"]
-    modules = [_read(card / "module_id") or str(number) for number, card in enumerate(gaudis)]
+    gaudis = [card for card in cards if read_text(card / "vendor") == "0x1da3"]
+    modules = [read_text(card / "module_id") or str(number) for number, card in enumerate(gaudis)]
     return sorted(modules, key=lambda module: (len(module), module))
 
 
@@ -73,7 +77,7 @@ def _cuda(root: Path, variables: Variables) -> list[str]:
 def _rocm(root: Path, variables: Variables) -> list[str]:
     if not _nodes(root / "dev", "kfd"):
         return []
-    ids = [_read(node / "gpu_id") for node in (root / "sys/class/kfd/kfd/topology/nodes").glob("*")]
+    ids = [read_text(node / "gpu_id") for node in (root / "sys/class/kfd/kfd/topology/nodes").glob("*")]
     return _numbered(sum(gpu_id not in ("", "0") for gpu_id in ids))
 
 
@@ -97,7 +101,7 @@ class Accelerator:
     def devices(self, variables: Variables) -> list[str]:
         """The ids that a cell may use, as the outermost visibility variable spells them."""
         assert self.find is not None
-        devices = self.find(Path(os.environ.get("ZEROMATRIX_DEVICE_ROOT", "/")), variables)
+        devices = self.find(device_root(), variables)
         for level, names in enumerate(self.visibility):
             chosen = next((variables[name] for name in names if name in variables), "all")
             if chosen == "all" or not devices:

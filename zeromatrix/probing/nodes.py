@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import signal
 import socket
 from abc import ABC, abstractmethod
@@ -15,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process
-from zeromatrix.devices import leases
+from zeromatrix.devices import leases, occupancy
 from zeromatrix.devices.report import machine_report
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.protocol.state import RankState
@@ -60,6 +61,10 @@ class Node(ABC):
     @abstractmethod
     def lease(self, progress: Callable[[str], None]) -> AbstractContextManager[list[str]]:
         """Waits for its cores and devices, and gives the devices."""
+
+    def other_jobs(self) -> str:
+        """What other jobs hold of its leased devices, or held as they were leased. Ask once the ranks have ended."""
+        return ""  # an allocation's devices are its own
 
     @abstractmethod
     def free_port(self) -> int: ...
@@ -118,7 +123,14 @@ class ThisNode(Node):
     @contextmanager
     def lease(self, progress: Callable[[str], None]) -> Iterator[list[str]]:
         with leases.lease(self._needs, self._found, progress) as self._devices:
+            self._shared = self._in_use()
             yield self._devices
+
+    def _in_use(self) -> dict[str, float]:
+        return occupancy.in_use(self._accelerator.name, self._devices, os.environ)
+
+    def other_jobs(self) -> str:
+        return occupancy.described(self._accelerator.name, self._shared or self._in_use())
 
     def free_port(self) -> int:
         with socket.socket() as listener:

@@ -19,6 +19,7 @@ from zeromatrix.model.records import Input, Row
 from zeromatrix.probing import forking
 from zeromatrix.probing.nodes import Launch, Node, Rank, ThisNode
 from zeromatrix.probing.supervise import Ending, RunningJob, supervise
+from zeromatrix.protocol.blame import OUT_OF_MEMORY
 from zeromatrix.protocol.jobs import NO_BACKEND, Device, ForkServerJob, Job
 from zeromatrix.protocol.state import DS_REPORT, state_file
 from zeromatrix.tasks.sources import file_inputs
@@ -165,6 +166,9 @@ class Rig:
         )
         if mend := libraries.mend(row, self.environment.folder, self.variables(self.scratch)):
             return row.changed(status="error", error=one_line(f"{mend}. It said: {row.error}"))
+        starved = row.status == "failed" and OUT_OF_MEMORY.search(row.error)
+        if starved and (others := "; ".join(filter(None, (node.other_jobs() for node in self.nodes)))):
+            return row.changed(status="error", error=one_line(f"{others}. It said: {row.error}"))
         for column, package in PACKAGES.items():
             ran, installed = facts.get(column), self.environment.versions.get(package)
             if ran and installed and _release(ran) != _release(installed):

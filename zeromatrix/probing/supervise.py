@@ -13,7 +13,7 @@ from zeromatrix.base.errors import CouldNotTell, Interrupted
 from zeromatrix.base.process import last_line
 from zeromatrix.base.text import one_line
 from zeromatrix.probing.nodes import Node, Rank
-from zeromatrix.protocol.blame import NOT_THE_STACK
+from zeromatrix.protocol.blame import LACKING_FOR_A_BUILD, NOT_THE_STACK
 from zeromatrix.protocol.state import RankState
 
 GRACE_SECONDS = 10
@@ -24,7 +24,6 @@ PHASES = ("import", "init", "train", "numerics")
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|DistNetworkError", re.I)
 # IPEX prints the cause and then dies of something else, or of nothing.
 IPEX_MISMATCH = re.compile(r"ERROR! .*needs to work with PyTorch.*")
-MISSING_HEADERS = re.compile(r"fatal error: Python\.h: No such file.*|.*No space left on device.*")
 
 
 @dataclass(frozen=True)
@@ -150,7 +149,7 @@ def _ending(job: RunningJob, states: list[RankState], codes: list[int | None]) -
         status, error = (state.status, state.error) if state.status else _death(code or 0, state, output)
         if state.phase == "import" and (mismatch := IPEX_MISMATCH.search(output)):
             status, error = "failed", mismatch[0]
-        elif re.search("Compile|Error building", error) and (fault := MISSING_HEADERS.search(output)):
+        elif re.search("Compile|Error building|CalledProcess", error) and (fault := LACKING_FOR_A_BUILD.search(output)):
             error = fault[0]
         if NOT_THE_STACK.search(error):
             status = "error"

@@ -4,12 +4,34 @@ from __future__ import annotations
 
 import re
 
+_DISK = r"No space left on device|Disk quota exceeded"
+_TOOLKIT = (
+    r"Python\.h: No such file|Missing(CUDA|ROCm)Exception|CUDAMismatchException"
+    r"|(CUDA|ROCM)_HOME (environment variable is not set|does not exist)|Installed CUDA version \S+ does not match"
+    r"|detected CUDA version \S+ mismatches|unsupported GNU version|nvcc fatal +: Unsupported gpu architecture"
+    r"|(nvcc|hipcc|icpx)'?: (No such file|(command )?not found)|No such file or directory: '[^']*(nvcc|hipcc|icpx)'"
+    r"|(cu(da|blas|sparse|solver|rand)\w*|(thrust|hip|sycl)/\w+|libaio)\.h(pp)?'?:? (No such file|file not found)"
+    r"|cannot find -l(cuda|cudart|curand|cufile|aio)\b|Unable to JIT load the (async_io|gds) op"
+)
+_DRIVER = (
+    r"driver on your system is too old|driver version is insufficient|Found no NVIDIA driver|CUDA driver is a stub"
+    r"|Driver/library version mismatch|unsupported display driver|forward compatibility was attempted"
+    r"|compiled with an unsupported toolchain|libcuda\.so(\.1)?:? cannot|system not yet initialized"
+    r"|busy or unavailable|uncorrectable (ECC|NVLink) error|Device acquire failed"
+)
 # Errors that a stack raises, but that are the fault of the machine or of matrix.yaml.
 NOT_THE_STACK = re.compile(
-    r"No space left on device|Disk quota exceeded|address already in use|EADDRINUSE|InvalidCxxCompiler"
+    rf"{_DISK}|{_TOOLKIT}|{_DRIVER}|address already in use|EADDRINUSE|InvalidCxxCompiler"
     r"|No working C\+\+ compiler|Failed to find C compiler|Command '\['which', '[^']*'\]' returned"
-    r"|Ninja is required|c\+\+: not found"
-    r"|Python\.h: No such file|can't allocate memory|^MemoryError|zeromatrix: can't start|InvalidBackend"
+    r"|Ninja is required|c\+\+: not found|can't allocate memory|^MemoryError|zeromatrix: can't start|InvalidBackend"
     r"|We couldn't connect to 'http|LocalEntryNotFoundError|GatedRepoError|You are trying to access a gated repo",
+    re.IGNORECASE,
+)
+# The line of a compiler's output that says what the machine lacks. The exception says only that the build failed.
+LACKING_FOR_A_BUILD = re.compile(rf"^.*?({_DISK}|{_TOOLKIT}).*", re.MULTILINE)
+# As the host's allocator, torch's for each device, and the vendors' libraries word it.
+OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out of (device |host )?memory|can(no|')t allocate memory|std::bad_alloc|_ALLOC_FAILED"
+    r"|OUT_OF_(DEVICE_MEMORY|HOST_MEMORY|RESOURCES)|hipErrorOutOfMemory|PT_DEVMEM Allocation failed",
     re.IGNORECASE,
 )
