@@ -64,7 +64,7 @@ def test_a_cause_leads_to_its_script(two):
         "error": "the update is off",
     }
     (script,) = two.results.glob("causes/*/*")
-    assert script.read_text() == f"print({TIED!r})\n"
+    assert script.read_text().startswith(f"print({TIED!r})\n# ")
     page = (two.results / "index.html").read_text()
     assert f'href="{script.relative_to(two.results)}"' in page
     assert "<b>no</b>" not in page

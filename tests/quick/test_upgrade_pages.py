@@ -11,7 +11,8 @@ from tests.support.stored import a_break, store
 from tests.support.trajectories import conditions, steps
 from tests.support.workspace import tool
 from zeromatrix.pages import upgrade_page
-from zeromatrix.verdict.answer import Culprit, Search
+from zeromatrix.pages.output import Output
+from zeromatrix.verdict.answer import Culprit, SearchResult
 from zeromatrix.verdict.compare import compare
 
 TITLES = ["Training: no-go", "Checkpoints: go", "Compile: no-go", "Cost: go", "Not checked", "Trajectories"]
@@ -52,7 +53,7 @@ def test_the_markdown_has_the_same_order_and_keeps_text_as_text(compared):
 
 @pytest.mark.parametrize("width", [360, 1200])
 def test_the_pages_in_a_browser(compared, width):
-    found = Search([Culprit("deepspeed", "1.2", "1.4", "", ["1.3"])], {"deepspeed": "1.2", "six": "2"}, f"# {NASTY}\n")
+    found = SearchResult([Culprit("deepspeed", "1.2", "1.4", "", ["1.3"])], {"deepspeed": "1.2", "six": "2"}, f"# {NASTY}\n")
     answer = compare("old", "new", lambda: compared.project)
     upgrade_page.write(compared.results, replace(answer, search=found))
     compared.run("accept")
@@ -82,7 +83,7 @@ def test_the_pages_in_a_browser(compared, width):
 
 
 def test_pins_of_an_earlier_answer_do_not_stay(compared):
-    pins = compared.write("results/upgrade-requirements.txt", "deepspeed==0\n")
+    pins = Output(compared.results).write("upgrade-requirements.txt", "deepspeed==0\n")
     compared.run("compare", "old", "old")
     assert not pins.exists() and "Verdict: go" in (compared.results / "upgrade.html").read_text()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeromatrix.base import locks
-from zeromatrix.base.files import cache_folder, read_json
+from zeromatrix.base.files import cache_folder, own_folders, read_json
 from zeromatrix.base.log import Log
 from zeromatrix.cells.project import Project
 from zeromatrix.environment import cache, uv
@@ -75,18 +75,16 @@ def free_downloads(anything_in_use: bool) -> None:
             # Never a UV_CACHE_DIR of the user's own.
             variables = {name: value for name, value in os.environ.items() if name != "UV_CACHE_DIR"}
             uv.run(["cache", "clean"], variables, Log(), scratch)
-            shutil.rmtree(cache_folder() / "tests", ignore_errors=True)
+            for checkout in own_folders(cache_folder() / "tests"):
+                shutil.rmtree(checkout, ignore_errors=True)
 
 
 def prune_runs(project: Project, keep: int) -> list[str]:
     """Keeps each row's newest `keep` runs, every run that the matrix shows, and any that it can't read."""
     merged = merge(project)
     wanted = {row.run for row in merged.rows} | {row.run for rows in merged.history.values() for row in rows[-keep:]}
-    removed = sorted(merged.runs.keys() - wanted)
-    for name in removed:
-        # Renamed first, so that no merge sees a half-removed folder.
-        shutil.rmtree(merged.runs[name].folder.rename(project.results / "runs" / f"{runs.PARTIAL}{name}"))
-    for partial in (project.results / "runs").glob(f"{runs.PARTIAL}*"):
+    removed = [name for name in sorted(merged.runs.keys() - wanted) if runs.remove(merged.runs[name])]
+    for partial in runs.partial_folders(project.results):
         if time.time() - partial.stat().st_mtime > DAY:
             shutil.rmtree(partial, ignore_errors=True)
     return removed

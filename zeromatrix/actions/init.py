@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shlex
 from importlib import resources
 from pathlib import Path
@@ -69,9 +70,9 @@ def init(matrix: Path, found: Found) -> dict[Path, bool]:
         folder / "noxfile.py": noxfile,
         folder / "matrix.schema.json": json_schema(),
     }
-    if not (folder / "results").exists():  # a results folder of the user's own must not be hidden from git
+    if not os.path.lexists(folder / "results"):  # a results folder of the user's own must not be hidden from git
         files[folder / "results" / ".gitignore"] = RESULTS_IGNORE
-    written = {path: not path.exists() for path in files}
+    written = {path: not os.path.lexists(path) for path in files}
     for path in filter(written.get, files):
         write_whole(path, files[path])
     return written

@@ -29,6 +29,11 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def own_folders(parent: Path, digits: int = 16) -> list[Path]:
+    """Those named by a digest or a random id. ZEROMATRIX_CACHE may name a folder with the user's own envs/ in it."""
+    return sorted(path for path in parent.glob("[0-9a-f]" * digits) if path.is_dir() and not path.is_symlink())
+
+
 def read_user_text(path: Path, limit_mb: int) -> str:
     try:
         with path.open("rb") as file:
@@ -49,11 +54,13 @@ def read_user_text(path: Path, limit_mb: int) -> str:
 
 
 def write_whole(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{secrets.token_hex(4)}")
+    """A link stays a link: the file that it leads to is written."""
+    target = Path(os.path.realpath(path))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".partial-{secrets.token_hex(4)}")
     try:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-        scratch.replace(path)
+        scratch.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from zeromatrix.base import interrupts
-from zeromatrix.base.files import cache_folder
+from zeromatrix.base.files import cache_folder, own_folders
 
 
 def try_lock(path: Path) -> BaseFileLock | None:
@@ -46,8 +46,8 @@ def scratch_folder() -> Iterator[Path]:
     parent = cache_folder() / "scratch"
     folder = parent / secrets.token_hex(6)
     with locked(parent / "sweep.lock"):
-        for old in parent.iterdir():
-            if old.is_dir() and not is_held(old / ".lock"):
+        for old in own_folders(parent, len(folder.name)):
+            if not is_held(old / ".lock"):
                 shutil.rmtree(old, ignore_errors=True)
         folder.mkdir(mode=0o700)
         lock = try_lock(folder / ".lock")

@@ -34,6 +34,8 @@ class Project:
         folder = Path(results).resolve() if results else loaded.root / "results"
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder}: the results folder is a file")
+        if (folder / "runs").is_file():
+            raise UsageError(f"{folder / 'runs'} is a file, so no run could be stored; move it, or use --results DIR")
         return cls(loaded, folder)
 
     @property

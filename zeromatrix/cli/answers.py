@@ -50,7 +50,7 @@ def verdict_json(verdict: "Verdict") -> dict[str, Any]:
 def give_answer(answer: "Answer", results: Path, root: Path, as_json: bool) -> NoReturn:
     from zeromatrix.pages import github, markdown, screens, upgrade_page
 
-    terminal = open_terminal(as_json)
+    terminal, answer = open_terminal(as_json), upgrade_page.with_pins_named(results, answer)
     screens.show_answer(terminal, answer)
     github.show_verdict(terminal, answer.verdict, root, markdown.render_answer(answer))
     try:

@@ -110,7 +110,7 @@ def init(context: typer.Context) -> None:
         terminal.say(f"Wrote {path}" if written else f"Kept {path}, which exists")
         for line in remarks(found) if written and path == matrix else ():
             terminal.say(f"  {line}")
-        if not written and path.name == "noxfile.py" and b"zeromatrix" not in path.read_bytes():
+        if not written and path.name == "noxfile.py" and path.is_file() and b"zeromatrix" not in path.read_bytes():
             terminal.say("  Add to it:\n    from zeromatrix.sessions import register\n    register(__file__)")
     terminal.say("Next: `zeromatrix doctor` says what can run here, and `nox` runs it.")
 

@@ -1,6 +1,7 @@
 """The commands `compare`, `check`, `accept` and `bisect`."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,6 +38,8 @@ def compare(
 
     answer = compare(old, new, lambda: load_project(context), stages or [], workloads or [])
     root = context.obj.matrix.resolve().parent
+    with suppress(UsageError):  # so that pins which a stack installs count as an input, also between two folders
+        load_project(context)
     give_answer(answer, context.obj.results or root / "results", root, as_json)
 
 

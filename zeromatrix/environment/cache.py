@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from zeromatrix.base import locks
-from zeromatrix.base.files import cache_folder, digest, read_json, write_whole
+from zeromatrix.base.files import cache_folder, digest, own_folders, read_json, write_whole
 from zeromatrix.base.log import Log
 from zeromatrix.environment import compiled, inventory, uv
 from zeromatrix.environment.downloads import DownloadLog
@@ -60,7 +60,7 @@ class BuildCache:
 
 
 def homes() -> list[Path]:
-    return sorted(path for path in (cache_folder() / "envs").glob("*") if path.is_dir())
+    return own_folders(cache_folder() / "envs")
 
 
 def build_lock(home: Path) -> Path:

@@ -18,6 +18,8 @@ OPTION = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(\S.*)")
 LOCK_FILE = re.compile(r"(.*[./_-])?(pylock([._-][^/]*)?\.toml|uv([._-][^/]*)?\.lock)")
 OTHER_TOOLS = ("poetry.lock", "pdm.lock", "Pipfile", "Pipfile.lock", "pyproject.toml", "environment.yml", "setup.py")
 
+_read: set[str] = set()
+
 
 class Reference(NamedTuple):
     path: str
@@ -71,7 +73,13 @@ def _located(written: str, folder: Path, where: str) -> Path:
     path = Path(os.path.normpath(folder / Path(written).expanduser()))
     if not path.is_file():
         raise UsageError(f"{where}no file {written!r}")
+    _read.add(os.path.realpath(path))
     return path
+
+
+def was_read(path: Path) -> bool:
+    """Whether this command takes requirements from that file, by whatever name or link."""
+    return os.path.realpath(path) in _read
 
 
 class _Reader:

@@ -161,7 +161,8 @@ def culprit_lines(answer: Answer) -> list[str]:
         back = [f"{name}=={version}" for name, version in search.newest_go.items() if version != newest.get(name)]
         back += [f"no {name}" for name, version in newest.items() if version and name not in search.newest_go]
         but = f" with {', '.join(back)}" if back else ""
-        lines.append(f"The newest pins that are go are NEW's{but}. They ran with every check, and are in {PINS}.")
+        file = answer.search.pins_file or PINS
+        lines.append(f"The newest pins that are go are NEW's{but}. They ran with every check, and are in {file}.")
     return lines
 
 

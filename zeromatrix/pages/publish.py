@@ -2,14 +2,16 @@
 
 import contextlib
 import fcntl
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from zeromatrix.base.errors import UsageError
-from zeromatrix.base.files import write_whole
 from zeromatrix.cells.project import Project
-from zeromatrix.pages import badges, features, html, junit, markdown, tables
+from zeromatrix.pages import badges, features, html, junit, markdown, ownership, tables
+from zeromatrix.pages.output import Output
+from zeromatrix.store import runs
 from zeromatrix.store.merge import Merged, add_history, merge
 from zeromatrix.tasks.task import Session
 from zeromatrix.verdict import baseline
@@ -39,6 +41,21 @@ def _against_baseline(project: Project, merged: Merged, expected: Sequence[Sessi
         return str(error).replace(f"{project.results}/", "")
 
 
+def _stored_scripts(merged: Merged) -> Callable[[Path], bool]:
+    """Whether a file is a cause's script as a stored run holds it. Releases wrote those without a checksum."""
+
+    @functools.cache
+    def stored() -> set[tuple[Path, str]]:
+        found = set()
+        for row in (row for key, rows in merged.history.items() if key.column == "features" for row in rows):
+            with contextlib.suppress(*runs.READ_ERRORS):
+                scripts = features.scripts([merged.runs[row.run].result(row)])
+                found |= {(merged.folder / name, text) for name, text in scripts.items()}
+        return found
+
+    return lambda path: path.suffix == ".py" and (path, ownership.read(path)) in stored()
+
+
 def publish(project: Project, expected: Sequence[Session] = (), history: Path | None = None) -> Merged:
     with _one_writer(project.results):
         merged = merge(project, expected)
@@ -50,14 +67,9 @@ def publish(project: Project, expected: Sequence[Session] = (), history: Path | 
             "junit.xml": junit.render(merged),
             "index.html": html.render(merged, _against_baseline(project, merged, expected)),
         }
-        for name, text in files.items():
-            path = project.results / name
-            if not path.is_file() or path.read_bytes() != text.encode(errors="backslashreplace"):
-                write_whole(path, text)
-        for badge in (project.results / "badges").glob("*"):
-            if badge.suffix in (".svg", ".json") and f"badges/{badge.name}" not in files:
-                badge.unlink()
-        for script in (project.results / features.FOLDER).glob("*/*.py"):
-            if script.relative_to(project.results).as_posix() not in files:
-                script.unlink()
+        output = Output(project.results, _stored_scripts(merged))
+        merged.files = {name: output.write(name, text) for name, text in files.items()}
+        for folder, pattern in (("badges", "*"), (features.FOLDER, "*/*.py")):
+            output.remove_all_but(set(merged.files.values()), folder, pattern)
+    output.warn()
     return merged

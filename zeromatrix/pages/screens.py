@@ -54,7 +54,7 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
         terminal.say(f"  rerun: {summary.rerun_command(merged, row, command, default_workloads)}")
         if not (command.startswith("nox") or row.absence or row.phase == "install"):
             terminal.say(f"  debug: {summary.shell_command(merged, row, command, default_workloads)}")
-    terminal.say(f"\nResults: {shown(merged.folder / 'matrix.csv')}, {shown(merged.folder / 'index.html')}")
+    terminal.say(f"\nResults: {shown(merged.files['matrix.csv'])}, {shown(merged.files['index.html'])}")
 
 
 def _cell(result: Result | None) -> tuple[str, str]:

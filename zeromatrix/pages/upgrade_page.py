@@ -1,12 +1,13 @@
 """upgrade.html, one file with no script and nothing to load, and the files that are written beside it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from zeromatrix.base.files import write_whole
 from zeromatrix.base.text import displayed
 from zeromatrix.pages import answer as words
 from zeromatrix.pages import markdown, templates
+from zeromatrix.pages.output import Output
 from zeromatrix.store.runs import now
 from zeromatrix.verdict.answer import Answer
 
@@ -46,12 +47,25 @@ def render(answer: Answer) -> str:
     )
 
 
+def withdraw(folder: Path) -> None:
+    """Removes an earlier answer, which would be taken for that of a command that then doesn't come to its end."""
+    output = Output(folder)
+    for name in (words.PINS, words.MARKDOWN, words.PAGE):  # the pins first, as they may be known only by the page
+        output.remove(name)
+
+
+def with_pins_named(folder: Path, answer: Answer) -> Answer:
+    """`answer`, with the name that its pins get in `folder`."""
+    return replace(answer, search=replace(answer.search, pins_file=Output(folder).place(words.PINS).name))
+
+
 def write(folder: Path, answer: Answer) -> list[Path]:
     """Pins from an earlier answer are removed, as they would be taken for this one's."""
-    files = {words.PAGE: render(answer), words.MARKDOWN: markdown.render_answer(answer)}
-    (folder / words.PINS).unlink(missing_ok=True)
-    if answer.search.newest_go is not None:
-        files[words.PINS] = answer.search.requirements
-    for name, text in files.items():
-        write_whole(folder / name, text)
-    return [folder / name for name in files]
+    output, pins = Output(folder), []
+    if answer.search.newest_go is None:
+        output.remove(words.PINS)
+    else:
+        pins.append(output.write(words.PINS, answer.search.requirements))
+    pages = [output.write(words.PAGE, render(answer)), output.write(words.MARKDOWN, markdown.render_answer(answer))]
+    output.warn()
+    return [*pages, *pins]

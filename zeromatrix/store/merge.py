@@ -31,6 +31,8 @@ class Merged:
     stale_trials: dict[Key, Result] = field(default_factory=dict)
     unreadable: list[Unreadable] = field(default_factory=list)
     runs: dict[str, Run] = field(default_factory=dict)
+    # Where each derived file was written, once it has been.
+    files: dict[str, Path] = field(default_factory=dict)
 
     @property
     def rows(self) -> list[Row]:

@@ -34,6 +34,10 @@ PARTS: dict[str, type[Part]] = {
 }
 ROW_FIELDS = [name for name in Row.model_fields if name != "absence"]
 PARTIAL = ".partial-"
+NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
+ROWS_START = b"accelerator,stack,stage,workload,status,"
+# The files of a run folder that have no entry in its manifest.
+UNLISTED_FILES = ("run.json", "environment.json", "log.txt")
 READ_ERRORS = (OSError, ValueError, TypeError, KeyError, AttributeError, csv.Error)
 
 
@@ -210,8 +214,38 @@ def read(folder: Path) -> Run | Unreadable:
 
 
 def folders(results: Path) -> list[Path]:
+    """The run folders, damaged ones too. Other programs, such as TensorBoard, keep their own beside them."""
     if not (results / "runs").is_dir():
         return []
     with os.scandir(results / "runs") as entries:
         names = sorted(entry.name for entry in entries if entry.is_dir() and not entry.name.startswith("."))
-    return [results / "runs" / name for name in names]
+    return [folder for name in names if _is_run(folder := results / "runs" / name)]
+
+
+def _is_run(folder: Path) -> bool:
+    if NAME.fullmatch(folder.name):
+        try:
+            files = {name for name in os.listdir(folder) if not name.startswith(".")}
+        except OSError:
+            return True
+        return not files or bool(files & {*UNLISTED_FILES, "rows.csv", *(f"{name}.csv" for name in PARTS)})
+    with contextlib.suppress(OSError), (folder / "rows.csv").open("rb") as file:  # one that was renamed
+        if file.read(len(ROWS_START)) == ROWS_START:
+            return True
+    return {"zeromatrix", "format"} <= read_json(folder / "run.json").keys()
+
+
+def remove(run: Run) -> bool:
+    """Whether it was removed. A link stays, and so does a folder to which the user has added a file."""
+    folder = run.folder
+    if folder.is_symlink() or set(os.listdir(folder)) - {*UNLISTED_FILES, *run.manifest["sizes"]}:
+        return False
+    # Renamed first, so that no merge sees a half-removed folder.
+    shutil.rmtree(folder.rename(folder.with_name(f"{PARTIAL}{new_id()}")))
+    return True
+
+
+def partial_folders(results: Path) -> list[Path]:
+    """Those that are being written or removed, or were when their command was killed."""
+    found = (results / "runs").glob(f"{PARTIAL}*")
+    return [each for each in found if re.fullmatch(rf"{PARTIAL}([0-9a-f]{{8}}|{NAME.pattern})", each.name)]

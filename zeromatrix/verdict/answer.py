@@ -42,6 +42,8 @@ class SearchResult:
     requirements: str = ""
     # Why something has no answer.
     notes: list[str] = field(default_factory=list)
+    # The name under which `requirements` is written, once that is known.
+    pins_file: str = ""
 
 
 @dataclass(frozen=True)

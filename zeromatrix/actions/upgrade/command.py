@@ -16,7 +16,7 @@ from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import write_whole
 from zeromatrix.cells.project import Project
 from zeromatrix.kinds.training import TrainingTask
-from zeromatrix.pages import answer as words
+from zeromatrix.pages import upgrade_page
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.verdict.answer import Answer, SearchResult, changes
 from zeromatrix.verdict.facts import Unchecked
@@ -32,9 +32,7 @@ def upgrade(request: Request, project: Project, terminal: Terminal) -> Answer:
         old_side, new_side = sides(request, project, scratch)
         if not project.results.exists():
             write_whole(project.results / ".gitignore", RESULTS_IGNORE)
-        # They would be taken for this command's, if it didn't come to its end.
-        for name in (words.PAGE, words.MARKDOWN, words.PINS):
-            (project.results / name).unlink(missing_ok=True)
+        upgrade_page.withdraw(project.results)
         pairings = _pairings(request, old_side, new_side, scratch, terminal)
         news = [pairing.follow(pairing.new_subject) for pairing in pairings]
         verdict = judge([pairing.pair(new) for pairing, new in zip(pairings, news, strict=True)])
