@@ -20,6 +20,7 @@ from nox._options import NoxConfig
 from zeromatrix.base import interrupts, process
 from zeromatrix.base.errors import Exit, UsageError, ZeromatrixError
 from zeromatrix.base.files import shown
+from zeromatrix.base.secrets import remember_variables
 from zeromatrix.base.text import printable
 from zeromatrix.cells.project import Project
 from zeromatrix.model.records import Row
@@ -41,6 +42,7 @@ class _Parser(argparse.ArgumentParser):
 def register(noxfile: str | Path, matrix: str | Path = "matrix.yaml", results: str | Path | None = None) -> None:
     """`matrix` and `results` are relative to the noxfile."""
     folder = Path(noxfile).resolve().parent
+    remember_variables(os.environ)
     try:
         project = Project.load(shown(folder / matrix), folder / results if results else None)
     except ZeromatrixError as error:

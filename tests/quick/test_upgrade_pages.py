@@ -53,7 +53,9 @@ def test_the_markdown_has_the_same_order_and_keeps_text_as_text(compared):
 
 @pytest.mark.parametrize("width", [360, 1200])
 def test_the_pages_in_a_browser(compared, width):
-    found = SearchResult([Culprit("deepspeed", "1.2", "1.4", "", ["1.3"])], {"deepspeed": "1.2", "six": "2"}, f"# {NASTY}\n")
+    found = SearchResult(
+        [Culprit("deepspeed", "1.2", "1.4", "", ["1.3"])], {"deepspeed": "1.2", "six": "2"}, f"# {NASTY}\n"
+    )
     answer = compare("old", "new", lambda: compared.project)
     upgrade_page.write(compared.results, replace(answer, search=found))
     compared.run("accept")

@@ -1,4 +1,4 @@
-"""Keeps passwords out of logs and results."""
+"""Keeps passwords and tokens out of logs and results."""
 
 import base64
 import contextlib
@@ -7,8 +7,10 @@ import hashlib
 import netrc
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from urllib.parse import quote, unquote, urlsplit
+
+from zeromatrix.base.secret_forms import ISSUED_TOKEN, holds_a_secret, looks_random, replace_tokens
 
 MASK = "****"
 VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -20,6 +22,11 @@ USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
 # Masking a shorter word everywhere would shred the text; inside an address any length is masked.
 SHORTEST = 4
 TOKEN_LENGTH = 16
+# `--hub_token X`, `api_key=X` and `"api_key": "X"`.
+NAMED_VALUE = re.compile(
+    r"""(?<![\w.-])(?=[\w.-]{0,60}?(?:token|key|pass|secret))([\w.-]{1,80})(["']?(?:=|: | ) ?["']?)([^\s"',;)]+)""",
+    re.IGNORECASE,
+)
 
 _known: set[str] = set()
 
@@ -43,8 +50,47 @@ def remember(secret: str) -> None:
         _known.update((secret, quote(secret, safe="")))
 
 
+def _remember_unless_a_word(secret: str) -> None:
+    """For what is only guessed to be a secret, or may never be used: masking `test` would shred the text."""
+    if len(secret) >= (8 if secret.isalpha() or secret.isdigit() else 6):
+        remember(secret)
+
+
+def remember_variables(variables: Mapping[str, str]) -> None:
+    """Any program may print the variables that it inherits."""
+    for name, value in variables.items():
+        if holds_a_secret(name, value):
+            for line in value.splitlines():  # a key file's content is logged line by line
+                _remember_unless_a_word(line)
+        _remember_in_addresses(value)
+
+
+def remember_arguments(words: Sequence[str]) -> None:
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        name, equals, value = word.partition("=")
+        if not equals and word.startswith("-") and not following.startswith("--"):
+            value = following
+        if re.fullmatch(r"[\w.+-]+", name) and holds_a_secret(name, value):
+            remember(value)
+        _remember_in_addresses(word)
+
+
+def _remember_in_addresses(text: str) -> None:
+    def note(secret: str) -> str:
+        if "${" not in secret:
+            _remember_unless_a_word(secret)
+            _remember_unless_a_word(unquote(secret))
+        return secret
+
+    if "://" in text:
+        replace_tokens(text, note)
+        for login in USER_INFO.findall(text):
+            note(login[:-1].partition(":")[2])
+
+
 def remember_address(address: str) -> None:
-    """Notes the password that `address` holds, or that netrc has for its host."""
+    """Notes the password and the tokens that `address` holds, and the password that netrc has for its host."""
+    _remember_in_addresses(address)
     with contextlib.suppress(ValueError):
         parts = urlsplit(address)
         # A long name without a password is a token; a short one is a user's name, and may be any common word.
@@ -92,12 +138,36 @@ def without_credentials(address: str) -> str:
     return USER_INFO.sub("", address)
 
 
+def with_variables_for_secrets(text: str, prefix: str) -> str:
+    """For a file that others install from: each secret in an address becomes `${PREFIX_1}`, `${PREFIX_2}`, ..."""
+    numbers: dict[str, int] = {}
+
+    def variable(secret: str) -> str:
+        return f"${{{prefix}_{numbers.setdefault(secret, len(numbers) + 1)}}}"
+
+    def login(found: re.Match[str]) -> str:
+        name, colon, password = found[0][:-1].partition(":")
+        if VARIABLE.fullmatch(password or name) or (not colon and text.endswith("ssh://", 0, found.start())):
+            return found[0]
+        return f"{name}:{variable(password)}@" if password and not looks_random(name) else f"{variable(found[0])}@"
+
+    return replace_tokens(USER_INFO.sub(login, text), variable)
+
+
 def mask(text: str) -> str:
     """Hides the known secrets. Use it on free text alone, as a secret may also be the name of a stack or a file."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    return mask_addresses(text)
+    return mask_addresses(NAMED_VALUE.sub(_masked_value, ISSUED_TOKEN.sub(MASK, text)))
+
+
+def _masked_value(found: re.Match[str]) -> str:
+    """In free text a name alone proves little, as in the source line `api_key=args.api_key`."""
+    name, between, value = found.groups()
+    is_option = name.startswith("--") and not (value.startswith("-") or value.isalpha())
+    is_secret = (is_option or looks_random(value)) and holds_a_secret(name, value)
+    return f"{name}{between}{MASK}" if is_secret else found[0]
 
 
 def mask_addresses(text: str) -> str:
-    return USER_INFO.sub(f"{MASK}@", text) if "://" in text else text
+    return replace_tokens(USER_INFO.sub(f"{MASK}@", text), lambda _: MASK) if "://" in text else text

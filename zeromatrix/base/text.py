@@ -12,7 +12,7 @@ LINE_LENGTH = 500
 
 
 def displayed(text: str) -> str:
-    """Removes control codes and logins in addresses. Secrets were masked as the text entered its record."""
+    """Removes control codes, and the logins and tokens in addresses. Other secrets were masked in the record."""
     return mask_addresses(CONTROL.sub("", text))
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,6 +13,8 @@ import typer
 
 from zeromatrix import __version__
 from zeromatrix.base.errors import Exit, ZeromatrixError
+from zeromatrix.base.secrets import remember_arguments, remember_variables
+from zeromatrix.base.text import printable
 from zeromatrix.cli import running, setup, shell, upgrading, verdicts
 from zeromatrix.cli.common import Paths, complain
 
@@ -64,6 +67,8 @@ def _options(
 def main() -> None:
     gc.set_threshold(100_000)  # a large merge makes millions of records, and none of them is garbage
     atexit.register(gc.freeze)  # spares the last collection, a tenth of a second
+    remember_variables(os.environ)
+    remember_arguments(sys.argv[1:])
     try:
         app(prog_name="zeromatrix")
     except ZeromatrixError as error:
@@ -73,5 +78,5 @@ def main() -> None:
         complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         sys.exit(Exit.UNKNOWN)
     except Exception:  # a bug of ours keeps its traceback, but exit code 1 would read as a verdict
-        traceback.print_exc()
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
         sys.exit(Exit.UNKNOWN)

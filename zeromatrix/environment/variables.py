@@ -8,7 +8,7 @@ from pathlib import Path
 from zeromatrix.base.errors import CouldNotTell, Unavailable
 from zeromatrix.base.git import repository
 from zeromatrix.base.process import last_line
-from zeromatrix.base.secrets import expand
+from zeromatrix.base.secrets import expand, remember_variables
 from zeromatrix.environment.pythons import image_advice
 from zeromatrix.tasks.stack import Stack
 
@@ -30,6 +30,7 @@ def host_variables(stack: Stack, root: Path, to_run: bool = True) -> tuple[dict[
     # Installing needs the script only to find a host's packages.
     script = stack.setup_script(root) if to_run or stack.inherit is not None else None
     variables, files = _sourced(stack, script) if script else (dict(os.environ), [])
+    remember_variables(variables)
     dropped = (*MEASUREMENT_PREFIXES, *LAUNCHER_PREFIXES, *(["PYTHON"] if stack.inherit is None else []))
     kept = {
         name: value for name, value in variables.items() if name not in NEVER_PASSED and not name.startswith(dropped)
@@ -63,4 +64,6 @@ def compiler(variables: Mapping[str, str]) -> str:
 def with_settings(variables: Mapping[str, str], settings: Mapping[str, str | None]) -> dict[str, str]:
     """matrix.yaml's `env` on top of `variables`; null unsets."""
     merged = {**variables, **{name: value and expand(value, variables) for name, value in settings.items()}}
-    return {name: value for name, value in merged.items() if value is not None}
+    kept = {name: value for name, value in merged.items() if value is not None}
+    remember_variables(kept)
+    return kept

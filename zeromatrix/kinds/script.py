@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zeromatrix.base.errors import CouldNotTell
-from zeromatrix.base.secrets import VARIABLE, expand, without_credentials
+from zeromatrix.base.secrets import VARIABLE, expand, remember_arguments, without_credentials
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.model.records import Result
@@ -77,6 +77,7 @@ class ScriptTask(TrainingTask):
             config.write_text(json.dumps(self.ds_config, indent=1), encoding="utf-8")
         values = {"ds_config": str(config), "stage": str(self.stage), "output": str(scratch / "output")}
         command = [expand(word, rig.variables(scratch)) for word in script.filled(self.words, values)]
+        remember_arguments(command)
         if unset := VARIABLE.search(" ".join(command)):
             raise CouldNotTell(f"the script needs the environment variable {unset[1]}, which is not set")
         return ScriptJob(

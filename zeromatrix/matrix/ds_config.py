@@ -9,6 +9,7 @@ import hjson
 
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import read_user_text
+from zeromatrix.base.secrets import remember_variables
 
 MAX_MB, MAX_DEPTH = 1, 32
 LEARNING_RATE = 1e-4
@@ -117,6 +118,8 @@ def _tidied(value: Any, location: tuple[str, ...], path: Path, for_script: bool)
         return {key: _tidied(item, (*location, key), path, for_script) for key, item in value.items()}
     if isinstance(value, list):
         return [_tidied(item, (*location, str(at)), path, for_script) for at, item in enumerate(value)]
+    if isinstance(value, str):
+        remember_variables({location[-1]: value})  # such as comet.api_key, which DeepSpeed prints with its config
     if isinstance(value, str) and value.strip().lower() == "auto":
         if (name := ".".join(location)) not in AUTO and not for_script:
             raise UsageError(f'{path}: {name} is "auto", which zeromatrix can\'t fill in; give it a value')

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
 from zeromatrix.base.errors import suggest
+from zeromatrix.base.secrets import remember_arguments
 
 PLACEHOLDERS = ("ds_config", "stage", "output")
 # Not `${NAME}`, which is a variable, and not the braces of JSON.
@@ -23,6 +24,7 @@ def parse(text: str) -> list[str]:
         words = shlex.split(re.sub(r"\\\r?\n|(?<=\s)\\(?=\s)", " ", text))
     except ValueError as error:
         raise ValueError(f"{text!r} can't be split into words: {str(error).lower()}") from error
+    remember_arguments(words)
     if words and re.fullmatch(r"python[\d.]*", words[0]):
         words = [*words[1:]]
     if words[:1] == ["-u"]:  # the cell's output is never buffered

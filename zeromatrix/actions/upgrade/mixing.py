@@ -1,5 +1,6 @@
 """Stacks that lie between OLD and NEW: some packages are pinned, and the rest keep one side's versions if they can."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from zeromatrix.actions.upgrade.pairing import Subject
 from zeromatrix.actions.upgrade.sides import variant
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
-from zeromatrix.base.secrets import without_credentials
+from zeromatrix.base.secrets import with_variables_for_secrets, without_credentials
 from zeromatrix.environment import cache
 from zeromatrix.environment.dependencies import needed_by_others
 from zeromatrix.environment.recipe import find_site, make_recipe
@@ -22,6 +23,10 @@ from zeromatrix.tasks.stack import version_label
 USUAL_SUSPECTS = ("deepspeed", "transformers", "torch", "accelerate")
 ABSENT = ""
 NAMED_PINS = 3
+RAN_ON_THE_CPU = (
+    "These ran with torch's CPU build. A GPU build was not tried, and needs packages that aren't pinned here."
+)
+SET_TOKENS = "Set each ADDRESS_TOKEN variable to the secret that stands in its place in your own file."
 
 
 def build(subject: Subject, progress: Callable[[str], None]) -> cache.Environment:
@@ -165,20 +170,36 @@ class Mixer:
                 limits.append(f"{name}>={low.public},<={high.public}")
         return limits
 
+    def as_spelt(self, name: str, version: str) -> str:
+        """A version without the label of its build, unless the user chose that: +cpu would follow them to a GPU."""
+        public, plus, build = version.partition("+")
+        packages = (each for side in (self.old, self.new) for step in side.subject.task.install_steps for each in step)
+        chosen = plus and any(
+            f"+{build}" in each.requirement.specifier or (each.index and build != "cpu")
+            for each in packages
+            if each.requirement.name == name
+        )
+        return version if chosen else public
+
     def requirements_file(self, proven: Resolved) -> str:
         """Every package of a mixed stack, as it was run. An inheriting stack leaves the host's out."""
         task = proven.subject.task
         tied = [task.matrix.index(each.index) for _, each in proven.listed.values() if each.index]
-        lines = self.options.lines()
-        lines += [f"--{'find-links' if index.flat else 'extra-index-url'} {index.url}" for index in tied]
-        # A password that is written out stays in its own file; one in a variable is only a name.
-        lines = [line if "${" in line else without_credentials(line) for line in dict.fromkeys(lines)]
+        options = [f"--{'find-links' if index.flat else 'extra-index-url'} {index.url}" for index in tied]
+        lines = list(dict.fromkeys([*self.options.lines(), *options]))
         for name, version in proven.versions.items():
             extras = proven.listed[name][1].requirement.extras if name in proven.listed else ""
             if proven.located(name):
                 side = self.new if proven.labels[name] == self.new.labels.get(name) else self.old
-                text = side.listed[name][1].requirement.text
-                lines.append(text if "${" in text else without_credentials(text))
+                lines.append(side.listed[name][1].requirement.text)
             elif task.stack.inherit is None or name in proven.listed or name in self.candidates:
-                lines.append(f"{name}{extras}=={version}")
-        return "".join(f"{line}\n" for line in lines)
+                lines.append(f"{name}{extras}=={self.as_spelt(name, version)}")
+        written = "".join(f"{line}\n" for line in map(_without_written_login, lines))
+        text = with_variables_for_secrets(written, "ADDRESS_TOKEN")
+        notes = [RAN_ON_THE_CPU] * proven.versions.get("torch", "").endswith("+cpu") + [SET_TOKENS] * (text != written)
+        return "".join(f"# {note}\n" for note in notes) + text
+
+
+def _without_written_login(line: str) -> str:
+    """pip then takes it from netrc or a keyring. A login in a variable is only a name, and ssh's is no secret."""
+    return line if re.search(r"ssh://|://[^/\s]*\$\{\w+\}[^/\s]*@", line) else without_credentials(line)

@@ -79,7 +79,7 @@ def _with_pins(found: SearchResult, mixers: Sequence[Mixer], proven: Sequence[Me
     pins: dict[str, str] = {}
     for mixer, each in zip(mixers, proven, strict=True):
         differing = [change.name for change in changes(mixer.old.labels, mixer.new.labels)]
-        pins |= {name: each.packages[name] for name in differing if name in each.packages}
+        pins |= {name: mixer.as_spelt(name, each.packages[name]) for name in differing if name in each.packages}
     mixer, fullest = max(zip(mixers, proven, strict=True), key=lambda both: len(both[1].packages))
     return replace(found, newest_go=pins, requirements=mixer.requirements_file(Resolved(fullest, fullest.packages)))
 
