@@ -407,6 +407,38 @@ jobs:
       uses: actions/upload-pages-artifact@v5
       with:
         path: results
+  verdict:
+    name: zeromatrix verdict
+    needs:
+    - plan
+    - cpu-torch2_13
+    - cpu-ipex2_8
+    - cpu-torch2_3
+    - cpu-ipex2_1
+    - cpu-ipex2_3
+    - cpu-ipex2_5
+    - cpu-ipex2_6
+    - cpu-ipex2_7
+    - merge
+    if: always()
+    runs-on: ubuntu-latest
+    steps:
+    - name: Require every planned job
+      env:
+        NEEDS: ${{ toJSON(needs) }}
+        NAMES: '{"cpu-torch2.13": "cpu-torch2_13", "cpu-ipex2.8": "cpu-ipex2_8", "cpu-torch2.3": "cpu-torch2_3", "cpu-ipex2.1": "cpu-ipex2_1", "cpu-ipex2.3": "cpu-ipex2_3", "cpu-ipex2.5": "cpu-ipex2_5", "cpu-ipex2.6": "cpu-ipex2_6", "cpu-ipex2.7": "cpu-ipex2_7"}'
+      run: |
+        python3 - <<'END'
+        import json, os, sys
+        needs, names = json.loads(os.environ["NEEDS"]), json.loads(os.environ["NAMES"])
+        plan = needs["plan"].get("outputs") or {}
+        planned = {"plan", *["merge"] * bool(plan.get("sessions"))}
+        planned |= {names.get(name, name) for name in json.loads(plan.get("jobs") or "[]")}
+        planned |= {"upgrade-" + names.get(name, name) for name in json.loads(plan.get("upgrades") or "[]")}
+        results = {job: needs.get(job, {}).get("result", "missing") for job in sorted({*needs, *planned})}
+        bad = [job for job, result in results.items() if result != "success" and (job in planned or result != "skipped")]
+        sys.exit("; ".join(job + ": " + results[job] for job in bad) or 0)
+        END
   publish:
     needs: merge
     if: ${{ !cancelled() && (github.event_name == 'schedule' || (github.event_name == 'workflow_dispatch' && github.ref_name == github.event.repository.default_branch)) }}

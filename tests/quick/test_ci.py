@@ -49,7 +49,6 @@ def test_the_example_keeps_forks_off_self_hosted_runners_and_has_least_permissio
     assert all(job["steps"][-1]["if"] == "always()" for job in own_machines)
     assert workflow["permissions"] == {"contents": "read"}
     assert [name for name, job in workflow["jobs"].items() if "permissions" in job] == ["publish"]
-    assert "op_builder/hpu/**" in workflow["on"]["pull_request"]["paths"]
 
 
 def test_the_job_matrix_needs_no_ci_keys(work):

@@ -53,6 +53,6 @@ class Pipeline:
         done = subprocess.run(
             ["sh", "-ec", "\n".join(script)], cwd=checkout, env=os.environ | variables, capture_output=True, text=True
         )
-        kept = [path for pattern in job["artifacts"]["paths"] for path in checkout.glob(pattern)]
+        kept = [path for pattern in job.get("artifacts", {}).get("paths", []) for path in checkout.glob(pattern)]
         self.artifacts[f"zeromatrix:{name}"] = [(checkout, path.relative_to(checkout)) for path in kept]
         return done.returncode, done.stdout + done.stderr, checkout

@@ -12,6 +12,7 @@ from jinja2 import Environment, StrictUndefined
 
 from zeromatrix.actions.discover import Found
 from zeromatrix.base.files import write_whole
+from zeromatrix.base.secrets import with_variables_for_secrets
 from zeromatrix.base.text import some
 from zeromatrix.ci.origin import origin
 from zeromatrix.matrix.schema import MatrixFile
@@ -60,7 +61,7 @@ def remarks(found: Found) -> list[str]:
 def init(matrix: Path, found: Found) -> dict[Path, bool]:
     """Each file, and whether it was written: one that exists is left as it is."""
     folder, templates = matrix.parent, resources.files("zeromatrix") / "templates"
-    source = shlex.quote(origin(folder).requirement)
+    source = shlex.quote(with_variables_for_secrets(origin(folder).requirement, "TOKEN"))
     advice = f"zeromatrix is not installed beside nox. Install it with: pip install {source}"
     noxfile = (templates / "noxfile.py.txt").read_text("utf-8").replace("@ADVICE@", repr(advice))
     if matrix.name != "matrix.yaml":

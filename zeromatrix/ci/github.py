@@ -1,5 +1,6 @@
 """The GitHub Actions workflow."""
 
+import json
 import re
 import shlex
 from typing import Any
@@ -43,6 +44,20 @@ else
   gh issue create --title "$title" --body "$body"
 fi
 """
+# GitHub counts a skipped job as a success, so this holds each job's result to what the plan asked of it.
+VERDICT = """\
+python3 - <<'END'
+import json, os, sys
+needs, names = json.loads(os.environ["NEEDS"]), json.loads(os.environ["NAMES"])
+plan = needs["plan"].get("outputs") or {}
+planned = {"plan", *["merge"] * bool(plan.get("sessions"))}
+planned |= {names.get(name, name) for name in json.loads(plan.get("jobs") or "[]")}
+planned |= {"upgrade-" + names.get(name, name) for name in json.loads(plan.get("upgrades") or "[]")}
+results = {job: needs.get(job, {}).get("result", "missing") for job in sorted({*needs, *planned})}
+bad = [job for job, result in results.items() if result != "success" and (job in planned or result != "skipped")]
+sys.exit("; ".join(job + ": " + results[job] for job in bad) or 0)
+END
+"""
 
 Step = dict[str, Any]
 
@@ -51,11 +66,14 @@ class GitHub(Provider):
     path = ".github/workflows/zeromatrix.yml"
     options = "--write"
     home = "$RUNNER_TEMP/zeromatrix"
-    most_stacks = 253  # a run takes 256 jobs
+    most_stacks = 252  # a run takes 256 jobs
 
     @property
     def install(self) -> Step:
-        return {"name": "Install zeromatrix", "run": "".join(f"{line}\n" for line in self.installing)}
+        return _step("Install zeromatrix", "\n".join(self.installing), self.install_secrets)
+
+    def advice(self) -> list[str]:
+        return ["To gate pull requests, require the status check `zeromatrix verdict`.", *super().advice()]
 
     def document(self) -> dict[str, Any]:
         by_id: dict[str, StackJob] = {}
@@ -65,13 +83,12 @@ class GitHub(Provider):
         upgrades = {
             f"upgrade-{name}": self.upgrade(job) for name, job in by_id.items() if requirement_files(self.project, job)
         }
-        paths = self.watched_paths()
         return {
             "name": "zeromatrix",
             "on": {
                 "workflow_dispatch": {},
                 "schedule": [{"cron": (self.project.matrix.file.ci or Workflow()).schedule}],
-                "pull_request": {"paths": paths} if paths else {},
+                "pull_request": {},  # the plan applies the path filters: one here would leave `verdict` pending
             },
             "concurrency": {"group": "${{ github.workflow }}-${{ github.ref }}", "cancel-in-progress": True},
             "permissions": {"contents": "read"},
@@ -82,6 +99,7 @@ class GitHub(Provider):
                 **{name: self.stack(job) for name, job in by_id.items()},
                 **upgrades,
                 "merge": self.merge(list(by_id)),
+                "verdict": _verdict(by_id, list(upgrades)),
                 "publish": _publish(),
             },
         }
@@ -138,7 +156,7 @@ class GitHub(Provider):
         upload = {"name": f"results-{job.name}", "path": f"{self.results}/runs", "overwrite": True}
         steps = [
             *self._prepared(job, CHECKOUT),
-            self._run(job, "Run", self.run_command(job)),
+            _step("Run", self.run_command(job), self._secrets(job)),
             {"name": "Upload the results", "if": "always()", "uses": UPLOAD, "with": upload},
         ]
         return self._on_its_runner(job, job.name, "jobs", steps)
@@ -149,18 +167,10 @@ class GitHub(Provider):
         upload = {"name": f"upgrade-{job.name}", "path": f"{self.results}/upgrade*", "overwrite": True}
         steps = [
             *self._prepared(job, WITH_PARENT),
-            self._run(job, "Judge the upgrade", f"{self.zeromatrix} upgrade {shlex.join(sides)}"),
+            _step("Judge the upgrade", f"{self.zeromatrix} upgrade {shlex.join(sides)}", self._secrets(job)),
             {"name": "Upload the answer", "if": "always()", "uses": UPLOAD, "with": upload},
         ]
         return self._on_its_runner(job, f"upgrade {job.name}", "upgrades", steps)
-
-    def _run(self, job: StackJob, name: str, command: str) -> Step:
-        secrets = {name: f"${{{{ secrets.{name} }}}}" for name in self._secrets(job)}
-        return {
-            "name": name,
-            "run": f"{command}\n",
-            **({"env": secrets} if secrets else {}),
-        }
 
     def _on_its_runner(self, job: StackJob, name: str, listed_in: str, steps: list[Step]) -> dict[str, Any]:
         chosen = f"contains(fromJSON(needs.plan.outputs.{listed_in}), '{job.name}')"
@@ -228,6 +238,24 @@ class GitHub(Provider):
                 },
             ],
         }
+
+
+def _step(name: str, command: str, secrets: list[str]) -> Step:
+    variables = {each: f"${{{{ secrets.{each} }}}}" for each in secrets}
+    return {"name": name, "run": f"{command}\n", **({"env": variables} if variables else {})}
+
+
+def _verdict(stacks: dict[str, StackJob], upgrades: list[str]) -> dict[str, Any]:
+    """The one job for a branch's protection to require."""
+    names = json.dumps({job.name: name for name, job in stacks.items()})
+    variables = {"NEEDS": "${{ toJSON(needs) }}", "NAMES": names}
+    return {
+        "name": "zeromatrix verdict",
+        "needs": ["plan", *stacks, *upgrades, "merge"],
+        "if": "always()",
+        "runs-on": "ubuntu-latest",
+        "steps": [{"name": "Require every planned job", "env": variables, "run": VERDICT}],
+    }
 
 
 def _publish() -> dict[str, Any]:

@@ -28,13 +28,21 @@ case "$planned" in *{name}*) ;; *) echo "The plan leaves this job out."; exit 0 
 """
 JUDGE = """\
 sessions=$(sed -n 's/^sessions=//p' {plan})
-if [ -z "$sessions" ]; then echo "The plan has no session."; exit 0; fi
+if [ -z "$sessions" ]; then echo "The plan has no session."; {passed}; exit 0; fi
 mkdir -p {history} {runs}
 merged=0
 {zeromatrix} report --history {history} $sessions || merged=$?
 if [ "${{CI_COMMIT_BRANCH:-}}" = "$CI_DEFAULT_BRANCH" ]; then cp -r {runs} {history}/; fi
 {zeromatrix} check $sessions
-exit "$merged"
+if [ "$merged" != 0 ]; then exit "$merged"; fi
+{passed}
+"""
+# No job can see another's status, so each leaves a file once it has passed.
+VERDICT = """\
+test -f {passed}/merge || {{ echo "The plan or the merge did not pass."; exit 1; }}
+for name in $(sed -n 's/^upgrades=//p' {plan} | tr -d '[]",'); do
+  test -f {passed}/"upgrade-$name" || {{ echo "The upgrade of $name did not pass."; exit 1; }}
+done
 """
 
 
@@ -49,13 +57,19 @@ class GitLab(Provider):
     def plan_file(self) -> str:
         return f"{self.results}/plan.txt"
 
+    @property
+    def passed_folder(self) -> str:
+        return f"{self.results}/passed"
+
+    def _mark_passed(self, name: str) -> str:
+        return f"mkdir -p {shlex.quote(self.passed_folder)}; touch {shlex.quote(f'{self.passed_folder}/{name}')}"
+
     def advice(self) -> list[str]:
         lines = [f"Add `include: {self.path}` to .gitlab-ci.yml, and a pipeline schedule for the nightly."]
-        if any(job.stack.ci.options for job in self.jobs):
-            lines.append(
-                "GitLab takes no container options from a job: put `ci.options` into the runner's config.toml."
-            )
-        return lines
+        needs = {job.name: options for job in self.jobs if (options := (job.container or {}).get("options"))}
+        if needs:
+            lines.append("GitLab takes no container options from a job, so put these into the runners' config.toml:")
+        return [*lines, *(f"  {name}: {options}" for name, options in needs.items()), *super().advice()]
 
     def document(self) -> dict[str, Any]:
         swapping = any(job.stack.ci.swap for job in self.jobs)
@@ -76,17 +90,19 @@ class GitLab(Provider):
             **stacks,
             **upgrades,
             MERGE: self._merge(list(stacks)),
+            "zeromatrix:verdict": self._verdict(list(upgrades)),
             "zeromatrix:pages": self._pages(),
         }
 
     def _on_merge_requests(self) -> dict[str, Any]:
         paths = self.watched_paths()
-        # Only `**/` crosses folders here.
+        # In GitLab's patterns `**` crosses folders only before a slash.
         changes = {"changes": [f"{path}/*" if path.endswith("**") else path for path in paths]} if paths else {}
         return {"if": MERGE_REQUEST, **changes}
 
     def _rules(self, **more: str) -> list[dict[str, Any]]:
-        return [{"if": BY_HAND_OR_NIGHTLY, **more}, {**self._on_merge_requests(), **more}]
+        """Whatever a merge request changes: one without a pipeline can't be merged where pipelines must succeed."""
+        return [{"if": BY_HAND_OR_NIGHTLY, **more}, {"if": MERGE_REQUEST, **more}]
 
     def _plan(self) -> dict[str, Any]:
         return {
@@ -99,7 +115,7 @@ class GitLab(Provider):
             "artifacts": {"paths": [self.plan_file]},
         }
 
-    def _on_its_runner(self, job: StackJob, listed_in: str, command: str, kept: str) -> dict[str, Any]:
+    def _on_its_runner(self, job: StackJob, listed_in: str, commands: list[str], kept: list[str]) -> dict[str, Any]:
         tags = [label for label in job.runs_on if label != "self-hosted" and not HOSTED.fullmatch(label)]
         python = python_for(job)
         default = None if job.self_hosted else IMAGE if python == "3.9" else f"python:{python}"
@@ -113,24 +129,27 @@ class GitLab(Provider):
             **({"tags": tags} if tags else {}),
             "needs": [PLAN],
             "timeout": f"{job.stack.ci.timeout_minutes or DEFAULT_MINUTES} minutes",
-            "script": [leave, *(job.stack.ci.setup or []), *self.installing, command],
-            "artifacts": {"when": "always", "paths": [f"{self.results}/{kept}"]},
+            "script": [leave, *(job.stack.ci.setup or []), *self.installing, *commands],
+            "artifacts": {"when": "always", "paths": kept},
         }
 
     def _stack(self, job: StackJob) -> dict[str, Any]:
-        rules = [*[NEVER_FOR_A_FORK] * job.self_hosted, *self._rules()]
-        return {**self._on_its_runner(job, "jobs", self.run_command(job), "runs"), "rules": rules}
+        rules = [*[NEVER_FOR_A_FORK] * job.self_hosted, {"if": BY_HAND_OR_NIGHTLY}, self._on_merge_requests()]
+        return {**self._on_its_runner(job, "jobs", [self.run_command(job)], [f"{self.results}/runs"]), "rules": rules}
 
     def _upgrade(self, job: StackJob) -> dict[str, Any]:
         old = f'"$CI_MERGE_REQUEST_DIFF_BASE_SHA":{shlex.quote(requirement_files(self.project, job)[0])}'
         command = f"{self.zeromatrix} upgrade {old} {shlex.quote(str(job.stack.id))}"
         rules = [*[NEVER_FOR_A_FORK] * job.self_hosted, self._on_merge_requests()]
-        return {**self._on_its_runner(job, "upgrades", command, "upgrade*"), "rules": rules, "variables": WITH_HISTORY}
+        commands = [command, self._mark_passed(f"upgrade-{job.name}")]
+        kept = [f"{self.results}/upgrade*", self.passed_folder]
+        return {**self._on_its_runner(job, "upgrades", commands, kept), "rules": rules, "variables": WITH_HISTORY}
 
     def _merge(self, stacks: list[str]) -> dict[str, Any]:
         history = f"{self.results}/history"
         places = {"plan": self.plan_file, "history": history, "runs": f"{self.results}/runs"}
-        judge = JUDGE.format(zeromatrix=self.zeromatrix, **{name: shlex.quote(path) for name, path in places.items()})
+        quoted = {name: shlex.quote(path) for name, path in places.items()}
+        judge = JUDGE.format(zeromatrix=self.zeromatrix, passed=self._mark_passed("merge"), **quoted)
         return {
             "extends": BASE,
             "image": IMAGE,
@@ -144,6 +163,17 @@ class GitLab(Provider):
                 "exclude": [f"{history}/**/*"],
                 "reports": {"junit": f"{self.results}/junit.xml"},
             },
+        }
+
+    def _verdict(self, upgrades: list[str]) -> dict[str, Any]:
+        """The last job. It passes only if the merge and each planned `upgrade` did."""
+        return {
+            "extends": BASE,
+            "image": IMAGE,
+            "needs": [MERGE, *({"job": name, "optional": True} for name in upgrades)],
+            "rules": self._rules(when="always"),
+            "variables": {"GIT_STRATEGY": "empty"},  # so that no file of an earlier pipeline is left
+            "script": [VERDICT.format(passed=shlex.quote(self.passed_folder), plan=shlex.quote(self.plan_file))],
         }
 
     def _pages(self) -> dict[str, Any]:

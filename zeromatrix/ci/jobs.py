@@ -9,6 +9,7 @@ from typing import Any
 
 from zeromatrix.base.git import git, repository
 from zeromatrix.cells.project import Project
+from zeromatrix.ci import containers
 from zeromatrix.model.records import StackId
 from zeromatrix.store import runs
 from zeromatrix.store.merge import merge
@@ -39,7 +40,8 @@ class StackJob:
 
     @property
     def container(self) -> dict[str, str] | None:
-        image, options = self.stack.ci.image or self.stack.settings.image, self.stack.ci.options
+        image = self.stack.ci.image or self.stack.settings.image
+        options = containers.options(self.stack.accelerator.name, self.stack.ci.options or "")
         return {"image": image, **({"options": options} if options else {})} if image else None
 
     def as_json(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import yaml
 
 from zeromatrix.base.errors import UsageError
+from zeromatrix.base.secrets import VARIABLE, with_variables_for_secrets
 from zeromatrix.cells.project import Project
 from zeromatrix.ci.jobs import StackJob, jobs, own_files
 from zeromatrix.matrix.schema import python_specifier
@@ -30,7 +31,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 class Provider(ABC):
-    """Each has a plan job, a job for each stack, perhaps its `upgrade`, and a merge job."""
+    """Each has a plan job, a job for each stack, perhaps its `upgrade`, a merge job, and a last one to require."""
 
     # From the top of the repository.
     path: ClassVar[str]
@@ -53,9 +54,11 @@ class Provider(ABC):
         options = ["--matrix", self.matrix] * (self.matrix != "matrix.yaml")
         options += ["--results", self.results] * (project.results != project.root / "results")
         self.zeromatrix = " ".join([f'"{self.home}/bin/zeromatrix"', *map(shlex.quote, options)])
+        requirement = with_variables_for_secrets(requirement, "ZEROMATRIX_INSTALL_TOKEN")
+        self.install_secrets = list(dict.fromkeys(VARIABLE.findall(requirement)))
         self.installing = [
             f'python3 -m venv --clear "{self.home}"',
-            f'"{self.home}/bin/python" -m pip install {shlex.quote(requirement)}',
+            f'"{self.home}/bin/python" -m pip install {_shell_word(requirement)}',
         ]
 
     @abstractmethod
@@ -63,7 +66,7 @@ class Provider(ABC):
 
     def advice(self) -> list[str]:
         """What the user must still do by hand."""
-        return []
+        return [f"Add the secret {name}, for the address that zeromatrix comes from." for name in self.install_secrets]
 
     def render(self) -> str:
         header = f"{MARK} {self.options}`. Change matrix.yaml and run that again, rather than editing this file.\n"
@@ -79,6 +82,12 @@ class Provider(ABC):
             return None
         paths = [path for patterns in filters for path in patterns or [] if not path.startswith("!")]
         return list(dict.fromkeys([*paths, self.path, *own_files(self.project, self.root)]))
+
+
+def _shell_word(text: str) -> str:
+    """Quoted, but so that the shell fills in each `${VAR}`."""
+    parts = VARIABLE.split(text)
+    return "".join(f'"${{{part}}}"' if at % 2 else shlex.quote(part) for at, part in enumerate(parts) if part)
 
 
 def python_for(job: StackJob) -> str:

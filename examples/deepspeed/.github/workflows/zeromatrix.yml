@@ -4,36 +4,7 @@ name: zeromatrix
   workflow_dispatch: {}
   schedule:
   - cron: 0 0 * * *
-  pull_request:
-    paths:
-    - deepspeed/runtime/engine.py
-    - deepspeed/runtime/bf16_optimizer.py
-    - deepspeed/runtime/utils.py
-    - deepspeed/runtime/pipe/engine.py
-    - deepspeed/runtime/zero/stage_1_and_2.py
-    - deepspeed/runtime/zero/stage3.py
-    - deepspeed/runtime/zero/partition_parameters.py
-    - deepspeed/runtime/zero/partitioned_param_coordinator.py
-    - deepspeed/runtime/zero/parameter_offload.py
-    - accelerator/xpu_accelerator.py
-    - accelerator/abstract_accelerator.py
-    - accelerator/cpu_accelerator.py
-    - accelerator/real_accelerator.py
-    - accelerator/hpu_accelerator.py
-    - op_builder/hpu/**
-    - deepspeed/inference/engine.py
-    - deepspeed/module_inject/auto_tp.py
-    - deepspeed/module_inject/replace_module.py
-    - deepspeed/module_inject/load_checkpoint.py
-    - deepspeed/module_inject/inject.py
-    - deepspeed/ops/transformer/**
-    - deepspeed/ops/adam/**
-    - csrc/**
-    - op_builder/**
-    - setup.py
-    - .github/workflows/zeromatrix.yml
-    - matrix.yaml
-    - results/baseline.csv
+  pull_request: {}
 concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: true
@@ -219,7 +190,7 @@ jobs:
     - gaudi2
     container:
       image: vault.habana.ai/gaudi-docker/1.18.0/ubuntu22.04/habanalabs/pytorch-installer-2.4.0:latest
-      options: --runtime=habana -e HABANA_VISIBLE_DEVICES=all -e OMPI_MCA_btl_vader_single_copy_mechanism=none --cap-add=sys_nice
+      options: --shm-size 16g --runtime=habana -e HABANA_VISIBLE_DEVICES=all -e OMPI_MCA_btl_vader_single_copy_mechanism=none --cap-add=sys_nice
     timeout-minutes: 180
     steps:
     - name: Set up
@@ -346,6 +317,35 @@ jobs:
       uses: actions/upload-pages-artifact@v5
       with:
         path: results
+  verdict:
+    name: zeromatrix verdict
+    needs:
+    - plan
+    - xpu-torch2_13
+    - xpu-ipex2_3
+    - xpu-ipex2_1
+    - hpu-gaudi1_18
+    - rocm-torch2_10
+    - merge
+    if: always()
+    runs-on: ubuntu-latest
+    steps:
+    - name: Require every planned job
+      env:
+        NEEDS: ${{ toJSON(needs) }}
+        NAMES: '{"xpu-torch2.13": "xpu-torch2_13", "xpu-ipex2.3": "xpu-ipex2_3", "xpu-ipex2.1": "xpu-ipex2_1", "hpu-gaudi1.18": "hpu-gaudi1_18", "rocm-torch2.10": "rocm-torch2_10"}'
+      run: |
+        python3 - <<'END'
+        import json, os, sys
+        needs, names = json.loads(os.environ["NEEDS"]), json.loads(os.environ["NAMES"])
+        plan = needs["plan"].get("outputs") or {}
+        planned = {"plan", *["merge"] * bool(plan.get("sessions"))}
+        planned |= {names.get(name, name) for name in json.loads(plan.get("jobs") or "[]")}
+        planned |= {"upgrade-" + names.get(name, name) for name in json.loads(plan.get("upgrades") or "[]")}
+        results = {job: needs.get(job, {}).get("result", "missing") for job in sorted({*needs, *planned})}
+        bad = [job for job, result in results.items() if result != "success" and (job in planned or result != "skipped")]
+        sys.exit("; ".join(job + ": " + results[job] for job in bad) or 0)
+        END
   publish:
     needs: merge
     if: ${{ !cancelled() && (github.event_name == 'schedule' || (github.event_name == 'workflow_dispatch' && github.ref_name == github.event.repository.default_branch)) }}
