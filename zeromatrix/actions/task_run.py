@@ -10,7 +10,7 @@ from typing import Any
 from zeromatrix.base import interrupts, locks
 from zeromatrix.base.errors import CouldNotTell, StackFault, Unavailable
 from zeromatrix.base.log import Log
-from zeromatrix.base.text import one_line
+from zeromatrix.base.text import displayed_line, one_line, some
 from zeromatrix.cells import inputs
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
@@ -76,18 +76,23 @@ class TaskRun:
             phase = error.phase if isinstance(error, NodeLost) else self._phase
             result = Result(row.changed(phase=phase, error=one_line(str(error))))
         result = result._replace(inputs=[*self._inputs, *result.inputs])
-        if result.row.status in ("passed", "failed") and self._changed_since(before, result):
-            result = Result(Row.of(task.key, "error", phase=self._phase, error="its files changed while it ran"))
+        if result.row.status in ("passed", "failed") and (changed := self._changed_since(before, result)):
+            cause = f"its files changed while it ran: {changed}"
+            result = Result(Row.of(task.key, "error", phase=self._phase, error=displayed_line(cause)))
         if result.row.status != "skipped":
             result = result.with_row(seconds=round(time.monotonic() - start, 1))
         result = described(result, task, self._definitions)
         self._log.write(f"=== {task.key}: {result.row.status} {result.row.error}".rstrip())
         return result
 
-    def _changed_since(self, before: Result, result: Result) -> bool:
+    def _changed_since(self, before: Result, result: Result) -> str:
+        """Names what has changed; empty if nothing has."""
         task, now = replace(self._task), Definitions(self._project)  # a copy, which looks for its files afresh
         read = [*before.inputs, *result.inputs]
-        return now.of(task) != before.row.definition or bool(inputs.changed(task.base(), read, now.contents))
+        if now.of(task) == before.row.definition:
+            return inputs.changed(task.base(), read, now.contents)
+        files = now.contents.changed_since(self._definitions.contents)
+        return f"{some(files)}; if that is output, write it elsewhere" if files else "one was added or removed"
 
     def _measure(self, held: ExitStack) -> Result:
         task, installing, log = self._task, self._installing, self._log

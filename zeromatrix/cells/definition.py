@@ -43,14 +43,14 @@ class Definitions:
             **({"nodes": task.nodes} if task.nodes > 1 else {}),
             **({"setup_script_content": self.contents.of(script)} if script else {}),
             **({"pip_options": options} if options else {}),
-            # Another trial holds what its stack resolved on this machine, which is no part of a definition.
+            # Only `upgrade` chooses its held versions. Those of other trials differ from machine to machine.
             **({"held": dict(stack.held)} if stack.held and stack.trial == "upgrade" else {}),
         }
         return digest([facts, task.facts(self.contents)])
 
     def _package(self, package: Package) -> str:
         wanted = package.requirement
-        content = self.contents.of(wanted.local(self._project.root)) if wanted.path else ""
+        content = self.contents.of_package(wanted.local(self._project.root)) if wanted.path else ""
         index = self._project.matrix.index(package.index) if package.index else None
         return package.identity(content, [without_credentials(index.url), index.flat] if index else None)
 
@@ -61,7 +61,7 @@ class Definitions:
         if not swaps:
             return session
         root = self._project.root
-        content = "".join(self.contents.of(swap.local(root)) for swap in swaps if swap.path)
+        content = "".join(self.contents.of_package(swap.local(root)) for swap in swaps if swap.path)
         return replace(session, stack=session.stack.tried_with(swaps, root, kind, content))
 
     def of_base(self, task: Task) -> str:

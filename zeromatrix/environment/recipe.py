@@ -89,7 +89,7 @@ def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: boo
             for package in packages
             if (name := package.index)
         },
-        contents={written: contents.of(path) for written, path in paths.items()},
+        contents={written: contents.of_package(path) for written, path in paths.items()},
         not_source=contents.not_source,
         commits=commits,
         options=indexes.on_this_machine(options_of(steps), matrix.root),

@@ -47,7 +47,7 @@ class UnitTask(Suite):
         if source and is_address(source):
             source = without_credentials(source)
         elif source:
-            source = contents.of((self.matrix.root / Path(source).expanduser()).resolve())
+            source = contents.of_package((self.matrix.root / Path(source).expanduser()).resolve())
         return {
             "paths": unit.paths,
             "keywords": unit.keywords,

@@ -15,6 +15,7 @@ from zeromatrix.protocol.state import source_digest
 
 NOT_SOURCE = re.compile(r"(^|/)(\.git|\.nox|\.venv|__pycache__|\.\w+_cache|[^/]+\.egg-info)(/|$)|^(build|dist)/")
 RUN_FOLDER = re.compile(r"(.+?)/runs/\d{8}T\d{6}")
+LOG_FILE = re.compile(r"\.(log(\.\d+)?|out|err)$|(^|/)(log\.txt|events\.out\.tfevents\.[^/]*)$")
 
 
 def checkout_files(folder: Path, excluded: Iterable[Path] = ()) -> list[str]:
@@ -69,10 +70,12 @@ def file_digest(path: Path) -> str:
         return "unreadable"
 
 
-def content_digest(path: Path, excluded: Iterable[Path] = ()) -> str:
-    if not path.is_dir():
-        return file_digest(path)
-    return digest({name: file_digest(path / name) for name in checkout_files(path, excluded)})
+def _stray_logs(checkout: Path, names: Iterable[str]) -> set[str]:
+    """Logs that are no part of the package: git doesn't track them, and they lie in no folder with Python code."""
+    logs = {name for name in names if LOG_FILE.search(name)}
+    if logs and top_level(checkout):
+        logs -= set(git(checkout, "ls-files", "-z", "--cached").split("\0"))
+    return {name for name in logs if not any(any((checkout / each).glob("*.py")) for each in Path(name).parents[:-1])}
 
 
 def imported_files(module: Path, folder: Path | None = None) -> set[Path]:
@@ -132,10 +135,34 @@ class Contents:
 
     def __init__(self, root: Path, not_source: list[Path]) -> None:
         self.root, self.not_source = root, not_source
-        self.of: Callable[[Path], str] = functools.cache(lambda path: content_digest(path, not_source))
+        self._digests: dict[Path, str] = {}
+        # For each folder, and whether it was read as a package, the files that count.
+        self._listings: dict[tuple[Path, bool], list[str]] = {}
+        self.of: Callable[[Path], str] = functools.cache(lambda path: self._content(path, as_package=False))
+        self.of_package: Callable[[Path], str] = functools.cache(lambda path: self._content(path, as_package=True))
         self.imported_by = functools.cache(imported_files)
         self._ignored = functools.cache(self._ignored_in)
         self._name = functools.cache(_name_from)
+
+    def _content(self, path: Path, as_package: bool) -> str:
+        if not path.is_dir():
+            return self._of_file(path)
+        names = checkout_files(path, self.not_source)
+        logs = _stray_logs(path, names) if as_package else set()
+        counted = self._listings[path, as_package] = [name for name in names if name not in logs]
+        return digest({name: self._of_file(path / name) for name in counted})
+
+    def _of_file(self, path: Path) -> str:
+        if path not in self._digests:
+            self._digests[path] = file_digest(path)
+        return self._digests[path]
+
+    def changed_since(self, earlier: "Contents") -> list[str]:
+        """Of what both have read, the files that have changed, come or gone."""
+        paths = {path for path, found in self._digests.items() if earlier._digests.get(path, found) != found}
+        for key, names in self._listings.items():
+            paths |= {key[0] / name for name in set(names) ^ set(earlier._listings.get(key, names))}
+        return sorted(os.path.relpath(path, self.root) for path in paths)
 
     def named(self, files: Iterable[Path], base: Path, other_base: Path) -> dict[str, str]:
         """Each file's digest under its path from `base`, or from `other_base` if it lies elsewhere."""

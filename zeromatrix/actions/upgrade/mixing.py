@@ -68,7 +68,7 @@ class Resolved:
         for name in labels:
             if package := self.located(name):
                 wanted = package.requirement
-                content = project.contents().of(wanted.local(project.root)) if wanted.path else ""
+                content = project.contents().of_package(wanted.local(project.root)) if wanted.path else ""
                 if (label := version_label(wanted, content)) != labels[name]:
                     labels[name] += f" ({label})"
         return labels
