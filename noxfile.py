@@ -4,21 +4,30 @@
 # ///
 """The sessions of matrix.yaml, and the project's own chores."""
 
-import inspect
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import nox
-from nox._cli import check_dependencies
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT))
+
+from zeromatrix.base.nox_internals import invocation  # noqa: E402
+
+
+def is_met(dependency: str) -> bool:
+    wanted = Requirement(dependency)
+    found = [each.version for each in metadata.distributions(name=wanted.name)][:1]
+    return bool(wanted.marker and not wanted.marker.evaluate()) or any(wanted.specifier.filter(found, prereleases=True))
 
 
 def restart_with(dependencies: list[str]) -> None:
-    """In an environment of their own. Listed above, nox would do that too, with all of pip's output at every start."""
+    """Starts nox again in an environment that has them. nox's script mode prints pip's output at every start."""
     folder = ROOT / ".nox" / "_zeromatrix"
     python, installed, wanted = folder / "bin" / "python", folder / "installed", repr([sys.version, *dependencies])
     if not (python.exists() and installed.exists() and installed.read_text() == wanted):
@@ -31,22 +40,20 @@ def restart_with(dependencies: list[str]) -> None:
                 sys.exit(code)
         installed.write_text(wanted)
     if Path(sys.prefix) != folder:
-        # nox has already left the folder in which it was started, and only its loader knows that one.
-        callers = (caller.frame.f_locals for caller in inspect.stack(0))
-        os.chdir(next(each["global_config"].invoked_from for each in callers if "global_config" in each))
+        if started := invocation():
+            os.chdir(started.folder)
         os.execv(python, [str(python), "-m", "nox", *sys.argv[1:]])
 
 
-if not check_dependencies(needed := nox.project.load_toml(ROOT / "pyproject.toml")["project"]["dependencies"]):
+needed = nox.project.load_toml(ROOT / "pyproject.toml")["project"]["dependencies"]
+if not all(map(is_met, needed)):
     restart_with(needed)
-
-sys.path.insert(0, str(ROOT))
 
 from zeromatrix.sessions import register  # noqa: E402
 
 register(__file__)
 
-# Not uv: it would ignore the user's pip configuration.
+# virtualenv installs with pip, and so follows the user's pip configuration.
 chore: dict[str, Any] = {"venv_backend": "virtualenv", "reuse_venv": True, "default": False}
 
 

@@ -3,7 +3,6 @@
 import argparse
 import atexit
 import concurrent.futures.thread  # noqa: F401  (pandas needs it, and it can't be imported at exit)
-import inspect
 import os
 import secrets
 import shlex
@@ -15,9 +14,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import nox
-from nox._options import NoxConfig
 
-from zeromatrix.base import interrupts, process
+from zeromatrix.base import interrupts, nox_internals, process
 from zeromatrix.base.errors import Exit, UsageError, ZeromatrixError
 from zeromatrix.base.files import shown
 from zeromatrix.base.secrets import remember_variables
@@ -48,14 +46,14 @@ def register(noxfile: str | Path, matrix: str | Path = "matrix.yaml", results: s
     except ZeromatrixError as error:
         print(f"zeromatrix: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
-    config = _nox_config()
-    if config and config.parallel_worker:
+    started = nox_internals.invocation()
+    if started and started.is_worker:
         process.die_with(int(os.environ.get(PARENT, os.getppid())))
-    elif config:
+    elif started:
         ledger = Path(tempfile.gettempdir(), f"zeromatrix-nox-{secrets.token_hex(8)}")
-        named = "1" if config.sessions or config.keywords or config.tags else ""
+        named = "1" if started.names_sessions else ""
         os.environ.update({LEDGER: str(ledger), STARTED: str(time.time()), NAMED: named, PARENT: str(os.getpid())})
-        atexit.register(_finish, project, ledger, Path(noxfile).resolve(), config.invoked_from, os.getpid())
+        atexit.register(_finish, project, ledger, Path(noxfile).resolve(), started.folder, os.getpid())
 
     families: dict[str, list[Session]] = {}
     for session in project.sessions:
@@ -94,14 +92,6 @@ def _register_family(project: Project, family: str, members: Sequence[Session]) 
     )
 
 
-def _nox_config() -> NoxConfig | None:
-    """The command line as nox has parsed it. nox hands it to no noxfile, but its loader is among our callers."""
-    frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("global_config"), NoxConfig):
-        frame = frame.f_back
-    return frame.f_locals["global_config"] if frame else None
-
-
 def _run(project: Project, cell: Session, session: nox.Session) -> None:
     from zeromatrix.actions import run
     from zeromatrix.pages.terminal import Terminal, in_ci
@@ -111,12 +101,13 @@ def _run(project: Project, cell: Session, session: nox.Session) -> None:
     parser.add_argument("--with", dest="swaps", action="append", default=[])
     parser.add_argument("--refresh", action="store_true")
     parser.add_argument("--resume", action="store_true")
-    config = session._runner.global_config  # nox has no public way to read these two flags
+    started = nox_internals.invocation()
+    assert started is not None
     try:
         options = run.Options(
             **vars(parser.parse_args(session.posargs)),
-            install_only=bool(config.install_only),
-            no_install=bool(config.no_install),
+            install_only=started.install_only,
+            no_install=started.no_install,
             required=in_ci() and bool(os.environ[NAMED]),
             started=float(os.environ[STARTED]),
             typed_in=Path(session.invoked_from),

@@ -105,7 +105,7 @@ class Index:
         return {path.split("/")[2] for path in self.requests if path.startswith("/simple/")}
 
     def _answer(self, request):
-        path = unquote(request.path)
+        path = unquote(request.path.partition("?")[0])
         self.requests.append(path)
         login = "Basic " + base64.b64encode(f"user:{self.password}".encode()).decode()
         kind, _, name = path.strip("/").partition("/")

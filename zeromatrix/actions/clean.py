@@ -72,7 +72,7 @@ def _folders(parent: Path) -> Iterable[Path]:
 def free_downloads(anything_in_use: bool) -> None:
     with locks.scratch_folder() as scratch:  # taking one sweeps those of killed runs
         if not anything_in_use:
-            # Never a UV_CACHE_DIR of the user's own.
+            # Without the user's UV_CACHE_DIR, uv cleans only zeromatrix's own cache.
             variables = {name: value for name, value in os.environ.items() if name != "UV_CACHE_DIR"}
             uv.run(["cache", "clean"], variables, Log(), scratch)
             for checkout in own_folders(cache_folder() / "tests"):

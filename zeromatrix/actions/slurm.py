@@ -167,7 +167,7 @@ def _by_cluster(jobs: Sequence[Submission]) -> dict[str, list[Submission]]:
 
 
 def _poll(cluster: str, jobs: Sequence[Submission]) -> bool:
-    """Whether Slurm answered. Not by job id: squeue fails for one that it has forgotten."""
+    """Whether Slurm answered. It lists all the user's jobs, as squeue fails for an id that it has forgotten."""
     every_job = ["--all", "--states=all", f"--user={os.getuid()}"]
     listed = _slurm("squeue", "--noheader", *every_job, "--format=%i|%T|%r", cluster=cluster)
     if listed.returncode:

@@ -58,6 +58,6 @@ def scratch_folder() -> Iterator[Path]:
         for entry in folder.iterdir():
             if entry.is_dir():
                 shutil.rmtree(entry, ignore_errors=True)
-        with FileLock(parent / "sweep.lock"):  # not `locked`: this must happen after an interrupt too
+        with FileLock(parent / "sweep.lock"):  # unlike `locked`, this also waits after an interrupt
             lock.release()
             shutil.rmtree(folder, ignore_errors=True)

@@ -22,7 +22,7 @@ def share(environment: Environment) -> None:
         return
     target = site_packages(environment.folder)
     donors = [site_packages(found.parent) for home in homes() for found in home.glob(f"*/{MARK}")]
-    # The newest has what it was given and what it compiled itself.
+    # The newest environment has the most: the bytecode that it got from others, and its own.
     donors = sorted(
         (donor for donor in donors if donor.parent.name == target.parent.name), key=_first_used, reverse=True
     )

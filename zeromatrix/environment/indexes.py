@@ -17,6 +17,7 @@ from zeromatrix.base.secrets import VARIABLE, expand_address, remember_address, 
 from zeromatrix.environment import pip_config
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.packages import NO_OPTIONS, PipOptions
+from zeromatrix.matrix.pip_internals import public_index
 
 PIP = [sys.executable, "-m", "pip"]
 
@@ -70,7 +71,7 @@ def _pip_settings(own: PipOptions) -> dict[str, list[str]]:
 
 
 def user_options(own: PipOptions = NO_OPTIONS) -> tuple[list[str], dict[str, str]]:
-    """pip's trusted hosts, and uv's variables for its other index settings. Not arguments: `ps` shows those."""
+    """pip's trusted hosts, and its other index settings as uv's variables, which `ps` doesn't show."""
     addresses = _pip_settings(own)
     for urls in (*addresses.values(), *(value.split() for name, value in os.environ.items() if name.startswith("UV_"))):
         for url in urls:
@@ -95,18 +96,12 @@ def user_options(own: PipOptions = NO_OPTIONS) -> tuple[list[str], dict[str, str
 
 def untied(variables: Mapping[str, str]) -> list[Index]:
     """The indexes in which uv, given these variables, looks for a package that is tied to none."""
-    default = variables.get("UV_DEFAULT_INDEX") or variables.get("UV_INDEX_URL") or public_index()
+    default = variables.get("UV_DEFAULT_INDEX") or variables.get("UV_INDEX_URL") or public_index().url
     found = []
     for entry in (default, *variables.get("UV_INDEX", "").split(), *variables.get("UV_EXTRA_INDEX_URL", "").split()):
         named = re.fullmatch(r"([\w.-]+)=(.+)", entry)
         found.append(Index(_as_url(named[2]), name=named[1]) if named else Index(_as_url(entry)))
     return found + [Index(_as_url(link), flat=True) for link in variables.get("UV_FIND_LINKS", "").split(",") if link]
-
-
-def public_index() -> str:
-    from pip._internal.models.index import PyPI  # uv has the same default, and no way to ask for it
-
-    return PyPI.simple_url
 
 
 def _as_url(location: str) -> str:

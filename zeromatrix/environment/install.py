@@ -103,7 +103,7 @@ class Builder:
                 shutil.rmtree(info)
             elif name in kept:
                 raise StackFault(f"{name} comes from the host, and the stack's requirements would replace it")
-        # Not --system-site-packages: the host may be a virtual environment itself.
+        # A .pth file reaches the host's packages also where the host is a virtual environment itself.
         lines = [f"import site; site.addsitedir({site!a})\n" for site in host.sites]
         (site_packages(self._folder) / "zeromatrix-host.pth").write_text("".join(lines))
 

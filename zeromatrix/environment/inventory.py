@@ -92,7 +92,7 @@ def against_records(folder: Path) -> Damage:
 def packages_of(folder: Path, files: Iterable[str]) -> set[str]:
     claims = _claims(folder)
     found = {claim.package for name in files for claim in claims[name]}
-    # A damaged RECORD no longer claims itself.
+    # A damaged RECORD may no longer list its own path.
     return found | {_package(part) for name in files for part in Path(name).parts[3:4] if part.endswith(".dist-info")}
 
 
@@ -114,7 +114,7 @@ def _claims(folder: Path) -> defaultdict[str, list[_Claim]]:
 
 
 def _has_claimed_content(file: Path, claims: list[_Claim]) -> bool:
-    size = str(file.lstat().st_size)  # a claim of another size was wrong from the start
+    size = str(file.lstat().st_size)  # a RECORD line with another size was wrong from the start
     claimed = {each.checksum.rstrip("=") for each in claims if each.size == size and each.checksum[:7] == "sha256="}
     if not claimed:
         return True

@@ -9,7 +9,7 @@ from zeromatrix.environment.install import site_packages
 from zeromatrix.model.records import Row
 
 SEARCH_PATH = "LD_LIBRARY_PATH"
-# What another build of a library leads to.
+# The errors that come of loading another build of a library.
 WRONG_LIBRARY = re.compile(r"undefined symbol|version [`'][^']+' not found|no version information|sees no \w+ device")
 MENDS = {
     r"No module named 'pkg_resources'": "setuptools no longer has pkg_resources: add `setuptools<81` to `install`",

@@ -1,7 +1,4 @@
-"""pip's settings, from the places that its manual lists.
-
-`pip config list` doesn't show which file wins, and pip's own loader is private, which every install would then rest on.
-"""
+"""pip's settings, from the places that its manual lists. pip has no public way to ask which value wins."""
 
 import configparser
 import os
@@ -37,7 +34,7 @@ def settings() -> dict[str, str]:
         try:
             parser.read(file)
         except (configparser.Error, UnicodeDecodeError) as error:
-            # Not the parser's own words: they quote the line, which may hold a password.
+            # The parser's message quotes the line, which may hold a password, so only its type is given.
             raise CouldNotTell(f"pip's configuration can't be read: {file}: {type(error).__name__}") from error
         for name in filter(parser.has_section, sections):
             sections[name] |= {_key(key): value for key, value in parser.items(name)}

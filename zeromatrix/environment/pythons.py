@@ -141,7 +141,7 @@ def find(wanted: str | None) -> Python:
 def find_host(stack: Stack, variables: Mapping[str, str]) -> Host:
     """The first Python of this machine that has what an inheriting stack states."""
     chosen = os.environ.get(HOST_VARIABLE)
-    # Not resolved: a virtual environment's python is a link to another, with other packages.
+    # Links stay unresolved, as a virtual environment's python leads to one with other packages.
     paths = [Path(chosen).absolute()] if chosen else [*_on_path(variables), Path(sys.executable), _running().path]
     wanted, stated = stack.settings.python, stack.inherit or []
     objections: list[tuple[bool, str]] = []

@@ -17,6 +17,7 @@ from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import without_credentials
 from zeromatrix.environment import indexes, stalls
 from zeromatrix.matrix.packages import NO_OPTIONS, PipOptions
+from zeromatrix.matrix.pip_internals import public_index
 
 # Of the user's UV_ variables only those about reaching an index count; a constraint must not move a pin.
 USER_SETTINGS = re.compile(
@@ -32,7 +33,7 @@ NOT_THE_STACK = re.compile(
     r"|invalid package format",  # as when a login page comes in place of a wheel
     re.IGNORECASE,
 )
-# True of the public index's files. A proxy may drop the header that says so, and uv then builds DeepSpeed every time.
+# The public index's files never change. Where a proxy drops the header that says so, uv builds DeepSpeed every time.
 NEVER_CHANGING = {"files": "max-age=31536000, immutable"}
 STALLED = re.compile(r"timed out|network timeout|Operation too slow", re.IGNORECASE)
 BROKEN_OFF = re.compile(r"Failed to (fetch|download)")
@@ -101,7 +102,7 @@ class _Call:
         config = folder / "uv.toml"
         listed = list(sources.settings.get("index", []))
         if sources.packages and not {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & self._variables.keys():
-            listed.append({"url": indexes.public_index(), "default": True, "cache-control": NEVER_CHANGING})
+            listed.append({"url": public_index().url, "default": True, "cache-control": NEVER_CHANGING})
         config.write_text(tomli_w.dumps({**sources.settings, "index": listed}), encoding="utf-8")
         self._command: list[str | Path] = [find_uv_bin(), "--config-file", config, "--color", "never", "--no-progress"]
         self._command += [*(f"--allow-insecure-host={host}" for host in self._insecure_hosts), *arguments]

@@ -20,12 +20,12 @@ class Launcher(NamedTuple):
 
     # For a script, as `accelerate launch` would set them.
     variables: dict[str, str]
-    # Those that it names.
+    # The files that the accelerate file names.
     files: list[Path]
 
 
 class _Keys(BaseModel):
-    """accelerate has many more, for launching and for other engines."""
+    """The keys that bear on DeepSpeed. accelerate's others are for launching, and for other engines."""
 
     model_config = ConfigDict(defer_build=True)
 

@@ -13,7 +13,6 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from packaging import pylock
-from pip._internal.models.index import PyPI
 from uv import find_uv_bin
 
 from zeromatrix.base.errors import UsageError
@@ -21,6 +20,7 @@ from zeromatrix.base.files import read_user_text
 from zeromatrix.base.text import one_line
 from zeromatrix.matrix import requirement_files, requirements
 from zeromatrix.matrix.packages import Package, PipOptions
+from zeromatrix.matrix.pip_internals import public_index
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -51,7 +51,7 @@ def _from_index(package: Package, index: str, folder: Path, root: Path) -> Packa
     """A package of the public index comes from the user's own default one, which may be a mirror of it."""
     location = _from_root(index, folder, root)
     if "://" in location:
-        return package if location.rstrip("/") == PyPI.simple_url else replace(package, index=location)
+        return package if location.rstrip("/") == public_index().url else replace(package, index=location)
     if (root / location / package.requirement.name / "index.html").exists():
         return replace(package, options=PipOptions(extra_index_url=(location,)))
     return replace(package, options=PipOptions(find_links=(location,)))
@@ -99,7 +99,7 @@ def _locked(entry: pylock.Package, groups: Sequence[str], folder: Path, root: Pa
     elif (
         source
         or not entry.version
-        or (not entry.index and len(places) == 1 and PyPI.file_storage_domain not in places[0])
+        or (not entry.index and len(places) == 1 and public_index().files_host not in places[0])
     ):
         text = f"{entry.name} @ {places[0]}"
     else:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from optparse import Values
 from pathlib import Path
@@ -10,10 +11,14 @@ from typing import NamedTuple
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import read_user_text
 from zeromatrix.base.secrets import mask
-from zeromatrix.matrix import requirements
+from zeromatrix.base.text import one_line
+from zeromatrix.matrix import pip_internals, requirements
 from zeromatrix.matrix.packages import Package, PipOptions
 
 MAX_MB = 16
+# Each is many times what an environment holds.
+MOST_ENTRIES, MOST_OPTION_LINES, LONGEST_ENTRY = 20_000, 2_000, 100_000
+HASH = re.compile(r"--hash=sha(256|384|512):\w+")
 OPTION = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(\S.*)")
 LOCK_FILE = re.compile(r"(.*[./_-])?(pylock([._-][^/]*)?\.toml|uv([._-][^/]*)?\.lock)")
 OTHER_TOOLS = ("poetry.lock", "pdm.lock", "Pipfile", "Pipfile.lock", "pyproject.toml", "environment.yml", "setup.py")
@@ -63,7 +68,10 @@ def read(named: Reference, root: Path) -> Listing:
 def parse(text: str, path: Path, root: Path) -> Listing:
     reader = _Reader(root)
     reader.add(text, (path,), constraint=False)
-    packages = tuple(replace(package, options=reader.options) for package in reader.packages)
+    listed = reader.packages
+    if len(listed) > MOST_ENTRIES:  # below that a repeated line stays, as it is part of stored definitions
+        listed = list({id(package): package for package in listed}.values())
+    packages = tuple(replace(package, options=reader.options) for package in listed)
     return Listing(packages, tuple(dict.fromkeys(reader.files)))
 
 
@@ -82,46 +90,83 @@ def was_read(path: Path) -> bool:
     return os.path.realpath(path) in _read
 
 
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Each entry with the number of its first line: continued lines are joined, and comments are dropped."""
+    parts: list[str] = []
+    for number, line in enumerate([*text.replace("\t", " ").splitlines(), ""], 1):
+        is_comment = line.lstrip().startswith("#")
+        if line.endswith("\\") and not is_comment:
+            parts.append(line.strip("\\"))
+            continue
+        if entry := ("".join(parts) + ("" if is_comment else line)).partition(" #")[0].strip():
+            yield number - len(parts), entry
+        parts.clear()
+
+
+def _parsed(line: str, constraint: bool) -> Package | Values:
+    """A package, or the options of a line that names none."""
+    if re.match(r"<{7}|={7}|>{7}", line):
+        raise ValueError("an unresolved merge conflict")
+    # Hashes are most of a large file, and pip's parser is slow over them.
+    words, hashes = line.split(" "), []
+    while len(words) > 1 and (not words[-1] or HASH.fullmatch(words[-1])):
+        hashes.append(words.pop().removeprefix("--hash="))
+    text, hashes = " ".join(words), [each for each in reversed(hashes) if each]
+    if len(text) > LONGEST_ENTRY:
+        raise ValueError(f"longer than the limit of {LONGEST_ENTRY} characters")
+    if " -" in f" {text}":
+        text, said = pip_internals.parse_line(text)
+        if not (text or said.editables):
+            return said
+        if getattr(said, "config_settings", None) or getattr(said, "global_options", None):
+            raise ValueError("a requirement's own build options are not taken; build its wheel, and name that")
+        text = text or said.editables[0]
+        if said.editables and not re.match(r"[./~]|.*://|.*\s@", text):
+            text = f"./{text}"
+        hashes = [*(f"{name}:{value}" for name, values in (said.hashes or {}).items() for value in values), *hashes]
+    return Package(requirements.parse(text), constraint=constraint, hashes=tuple(hashes))
+
+
 class _Reader:
+    """Leaves each `${VAR}` as it stands, so that its value stays out of a row's definition."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self.packages: list[Package] = []
         self.files: list[Path] = []
         self.options = PipOptions()
+        self._parsed: dict[tuple[str, bool], Package | Values] = {}
+        self._option_lines = 0
 
     def add(self, text: str, including: tuple[Path, ...], constraint: bool) -> None:
-        # Not pip's whole reader: that fills in ${VAR}, which must stay out of a row's definition.
-        from pip._internal.req import req_file
-
         path = including[-1]
         self.files.append(path)
-        for number, line in req_file.ignore_comments(req_file.join_lines(enumerate(text.splitlines(), 1))):
-            where = f"{os.path.relpath(path, self._root)}:{number}: "
-            if re.match(r"<{7}|={7}|>{7}", line):
-                raise UsageError(f"{where}an unresolved merge conflict")
+        name = os.path.relpath(path, self._root)
+        for number, line in _lines(text):
             try:
-                wanted, said = req_file.get_line_parser(None)(line.replace("\t", " "))
-                if wanted or said.editables:
-                    self._add_package(wanted or said.editables[0], said, constraint)
-            except (req_file.OptionParsingError, ValueError) as error:
-                cause = str(getattr(error, "msg", error)).strip().splitlines()[-1].rpartition("error: ")[2]
-                raise UsageError(f"{where}{mask(cause)}") from None
-            if wanted or said.editables:
+                said = self._entry(line, constraint)
+            except ValueError as error:
+                raise UsageError(f"{name}:{number}: {one_line(str(error))}") from None
+            if isinstance(said, Package):
+                self.packages.append(said)
                 continue
             self._add_options(said, path.parent)
             for written in (said.requirements or said.constraints)[:1]:
-                inner = _located(written, path.parent, where)
+                inner = _located(written, path.parent, f"{name}:{number}: ")
                 if inner.resolve() in map(Path.resolve, including):
-                    raise UsageError(f"{where}{written} includes itself")
+                    raise UsageError(f"{name}:{number}: {written} includes itself")
                 self.add(read_user_text(inner, MAX_MB), (*including, inner), not said.requirements)
 
-    def _add_package(self, text: str, said: Values, constraint: bool) -> None:
-        if getattr(said, "config_settings", None) or getattr(said, "global_options", None):
-            raise ValueError("a requirement's own build options are not taken; build its wheel, and name that")
-        if said.editables and not re.match(r"[./~]|.*://|.*\s@", text):
-            text = f"./{text}"
-        hashes = tuple(f"{name}:{value}" for name, values in (said.hashes or {}).items() for value in values)
-        self.packages.append(Package(requirements.parse(text), constraint=constraint, hashes=hashes))
+    def _entry(self, line: str, constraint: bool) -> Package | Values:
+        if (line, constraint) not in self._parsed:
+            if len(self._parsed) >= MOST_ENTRIES:
+                raise ValueError(f"more than the limit of {MOST_ENTRIES} different requirements")
+            self._parsed[line, constraint] = _parsed(line, constraint)
+        said = self._parsed[line, constraint]
+        self._option_lines += not isinstance(said, Package)
+        if self._option_lines > MOST_OPTION_LINES:
+            raise ValueError(f"more than the limit of {MOST_OPTION_LINES} lines with an option")
+        return said
 
     def _add_options(self, said: Values, folder: Path) -> None:
         formats = {"--no-binary": said.format_control.no_binary, "--only-binary": said.format_control.only_binary}

@@ -9,7 +9,7 @@ from zeromatrix.base.errors import suggest
 from zeromatrix.base.secrets import remember_arguments
 
 PLACEHOLDERS = ("ds_config", "stage", "output")
-# Not `${NAME}`, which is a variable, and not the braces of JSON.
+# A name in braces. `${NAME}` is a variable, and is filled in elsewhere.
 PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 LAUNCHERS = ("deepspeed", "ds", "torchrun", "accelerate", "mpirun", "srun", "bash", "sh")
 LAUNCHER_MODULES = ("torch.distributed.", "accelerate.commands.", "deepspeed.launcher.")

@@ -66,7 +66,7 @@ def _read(folder: Path) -> Merged:
 
 
 class _Chooser:
-    """Finds the run that speaks for a key. An older pass never stands in for a run that may be newer."""
+    """Finds the run that gives a key its row. An older pass never stands in for a run that may be newer."""
 
     def __init__(self, merged: Merged) -> None:
         self._merged, self._losses = merged, Losses(merged.folder)
@@ -91,7 +91,7 @@ class _Chooser:
         stale: Result | None = None
         for row in reversed([row for row in rows if row.run not in overtaken] or rows):
             run = self._merged.runs[row.run]
-            if stale and run.format == 1:  # it doesn't say what its inputs were
+            if stale and run.format == 1:  # format 1 stored no inputs, so it can't be shown to be current
                 break
             try:
                 result = run.result(row)
@@ -124,7 +124,7 @@ class _Chooser:
         if loss and loss.started > row.started:
             return _error(row, str(loss))
         for folder in reversed(self._merged.unreadable):
-            # One of no known session may be any row's.
+            # A folder whose session can't be read may hold a newer run of any row.
             concerned = folder.session == row.key.session or (
                 not folder.session and row.status in ("passed", "xfailed")
             )
