@@ -165,12 +165,12 @@ def test_a_check_that_the_baseline_passed_must_run(work):
     store(work, CELL)
     done = work.run("check", "--json", expect=3)
     assert "ran without the numerics check: turned off" in done.err and "not checked: numerics" in done.err
-    assert [each["check"] for each in done.json["not_checked"]] == ["numerics"]
+    assert [each["check"] for each in done.json["not_checked"]] == ["numerics", "trajectory and cost"]
 
 
 def test_a_changed_check_shows_as_not_checked_and_leaves_the_row_current(work):
     older = CHECKS["numerics"].version - 1
-    store(work, CELL, checks=[a_check("numerics", version=older)])
+    store(work, CELL, checks=[a_check("numerics", version=older), a_check("update")])
     assert row(work).status == "passed" and "numerics" in row(work).not_checked
     store(work, CELL, checks=[a_check("numerics", "failed", version=older)])
     assert (row(work).status, row(work).phase) == ("failed", "numerics")

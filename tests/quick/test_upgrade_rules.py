@@ -1,105 +1,15 @@
-"""The rules on trajectories, checkpoints, graph breaks and cost."""
+"""The rules on checkpoints, graph breaks and cost."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.support.stored import a_break, a_check, store
+from tests.support.pairs import KEY, pair, result, verdict
+from tests.support.stored import a_break, store
 from tests.support.trajectories import conditions, steps
 from zeromatrix.actions.upgrade.trials import shows
-from zeromatrix.matrix.schema import Gates
-from zeromatrix.model.records import Key, Result, Row, breaking_lines
-from zeromatrix.verdict.facts import Facts, Pair, Turns
-from zeromatrix.verdict.rules import judge
+from zeromatrix.model.records import Result, Row
+from zeromatrix.verdict.facts import Turns
 
-KEY = Key("cpu", "one", 2, "mlp")
 LIBRARY = {"owner": "other", "file": "transformers/x.py", "library": "transformers"}
-
-
-def result(trajectory=None, under=None, failing=(), lines=(), **fields):
-    checks = [a_check(name, "failed" if name in failing else "passed") for name in ("gradients", "settings", "resume")]
-    first = next((check for check in checks if check.status == "failed"), None)
-    fields = {"breaks": len(breaking_lines(lines)), "model_graphs": 1, "settled": True, "device": "cpu", **fields}
-    row = (
-        Row.of(KEY, "failed", phase=first.phase, error=first.detail, **fields)
-        if first
-        else Row.of(KEY, "passed", **fields)
-    )
-    return Result(row, lines, checks=checks, steps=trajectory or steps(), conditions=under or conditions())
-
-
-def pair(new, old=None, gates=None, in_upgrade=True, **more):
-    return Pair(KEY, Facts.of(old or result()), Facts.of(new), Gates(**gates or {}), in_upgrade, **more)
-
-
-def verdict(*args, **kwargs):
-    return judge([pair(*args, **kwargs)])
-
-
-def test_a_run_against_itself_has_no_finding():
-    found = verdict(result(), gates={"memory": 1})
-    assert (found.findings, found.unchecked) == ([], [])
-
-
-@pytest.mark.parametrize("name", ["loss", "grad_norm", "used_norm", "update_norm"])
-@pytest.mark.parametrize(("factor", "level"), [(0.25, "no-go"), (1.11, "no-go"), (1.03, "change"), (0.95, "change")])
-def test_a_steady_difference_has_its_factor(name, factor, level):
-    (finding,) = verdict(result(steps(**{name: factor}))).findings
-    assert (finding.level, finding.factor, finding.part) == (level, factor, "training") and name in finding.text
-
-
-@given(st.lists(st.floats(0.995, 1.005), min_size=6, max_size=6))
-def test_rounding_is_no_finding(noise):
-    assert verdict(result(steps(loss=noise, update_norm=noise))).findings == []
-
-
-def test_one_step_is_enough_to_part_and_the_gate_can_be_moved():
-    new = result(steps(used_norm=[1, 1, 1, 0.8, 1, 1]))
-    (finding,) = verdict(new).findings
-    assert finding.level == "no-go" and "used_norm differs at step 4" in finding.text and finding.factor is None
-    assert verdict(new, gates={"trajectory": 0.3}).outcome == "go"
-    off = verdict(new, gates={"trajectory": "off"})
-    assert (off.outcome, [each.what for each in off.unchecked]) == ("go", ["trajectory"])
-
-
-@pytest.mark.parametrize(("lr", "outcome"), [("0.001 0.001", "go"), ("0.001 0.002", "no-go"), ("0", "no-go")])
-def test_every_groups_rate_counts(lr, outcome):
-    assert verdict(result(steps(lr=lr))).outcome == outcome
-
-
-@pytest.mark.parametrize(
-    ("changed", "why"),
-    [
-        ({"weights": "other"}, "different weights"),
-        ({"data": "1 4 -2 5 0.7 4 1 4 -2 5 0.5 4"}, "input x has other data from step 3"),
-        ({"random": "1 9 3 4 5 6"}, "other random numbers from step 2"),
-    ],
-)
-@pytest.mark.parametrize("factor", [1, 2])
-def test_what_did_not_run_alike_is_not_compared(changed, why, factor):
-    new = result(steps(loss=factor), conditions(**changed))
-    (finding,) = verdict(new).findings
-    assert finding.level == "could-not-tell" and why in finding.text and "trajectory: off" in finding.text
-    compared = verdict(new, in_upgrade=False)
-    assert compared.outcome == "go" and why in compared.unchecked[0].reason
-    assert verdict(result(steps(lr="0.002"), conditions(**changed))).outcome == "no-go"
-
-
-def test_dropout_that_has_stopped_is_a_change_of_training_and_not_of_randomness():
-    assert verdict(result(steps(loss=0.5), conditions(random="0 0 0 0 0 0"))).outcome == "no-go"
-
-
-def test_an_old_that_parts_from_itself_cannot_tell():
-    new = result(steps(loss=2))
-    assert verdict(new, old_again=result()).outcome == "no-go"
-    assert "OLD parts from itself" in verdict(new, old_again=result(steps(loss=1.5))).ranked[0].text
-
-
-def test_a_mended_fault_parts_the_trajectories_as_a_gain():
-    found = verdict(result(steps(grad_norm=4)), old=result(failing=["settings"]))
-    assert [finding.level for finding in found.findings] == ["gain", "gain"]
-    # A checkpoint that was mended explains nothing of the training.
-    assert verdict(result(steps(grad_norm=4)), old=result(failing=["resume"])).outcome == "no-go"
 
 
 def test_a_fault_on_both_sides_is_named_so_and_hides_no_new_one():

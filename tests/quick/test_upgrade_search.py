@@ -19,7 +19,6 @@ from zeromatrix.actions.upgrade.trials import needless_checks
 from zeromatrix.ci.github import GitHub
 from zeromatrix.verdict import cost, handover
 from zeromatrix.verdict.facts import Finding
-from zeromatrix.verdict.trajectory import PARTS_FROM_OLD
 
 NAMES = [f"p{number}" for number in range(40)]
 some_names = st.sets(st.sampled_from(NAMES), min_size=1, max_size=3)
@@ -145,7 +144,7 @@ def test_a_mixed_stack_moves_only_what_it_must(work, index, tmp_path, monkeypatc
 def test_a_fault_on_both_sides_starts_no_search_and_is_not_run_twice(repository, index):
     for version in ("1.0", "2.0"):
         index.add("torch", version, code="raise ImportError('broken')")
-    words = ["upgrade", "main:requirements.txt", "requirements.txt", "--json", "--", "train.py", "ds.json"]
+    words = ["upgrade", "main:requirements.txt", "requirements.txt", "--json", "--resume", "--", "train.py", "ds.json"]
     for _ in range(2):
         answer = repository.run(*words, expect=1).json
         assert "already there" in answer["findings"][0]["text"] and (answer["culprits"], answer["newest_go"]) == (
@@ -195,7 +194,7 @@ def test_the_workflow_judges_a_pull_request_that_changes_the_requirements(reposi
         (("failed", "numerics", "settings"), "training", "settings", "export numerics resume"),
         (("failed", "train", "KeyError"), "checkpoints", "resume", "export numerics settings"),
         (("failed", "train", "KeyError"), "training", "", "export numerics resume settings"),
-        (PARTS_FROM_OLD, "training", "", "export resume"),
+        (("differs", "computed"), "training", "", "export resume"),
         ((handover.WHAT,), "checkpoints", "", "numerics settings"),
         (cost.MEMORY, "cost", "", "export numerics resume settings"),
     ],

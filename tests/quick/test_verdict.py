@@ -37,8 +37,9 @@ def outcome(old, new):
         (facts("failed"), facts("failed"), "no-go"),
         (None, facts("failed"), "no-go"),
         (facts(), facts("xfailed"), "no-go"),
-        (facts("xfailed"), facts("xfailed"), "go"),
-        (facts("failed"), facts(lines=[a_break(1)]), "go"),
+        (facts("xfailed", weight_error=1.0), facts("xfailed", weight_error=1.0), "go"),
+(facts("failed"), facts(), "could-not-tell"),
+        (facts("failed", weight_error=1.0), facts(lines=[a_break(1)]), "go"),
         (facts(), facts(lines=[a_break(1, **LIBRARY)]), "no-go"),
         (facts(lines=[a_break(1, **LIBRARY)]), facts(lines=[a_break(1)]), "no-go"),
         (facts(lines=[a_break(1)]), facts(lines=[a_break(9, reason="reworded")]), "go"),
@@ -94,7 +95,7 @@ def two(work):
 
 
 def test_compare_says_why(two):
-    store(two, OLD, breaks=[a_break(3), a_break(7, **LIBRARY)], packages={"torch": "1", "same": "1"}, step_seconds=0.5)
+    store(two, OLD, breaks=[a_break(3), a_break(7, **LIBRARY)], packages={"torch": "1", "same": "1"})
     assert "new has no result" in two.run("compare", "old", "new", expect=3).out
     two.run("compare", "old", "cpu/old")
     store(
@@ -102,12 +103,11 @@ def test_compare_says_why(two):
         NEW,
         breaks=[a_break(3), a_break(4, reason="a new one")],
         packages={"torch": "2", "same": "1"},
-        step_seconds=0.25,
     )
     done = two.run("compare", "old", "new", "--json", expect=1)
     assert (done.json["verdict"], done.json["packages"]) == ("no-go", [{"name": "torch", "old": "1", "new": "2"}])
     assert "appeared in forward (user): mine.py:4: a new one" in done.err and "mine.py:3" not in done.err
-    assert "vanished in forward (deepspeed): runtime/engine.py:7" in done.err and "0.5 -> 0.25" in done.err
+    assert "vanished in forward (deepspeed): runtime/engine.py:7" in done.err
 
 
 def test_folders_compare_without_a_matrix_and_name_tests_and_ops(two):

@@ -1,5 +1,6 @@
 """Run folders made without running, for the steps after the probe."""
 
+from tests.support import trajectories
 from zeromatrix.actions.task_run import described
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.matrix import requirements
@@ -62,6 +63,8 @@ def store(
         checks = (
             [a_check(name, workload=task.name) for name, on in task.checks.items() if on] if checks is None else checks
         )
+        trajectory = trajectory or [step.changed(workload=task.name) for step in trajectories.steps()]
+        conditions = conditions or [each.changed(workload=task.name) for each in trajectories.conditions()]
     result = Result(Row.of(task.key, status), breaks, items, checks or (), inputs, trajectory, conditions)
     result = described(result, task, definitions).with_row(**fields)
     report = {task.name: {"packages": packages or {"torch": "2.0"}, "with": list(swaps)}}

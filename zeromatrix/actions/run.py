@@ -43,6 +43,7 @@ class Options:
     required: bool = False
     # Set in a Slurm job, whose submitter looks for this id and names the cause of an interrupt itself.
     run_id: str = ""
+    resolve: bool = False
     started: float = field(default_factory=time.time)
     # Where the command was typed; nox has left that folder by the time a session runs.
     typed_in: Path = field(default_factory=Path.cwd)
@@ -105,7 +106,8 @@ def run_plan(project: Project, planned: SessionPlan, options: Options, terminal:
     if not (planned.tasks or planned.kept or options.install_only):
         terminal.say(f"{planned.session.name}: skipped: {NO_WORKLOAD}", "skipped")
     start, log = runs.Start.beginning(project.results, options.run_id), Log()
-    installing = Installing(options.install_only, options.no_install, options.started if options.refresh else 0)
+    refresh_since = options.started if options.refresh else 0
+    installing = Installing(options.install_only, options.no_install, refresh_since, options.resolve)
     results, reports = [], {}
     for task in planned.tasks:
         if interrupts.requested():

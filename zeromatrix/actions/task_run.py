@@ -34,6 +34,8 @@ class Installing:
     # Take git branches at the commit that they had last time.
     reuse: bool = False
     refresh_since: float = 0
+    # Ask the indexes whether what is unpinned has newer releases.
+    resolve: bool = False
 
 
 def described(result: Result, task: RunnableTask, definitions: Definitions) -> Result:
@@ -113,7 +115,8 @@ class TaskRun:
         recipe = make_recipe(task, site, self._definitions.contents, log, installing.reuse)
         sourced = {path: self._definitions.contents.of(path) for path in site.sourced}
         self._inputs = [*recipe.commits, *file_inputs(task.name, task.matrix.root, sourced)]
-        environment = held.enter_context(cache.provide(recipe, log, self._progress, installing.refresh_since))
+        provided = cache.provide(recipe, log, self._progress, installing.refresh_since, installing.resolve)
+        environment = held.enter_context(provided)
         self.report["packages"] = environment.versions
         prepared = task.prepare(environment.versions, log, installing.reuse)
         if installing.only:

@@ -1,17 +1,36 @@
 """How the commands that judge give their verdict: as text, as files, as JSON and as their exit code."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import shown
 from zeromatrix.cli.common import complain, open_terminal, print_json
+from zeromatrix.model.differences import checked_allowance
 
 if TYPE_CHECKING:
+    from zeromatrix.comparison.statements import Difference
     from zeromatrix.verdict.answer import Answer
     from zeromatrix.verdict.facts import Finding
     from zeromatrix.verdict.rules import Verdict
+
+Allowed = Annotated[
+    list[str] | None,
+    typer.Option("--allow", metavar="KIND[:NAME]", help="A difference that is meant, as in `gates.allow`; repeatable."),
+]
+
+
+def checked_allowances(typed: list[str] | None) -> list[str]:
+    try:
+        return list(map(checked_allowance, typed or []))
+    except ValueError as error:
+        raise UsageError(f"--allow: {error}") from None
+
+
+def _difference_json(found: "Difference") -> dict[str, Any]:
+    return {"kind": found.kind, "name": found.name, "step": found.step, "figure": found.figure, "limit": found.limit}
 
 
 def _finding_json(finding: "Finding") -> dict[str, Any]:
@@ -21,6 +40,7 @@ def _finding_json(finding: "Finding") -> dict[str, Any]:
         **(finding.key._asdict() if finding.key else {}),
         "text": finding.text,
         **({"factor": finding.factor} if finding.factor else {}),
+        **({"first_difference": _difference_json(finding.difference)} if finding.difference else {}),
         **({"breaks": [each.model_dump(exclude={"workload"}) for each in finding.breaks]} if finding.breaks else {}),
     }
 
@@ -47,17 +67,34 @@ def verdict_json(verdict: "Verdict") -> dict[str, Any]:
     }
 
 
+def _write_pages(answer: "Answer", results: Path) -> None:
+    from zeromatrix.pages import upgrade_page
+
+    try:
+        written = upgrade_page.write(results.absolute(), answer)
+        open_terminal(to_stderr=True).say(f"\nWrote {', '.join(map(shown, written))}")
+    except OSError as error:  # the verdict stands without them
+        complain(f"the answer's files could not be written: {error.filename}: {error.strerror}")
+
+
+def give_early_answer(answer: "Answer", results: Path) -> None:
+    """A search may take an hour, and the verdict doesn't depend on it."""
+    from zeromatrix.pages import answer as words
+
+    terminal = open_terminal(to_stderr=True)
+    terminal.say(f"\n{words.headline(answer)}", answer.verdict.outcome)
+    terminal.say(words.reason(answer.verdict))
+    _write_pages(answer, results)
+    terminal.say("Looking for the release at fault; --no-search leaves that out.\n")
+
+
 def give_answer(answer: "Answer", results: Path, root: Path, as_json: bool) -> NoReturn:
     from zeromatrix.pages import github, markdown, screens, upgrade_page
 
     terminal, answer = open_terminal(as_json), upgrade_page.with_pins_named(results, answer)
     screens.show_answer(terminal, answer)
     github.show_verdict(terminal, answer.verdict, root, markdown.render_answer(answer))
-    try:
-        written = upgrade_page.write(results.absolute(), answer)
-        open_terminal(to_stderr=True).say(f"\nWrote {', '.join(map(shown, written))}")
-    except OSError as error:  # the verdict stands without them
-        complain(f"the answer's files could not be written: {error.filename}: {error.strerror}")
+    _write_pages(answer, results)
     if as_json:
         culprits = [
             {"package": each.package, "last_good": each.last_good or None, "first_bad": each.first_bad or None}

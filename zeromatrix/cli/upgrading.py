@@ -1,14 +1,17 @@
 """The `upgrade` command."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Interrupted, UsageError
-from zeromatrix.cli.answers import give_answer
+from zeromatrix.cli.answers import Allowed, checked_allowances, give_answer, give_early_answer
 from zeromatrix.cli.common import Json, Stages, Workloads, load_project, open_terminal
 from zeromatrix.matrix.schema import MOST_RANKS, python_specifier
+
+if TYPE_CHECKING:
+    from zeromatrix.verdict.answer import Answer
 
 SideArgument = Annotated[str, typer.Argument(help="A stack, a requirements or lock file, or REF:PATH.")]
 
@@ -22,13 +25,17 @@ def upgrade(
     ] = None,
     stages: Stages = None,
     workloads: Workloads = None,
-    ranks: Annotated[int | None, typer.Option(metavar="N", min=1, max=MOST_RANKS, help="Ranks on both sides.")] = None,
+    ranks: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=MOST_RANKS, help="Ranks on both sides; 2 if they fit.")
+    ] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="Steps on both sides.")] = None,
     python: Annotated[str | None, typer.Option(metavar="V", help="The Python of both sides.")] = None,
     writes: Annotated[
         list[str] | None,
         typer.Option("--writes", metavar="PATH", help="A real file or folder that the runs may change; repeatable."),
     ] = None,
+    allowed: Allowed = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Reuse stored runs, as after an interrupt.")] = False,
     no_search: Annotated[bool, typer.Option("--no-search", help="On no-go, don't look for the culprit.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -57,13 +64,19 @@ def upgrade(
         python,
         not no_search,
         writes or [],
+        checked_allowances(allowed),
+        resume,
     )
     project = sides.present_project(request)
+
+    def before_search(answer: "Answer") -> None:
+        give_early_answer(answer, project.results)
+
     with interrupts.deferred():
         try:
-            answer = command.upgrade(request, project, open_terminal(to_stderr=True))
+            answer = command.upgrade(request, project, open_terminal(to_stderr=True), before_search)
         except Interrupted as interrupt:
-            raise Interrupted(f"{interrupt}; the same command goes on from what was measured") from None
+            raise Interrupted(f"{interrupt}; with --resume, the same command goes on from what was measured") from None
         finally:
             if paths.matrix.exists() and project.results.exists():
                 publish(load_project(context))

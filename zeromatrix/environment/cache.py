@@ -87,15 +87,17 @@ def built_versions(recipe: InstallRecipe) -> dict[str, str]:
 
 @contextlib.contextmanager
 def provide(
-    recipe: InstallRecipe, log: Log, progress: Callable[[str], None], built_since: float = 0
+    recipe: InstallRecipe, log: Log, progress: Callable[[str], None], built_since: float = 0, resolve: bool = False
 ) -> Iterator[Environment]:
-    """One built before `built_since` is resolved and built anew."""
+    """One built before `built_since` is built anew; with `resolve`, so is one for which there are newer releases."""
     home = cache_folder() / "envs" / recipe.key
     with locks.locked(build_lock(home), lambda: progress("waiting for another run's install")):
         ready = read_json(home / "ready.json")
         folder = home / ready.get("folder", "none")
         # Judged before a refresh too: the rebuild must not link to the same damaged files.
-        if ready and _intact(recipe, folder, ready, log) and ready["built"] >= built_since:
+        is_fit = ready and _intact(recipe, folder, ready, log) and ready["built"] >= built_since
+        is_outdated = is_fit and resolve and _is_outdated(recipe, folder, ready["versions"], log, progress)
+        if is_fit and not is_outdated:
             compiled.drop_damaged(folder)
             log.write(f"reusing the environment {home.name}")
             (home / "ready.json").touch()  # `clean` goes by last use
@@ -127,6 +129,14 @@ def _intact(recipe: InstallRecipe, folder: Path, ready: dict[str, Any], log: Log
     if lacking := undeclared(recipe, ready["versions"]):
         log.write(f"the environment {folder.parent.name} lacks {lacking.requirement.text}")
     return not (damage or lacking) and (folder / "bin" / "python").exists() and ready.get("listing") == _listing(folder)
+
+
+def _is_outdated(
+    recipe: InstallRecipe, folder: Path, versions: dict[str, str], log: Log, progress: Callable[[str], None]
+) -> bool:
+    progress("looking for newer releases")
+    with locks.scratch_folder() as scratch:
+        return Builder(recipe, folder, scratch, log, refresh=False).is_outdated(versions)
 
 
 def _forget_downloads(recipe: InstallRecipe, packages: set[str], log: Log) -> None:

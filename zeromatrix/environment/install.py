@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import tomli_w
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from zeromatrix.base.errors import CouldNotTell, StackFault
@@ -46,6 +47,8 @@ class Builder:
         self._held: dict[str, str] = {}
         self._ranges: list[str] = []
         self._copies = 0
+        # Filled in place of installing, while `is_outdated` asks.
+        self._newest: dict[str, str] | None = None
 
     def build(self) -> dict[str, str]:
         """Gives every installed version."""
@@ -56,16 +59,8 @@ class Builder:
             self._log,
             self._scratch,
         )
-        self._ranges += [self._line(package) for step in recipe.install_steps for package in step if package.constraint]
-        steps = [[package for package in step if not package.constraint] for step in recipe.install_steps] or [[]]
-        if any(package.requirement.package(recipe.root) == "deepspeed" for step in steps for package in step):
-            steps[-1].append(UNDECLARED)
-        installed = None
         with self._host_packages():
-            for step in filter(None, steps):
-                self._install([package for package in step if not package.no_deps])
-                self._install([package for package in step if package.no_deps], "--no-deps")
-                installed = self._hold(step)
+            installed = self._install_steps()
             if installed and (lacking := undeclared(recipe, {name: each.version for name, each in installed.items()})):
                 self._install([lacking])
                 installed = None
@@ -75,6 +70,29 @@ class Builder:
         self._check(versions)
         uv.drop_built_sources()
         return versions
+
+    def is_outdated(self, versions: Mapping[str, str]) -> bool:
+        """Whether building anew would give other versions than these, which the folder has. It installs nothing."""
+        pinned = {each.requirement.name for step in self._recipe.install_steps for each in step if each.requirement.pin}
+        if not (free := sorted(versions.keys() - pinned)):
+            return False
+        self._newest = {}
+        self._install_steps(*(f"--refresh-package={name}" for name in free))
+        if lacking := undeclared(self._recipe, self._newest):
+            self._newest.pop(lacking.requirement.name, None)
+        return any(versions.get(canonicalize_name(name)) != version for name, version in self._newest.items())
+
+    def _install_steps(self, *options: str) -> dict[str, pythons.Installed] | None:
+        recipe, installed = self._recipe, None
+        self._ranges += [self._line(package) for step in recipe.install_steps for package in step if package.constraint]
+        steps = [[package for package in step if not package.constraint] for step in recipe.install_steps] or [[]]
+        if any(package.requirement.package(recipe.root) == "deepspeed" for step in steps for package in step):
+            steps[-1].append(UNDECLARED)
+        for step in filter(None, steps):
+            self._install([package for package in step if not package.no_deps], *options)
+            self._install([package for package in step if package.no_deps], "--no-deps", *options)
+            installed = self._hold(step)
+        return installed
 
     @contextmanager
     def _host_packages(self) -> Iterator[None]:
@@ -129,7 +147,8 @@ class Builder:
         for name, text in files.items():
             (self._scratch / name).write_text(f"{text}\n", encoding="utf-8")
         wanted = [package.requirement for package in packages]
-        self._log.write(f"installing {', '.join(each.text for each in wanted)}")
+        doing = "installing" if self._newest is None else "resolving"
+        self._log.write(f"{doing} {', '.join(each.text for each in wanted)}")
         inputs = [name for name in ("pyproject.toml", "requirements.txt") if files[name]]
         arguments = [f"--python={self._python}", "--constraints=constraints.txt", *options]
         arguments += ["--refresh"] if self._refresh else []
@@ -148,6 +167,9 @@ class Builder:
         pins = resolve(self._recipe.held) if self._recipe.held else {}
         if self._recipe.for_cpu and "torch" not in self._held and any(map(flavours.leaves_the_choice, packages)):
             pins = flavours.cpu_builds(pins or resolve({}), resolve) or pins
+        if self._newest is not None:
+            self._newest |= pins or resolve({})
+            return
         if pins:
             lines = [f"{name}=={version}\n" for name, version in pins.items()]
             (self._scratch / "resolved.txt").write_text("".join(lines), encoding="utf-8")

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 WORST_FIRST = ("failed", "error", "xfailed", "skipped", "passed")
 # A check's own phase is for a wrong figure.
 CRASH_PHASE = "train"
+TURNED_OFF = "turned off in matrix.yaml"
+# A row of which none of these has judged anything has not shown that it trains.
+OF_THE_TRAINING = ("numerics", "gradients", "update")
 
 
 def read(workload: str, names: Sequence[str], ending: "Ending") -> list[Check]:
@@ -58,11 +61,11 @@ def completed(result: Result, applying: Mapping[str, bool]) -> list[Check]:
     row, found = result.row, []
     for name, on in applying.items():
         check = stored.pop(name, None)
-        if check and (check.status != "passed" or check.version == CHECKS[name].version):
+        if check and (check.status != "passed" or _still_holds(check)):
             found.append(check)
             continue
         if not on:
-            why = "turned off in matrix.yaml"
+            why = TURNED_OFF
         elif check:
             why = "the check has changed since this row ran; run it again"
         elif row.status == "passed" or (row.optimizer_steps is None and row.weight_error is not None):
@@ -73,6 +76,24 @@ def completed(result: Result, applying: Mapping[str, bool]) -> list[Check]:
             Check(workload=row.workload, name=name, status="skipped", detail=why, version=CHECKS[name].version)
         )
     return [*found, *stored.values()]
+
+
+def _still_holds(passed: Check) -> bool:
+    spec = CHECKS[passed.name]
+    is_within = passed.figure is not None and passed.figure <= spec.older_passes_hold_to
+    return passed.version == spec.version or (passed.version < spec.version and is_within)
+
+
+def unless_unjudged(result: Result) -> Result:
+    """A row that passed only because its training could not be checked is `error`."""
+    own = [check for check in result.checks if check.name in OF_THE_TRAINING]
+    due = [check for check in own if check.detail != TURNED_OFF]
+    is_format_1 = result.row.optimizer_steps is None
+    if result.row.status != "passed" or is_format_1 or not due or any(check.status != "skipped" for check in own):
+        return result
+    off = ", ".join(f"{check.name}: false" for check in due)
+    error = f"it ran, but its training was not checked: {due[0].detail}; to go without, set `checks: {{{off}}}`"
+    return result.with_row(status="error", phase="numerics", error=one_line(error))
 
 
 def judged(result: Result, listed: Sequence[KnownFailure]) -> tuple[Result, list[str]]:
@@ -102,4 +123,4 @@ def judged(result: Result, listed: Sequence[KnownFailure]) -> tuple[Result, list
             notes.append(f"{entry.check or ''} {NOW_PASSES} ({one_line(entry.reason)})".lstrip())
         elif row.status == "failed" and entry.error:
             notes.append(f"not the known failure, which expects {entry.error!r}")
-    return result._replace(row=row, checks=found), notes
+    return unless_unjudged(result._replace(row=row, checks=found)), notes

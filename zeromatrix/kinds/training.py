@@ -149,7 +149,7 @@ class TrainingTask(RunnableTask):
     @classmethod
     def as_stored(cls, result: Result) -> Result:
         applying = {name: True for name, spec in CHECKS.items() if cls.kind in spec.kinds}
-        return result._replace(checks=checks.completed(result, applying))
+        return checks.unless_unjudged(result._replace(checks=checks.completed(result, applying)))
 
     @classmethod
     def baseline_needs(cls, row: Row) -> Sequence[str]:

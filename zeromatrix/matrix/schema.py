@@ -24,6 +24,7 @@ from pydantic_core import PydanticCustomError
 from zeromatrix.base.errors import suggest
 from zeromatrix.matrix import requirement_files, requirements, script
 from zeromatrix.model.accelerators import ACCELERATORS
+from zeromatrix.model.differences import checked_allowance
 from zeromatrix.model.features import axes, checked_features, checked_value
 from zeromatrix.protocol.checks import CHECKS
 
@@ -336,7 +337,10 @@ class Gates(Section):
         BeforeValidator(lambda value: _lower(_off(value))),
         WithJsonSchema({"enum": ["all", "user", "off", False]}),
     ] = Field("all", description="Whose graph breaks decide.")
-    trajectory: Gate = Field(0.1, description="The highest relative difference between two trajectories.")
+    allow: Many[Annotated[str, AfterValidator(checked_allowance)]] = Field(
+        [], description="Differences that are meant, each as KIND or KIND:NAME."
+    )
+    trajectory: Gate = Field(0.1, description="How far a steady factor, or what follows an allowed difference, may go.")
     memory: Annotated[Gate, AfterValidator(_ratio)] = Field("off", description="The highest ratio of tensor memory.")
     time: Annotated[Gate, AfterValidator(_ratio)] = Field("off", description="The highest ratio of step time.")
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from zeromatrix.base.text import counted, some
+from zeromatrix.comparison import series
 from zeromatrix.kinds.conditions import CHECKPOINT
 from zeromatrix.model.records import Key, Step
 from zeromatrix.pages import summary
-from zeromatrix.verdict import cost, parting
+from zeromatrix.verdict import cost
 from zeromatrix.verdict.answer import Answer, Culprit
 from zeromatrix.verdict.facts import PARTS, Finding, Pair, Part
 from zeromatrix.verdict.failures import part_of
@@ -80,7 +81,11 @@ def sections(verdict: Verdict) -> list[Section]:
             part,
             verdict.of_part(part),
             [(each.level, said(verdict, each)) for each in verdict.ranked if each.part == part],
-            [f"{row_name(verdict, pair.key)}: {text}" for pair in verdict.pairs if (text := _figures(pair, part))],
+            [
+                f"{row_name(verdict, pair.key)}: {text}"
+                for pair in verdict.pairs
+                if (text := _figures(verdict, pair, part))
+            ],
         )
         for part in PARTS
     ]
@@ -93,7 +98,7 @@ def _moved(was: object, now: object) -> str:
     return str(now) if was == now else f"{was} -> {now}"
 
 
-def _figures(pair: Pair, part: Part) -> str:
+def _figures(verdict: Verdict, pair: Pair, part: Part) -> str:
     if not (pair.old and pair.new):
         return ""
     old, new = pair.old.row, pair.new.row
@@ -101,6 +106,8 @@ def _figures(pair: Pair, part: Part) -> str:
     texts = [f"NEW passes {', '.join(passed)}"] if passed else []
     if part == "training":
         texts.insert(0, _moved(old.status, new.status))
+        comparison = verdict.comparisons.get(pair.key)
+        texts += [comparison.evidence] if comparison and comparison.evidence and not comparison.differences else []
         texts += [f"weight error {_moved(old.weight_error, new.weight_error)}"] * (new.weight_error is not None)
     elif part == "checkpoints" and pair.in_upgrade and pair.trained:
         texts += ["it resumes OLD's checkpoint"] * (
@@ -148,7 +155,7 @@ def curves(verdict: Verdict) -> Iterator[Curve]:
 
 
 def _value(step: Step, name: str) -> float | None:
-    return max(parting.rates(step), default=None) if name == "lr" else getattr(step, name)
+    return max(series.rates(step), default=None) if name == "lr" else getattr(step, name)
 
 
 def culprit_lines(answer: Answer) -> list[str]:

@@ -19,12 +19,14 @@ class CheckSpec:
     needs_engine: bool = True
     # It trains again or writes a checkpoint, where the others only watch the measured steps.
     is_slow: bool = False
+    # A pass of an older version stands if its figure is no higher than this.
+    older_passes_hold_to: float = -1.0
 
 
 # The first that fails gives the row its error.
 CHECKS = {
     "numerics": CheckSpec(1, "numerics", kinds=("module",), needs_engine=False, is_slow=True),
-    "gradients": CheckSpec(1, "numerics"),
+    "gradients": CheckSpec(2, "numerics", older_passes_hold_to=0.05),
     "update": CheckSpec(1, "numerics"),
     "replicas": CheckSpec(1, "numerics"),
     "settings": CheckSpec(1, "numerics", kinds=("script",), needs_engine=False, is_slow=True),
@@ -33,6 +35,8 @@ CHECKS = {
     "resume": CheckSpec(1, "checkpoint", is_slow=True),  # last, as it ends the measured engine
 }
 
+# How the reason begins where `update` was skipped for want of the optimizer's rule alone.
+UNKNOWN_RULE = "the probe doesn't know the rule of"
 
 # They are reported as checks are, but are no part of a row's status.
 LEFT_CHECKPOINT, TAKEN_CHECKPOINT = "the checkpoint for the next stack", "the last stack's checkpoint"

@@ -1,11 +1,13 @@
 """What the rules need of one row, which is all that a baseline keeps; and what the rules say of it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
+from zeromatrix.comparison.statements import Difference
 from zeromatrix.matrix.schema import Gates
+from zeromatrix.model.differences import Witness
 from zeromatrix.model.records import Break, Key, Result, Row
 
 Level = Literal["no-go", "could-not-tell", "gain", "change"]
@@ -80,6 +82,7 @@ class Finding:
     already_there: bool = False
     # For a failure, the check in which it came, if any.
     check: str = ""
+    difference: Difference | None = None
 
 
 @dataclass(frozen=True)
@@ -104,10 +107,15 @@ class Pair:
     old: Facts | None
     new: Facts | None
     gates: Gates = field(default_factory=Gates)
-    # `upgrade` ran NEW from OLD's start, so what can't be compared is a doubt and not only left out.
+    # `upgrade` has run NEW from OLD's start, and on OLD's checkpoint.
     in_upgrade: bool = False
-    old_again: Result | None = None
+    witnesses: Mapping[Witness, Result] = field(default_factory=dict)
     turns: Turns | None = None
+
+    @property
+    def same_cell(self) -> bool:
+        """Whether both ran on one accelerator at one stage. If not, breaks, checks and cost may well differ."""
+        return len({(side.row.accelerator, side.row.stage) for side in (self.old, self.new) if side}) <= 1
 
     @property
     def trained(self) -> tuple[Result, Result] | None:

@@ -1,12 +1,14 @@
 """The rules that `upgrade`, `compare`, `check` and `bisect` share."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from zeromatrix.base.errors import Exit
+from zeromatrix.comparison.compare import Comparison
 from zeromatrix.matrix.schema import TOLERANCES
 from zeromatrix.model.records import Key, Result
-from zeromatrix.verdict import compiling, cost, failures, features, handover, trajectory
+from zeromatrix.verdict import compiling, cost, evidence, failures, features, handover, sameness
+from zeromatrix.verdict.evidence import Names
 from zeromatrix.verdict.facts import LEVELS, PARTS, SETTINGS, Facts, Finding, Pair, Part, Unchecked
 
 WORKING = ("passed", "built")
@@ -18,6 +20,7 @@ class Verdict:
     findings: Sequence[Finding]
     # Beyond the checks that the rows themselves skipped.
     unchecked: Sequence[Unchecked] = ()
+    comparisons: Mapping[Key, Comparison] = field(default_factory=dict)
 
     @property
     def outcome(self) -> str:
@@ -59,50 +62,70 @@ def _shows(pair: Pair, part: Part) -> bool:
     }[part]
 
 
-def judge(pairs: Sequence[Pair], names: tuple[str, str] = ("OLD", "NEW"), doubts: Sequence[object] = ()) -> Verdict:
-    said = [each for pair in pairs for each in _pair(pair, names)]
+def judge(pairs: Sequence[Pair], names: Names = ("OLD", "NEW"), doubts: Sequence[object] = ()) -> Verdict:
+    comparisons = {pair.key: found for pair in pairs if (found := comparison_of(pair))}
+    said = [each for pair in pairs for each in _with_evidence(pair, comparisons.get(pair.key), names)]
     findings = [each for each in said if isinstance(each, Finding)]
     findings += [Finding("could-not-tell", None, str(doubt)) for doubt in doubts]
     if not pairs:
         findings.append(Finding("could-not-tell", None, "there is no result to compare"))
-    return Verdict(pairs, findings, [each for each in said if isinstance(each, Unchecked)])
+    elif all(pair.old and pair.old.detail and evidence.is_known_crash(pair) for pair in pairs):
+        findings.append(Finding("could-not-tell", None, "every row is a known failure that doesn't train"))
+    return Verdict(pairs, findings, [each for each in said if isinstance(each, Unchecked)], comparisons)
 
 
-def _pair(pair: Pair, names: tuple[str, str]) -> Iterator[Finding | Unchecked]:
-    key, old, new = pair.key, pair.old, pair.new
-    usable = True
-    for name, side in zip(names, (old, new), strict=True):
-        if side is None or side.row.status in ("skipped", "error"):
-            usable = False
-            cause = side.row.error if side else ""
-            why = f"has an error: {cause}" if side and side.row.status == "error" else "has no result"
-            yield Finding("could-not-tell", key, f"{name} {why}{f': {cause}' if cause and cause not in why else ''}")
+def comparison_of(pair: Pair) -> Comparison | None:
+    """None where a side didn't train, or the two were not asked to train alike."""
+    if not (pair.trained and pair.same_cell) or _unlike(pair):
+        return None
+    return sameness.comparison_of(pair, *pair.trained)
+
+
+def _with_evidence(pair: Pair, comparison: Comparison | None, names: Names) -> list[Finding | Unchecked]:
+    """The objections to a pair. Without one that decides, it is go only if no evidence is lacking."""
+    said: list[Finding | Unchecked] = [
+        Finding("could-not-tell", pair.key, each) for each in evidence.missing_results(pair, names)
+    ]
+    said += _objections(pair, comparison, names, usable=not said)
+    of_training = [each for each in said if isinstance(each, Finding) and each.part == "training"]
+    if _outcome(of_training) == "go" and (lack := evidence.lacking(pair, comparison, names)):
+        said.insert(0, Finding("could-not-tell", pair.key, lack))
+    return said
+
+
+def _objections(pair: Pair, comparison: Comparison | None, names: Names, usable: bool) -> Iterator[Finding | Unchecked]:
+    key, old, new, decides = pair.key, pair.old, pair.new, pair.same_cell
     if new:
         yield from failures.findings(key, old, new, names[0])
     if old is None or new is None:
         return
-    decides = old.row.accelerator == new.row.accelerator
     if old.items and new.items:
         yield from (features.findings if key.column == "features" else _items)(key, old, new, decides)
     if not usable:
         return
-    # A script that stopped early has not said which backend and dtype it would have had.
-    settings = {name: (getattr(old.row, name), getattr(new.row, name)) for name in SETTINGS}
-    settings["nodes"] = old.row.nodes or 1, new.row.nodes or 1  # an older baseline has no such column
-    unlike = {
-        name: (was, now) for name, (was, now) in settings.items() if decides and was != now and "" not in (was, now)
-    }
-    for name, (was, now) in unlike.items():
+    for name, (was, now) in _unlike(pair).items():
         yield Finding("could-not-tell", key, f"the two differ in {name}: {was} and {now}")
     yield from _checks(key, old, new, names[1], decides)
     yield from _commits(key, old, new)
     yield from compiling.findings(key, old, new, decides, pair.gates.breaks)
-    if pair.trained and decides and not unlike:
-        for rules in (trajectory, handover, cost):
+    if comparison and pair.trained:
+        yield from sameness.findings(pair, *pair.trained, comparison)
+        for rules in (handover, cost) if decides else ():
             yield from rules.findings(pair, *pair.trained)
-    elif old.detail and new.row.status == "passed" and not key.is_suite:
-        why = "a side has no trajectory" if decides and not unlike else "the two didn't run alike"
-        yield Unchecked(key, "trajectory and cost", why)
+    elif new.row.status == "passed" and not key.is_suite:
+        why = "a side has no trajectory" if decides and not _unlike(pair) else "the two didn't run alike"
+        yield Unchecked(key, "trajectory and cost", why if old.detail else "a baseline keeps neither")
+
+
+def _unlike(pair: Pair) -> dict[str, tuple[object, object]]:
+    """The settings in which two rows of the same cell differ."""
+    if not (pair.old and pair.new and pair.same_cell):
+        return {}
+    old, new = pair.old.row, pair.new.row
+    settings = {name: (getattr(old, name), getattr(new, name)) for name in SETTINGS}
+    settings["nodes"] = old.nodes or 1, new.nodes or 1  # an older baseline has no such column
+    # A script that stopped early has not said which backend and dtype it would have had.
+    return {name: (was, now) for name, (was, now) in settings.items() if was != now and "" not in (was, now)}
 
 
 def _checks(key: Key, old: Facts, new: Facts, name: str, decides: bool) -> Iterator[Finding]:

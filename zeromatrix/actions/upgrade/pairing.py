@@ -6,7 +6,6 @@ from pathlib import Path
 
 from zeromatrix.actions.run import Options, SessionPlan, run_plan, say_stored
 from zeromatrix.actions.task_run import Installing, TaskRun
-from zeromatrix.actions.upgrade.sides import variant
 from zeromatrix.base import interrupts
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
@@ -14,15 +13,11 @@ from zeromatrix.cells.project import Project
 from zeromatrix.kinds.conditions import GIVER, STAGE, Handover
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix.schema import Gates
-from zeromatrix.model.records import Result
+from zeromatrix.model.records import Result, Row
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import stored
 from zeromatrix.verdict import cost
 from zeromatrix.verdict.facts import Facts, Pair, Turns
-from zeromatrix.verdict.rules import judge
-from zeromatrix.verdict.trajectory import PARTS_FROM_OLD
-
-DEFAULT_GATES = Gates(breaks="user", memory=1.1)
 
 
 @dataclass(frozen=True)
@@ -39,84 +34,83 @@ class Measured(Subject):
     packages: dict[str, str]
 
 
+@dataclass(frozen=True)
+class Reuse:
+    """Which stored runs count. A script may read anything, so without `--resume` only this command's do."""
+
+    resume: bool
+    # The run folders that were there when the command started.
+    earlier: frozenset[str]
+
+    def takes(self, row: Row) -> bool:
+        return self.resume or row.run not in self.earlier
+
+
 class Pairing:
     """Runs OLD and its followers. OLD leaves its weights and checkpoint in `folder` until the command ends."""
 
-    def __init__(self, old: Subject, new: Subject, folder: Path, terminal: Terminal) -> None:
+    def __init__(
+        self, old: Subject, new: Subject, folder: Path, terminal: Terminal, reuse: Reuse, gates: Gates
+    ) -> None:
         self.old_subject, self.new_subject = old, new
-        self._folder, self._terminal = folder, terminal
-        self._gates = new.task.gates(DEFAULT_GATES)
-        self._old = _stored(old)
+        self._folder, self._terminal, self.reuse, self._gates = folder, terminal, reuse, gates
+        self._old = self._stored(old)
         self._old_has_run = False
-        self._again: Measured | None = None
 
     @property
     def old(self) -> Measured:
-        return self._old if _is_usable(self._old) and self._old else self._giver()
+        return self._old or self._giver()
 
     @property
     def engines_stage(self) -> int:
         """The stage that OLD's engine really had, for a script whose stage is written in no file."""
-        known = self._old.result.conditions_of("setting") if self._old else {}
-        settings = known if STAGE in known else self.old.result.conditions_of("setting")
-        return int(settings.get(STAGE, self.old_subject.task.stage))
+        return int(self.old.result.conditions_of("setting").get(STAGE, self.old_subject.task.stage))
+
+    def _stored(self, subject: Subject) -> Measured | None:
+        found = _newest(subject)
+        is_usable = found and found.result.row.status not in ("error", "skipped")
+        return found if found and is_usable and self.reuse.takes(found.result.row) else None
 
     def _giver(self) -> Measured:
         """OLD, as it ran in this command: a stored run has left nothing to hand over."""
-        crashed = (
-            self._old
-            and _is_usable(self._old)
-            and self._old.result.row.status != "passed"
-            and not self._old.result.steps
-        )
-        if not (self._old_has_run or crashed):
-            self._folder.mkdir()
+        if self._old is None or (self._old.result.steps and not self._old_has_run):
             self._old, self._old_has_run = self._run(self.old_subject, Handover(leave_in=self._folder)), True
-        assert self._old is not None
         return self._old
 
     def kept(self, subject: Subject) -> Measured | None:
         """A stored run of `subject` that has followed this OLD."""
-        found = _stored(subject)
-        if not (found and _is_usable(found) and self._old and _is_usable(self._old)):
+        found = self._stored(subject)
+        if not (found and self._old):
             return None
-        failed_to_install = found.result.row.phase == "install"
-        return (
-            found
-            if failed_to_install or found.result.conditions_of("handover").get(GIVER) == _mark(self._old)
-            else None
-        )
+        has_followed = found.result.conditions_of("handover").get(GIVER) == _mark(self._old)
+        return found if has_followed or found.result.row.phase == "install" else None
 
     def follow(self, subject: Subject) -> Measured:
         if found := self.kept(subject):
             say_stored(self._terminal, found.result.row)
             return found
         giver = self._giver()
-        return self._run(subject, Handover(take_from=self._folder if giver.result.steps else None, giver=_mark(giver)))
+        handover = Handover(take_from=self._folder if giver.result.steps else None, giver=_mark(giver))
+        return self._run(subject, handover, resolve=subject is self.new_subject)
 
-    def _run(self, subject: Subject, handover: Handover) -> Measured:
+    def _run(self, subject: Subject, handover: Handover, resolve: bool = False) -> Measured:
         project, task = subject.project, subject.task
-        rows = run_plan(
-            project, SessionPlan(task.session, [replace(task, handover=handover)], []), Options(), self._terminal
-        )
+        plan = SessionPlan(task.session, [replace(task, handover=handover)], [])
+        rows = run_plan(project, plan, Options(resolve=resolve), self._terminal)
         interrupts.check()
-        found = _stored(subject) if rows[0].run else None
-        return found or Measured(project, task, Result(rows[0]), {})
+        found = _newest(subject)
+        return (
+            found
+            if found and rows[0].run and found.result.row.run == rows[0].run
+            else Measured(project, task, Result(rows[0]), {})
+        )
 
     def pair(self, new: Measured, timed: bool = True) -> Pair:
         """Pairs `new` with OLD, and makes the further runs that their verdict needs."""
         pair = Pair(new.result.row.key, Facts.of(self.old.result), Facts.of(new.result), self._gates, in_upgrade=True)
-        if any(finding.symptom == PARTS_FROM_OLD for finding in judge([pair]).findings):
-            pair = replace(pair, old_again=self._old_again().result)
         if timed and pair.trained and self._gates.time != "off":
             pair = replace(pair, turns=self._in_turns(new, self._gates.time))
         return pair
-
-    def _old_again(self) -> Measured:
-        if self._again is None:
-            project, task = self.old_subject.project, self.old_subject.task
-            self._again = self.follow(Subject(project, task.on(variant(task.stack, f"{task.stack.name}+again"))))
-        return self._again
 
     def _in_turns(self, new: Subject, limit: float) -> Turns:
         """These runs are not stored: a time holds only beside its neighbours."""
@@ -132,13 +126,9 @@ class Pairing:
         return Turns(*times)
 
 
-def _stored(subject: Subject) -> Measured | None:
+def _newest(subject: Subject) -> Measured | None:
     found = stored(subject.project, subject.task)
     return found and Measured(subject.project, subject.task, *found)
-
-
-def _is_usable(measured: Measured | None) -> bool:
-    return measured is not None and measured.result.row.status not in ("error", "skipped")
 
 
 def _mark(old: Measured) -> str:

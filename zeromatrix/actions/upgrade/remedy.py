@@ -10,7 +10,7 @@ from zeromatrix.actions.upgrade.sides import variant
 from zeromatrix.actions.upgrade.trials import shows
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.verdict.facts import Finding
-from zeromatrix.verdict.trajectory import other_settings
+from zeromatrix.verdict.sameness import other_settings
 
 MOST_TRIED = 4
 CONFIG_KEY = re.compile(r"[\w.]+")

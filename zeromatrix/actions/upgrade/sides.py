@@ -35,6 +35,8 @@ class Request:
     python: str | None = None
     search: bool = True
     writes: Sequence[str] = ()
+    allowed: Sequence[str] = ()
+    resume: bool = False
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,11 @@ def needless_checks(sought: Finding) -> frozenset[str]:
     return frozenset(name for name, spec in CHECKS.items() if spec.is_slow and name not in needed)
 
 
+def _hides(finding: Finding, sought: Finding) -> bool:
+    is_earlier = finding.difference and sought.difference and finding.difference.position <= sought.difference.position
+    return finding.level == "no-go" and bool(is_earlier)
+
+
 def shows(pair: Pair, sought: Finding) -> Judgement:
     """A trial is good only if it got far enough to have shown the symptom."""
     assert pair.new is not None
@@ -90,5 +95,8 @@ def shows(pair: Pair, sought: Finding) -> Judgement:
     hiding = [each for each in findings if each.symptom[:1] == ("failed",) and each.part in ("training", sought.part)]
     if hiding or pair.trained is None:
         return "not judged"
-    doubted = any(each.level == "could-not-tell" and each.part == sought.part for each in findings)
+    # Another difference hides whatever would have come after it.
+    doubted = any(
+        each.part == sought.part and (each.level == "could-not-tell" or _hides(each, sought)) for each in findings
+    )
     return "bad" if same else "not judged" if doubted else "good"

@@ -1,0 +1,46 @@
+"""How many ranks an upgrade gets where nobody has said: two, as many faults lie between ranks."""
+
+import os
+from dataclasses import replace
+
+from zeromatrix.actions.upgrade.pairing import Subject
+from zeromatrix.actions.upgrade.sides import variant
+from zeromatrix.base.errors import Unavailable
+from zeromatrix.devices import leases
+from zeromatrix.environment.variables import with_settings
+from zeromatrix.kinds.training import TrainingTask
+from zeromatrix.matrix import ds_config
+
+RANKS = 2
+
+
+def is_stated(task: TrainingTask) -> bool:
+    return task.settings.ranks is not None or task.nodes > 1
+
+
+def why_not_two(task: TrainingTask) -> str:
+    if not task.devices:
+        if len(os.sched_getaffinity(0)) < RANKS:
+            return "this machine has one core"
+    else:
+        try:
+            leases.usable_devices(leases.Needs.of(task), with_settings(os.environ, task.env), at_least=RANKS)
+        except Unavailable:
+            return "this machine has fewer than two devices"
+    config = ds_config.whole_numbers(task.matrix.ds_configs[task.name])
+    whole, *factors = (
+        value if isinstance(value := config.get(key), int) and value > 0 else None
+        for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    )
+    least = RANKS * (factors[0] or 1) * (factors[1] or 1)
+    if whole and (whole != least if all(factors) else whole % least):
+        return "the config's batch sizes don't fit two ranks"
+    return ""
+
+
+def on_two_ranks(subject: Subject) -> Subject:
+    task, matrix = subject.task, subject.project.matrix
+    workload = task.section.model_copy(update={"ranks": RANKS})
+    matrix = replace(matrix, workloads={**matrix.workloads, task.name: workload})
+    stack = variant(task.stack, f"{task.stack.name}+ranks-{RANKS}")
+    return Subject(replace(subject.project, matrix=matrix), replace(task.on(stack), matrix=matrix))

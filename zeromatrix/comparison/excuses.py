@@ -1,0 +1,66 @@
+"""What may excuse a difference: the user's word, or a fix that a check has verified."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zeromatrix.comparison.statements import Difference, Link
+from zeromatrix.model.differences import COMPUTED_KINDS, DifferenceKind, allows
+from zeromatrix.model.records import Check, Result
+
+# The first link of a step that each check can find wrong.
+MEASURED_LINKS = {
+    "numerics": Link.FORWARD,
+    "settings": Link.AUTOGRAD_GRAD,
+    "gradients": Link.OPTIMIZER_GRAD,
+    "update": Link.UPDATE,
+    "replicas": Link.UPDATE,
+}
+
+
+class Fix(NamedTuple):
+    """A check of the training that OLD fails and NEW passes."""
+
+    check: str
+    link: Link
+    of_the_schedule: bool = False
+
+    def explains(self, difference: Difference) -> bool:
+        if self.of_the_schedule:
+            return difference.kind == "schedule" or (difference.kind, difference.name) == ("settings", "lr")
+        return difference.kind in COMPUTED_KINDS and difference.position.link >= self.link
+
+
+def verified_fixes(old: Result, new: Result) -> list[Fix]:
+    """A NEW with a fault of its own has verified nothing."""
+    was, now = ({each.name: each for each in side.checks if _shows_wrong_training(each)} for side in (old, new))
+    passed = {each.name for each in new.checks if each.status == "passed"}
+    return [] if now.keys() - was.keys() else [_fix(check) for name, check in was.items() if name in passed]
+
+
+def _shows_wrong_training(check: Check) -> bool:
+    return check.status in ("failed", "xfailed") and check.phase == "numerics" and check.name in MEASURED_LINKS
+
+
+def _fix(check: Check) -> Fix:
+    if check.name == "settings" and ", the learning rate of " in check.detail:
+        return Fix(check.name, Link.UPDATE, of_the_schedule=True)
+    if check.name == "settings" and ", the 16-bit copy of " in check.detail:
+        return Fix(check.name, Link.UPDATE)
+    return Fix(check.name, MEASURED_LINKS[check.name])
+
+
+@dataclass(frozen=True)
+class Excuses:
+    allowed: Sequence[str] = ()
+    fixes: Sequence[Fix] = ()
+    # How far what follows from an allowed difference may go; None allows every computed difference.
+    gate: float | None = 0.1
+
+    def allows(self, kind: DifferenceKind, name: str = "") -> bool:
+        is_ungated = self.gate is None and kind in COMPUTED_KINDS
+        return is_ungated or any(allows(each, kind, name) for each in self.allowed)
+
+    def fixed(self, difference: Difference) -> list[str]:
+        """The checks whose fix explains it."""
+        return [fix.check for fix in self.fixes if fix.explains(difference)]

@@ -1,0 +1,84 @@
+"""What a comparison can say."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from zeromatrix.model.differences import DifferenceKind, Witness
+
+
+class Link(IntEnum):
+    """The chain of one optimizer step. A difference in one link spreads to all that follow."""
+
+    INPUT = 0
+    FORWARD = 1
+    LOSS = 2
+    AUTOGRAD_GRAD = 3
+    OPTIMIZER_GRAD = 4
+    UPDATE = 5
+
+
+class Position(NamedTuple):
+    step: int
+    link: Link
+
+
+BEGINNING, END = Position(1, Link.INPUT), Position(1 << 62, Link.UPDATE)
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: DifferenceKind
+    # The tensor, input, setting or module; empty where the kind has none.
+    name: str
+    # The first link that it changes.
+    position: Position
+    text: str
+    figure: float | None = None
+    limit: float | None = None
+    # NEW's figure over OLD's, where that is steady.
+    factor: float | None = None
+
+    @property
+    def step(self) -> int:
+        return self.position.step
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Nothing can be told from `position` on. `kind` is what the user could allow to go without it."""
+
+    kind: DifferenceKind | None
+    text: str
+    position: Position = BEGINNING
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A difference that leaves the training the same."""
+
+    text: str
+    factor: float | None = None
+
+
+@dataclass(frozen=True)
+class NotCompared:
+    what: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The evidence that the losses, gradients and updates were held together, and agree as far as they must."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Need:
+    """A further run that would let the comparison go on."""
+
+    witness: Witness
+
+
+Statement = Difference | Doubt | Remark | NotCompared | Agreement | Need
