@@ -57,7 +57,8 @@ def test_every_groups_rate_counts(lr, outcome, gate):
 )
 def test_what_did_not_run_alike_is_never_go(changed, why, in_upgrade):
     for factor in (1, 2):
-        (finding,) = verdict(result(steps(loss=factor), conditions(**changed)), in_upgrade=in_upgrade).findings
+        new = result(steps(loss=[1, 1, *[factor] * 4]), conditions(**changed))
+        (finding,) = verdict(new, in_upgrade=in_upgrade).findings
         assert finding.level == "could-not-tell" and why in finding.text
     assert verdict(result(steps(lr="0.002"), conditions(**changed))).outcome == "no-go"
 
@@ -149,7 +150,9 @@ def scaled(name, factor):
 
 def under(**changed):
     def change(side):
-        return side._replace(conditions=[each.changed(value=changed.get(each.kind, each.value)) for each in side.conditions])
+        return side._replace(
+            conditions=[each.changed(value=changed.get(each.kind, each.value)) for each in side.conditions]
+        )
 
     return change
 

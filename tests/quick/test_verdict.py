@@ -38,7 +38,7 @@ def outcome(old, new):
         (None, facts("failed"), "no-go"),
         (facts(), facts("xfailed"), "no-go"),
         (facts("xfailed", weight_error=1.0), facts("xfailed", weight_error=1.0), "go"),
-(facts("failed"), facts(), "could-not-tell"),
+        (facts("failed"), facts(), "could-not-tell"),
         (facts("failed", weight_error=1.0), facts(lines=[a_break(1)]), "go"),
         (facts(), facts(lines=[a_break(1, **LIBRARY)]), "no-go"),
         (facts(lines=[a_break(1, **LIBRARY)]), facts(lines=[a_break(1)]), "no-go"),

@@ -124,7 +124,9 @@ class SeriesBasis:
         was, now = self.old.conditions_of("data"), self.new.conditions_of("data")
         for name in (name for name in was if name in now):
             if step := _first_other_data(_numbers(was[name]), _numbers(now[name])):
-                yield Doubt("data", f"the model's input {name} has other data from step {step} on", Position(step, Link.INPUT))
+                yield Doubt(
+                    "data", f"the model's input {name} has other data from step {step} on", Position(step, Link.INPUT)
+                )
                 break
 
     def _rates(self) -> Iterator[Difference]:
@@ -144,12 +146,12 @@ class SeriesBasis:
         old, new, gate = self.old, self.new, self.excuses.gate
         assert gate is not None
         every = _series(old, new)
+        if lacking := [each.name for each in every if not each.points and self._was_asked_for(each.name)]:
+            yield Doubt(None, f"a side has no {lacking[0]}", END)
         if doubt := self._doubt(every):
             yield doubt
         elif parted := [each for each in beyond_gate(old, new, gate, self.excuses) if each.position < horizon]:
             yield parted[0]
-        elif lacking := [each.name for each in every if not each.points and self._was_asked_for(each.name)]:
-            yield Doubt(None, f"a side has no {lacking[0]}")
         else:
             yield from _steady(every) if horizon == END else ()
             yield Agreement(f"the loss and the norms of the gradient and the update stay within {gate:g} of OLD's")
