@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from .. import device
+from zeromatrix.protocol.blame import OUT_OF_MEMORY
+
 from ..base.wording import size
 from ..engines.layout import Layout
 from ..tensors.ranks import MIN, over_ranks
@@ -35,11 +36,17 @@ def sizes(layout: Layout) -> Sizes:
     return Sizes(module, optimizer, 4 * sum(weight.size for weight in layout.weights))
 
 
-def lack_of_room(folder: Path, disk: float, host: float, on_device: float = 0) -> str:
-    """What there isn't enough of, the same on every rank. `on_device` is what this rank needs."""
+def ran_out_of_memory(error: str) -> str:
+    """The reason to skip a check that ended in this error, if it is for want of memory."""
+    return f"no room: {error}" if OUT_OF_MEMORY.search(error) else ""
+
+
+def lack_of_room(folder: Path, disk: float, host: float) -> str:
+    """What there isn't enough of, the same on every rank.
+
+    The kernel kills a process that takes too much of the host. A device only raises, so there a check can simply try.
+    """
     needs = {"disk": (disk, shutil.disk_usage(folder).free), "host memory": (host, _free_host_memory())}
-    if not device.is_cpu():
-        needs["device memory"] = (on_device, device.memory_total() - device.memory_held())
     for what, (needed, free) in needs.items():
         least_free, least_left = over_ranks(free, free - needed * HEADROOM, operation=MIN)
         if least_left < 0:

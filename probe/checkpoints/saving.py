@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import shutil
 from pathlib import Path
 
 from ..base.stops import blaming_the_stack
 from ..engines.protocol import Engine
 from ..tensors import ranks
+from . import room
 
 
 class Checkpoint:
@@ -16,6 +18,11 @@ class Checkpoint:
     def __init__(self, engine: Engine, folder: Path, kept: bool) -> None:
         self._engine, self.folder, self._kept = engine, folder, kept
         self.saved = False
+
+    @functools.cached_property
+    def sizes(self) -> room.Sizes:
+        """Kept, as the engine's tensors are gone once it has ended."""
+        return room.sizes(self._engine.layout())
 
     def save(self) -> str:
         if not self.saved:

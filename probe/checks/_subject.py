@@ -8,10 +8,15 @@ from zeromatrix.protocol.checks import Outcome
 from zeromatrix.protocol.jobs import TrainingJob
 
 from ..audit.audit import Audit
+from ..base.meetings import Meetings
 from ..base.reporter import Reporter
 from ..checkpoints.saving import Checkpoint
 from ..features.twin import Twin
 from ..modules.workload import Workload
+
+
+class Skip(Exception):
+    """Ends a check as skipped, also where only this rank can't go on."""
 
 
 @dataclass
@@ -23,6 +28,10 @@ class Finished:
     workload: Workload | None
     # For each of a script's engines, what the `settings` check trains.
     twins: list[Twin | Outcome]
+
+    def meetings(self, name: str) -> Meetings:
+        """For the waits in which a rank may work alone for long."""
+        return Meetings(self.reporter.folder / "meetings" / name, self.reporter.rank, self.job.ranks)
 
 
 @dataclass

@@ -7,15 +7,16 @@ import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 import torch
 
 from zeromatrix.protocol.checks import Outcome
 
+from ..base.meetings import Meetings
 from ..base.stops import Stop, blaming_the_stack
 from ..base.wording import some
-from ..checkpoints.room import lack_of_room, sizes
+from ..checkpoints.room import lack_of_room, ran_out_of_memory
 from ..engines.layout import Layout, Weight
 from ..tensors import ranks
 from ..tensors.views import CHUNK
@@ -28,7 +29,7 @@ def run(training: Training) -> Outcome:
     layout, engine = training.audit.layout, training.audit.engine
     if layout is None or engine.checkpoints.why_not():
         return Outcome("skipped", detail=training.audit.unknown or engine.checkpoints.why_not())
-    needs = sizes(layout)
+    needs = training.checkpoint.sizes
     exports = engine.checkpoints.exports(int(needs.exported / SHARDS))
     if isinstance(exports, str):
         return Outcome("skipped", detail=exports)
@@ -36,15 +37,24 @@ def run(training: Training) -> Outcome:
     if reason := lack_of_room(training.reporter.folder, disk, host=needs.optimizer + 2 * needs.exported):
         return Outcome("skipped", detail=reason)
 
-    source, failures, most = training.checkpoint.save(), [], 0
+    failures: list[str] = []
+    source, most = training.checkpoint.save(), 0
+    reporter, meetings = training.reporter, training.meetings(f"export-{training.checkpoint.folder.name}")
     for name, write in exports.formats.items():
-        target = training.reporter.folder / "exported"
-        if stop := _export(write, source, target):
-            return Outcome(stop.status, detail=f"exporting as {name}: {stop}", crashed=True)
+        reporter.publish(doing=f"checking export as {name}")
+        target = reporter.folder / "exported"
+        if stopped := _export(write, source, target, meetings):
+            shutil.rmtree(target, ignore_errors=True)
+            status, error = stopped
+            if not (reason := ran_out_of_memory(error)):
+                return Outcome(status, detail=f"exporting as {name}: {error}", crashed=True)
+            if failures:
+                break
+            return Outcome("skipped", detail=reason)
         wrong = _wrong_weights(engine.module, layout, _read(target), exports.includes)
-        ranks.barrier()
+        meetings.gather()
         shutil.rmtree(target, ignore_errors=True)
-        ranks.barrier()
+        meetings.gather()
         if wrong:
             most = max(most, len(wrong))
             failures.append(f"as {name}, {len(wrong)} of {len(layout.weights)} weights are wrong: {some(wrong)}")
@@ -53,18 +63,17 @@ def run(training: Training) -> Outcome:
     return Outcome("passed", 0, 0, f"as {', '.join(exports.formats)}{exports.left_out}")
 
 
-def _export(write: Callable[[str, Path], None], source: str, target: Path) -> Stop | None:
-    """Rank 0 does it, as a user would. Every rank learns whether it went well."""
-    stop: Stop | None = None
+def _export(write: Callable[[str, Path], None], source: str, target: Path, meetings: Meetings) -> Any:
+    """Rank 0 does it, as a user would. If that goes wrong, every rank gets the status and the error."""
+    stopped = None
     if ranks.rank_in(ranks.world()) == 0:
-        target.mkdir()
+        target.mkdir(exist_ok=True)
         try:
             with blaming_the_stack():
                 write(source, target)
-        except Stop as error:
-            stop = error
-    (stopped,) = ranks.over_ranks(stop is not None, operation=ranks.MAX)
-    return stop or (Stop("it failed on rank 0") if stopped else None)
+        except Stop as stop:
+            stopped = stop.status, str(stop)
+    return meetings.gather(stopped)[0]
 
 
 def _read(folder: Path) -> dict[str, torch.Tensor]:

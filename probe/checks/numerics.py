@@ -15,16 +15,17 @@ from zeromatrix.protocol.checks import Outcome
 from zeromatrix.protocol.jobs import NO_BACKEND, ModuleJob
 
 from .. import device
+from ..base.meetings import Meetings
 from ..base.reporter import Reporter
 from ..base.stops import CouldNotTell, Stop, blaming_the_stack, describe
+from ..checkpoints.room import lack_of_room, ran_out_of_memory
 from ..engines.layout import UnknownLayout
-from ..engines.protocol import Overrides
+from ..engines.protocol import Engine, Overrides
 from ..engines.weights import trainable
 from ..modules import reference
 from ..modules.dropout import functional_dropout_off
-from ..modules.reference import Plan, Weights, difference, norm
+from ..modules.reference import Plan, Weights, distance, gap
 from ..modules.workload import Workload
-from ..tensors import ranks
 from ._subject import Finished
 
 # A small tensor can be all wrong without moving the overall error, so each has a loose limit too.
@@ -46,13 +47,24 @@ class Mismatch(NamedTuple):
 def run(training: Finished) -> Outcome:
     job, workload = training.job, training.workload
     assert isinstance(job, ModuleJob) and workload is not None
+    if reason := _lack_of_room(training, workload):
+        return Outcome("skipped", detail=reason)
     torch._dynamo.reset()
     if job.backend == "inductor":
         import torch._inductor.config as inductor
 
         inductor.fallback_random = True  # draw the same random numbers as plain torch
     with functional_dropout_off():
-        return _check(job, training.reporter, workload)
+        return _check(job, training.reporter, workload, training.meetings("numerics"))
+
+
+def _lack_of_room(training: Finished, workload: Workload) -> str:
+    """Rank 0 builds and casts the whole model, and keeps its start and its end. The other ranks map those."""
+    weights, trained = sum(workload.sizes.values()), sum(workload.sizes[name] for name in workload.trained)
+    kept = 4 * (weights + trained)
+    in_plain_torch = 16 * trained if device.is_cpu() else 0  # masters, gradients and two sums of them
+    disk = kept if training.job.ranks > 1 else 0
+    return lack_of_room(training.reporter.folder, disk, host=6 * weights + kept + in_plain_torch)
 
 
 def _expectation(job: ModuleJob, workload: Workload) -> tuple[Plan, Weights] | str:
@@ -65,28 +77,37 @@ def _expectation(job: ModuleJob, workload: Workload) -> tuple[Plan, Weights] | s
     except Exception as error:
         traceback.print_exc()
         return f"the numerics can't be checked: in plain torch, {describe(error)}"
-    if not 0 < norm(difference(expected, plan.start)) < math.inf:
+    if not 0 < distance(expected, plan.start) < math.inf:
         return "the numerics can't be checked: plain torch gives no finite weight update"
     return plan, expected
 
 
-def _check(job: ModuleJob, reporter: Reporter, workload: Workload) -> Outcome:
-    shared = reporter.folder / "numerics.pt"
+def _shared_expectation(
+    job: ModuleJob, reporter: Reporter, workload: Workload, meetings: Meetings
+) -> tuple[Plan, Weights] | str:
+    if job.ranks == 1:
+        return _expectation(job, workload)
+    file = str(reporter.folder / "numerics.pt")
     if reporter.rank == 0:
-        expectation = _expectation(job, workload)
-        if job.ranks > 1:
-            torch.save(expectation, shared)
-    ranks.barrier()
-    if reporter.rank != 0:
-        expectation = torch.load(shared, weights_only=False)
+        torch.save(_expectation(job, workload), file)
+    meetings.gather()
+    # Mapped, so that the ranks of a machine share one copy.
+    return torch.load(file, weights_only=False, mmap=True)
+
+
+def _check(job: ModuleJob, reporter: Reporter, workload: Workload, meetings: Meetings) -> Outcome:
+    expectation = _shared_expectation(job, reporter, workload, meetings)
     if isinstance(expectation, str):
-        return Outcome("error", detail=expectation)
+        reason = ran_out_of_memory(expectation)
+        return Outcome("skipped" if reason else "error", detail=reason or expectation)
     plan, expected = expectation
+    gc.collect()  # plain torch's model
+    reporter.publish(doing="checking numerics under the engine")
 
     tolerance = job.tolerance
     found = _under_engine(job, reporter.rank, workload, plan, expected, job.backend)
     figure = round(found.overall, 6) if math.isfinite(found.overall) else None
-    if not ranks.over_ranks(found.exceeds(tolerance))[0]:
+    if not any(meetings.gather(found.exceeds(tolerance))):
         return Outcome("passed", figure, tolerance)
     blame = "" if job.backend == NO_BACKEND else f"; {_without_compile(job, reporter, workload, plan, expected)}"
     if not found.exceeds(tolerance):
@@ -119,8 +140,11 @@ def _noise(workload: Workload, plan: Plan, expected: Weights, found: Mismatch, t
         trials.append(({"dtype": torch.float32}, "the workload is this sensitive to rounding"))
     for how, cause in trials:
         try:
-            noise = _mismatch(reference.train(plan, workload, device.current(), **how), expected, plan)
+            other = reference.train(plan, workload, device.current(), **how)
+            noise = _mismatch({name: gap(other.pop(name), value) for name, value in expected.items()}, expected, plan)
         except Exception as error:
+            if reason := ran_out_of_memory(describe(error)):
+                return f"the update is off by {found.overall:.2g}, and that can't be held against the noise: {reason}"
             print(f"no noise estimate with {how}: {describe(error)}", file=sys.stderr)
             continue
         overall_explained = found.overall <= max(tolerance, NOISE_MARGIN * noise.overall)
@@ -146,28 +170,27 @@ def _under_engine(
             engine.backward(plan.loss(workload, engine.native, engine.device, micro_step, rank))
             engine.step()
             gc.collect(0)
-    masters, stale = {}, {}
-    for name, parameter in parameters.items():
-        try:  # the module's own weights are rounded too coarsely to show a small update
-            masters[name] = engine.read_master(name).float()
-        except UnknownLayout as reason:
-            raise CouldNotTell(f"the numerics can't be checked without the master of {name}: {reason}") from reason
-        # The next forward pass uses the module's copy, which must be the master, rounded.
-        stale[name] = engine.weights.read(name).float() - masters[name].to(parameter.dtype).float()
+    errors = {name: _error_of(engine, name, parameter.dtype, expected[name]) for name, parameter in parameters.items()}
     engine.destroy()
-    return _mismatch(masters, expected, plan, stale)
+    return _mismatch(errors, expected, plan)
 
 
-def _mismatch(found: Weights, expected: Weights, plan: Plan, stale: Weights | None = None) -> Mismatch:
-    update = difference(expected, plan.start)
-    errors = {name: float(value.norm()) for name, value in difference(found, expected).items()}
-    for name, value in (stale or {}).items():
-        errors[name] = math.hypot(errors[name], float(value.norm()))
-    size = norm(update)
-    floor = TENSOR_FLOOR * size / math.sqrt(sum(value.numel() for value in update.values()))
+def _error_of(engine: Engine, name: str, dtype: torch.dtype, expected: torch.Tensor) -> float:
+    try:  # the module's own weights are rounded too coarsely to show a small update
+        master = engine.read_master(name)
+    except UnknownLayout as reason:
+        raise CouldNotTell(f"the numerics can't be checked without the master of {name}: {reason}") from reason
+    # The next forward pass uses the module's copy, which must be the master, rounded.
+    return math.hypot(gap(master, expected), gap(engine.weights.read(name), master.to(dtype)))
+
+
+def _mismatch(errors: dict[str, float], expected: Weights, plan: Plan) -> Mismatch:
+    updates = {name: gap(value, plan.start[name]) for name, value in expected.items()}
+    size = math.hypot(*updates.values())
+    floor = TENSOR_FLOOR * size / math.sqrt(sum(value.numel() for value in expected.values()))
     relative = {
-        name: errors[name] / max(float(value.norm()), floor * math.sqrt(value.numel() or 1))
-        for name, value in update.items()
+        name: errors[name] / max(update, floor * math.sqrt(expected[name].numel() or 1))
+        for name, update in updates.items()
     }
     worst = max(relative, key=lambda name: relative[name])
     return Mismatch(math.hypot(*errors.values()) / size, worst, relative[worst])

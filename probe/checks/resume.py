@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import traceback
 from typing import Any
 
 from zeromatrix.protocol.checks import Outcome
@@ -11,12 +10,12 @@ from zeromatrix.protocol.checks import Outcome
 from .. import device
 from ..base.stops import blaming_the_stack, describe
 from ..base.wording import some
-from ..checkpoints.room import lack_of_room, sizes
+from ..checkpoints.room import lack_of_room, ran_out_of_memory
 from ..checkpoints.state import GATHERED, overwrite, state_of
 from ..engines.layout import Layout
 from ..stack.placement import node_count
 from ..tensors import ranks
-from ._subject import Training
+from ._subject import Skip, Training
 
 
 def run(training: Training) -> Outcome:
@@ -49,8 +48,8 @@ def load(training: Training, folder: str, saved: dict[str, Any]) -> Outcome:
     try:
         engine = audit.engine.checkpoints.new_engine()
     except Exception as error:  # the first one started, so this is about the used module, and no fault of the stack
-        traceback.print_exc()
-        return Outcome("skipped", detail=f"a second engine can't be started on this model: {describe(error)}")
+        reason = ran_out_of_memory(describe(error))
+        raise Skip(reason or f"a second engine can't be started on this model: {describe(error)}") from error
     with blaming_the_stack():
         found = engine.checkpoints.load(folder)
     loaded = state_of(engine, engine.layout())
@@ -77,12 +76,11 @@ def load(training: Training, folder: str, saved: dict[str, Any]) -> Outcome:
 
 def _lack_of_room(training: Training, layout: Layout) -> str:
     """Every rank reads the file of the module's weights, and the new engine gets state of its own."""
-    needs, count = sizes(layout), training.job.ranks
+    needs, count = training.checkpoint.sizes, training.job.ranks
     on_device = not device.is_cpu() and any(master.tensor.device.type != "cpu" for master in layout.masters)
     read = needs.optimizer + needs.module * (1 if training.job.stage == 3 else count)
     return lack_of_room(
         training.reporter.folder,
         disk=0 if training.checkpoint.saved else needs.module + needs.optimizer,
         host=(read + (0 if on_device else needs.optimizer)) / node_count(),
-        on_device=needs.optimizer / count if on_device else 0,
     )

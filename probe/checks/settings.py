@@ -7,23 +7,30 @@ import torch
 from zeromatrix.protocol.checks import Outcome, worst
 
 from ..base.stops import CouldNotTell, StackFault
+from ..checkpoints.room import ran_out_of_memory
 from ..features import trial
 from ..features.answers import RightAnswers
 from ..features.runner import Ranks
 from ..features.twin import Twin
-from ._subject import Finished
+from ._subject import Finished, Skip
 
 
 def run(finished: Finished) -> Outcome:
     reporter = finished.reporter
     ranks = Ranks(reporter.folder, reporter.rank, finished.job.ranks)
-    torch.set_default_dtype(torch.float32)  # the script may have changed it
+    # The script may have changed them.
+    torch.set_default_dtype(torch.float32)
+    torch.set_default_device(None)
     return worst([twin if isinstance(twin, Outcome) else _train(twin, ranks) for twin in finished.twins])
 
 
 def _train(twin: Twin, ranks: Ranks) -> Outcome:
     found, in_step = ranks.agree(trial.attempt(twin.recipe, ranks.folder / "settings", RightAnswers(beside=False)))
     small = f"a small model with {twin.features}"
+    if found.raised and (reason := ran_out_of_memory(found.error)):
+        if not in_step:
+            raise Skip(reason)
+        return Outcome("skipped", detail=reason)
     if not in_step:
         raise (StackFault if found.status == "failed" else CouldNotTell)(f"in {small}, {found.error}")
     if found.status == "unsupported":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import logging
+import math
 import shutil
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from zeromatrix.protocol.trials import Trial
 
+from ..base.meetings import Meetings
 from . import trial
 from .answers import RightAnswers
 from .cases import PLAIN, Case, name_of, recipe_of, values_of
@@ -27,29 +29,17 @@ class OutOfStep(Exception):
 
 
 class Ranks:
-    """Agrees on each outcome through files: after an exception, collectives may no longer match up."""
+    """Agrees on the outcome of each trial."""
 
     def __init__(self, folder: Path, rank: int, count: int) -> None:
         self.folder, self.rank, self.count = folder, rank, count
         self.round = 0
+        self._meetings = Meetings(folder / "votes", rank, count)
 
     def agree(self, own: Trial) -> tuple[Trial, bool]:
         """The first exception or else the worst figure, and whether all ranks ended in the same place."""
         self.round += 1
-        if self.count == 1:
-            return own, True
-        folder = self.folder / f"votes{self.round}"
-        folder.mkdir(exist_ok=True)
-        scratch = folder / f"{self.rank}.tmp"
-        scratch.write_text(json.dumps([time.time(), asdict(own)]), encoding="utf-8")
-        scratch.replace(scratch.with_suffix(".json"))
-        deadline = time.monotonic() + STRANDED_SECONDS
-        # By listing the folder: a network file system remembers for a long time that a name was not there.
-        while len(files := sorted(folder.glob("*.json"))) < self.count:
-            if own.raised and time.monotonic() > deadline:
-                break
-            time.sleep(0.001)
-        votes = [json.loads(file.read_text("utf-8")) for file in files]
+        votes = self._meetings.gather([time.time(), asdict(own)], STRANDED_SECONDS if own.raised else math.inf)
         outcomes = [Trial(**vote[1]) for vote in sorted(votes, key=lambda vote: vote[0])]
         raised = [outcome for outcome in outcomes if outcome.raised]
         if raised:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,7 +106,7 @@ def _learning_rate(training: _PlainTraining) -> float:
         raise CouldNotTell(f"the numerics can't be checked: in plain torch the gradient's norm is {size}")
     unit = (norm(training.masters) or 1.0) / size
     training.step(before, TRIAL_STEP * unit)
-    change = norm(difference(training.gradient(range(ACCUMULATION)), before)) / size
+    change = distance(training.gradient(range(ACCUMULATION)), before) / size
     step = TRIAL_STEP * GRADIENT_CHANGE / change if change > 0 else TRIAL_STEP
     return min(max(step, STEP_RANGE[0]), STEP_RANGE[1]) * unit
 
@@ -118,8 +119,12 @@ def train(plan: Plan, workload: Workload, device: Any, dtype: torch.dtype | None
     return moved(training.masters, "cpu")
 
 
-def difference(left: Weights, right: Weights) -> Weights:
-    return {name: value.float() - right[name].float() for name, value in left.items()}
+def gap(left: torch.Tensor, right: torch.Tensor) -> float:
+    return float((left.float() - right.float()).norm())
+
+
+def distance(left: Weights, right: Weights) -> float:
+    return math.hypot(*(gap(value, right[name]) for name, value in left.items()))
 
 
 def norm(weights: Weights) -> float:

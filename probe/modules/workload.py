@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import random
 import sys
 import weakref
@@ -33,6 +34,8 @@ class Workload:
         self.adapter, self.dtype = adapter, DTYPES[dtype]
         # The dtype that the engine left each weight in: it doesn't cast a model that was built under `zero.Init`.
         self.dtypes: dict[str, torch.dtype] = {}
+        self.sizes: dict[str, int] = {}
+        self.trained: list[str] = []
         self._plain = False
         adapter.steer_building(lambda: stage == 3 and not self._plain, self.dtype)
         self._file = Path(path)
@@ -53,8 +56,11 @@ class Workload:
             if not callable(getattr(self._module, function, None)):
                 raise CouldNotTell(f"{self._file.name} defines no {function}()")
 
-    def note_dtypes(self, model: torch.nn.Module) -> None:
+    def note_weights(self, model: torch.nn.Module) -> None:
         self.dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+        weights = self.adapter.weights_of(model)
+        self.sizes = {name: math.prod(weights.shape(name)) for name in self.dtypes}
+        self.trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
     def model(self, plain: bool = False) -> torch.nn.Module:
         """A `plain` one is for plain torch."""

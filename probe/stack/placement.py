@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import warnings
 from typing import TYPE_CHECKING, Any
 
-from zeromatrix.protocol.jobs import Job, TrainingJob
+from zeromatrix.protocol.jobs import Device, Job, TrainingJob
 
 from .. import device, engines
 from ..base.reporter import Reporter
-from ..base.stops import StackFault, blaming_the_stack
+from ..base.stops import CouldNotTell, StackFault, blaming_the_stack, describe
 
 if TYPE_CHECKING:
     from ..engines.protocol import Engine
@@ -23,9 +24,13 @@ def require_devices(job: Job, reporter: Reporter, torch: Any) -> None:
     wanted = job.accelerator
     if wanted.device_type == "cpu":
         return
-    with blaming_the_stack():
+    with blaming_the_stack(), warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
         count = device.count()
     reporter.publish(devices_seen=count)
+    if count == 0 and _is_built_for(wanted, torch):
+        sees = f"torch {torch.__version__} is a {wanted.name} build, and sees no {wanted.name} device"
+        raise CouldNotTell(f"{sees}, which points to this machine's driver{_reason(torch, wanted, said)}", phase="init")
     if count == 0:
         raise StackFault(
             f"torch {torch.__version__} sees no {wanted.name} device, "
@@ -33,9 +38,26 @@ def require_devices(job: Job, reporter: Reporter, torch: Any) -> None:
             phase="init",
         )
     if count < (here := job.ranks // node_count()):
-        raise StackFault(f"torch sees {count} {wanted.name} device(s) for {here} ranks", phase="init")
+        raise CouldNotTell(f"torch sees {count} {wanted.name} device(s) for {here} ranks", phase="init")
     if bool(getattr(torch.version, "hip", None)) != wanted.hip:
         raise StackFault(f"torch {torch.__version__} is not a {wanted.name} build", phase="init")
+
+
+def _is_built_for(wanted: Device, torch: Any) -> bool:
+    if wanted.imports:  # its bridge has been imported
+        return True
+    return bool(getattr(torch.version, "hip" if wanted.hip else wanted.device_type, None))
+
+
+def _reason(torch: Any, wanted: Device, said: list[warnings.WarningMessage]) -> str:
+    """torch warns only the first time that it looks for devices. After that, starting one raises the reason."""
+    if said:
+        return f": {' '.join(str(said[0].message).split())}"
+    try:
+        getattr(getattr(torch, wanted.device_type, None), "init", bool)()
+    except Exception as error:
+        return f": {describe(error)}"
+    return ""
 
 
 def start_distributed() -> None:
@@ -67,8 +89,19 @@ def _require_group(job: Job) -> None:
 
     adapter = engines.adapter()
     _require(f"{adapter.label}'s accelerator", adapter.device_type(), [job.accelerator.device_type])
-    _require("the communication backend", str(distributed.get_backend()), job.accelerator.comm_backends)
+    _require("the communication backend", _backend_for(job.accelerator.device_type), job.accelerator.comm_backends)
     _require("the world size", distributed.get_world_size(), [job.ranks])
+
+
+def _backend_for(device_type: str) -> str:
+    """A group may have a backend for each kind of device, and one that was given none has picked them itself."""
+    from torch import distributed
+
+    named = str(distributed.get_backend())
+    if named != "undefined" and ":" not in named:
+        return named
+    entries = dict(entry.strip().split(":") for entry in str(distributed.get_backend_config()).split(","))
+    return entries.get(device_type, f"missing for {device_type}")
 
 
 def _require(what: str, found: Any, allowed: list[Any]) -> None:

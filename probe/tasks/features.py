@@ -13,7 +13,7 @@ from zeromatrix.protocol.trials import FEATURES_REPORT, CaseLine, FeaturesReport
 
 from ..base.reporter import Reporter
 from ..base.stops import blaming_the_stack
-from ..engines.deepspeed.on_cpu import remark_on_gathers
+from ..engines.deepspeed.on_cpu import allow_fp16, remark_on_gathers
 from ..features.cases import name_of, recipe_of
 from ..features.covering import narrowed
 from ..features.script import script_of
@@ -46,6 +46,7 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
     reporter.publish(phase="init", doing="starting the ranks")
     start_distributed()
     prove_group(job, reporter)
+    allow_fp16(reporter.remark)
     remark_on_gathers(job.ranks, reporter.remark)
     gc.freeze()
     gc.enable()

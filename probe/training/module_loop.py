@@ -31,7 +31,7 @@ def train(job: ModuleJob, reporter: Reporter, workload: Workload, observer: Obse
     with blaming_the_stack():
         model = workload.model()
         engine = workload.adapter.start(job, model)
-    workload.note_dtypes(model)
+    workload.note_weights(model)
     prove_placement(job, reporter, engine)
     audit = next(audit for audit in observer.audits if audit.engine.native is engine.native)
 

@@ -88,6 +88,33 @@ def test_a_missing_toolkit_is_an_error_and_a_wrong_source_a_failure(work, index,
     assert "cusparse.h: No such file" in work.row(stack="no-header")["error"]
 
 
+TORCH = """
+import os, types, warnings
+OLD = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
+
+def is_available():
+    if os.environ["BUILD"] == "warns":
+        warnings.warn(f"CUDA initialization: {OLD}")
+    return False
+
+def init():
+    raise RuntimeError(OLD)
+
+version = types.SimpleNamespace(cuda=None if os.environ["BUILD"] == "cpu" else "13.0")
+cuda = types.SimpleNamespace(is_available=is_available, init=init)
+__version__ = "1.0"
+"""
+
+
+def test_an_old_driver_is_an_error_that_quotes_torch(work, index, tools):
+    index.add("torch", "1.0", code=TORCH)
+    work.matrix({name: {"install": ["torch"], "env": {"BUILD": name}} for name in ("warns", "silent", "cpu")}, "cuda")
+    work.run("run", "cuda-zero2", expect=1)
+    assert {row["stack"]: row["status"] for row in work.csv()} == {"warns": "error", "silent": "error", "cpu": "failed"}
+    assert "CUDA initialization: The NVIDIA driver on your system is too old" in work.row(stack="warns")["error"]
+    assert "RuntimeError: The NVIDIA driver on your system is too old" in work.row(stack="silent")["error"]
+
+
 @pytest.mark.parametrize(
     ("gigabytes", "device", "status"), [((79, 0), 1, "failed"), ((20, 0), 1, "failed"), ((30, 50), 0, "error")]
 )

@@ -44,7 +44,7 @@ def own_first(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
 
 def mend(row: Row, folder: Path, variables: Mapping[str, str]) -> str:
     """How to mend a failure that is the environment's and not the stack's; nothing for any other."""
-    if row.status != "failed":
+    if row.status != "failed" and "sees no" not in row.error:
         return ""
     if WRONG_LIBRARY.search(row.error) and (found := next(_hiding(folder, variables), None)):
         return f"{found[1]} hides the stack's own {found[1].name}: take it out of {found[0]}, or unset that under `env`"

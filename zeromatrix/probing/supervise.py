@@ -13,7 +13,8 @@ from zeromatrix.base.errors import CouldNotTell, Interrupted
 from zeromatrix.base.process import last_line
 from zeromatrix.base.text import one_line
 from zeromatrix.probing.nodes import Node, Rank
-from zeromatrix.protocol.blame import LACKING_FOR_A_BUILD, NOT_THE_STACK
+from zeromatrix.protocol.blame import GROUP_TIMED_OUT, LACKING_FOR_A_BUILD, NOT_THE_STACK, OUT_OF_MEMORY
+from zeromatrix.protocol.checks import CHECKS, LEFT_CHECKPOINT, TAKEN_CHECKPOINT
 from zeromatrix.protocol.state import RankState
 
 GRACE_SECONDS = 10
@@ -81,7 +82,7 @@ class Ending:
 def supervise(job: RunningJob, timeout: float, progress: Callable[[str], None], item_timeout: float = 0) -> Ending:
     """With `item_timeout`, that limit takes over at the first item and starts again at each.
 
-    An item that says that it compiles gets `timeout` instead.
+    An item that says that it compiles gets `timeout` instead. So does each part of a check, after a training.
     """
     try:
         ending = _followed(job, timeout, progress, item_timeout)
@@ -110,6 +111,8 @@ def _followed(job: RunningJob, timeout: float, progress: Callable[[str], None], 
         if item_timeout and states[0].item != item:
             item, timeout = states[0].item, longest if states[0].compiles else item_timeout
             deadline = now + timeout
+        if all(map(_is_checking, states)) and (doing := str([state.doing for state in states])) != item:
+            item, deadline = doing, now + timeout
         statuses = [state.status for state in states]
         died = any(code is not None and status is None for code, status in zip(codes, statuses, strict=True))
         if decided_at is None and (all(statuses) or {"failed", "error"} & set(statuses)):
@@ -124,6 +127,10 @@ def _followed(job: RunningJob, timeout: float, progress: Callable[[str], None], 
         interrupts.pause(0.02)
 
 
+def _is_checking(state: RankState) -> bool:
+    return state.item in (*CHECKS, LEFT_CHECKPOINT, TAKEN_CHECKPOINT)
+
+
 def _slowest(states: list[RankState]) -> RankState:
     unfinished = [state for state in states if state.status is None] or states
     return min(unfinished, key=lambda state: (PHASES.index(state.phase), state.beat))
@@ -135,6 +142,8 @@ def _timed_out(job: RunningJob, states: list[RankState], timeout: float) -> Endi
     time.sleep(0.3)  # for the stack dumps to reach the log
     state = _slowest(states)
     error = f"timed out after {timeout:g} s ({state.doing}); the log shows where"
+    if all(map(_is_checking, states)):  # a slow check can't be told from a hang
+        return Ending(job, states, "error", state.phase, f"{error}. If the check is only slow, raise `timeout`")
     return Ending(job, states, "failed", state.phase, error)
 
 
@@ -151,7 +160,8 @@ def _ending(job: RunningJob, states: list[RankState], codes: list[int | None]) -
             status, error = "failed", mismatch[0]
         elif re.search("Compile|Error building|CalledProcess", error) and (fault := LACKING_FOR_A_BUILD.search(output)):
             error = fault[0]
-        if NOT_THE_STACK.search(error):
+        costly = _is_checking(state) and (OUT_OF_MEMORY.search(error) or GROUP_TIMED_OUT.search(f"{error} {output}"))
+        if costly or NOT_THE_STACK.search(error):
             status = "error"
         error = f"rank {rank}: {error}" if rank else error
         order = (bool(LOST_PEER.search(error)), state.ended or float("inf"))

@@ -35,3 +35,5 @@ OUT_OF_MEMORY = re.compile(
     r"|OUT_OF_(DEVICE_MEMORY|HOST_MEMORY|RESOURCES)|hipErrorOutOfMemory|PT_DEVMEM Allocation failed",
     re.IGNORECASE,
 )
+# A process group's own time limit, as gloo, NCCL and the store word it.
+GROUP_TIMED_OUT = re.compile(r"Timed out waiting \d+ms|collective operation timeout|wait timeout after \d+ms")

@@ -21,6 +21,7 @@ from .blueprint import Blueprint
 from .checkpoints import ZeroCheckpoints
 from .layout import layout_of
 from .on_cpu import gathers_in_order
+from .releasing import release
 from .settings import loss_scale, settings_of
 from .weights import ZeroWeights
 
@@ -158,3 +159,4 @@ class ZeroEngine:
         if not self._destroyed:
             self._destroyed = True
             self.native.destroy()
+            release(self.native)

@@ -31,6 +31,9 @@ def start_rank() -> torch.device:
 def run_rank(recipe: Recipe, folder: str) -> int:
     if recipe.rule == "Muon":
         importlib.import_module("torch._dynamo").config.disable = True
+    if recipe.dtype == "float16" and deepspeed.get_accelerator()._name == "cpu":
+        # DeepSpeed refuses fp16 on a processor without instructions for it, where torch is only slower.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
     right = train_plainly(recipe, start_rank())
     print(f"DeepSpeed {deepspeed.__version__} on torch {torch.__version__}", flush=True)
     try:

@@ -43,6 +43,9 @@ def start_engine(recipe: Recipe, seed: int = 0) -> Any:
     for name, parameter in parameters.items():
         with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
             parameter.data.copy_(start_value(name, parameter.shape, seed))
+    if recipe.rule == "Adagrad" and not recipe.zero_init:
+        # It makes its state at once, where the weights then are.
+        model.to(deepspeed.get_accelerator().current_device_name())
     groups = parameter_groups(recipe, model, parameters)
     if recipe.model == "moe":
         groups = split_params_into_different_moe_groups_for_optimizer(groups)

@@ -64,3 +64,10 @@ def added_waits(work, tensors, stage, **config):
         for output in (log_of(work, stage=stage), bare(work, *command))
     )
     return probed - alone
+
+
+def wide(*words, only=None, **keys):
+    """A workload of tests/scripts/wide.py, as `loop` gives one. Of the slow checks it runs `only` those named."""
+    off = {} if only is None else {name: False for name in ("settings", "export", "resume") if name not in only}
+    workload = loop(*words, checks=off, **keys)
+    return {**workload, "script": workload["script"].replace("loop.py", "wide.py")}
