@@ -24,6 +24,7 @@ def nothing_known(monkeypatch):
         "https://example.invalid/simple?a=1&amp;code=SECRET",
         "https://example.invalid/a.whl?SECRET",
         "https://example.invalid/SECRET/team/simple/",
+        "https://example.invalid/team/wheels/SECRET/",
         "git+https://example.invalid/t/SECRET/a.git@main",
     ],
 )
@@ -70,6 +71,11 @@ def test_an_argument_is_a_secret_by_its_name_and_its_value(words, secret):
     secrets.remember_arguments(["train.py", *words.split()])
     value = words.replace("=", " ").split()[-1]
     assert one_line(f"got {value}") == f"got {'****' if secret else value}"
+
+
+def test_a_token_at_a_paths_end_or_in_the_form_of_a_hash():
+    for path in (f"hooks/{TOKEN}", f"a/b/{'0a1b2' * 8}/simple/"):
+        assert "/****" in displayed(f"https://example.invalid/{path}")
 
 
 def test_a_word_in_an_inherited_variable_does_not_shred_the_text():

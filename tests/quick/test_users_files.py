@@ -106,6 +106,26 @@ def test_its_own_files_are_refreshed_wherever_they_were_copied_from(work, tmp_pa
     assert {row["stack"] for row in work.csv()} == {"one"}
 
 
+def test_each_table_is_known_by_the_columns_that_it_was_released_with(work):
+    key = "accelerator,stack,stage,workload"
+    headers = {
+        "breaks": f"{key},kind,owner,file,function,line,count,reason",
+        "checks": f"{key},check,status,figure,limit,detail",
+        "steps": f"{key},step,loss,grad_norm,used_norm,update_norm,lr,seconds,memory_mb",
+        "suites": "accelerator,stack,suite,status,phase,error,torch,deepspeed,ipex,seconds,run,started,definition,"
+        "note,trial,ranks,nodes",
+        "matrix": (ROOT / "tests/format1/shipped/matrix.csv").read_text().splitlines()[0]
+        + ",kind,optimizer_steps,tolerance,model_graphs,compile_error,not_checked,nodes",
+        "features": "accelerator,stack,case,status,cause,figure,error",
+        "tests": "accelerator,stack,test,status,error,seconds",
+        "ops": "accelerator,stack,op,status,error",
+        "hipify": "accelerator,stack,file,status,error",
+    }
+    tables = [work.write(f"results/{name}.csv", f"{header}\nstale\n") for name, header in headers.items()]
+    work.run("report", expect=3)
+    assert not [table.name for table in tables if "stale" in table.read_text()]
+
+
 def test_what_the_user_edited_or_saved_under_another_name_is_theirs(work):
     pins = write_pins(work)
     with_cause(work, "stage=1")

@@ -15,15 +15,15 @@ SURE_NAME = re.compile(
 LIKELY_NAME = re.compile(r"(token|key|(^|_)(pass|pwd|auth|sig|signature))s?(_?\d+)?$|secret")
 # In an address, these say no more than that the value opens it.
 QUERY_NAME = re.compile(r"(token|key|(^|_)(pass|pwd|auth|sig|signature|jwt|hmac))$")
-# As Hugging Face, GitHub, GitLab, OpenAI, Weights & Biases, Slack and AWS issue them.
+# As Hugging Face, GitHub, GitLab, OpenAI, Weights & Biases, Slack and AWS issue them, and a JSON web token.
 ISSUED_TOKEN = re.compile(
     r"\b(?:(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|(?:github_pat_|glpat-|sk-proj-|wandb_v1_|xox[abp]-)[\w-]{20,}"
-    r"|A[KS]IA[A-Z0-9]{16})\b"
+    r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]+)\b"
 )
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 ADDRESS = re.compile(r"(?<=://)([^/\s\"'<>?#]+)([^\s\"'<>`?#]*)(\?[^\s\"'<>`#]*)?")
 BEFORE_A_TOKEN = ("t", "token", "tokens", "priv", "auth", "key", "secret")
-# The hash of a commit or of a file's content is a name.
+# The hash of a commit or of a file's content is a name, but an index's address has no use for one.
 HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{60,}")
 SENTENCE_END = ".,:;)]\\"
 
@@ -39,7 +39,7 @@ def looks_random(value: str) -> bool:
         odd_capitals = len(re.findall(r"[a-z][A-Z](?![a-z]{2})", word))
         if changes >= 4 or odd_capitals >= 3 or (changes and len(word) >= 16 and not re.search("[A-Z][a-z]{4}", word)):
             return True
-    return bool(UUID.search(value) or re.search(r"(?i)(secret|token(?!iz)).*\d{3}", value))
+    return bool(UUID.search(value) or re.search(r"(?i)(secret|token(?!iz)).{0,40}\d{3}", value))
 
 
 def holds_a_secret(name: str, value: str) -> bool:
@@ -58,10 +58,10 @@ def replace_tokens(text: str, replacement: Callable[[str], str]) -> str:
 
     def in_path(path: str) -> str:
         parts = path.split("/")
-        for at, part in enumerate(parts[1:-1], 1):
-            is_word = re.fullmatch(r"[\w=~%-]{8,}", part)
+        for at, part in enumerate(parts[1:], 1):
+            is_word = re.fullmatch(r"[\w=~%-]{8,}|eyJ[\w.-]+", part)
             announced = parts[at - 1] in BEFORE_A_TOKEN and (len(part) >= 16 or re.search(r"\d", part))
-            is_hash = HASH.fullmatch(part) and at > 2
+            is_hash = HASH.fullmatch(part) and at > 2 and "simple" not in parts[at:]
             if is_word and (announced or (len(part) >= 12 and looks_random(part) and not is_hash)):
                 parts[at] = replacement(part)
         return "/".join(parts)

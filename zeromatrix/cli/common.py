@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from zeromatrix.base.secrets import mask_addresses
 from zeromatrix.base.text import printable
 from zeromatrix.cells.project import Project
 
@@ -43,6 +44,15 @@ def complain(message: str) -> None:
     open_terminal(to_stderr=True).say(f"zeromatrix: {printable(message)}", "failed")
 
 
-def print_json(value: object) -> None:
+def _masked(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _masked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_masked, value))
+    return mask_addresses(value) if isinstance(value, str) else value
+
+
+def print_json(value: object, verbatim: bool = False) -> None:
+    """`verbatim` is for commands that another program is to run, which need their addresses whole."""
     # Escaped so that a CI log can't read a `##[command]` into it; the JSON means the same.
-    print(json.dumps(value, indent=1).replace("##[", "#\\u0023["))
+    print(json.dumps(value if verbatim else _masked(value), indent=1).replace("##[", "#\\u0023["))

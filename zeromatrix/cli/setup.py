@@ -64,7 +64,7 @@ def ci(
         raise UsageError("--gitlab goes with --write; the job matrix is the same for every provider")
     chosen = [job for job in jobs.jobs(project) if not (hosted_only and job.self_hosted)]
     chosen = jobs.changed_since(project, chosen, changed_since, [GitHub.path, GitLab.path]) if changed_since else chosen
-    print_json({"include": [job.as_json() for job in chosen]})
+    print_json({"include": [job.as_json() for job in chosen]}, verbatim=True)
     if github_output and "GITHUB_OUTPUT" not in os.environ:
         raise UsageError("--github-output needs GITHUB_OUTPUT, which GitHub Actions sets")
     if github_output:

@@ -14,6 +14,7 @@ from zeromatrix.base import process
 from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import VARIABLE, expand_address, remember_address, without_credentials
+from zeromatrix.base.text import one_line
 from zeromatrix.environment import pip_config
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.packages import NO_OPTIONS, PipOptions
@@ -135,5 +136,5 @@ def released_versions(
     )
     listed = re.search(r"^Available versions: (.*)", output, re.MULTILINE)
     if listed is None:
-        raise CouldNotTell(f"the versions of {package} can't be listed: {process.last_line(output)}")
+        raise CouldNotTell(f"the versions of {package} can't be listed: {one_line(process.last_line(output))}")
     return sorted(map(Version, listed[1].split(", ")))

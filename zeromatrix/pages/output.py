@@ -47,7 +47,7 @@ class Output:
 
     def write(self, name: str, text: str) -> Path:
         usual = self._usual_place(name)
-        if ownership.read(usual) == ownership.signed(usual, text):
+        if ownership.read(usual) == ownership.signed(usual, text) and not requirement_files.was_read(usual):
             return usual
         path = self.place(name, text)
         if ownership.read(path) != (stored := ownership.signed(path, text)):
