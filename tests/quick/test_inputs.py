@@ -10,7 +10,7 @@ from tests.support.workspace import Workspace, commit
 from zeromatrix.actions import run
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.ci import jobs
-from zeromatrix.ci.github import GitHub
+from zeromatrix.ci.gitlab import GitLab
 from zeromatrix.store.merge import merge
 from zeromatrix.verdict.check import accept
 
@@ -68,9 +68,9 @@ def test_ci_paths_follow_the_imports_in_a_fresh_checkout(work, index):
     store(work, CELL, inputs=result(work).inputs)
     accept(work.project)
     shutil.rmtree(work.results / "runs")
-    work.run("ci", "--write")
-    paths = yaml.safe_load((work.folder / GitHub.path).read_text())["on"]["pull_request"]["paths"]
-    assert {"lib/helper.py", "beside.py", "data/**", "env.sh"} <= set(paths)
+    work.run("ci", "--write", "--gitlab")
+    paths = yaml.safe_load((work.folder / GitLab.path).read_text())["zeromatrix:cpu-one"]["rules"][-1]["changes"]
+    assert {"lib/helper.py", "beside.py", "data/**/*", "env.sh"} <= set(paths)
     commit(work.folder)
     for name, expected in (("lib/helper.py", 1), ("lib/unused.py", 0)):
         work.write(name, "A = 2")
