@@ -71,7 +71,7 @@ accelerators:
               - stage=1 optimizer=adagrad scheduler=torch resume=midway
               - stage=2 optimizer=adagrad scheduler=torch resume=midway
               - stage=3 optimizer=adagrad scheduler=torch resume=midway
-          - reason: the loss is not scaled, but its gradient is unscaled; it shows only on a CPU that has fp16
+          - reason: the loss is not scaled, but its gradient is unscaled
             cause: stage=0 dtype=fp16
       ipex2.8:
         default: true

@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 import torch
 
+from .. import device
 from .masters import Snapshot
 
 
@@ -42,7 +43,9 @@ def _sgd(before: Snapshot, gradient: torch.Tensor, settings: dict[str, Any]) -> 
     return [Prediction(before.values - settings["lr"] * direction, state)]
 
 
-def _adam(before: Snapshot, gradient: torch.Tensor, settings: dict[str, Any], decoupled: bool) -> list[Prediction]:
+def _adam(
+    before: Snapshot, gradient: torch.Tensor, settings: dict[str, Any], decoupled: bool, fused: bool = False
+) -> list[Prediction]:
     (first, second), values = map(float, settings["betas"]), before.values
     if settings.get("decoupled_weight_decay") or decoupled:
         values = values * (1 - settings["lr"] * settings["weight_decay"])
@@ -53,10 +56,13 @@ def _adam(before: Snapshot, gradient: torch.Tensor, settings: dict[str, Any], de
     state = {"exp_avg": mean, "exp_avg_sq": square}
     if settings.get("amsgrad"):
         square = state["max_exp_avg_sq"] = square.clamp(min=before.state.get("max_exp_avg_sq", 0))
+    eps = settings["eps"]
     if settings.get("bias_correction", True):
         step = _step_number(before, settings)
+        if fused and device.kind() == "hpu":  # Gaudi's kernel adds eps before the bias is corrected
+            eps /= (1 - second**step) ** 0.5
         mean, square = mean / (1 - first**step), square / (1 - second**step)
-    return [Prediction(values - settings["lr"] * mean / (square.sqrt() + settings["eps"]), state)]
+    return [Prediction(values - settings["lr"] * mean / (square.sqrt() + eps), state)]
 
 
 def _adagrad(before: Snapshot, gradient: torch.Tensor, settings: dict[str, Any], key: str) -> list[Prediction]:
@@ -86,7 +92,7 @@ def rule_of(optimizer: Any) -> Rule | None:
         "torch.Adam": functools.partial(_adam, decoupled=False),
         "torch.AdamW": functools.partial(_adam, decoupled=True),
         "torch.Adagrad": functools.partial(_adagrad, key="sum"),
-        "deepspeed.FusedAdam": functools.partial(_adam, decoupled=getattr(optimizer, "adam_w_mode", True)),
+        "deepspeed.FusedAdam": functools.partial(_adam, decoupled=getattr(optimizer, "adam_w_mode", True), fused=True),
         "deepspeed.DeepSpeedCPUAdam": functools.partial(_adam, decoupled=getattr(optimizer, "adam_w_mode", True)),
         "deepspeed.DeepSpeedCPUAdagrad": functools.partial(_adagrad, key="exp_avg_sq"),
         "deepspeed.FusedLion": _lion,
