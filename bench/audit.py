@@ -43,6 +43,7 @@ def audit(folder: Path) -> Iterator[Figure]:
         (folder / "ds.json").write_text(json.dumps(at_stage(CONFIG, stage)))
         line = f"audit_script.py ds.json {STEPS}"
         workload = {"script": line, "steps": STEPS + 1, "checks": dict.fromkeys(AFTER_THE_STEPS, False)}
+        workload["writes"] = ["steps.log"]
         write_matrix(folder, {"one": STACK}, stages=[stage], workloads={"large": workload})
         python = python_of(Project.load(folder / "matrix.yaml"))
         bare, audited = [], []

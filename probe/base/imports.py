@@ -8,7 +8,7 @@ import runpy
 import sysconfig
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import zeromatrix
 from zeromatrix.protocol.state import source_digest
@@ -19,6 +19,8 @@ OUR_FOLDERS = [os.path.dirname(os.path.dirname(__file__)), *zeromatrix.__path__]
 GENERATED = ("TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 # Not inside the import hook: sysconfig imports its own data, and would be asked while it is half set up.
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+# Each tells whether the run has written a file itself. Such a file is no input, and is gone afterwards.
+made_by_the_run: list[Callable[[str], bool]] = []
 
 
 def is_the_users(path: str) -> bool:
@@ -34,7 +36,8 @@ def record_imports(reporter: Reporter) -> None:
         return is_the_users(path) and not Path(os.path.abspath(path)).is_relative_to(reporter.folder)
 
     def note(path: str, digest: str) -> None:
-        reporter.publish(imports={os.path.abspath(path): digest})
+        if not any(was_made(path) for was_made in made_by_the_run):
+            reporter.publish(imports={os.path.abspath(path): digest})
 
     get_code, create_module, run_path = SourceFileLoader.get_code, ExtensionFileLoader.create_module, runpy.run_path
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -58,6 +59,21 @@ class Reporter:
                 stream.flush()
         # The result is on disk; interpreter teardown is slow, and can hang in a process group.
         os._exit(0)
+
+    def abort(self, message: str) -> NoReturn:
+        """Ends the rank as `error` at once. A process that was forked from the rank may call it too."""
+        file = self.folder / state_file(self.rank)
+        try:
+            print(f"zeromatrix: {message}", file=sys.__stderr__, flush=True)
+            state = {**json.loads(file.read_bytes()), "status": "error", "error": message, "ended": time.time()}
+            scratch = file.with_suffix(f".{os.getpid()}")
+            scratch.write_text(json.dumps(state), encoding="utf-8")
+            scratch.replace(file)
+        finally:
+            if os.getpid() != self._process:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self._process, signal.SIGKILL)
+            os._exit(0)
 
     def others_catch_up(self, ranks: int, seconds: float) -> bool:
         """Whether every rank ends as many checks as this one. By file: after a crash no collective is safe."""

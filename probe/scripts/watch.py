@@ -24,12 +24,12 @@ from ..compiling.watch import CompileWatch
 from ..engines.protocol import Engine
 from ..features.driving import Driving
 from ..features.twin import twin_of
+from ..sandbox.guards import Guards
 from ..stack.placement import prove_placement
 from ..stack.report import DsReport
 from ..training import measured
 from ..training.checking import run_checks
 from ..training.observing import observe
-from .guards import Guards
 from .runner import run_script
 
 DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from zeromatrix.protocol.jobs import ModuleJob
 
-from .. import engines
+from .. import engines, frameworks
 from ..base.reporter import Reporter
+from ..sandbox.entry import sandboxed
 from ..stack.importing import ready_to_train
 from ..stack.placement import start_distributed
 
 
 def run(job: ModuleJob, reporter: Reporter) -> None:
-    with ready_to_train(job, reporter):
+    with ready_to_train(job, reporter), sandboxed(job.sandbox, reporter) as guards:
         from ..checks._subject import Finished
         from ..modules.workload import Workload
         from ..training import module_loop
         from ..training.checking import run_checks
         from ..training.observing import observe
 
+        frameworks.guard(guards)
         reporter.publish(doing="loading the workload")
         observer = observe(job, reporter)  # first, as the workload may wrap DeepSpeed too
         workload = Workload(engines.adapter(), job.module, job.dtype, job.builtin, job.stage)

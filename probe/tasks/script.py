@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 from zeromatrix.protocol.jobs import ScriptJob
 
+from .. import frameworks
 from ..base.reporter import Reporter
+from ..sandbox.entry import sandboxed
 from ..stack.importing import ready_to_train
 
 
 def run(job: ScriptJob, reporter: Reporter) -> None:
     os.environ.update(job.variables)
-    with ready_to_train(job, reporter) as report:
-        from ..scripts import cpu
-        from ..scripts.guards import Guards
+    with ready_to_train(job, reporter) as report, sandboxed(job.sandbox, reporter) as guards:
         from ..scripts.watch import ScriptWatch
 
-        guards = Guards(Path(job.scratch), job.leave_in)
-        guards.install()
-        if job.accelerator.device_type == "cpu":
-            cpu.lift_refusals(reporter)
+        frameworks.guard(guards)
+        frameworks.prepare_for_script(guards, reporter, on_cpu=job.accelerator.device_type == "cpu")
         ScriptWatch(job, reporter, guards, report).run()

@@ -38,7 +38,7 @@ def assert_nothing_left(work):
     "phase", ["import", pytest.param("init", marks=full), pytest.param("train", marks=full), "numerics"]
 )
 def test_signals_at_each_phase(real, phase):
-    plant(real, module(**STALLS[phase]))
+    plant(real, module(**STALLS[phase]), writes=["."])
     store(real, "cpu-zero2(torch2.13)", "failed")
     real.write("stall", "")
     for number, cause in ((signal.SIGKILL, None), (signal.SIGTERM, "SIGTERM"), (signal.SIGINT, "Ctrl-C")):
@@ -61,7 +61,7 @@ def test_signals_at_each_phase(real, phase):
 
 
 def test_ctrl_c_under_nox_stops_the_other_cells_and_updates_the_matrix(real):
-    plant(real, module(**STALLS["train"]), stages=[2, 3])
+    plant(real, module(**STALLS["train"]), writes=["."], stages=[2, 3])
     real.write("stall", "")
     running = real.start(module="nox")
     wait_for((real.folder / "child").exists)
@@ -95,7 +95,7 @@ def test_each_ending_gets_its_row_and_stops_no_other(real):
         real.write(f"{name}.py", text)
     real.matrix(
         {"torch2.13": shipped_stack("torch2.13")},
-        workloads={name: {"module": f"{name}.py"} for name in ENDINGS},
+        workloads={name: {"module": f"{name}.py", "writes": ["edited.py"]} for name in ENDINGS},
         numerics=False,
     )
     done = real.run("run", "--json", expect=1)

@@ -36,7 +36,7 @@ def test_rows_share_one_import_and_nothing_else(real):
     running = "psutil.Process(int(pathlib.Path('left').read_text())).status() != 'zombie'"
     real.write("first.py", module(top=NOTE + STRAY, batch="os._exit(0)"))
     real.write("second.py", module(top=f"{NOTE}import psutil\nassert not (seen['left'] and {running})"))
-    workloads = {name: {"module": f"{name}.py"} for name in ("first", "second")}
+    workloads = {name: {"module": f"{name}.py", "writes": ["seen", "left"]} for name in ("first", "second")}
     real.matrix({"torch2.13": shipped_stack("torch2.13")}, workloads=workloads, stages=[1, 2], numerics=False)
     rows = real.run("run", "--json", expect=1).json
     assert [row["status"] for row in rows] == ["failed", "passed"] * 2
@@ -53,7 +53,8 @@ def test_rows_share_one_import_and_nothing_else(real):
 def test_a_script_without_a_seed_draws_anew_in_every_rank(real):
     draws = "[torch.rand(1).item(), numpy.random.rand(), random.random()]"
     real.write("draw.py", f"import numpy, random, torch\nprint({draws}, file=open('seen', 'a'), flush=True)")
-    real.matrix({"torch2.13": shipped_stack("torch2.13")}, workloads={"draw": {"script": "draw.py"}}, ranks=2)
+    workloads = {"draw": {"script": "draw.py", "writes": ["seen"]}}
+    real.matrix({"torch2.13": shipped_stack("torch2.13")}, workloads=workloads, ranks=2)
     real.run("run", expect=3)
     first, second = lines(real.folder / "seen")
     assert all(one != other for one, other in zip(first, second, strict=True))
@@ -81,7 +82,7 @@ def test_a_killed_server_is_an_error_and_the_next_row_gets_another(real):
         os.rename("parent.tmp", "parent")
         time.sleep(900)
     """
-    plant(real, module(batch=stall), stages=[1, 2], numerics=False)
+    plant(real, module(batch=stall), writes=["."], stages=[1, 2], numerics=False)
     running = real.start("run", "--json")
     wait_for((real.folder / "parent").exists)
     psutil.Process(int((real.folder / "parent").read_text())).kill()

@@ -140,8 +140,13 @@ def test_without_enough_nodes_nothing_runs_on_fewer(watched):
 
 @pytest.mark.real
 def test_a_real_script_passes_every_check_on_two_nodes(real):
-    scripts(real, {"loop": loop()}, stages=[3], **BOTH)
+    sharing = (
+        "torch.save(1, f'rank{engine.global_rank}.pt'); torch.distributed.barrier(); "
+        "assert torch.load(f'rank{1 - engine.global_rank}.pt') == 1"
+    )
+    scripts(real, {"loop": loop("--plant", sharing)}, stages=[3], **BOTH)
     real.run("run", "--slurm", "--install-first")
+    assert not list(real.folder.glob("*.pt"))
     assert {check["status"] for check in checks(real).values()} == {"passed"}
     assert (real.row()["nodes"], real.row()["ranks"]) == ("2", "2")
 

@@ -134,7 +134,7 @@ def test_new_starts_from_olds_weights_and_generators(team, stage, ranks, init):
     ],
 )
 def test_a_script_that_does_not_repeat_itself_cannot_tell(team, option, code, why):
-    script = ["--", "loop.py", "ds.json", option, code]
+    script = ["--writes", "n", "--", "loop.py", "ds.json", option, code]
     (text,) = texts(two_releases(team, "", "", script=script, expect=3), "could-not-tell")
     assert why in text and "trajectory: off" in text
 

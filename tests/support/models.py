@@ -47,9 +47,11 @@ def module(top="", forward="", model="", batch=""):
     )
 
 
-def plant(work, text, stack="torch2.13", **settings):
+def plant(work, text, stack="torch2.13", writes=(), **settings):
     work.write("mine.py", text)
-    work.matrix({stack: shipped_stack(stack)}, workloads={"mine": {"module": "mine.py"}}, **settings)
+    work.matrix(
+        {stack: shipped_stack(stack)}, workloads={"mine": {"module": "mine.py", "writes": list(writes)}}, **settings
+    )
 
 
 def marked_lines(text):

@@ -18,6 +18,7 @@ from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.probing.nodes import ThisNode, read_state
 from zeromatrix.probing.rig import Rig, probe_command
+from zeromatrix.probing.sandbox import clear_node, local_folder
 from zeromatrix.protocol.state import state_file
 from zeromatrix.tasks.task import Session, Task
 
@@ -49,6 +50,7 @@ def inside(project: Project, task: Task, terminal: Terminal) -> Iterator[Inside]
             recipe = make_recipe(task, find_site(task), project.contents(), log, reuse=True)
             environment = held.enter_context(cache.provide(recipe, log, progress))
         scratch = held.enter_context(locks.scratch_folder())
+        held.callback(clear_node, local_folder(scratch))
         rig = Rig(task, environment, [], scratch, log, lambda _: None)
         repeat = _repeat(rig, task) if isinstance(task, TrainingTask) else []
         yield Inside(rig.variables(scratch), repeat, lambda: _outcome(scratch, task.ranks))

@@ -1,12 +1,14 @@
 """A script workload: the user's own command line, run unedited."""
 
 import json
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.secrets import VARIABLE, expand, remember_arguments, without_credentials
+from zeromatrix.kinds import accelerate_launch
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.model.records import Result
@@ -16,7 +18,6 @@ from zeromatrix.tasks.sources import Contents, file_digest, file_inputs
 if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
 
-MIXED_PRECISION = {"bf16": "bf16", "fp16": "fp16", "fp32": "no"}
 LARGEST_NAMED_FILE = 64 << 20
 
 
@@ -80,19 +81,22 @@ class ScriptTask(TrainingTask):
         remember_arguments(command)
         if unset := VARIABLE.search(" ".join(command)):
             raise CouldNotTell(f"the script needs the environment variable {unset[1]}, which is not set")
+        dtype = ds_config.stated_dtype(self.matrix.ds_configs[self.name]) or self.section.dtype
+        named = None if self.ds_config is None else config
+        launched = accelerate_launch.variables(named, self.stage, dtype, self.accelerates_own)
         return ScriptJob(
             **self.job_fields(rig),
             backend=self.backend,
             command=command,
-            variables={name: value for name, value in self._launcher_variables(config).items() if name not in self.env},
-            scratch=str(scratch),
+            variables={name: value for name, value in launched.items() if name not in self.env},
         )
 
     def run(self, rig: "Rig") -> Result:
         job = self.job(rig)
         named = {path: file_digest(path) for path in self._named_files(job.command, rig.scratch)}
         result = self.train(rig, job)
-        read = {path: digest for path, digest in named.items() if file_digest(path) == digest}  # not its own log
+        written = {path for path in named if os.path.lexists(f"{job.sandbox.upper}{path}")}  # such as its own log
+        read = {path: digest for path, digest in named.items() if path not in written and file_digest(path) == digest}
         return result._replace(inputs=[*result.inputs, *file_inputs(self.name, self.matrix.root, read)])
 
     def _named_files(self, command: list[str], scratch: Path) -> set[Path]:
@@ -110,19 +114,3 @@ class ScriptTask(TrainingTask):
             except (OSError, ValueError):  # not a path at all
                 continue
         return found
-
-    def _launcher_variables(self, config: Path) -> dict[str, str]:
-        """What `accelerate launch` sets beyond the ranks and the address."""
-        variables = {
-            "ACCELERATE_USE_DEEPSPEED": "true",
-            "ACCELERATE_DEEPSPEED_ZERO3_INIT": "true",
-            **self.accelerates_own,
-        }
-        if self.stage != 3:
-            variables["ACCELERATE_DEEPSPEED_ZERO3_INIT"] = "false"
-        if self.ds_config is None:
-            variables["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = str(self.stage)
-        else:
-            variables["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = str(config)
-        stated = ds_config.stated_dtype(self.matrix.ds_configs[self.name]) or self.section.dtype
-        return variables | ({"ACCELERATE_MIXED_PRECISION": MIXED_PRECISION[stated]} if stated else {})

@@ -116,6 +116,7 @@ class TrainingTask(RunnableTask):
             "checks": [name for name, on in self.checks.items() if on],
             "leave_in": str(self.handover.leave_in or ""),
             "take_from": str(self.handover.take_from or ""),
+            "sandbox": rig.sandbox(self.section.writes, self.handover.leave_in),
         }
 
     @abstractmethod

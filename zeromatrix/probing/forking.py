@@ -21,6 +21,7 @@ from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process, Reader
 from zeromatrix.probing.nodes import Launch, read_state
+from zeromatrix.probing.sandbox import clear_node
 from zeromatrix.protocol.jobs import LONGEST_MESSAGE, ForkServerJob
 from zeromatrix.protocol.state import DS_REPORT, RankState
 
@@ -204,3 +205,4 @@ def forked(
             server.close()
         for rank in ranks:
             rank.drain()
+        clear_node(launches[0].local)

@@ -19,6 +19,7 @@ from zeromatrix.base.process import Process
 from zeromatrix.devices import leases, occupancy
 from zeromatrix.devices.report import machine_report
 from zeromatrix.model.accelerators import ACCELERATORS
+from zeromatrix.probing.sandbox import clear_node
 from zeromatrix.protocol.state import RankState
 
 
@@ -32,6 +33,8 @@ class Launch:
     state_file: str
     open_files: int | None = None
     prefix: str = ""
+    # The local folder of its sandbox, if it has one.
+    local: str = ""
 
 
 class Rank(Protocol):
@@ -84,7 +87,11 @@ class LocalRank(Process):
         super().__init__(
             launch.command, launch.variables, log, folder=folder, open_files=launch.open_files, prefix=launch.prefix
         )
-        self.state_file = Path(launch.state_file)
+        self.state_file, self._local = Path(launch.state_file), launch.local
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        clear_node(self._local)
 
     def state(self) -> RankState:
         return read_state(self.state_file)

@@ -18,9 +18,11 @@ from zeromatrix.environment.variables import compiler, with_settings
 from zeromatrix.model.records import Input, Row
 from zeromatrix.probing import forking
 from zeromatrix.probing.nodes import Launch, Node, Rank, ThisNode
+from zeromatrix.probing.sandbox import new_sandbox
 from zeromatrix.probing.supervise import Ending, RunningJob, supervise
 from zeromatrix.protocol.blame import OUT_OF_MEMORY
-from zeromatrix.protocol.jobs import NO_BACKEND, Device, ForkServerJob, Job
+from zeromatrix.protocol.jobs import NO_BACKEND, Device, ForkServerJob, Job, TrainingJob
+from zeromatrix.protocol.sandbox import Sandbox
 from zeromatrix.protocol.state import DS_REPORT, state_file
 from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
@@ -75,6 +77,10 @@ class Rig:
             ours["PYTHONPYCACHEPREFIX"] = str(environment.folder / "pycache")
         return libraries.own_first(environment.folder, with_settings({**base, **ours}, self.task.env))
 
+    def sandbox(self, writes: Sequence[str], *ours: Path | None) -> Sandbox:
+        """`ours` are further folders of zeromatrix's own that the job writes into."""
+        return new_sandbox(self.task.matrix.root, writes, self.scratch, [self.environment.folder, *ours])
+
     def run(
         self, job: Job, cache: str, timeout: float, *, distributed: bool = False, item_timeout: float = 0
     ) -> Ending:
@@ -108,6 +114,7 @@ class Rig:
                 str(folder / state_file(rank)),
                 task.stack.settings.open_files,
                 f"[rank {rank}] " if len(places) > 1 else "",
+                job.sandbox.local if isinstance(job, TrainingJob) else "",
             )
             for rank, (_, place) in enumerate(places)
         ]

@@ -6,6 +6,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from zeromatrix.protocol.sandbox import Sandbox
+
 NO_BACKEND = "none"
 
 
@@ -31,6 +33,8 @@ class Job:
     @staticmethod
     def loads(text: str) -> Job:
         fields = json.loads(text)
+        if "sandbox" in fields:
+            fields["sandbox"] = Sandbox(**fields["sandbox"])
         job: Job = globals()[fields.pop("class")](**{**fields, "accelerator": Device(**fields["accelerator"])})
         return job
 
@@ -45,6 +49,7 @@ class TrainingJob(Job):
     # In an upgrade, the folder in which OLD leaves its first weights and its checkpoint, and from which NEW takes them.
     leave_in: str
     take_from: str
+    sandbox: Sandbox
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,6 @@ class ScriptJob(TrainingJob):
 
     command: list[str]
     variables: dict[str, str]
-    scratch: str
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,16 @@ from pathlib import Path
 
 from zeromatrix.base.errors import CouldNotTell, UsageError
 from zeromatrix.base.git import git
+from zeromatrix.protocol.sandbox import STAND_IN
 
 SUBMODULE = "160000"
 
 
 def check_out(repository: Path, ref: str, tree: Path, left_out: Path) -> None:
-    """What git doesn't track, such as data and models, is linked in from the working tree; so are submodules."""
+    """What git doesn't track, such as data and models, is linked in from the working tree; so are submodules.
+
+    A run sees each of those links as the file or folder itself.
+    """
     try:
         commit = git(repository, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
     except CouldNotTell:
@@ -26,4 +30,4 @@ def check_out(repository: Path, ref: str, tree: Path, left_out: Path) -> None:
         source, link = repository / name, tree / name
         if source != left_out and source.name != "__pycache__" and not (link.exists() or link.is_symlink()):
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(source)
+            link.symlink_to(f"{STAND_IN}{source}")

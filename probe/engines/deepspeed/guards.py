@@ -1,0 +1,34 @@
+"""Keeps DeepSpeed from the user's monitors, swap files and checkpoints."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ...sandbox.guards import Guards
+
+
+def guard(guards: Guards) -> None:
+    def unmonitored(config: Any) -> Any:
+        for part in vars(config).values():
+            if hasattr(part, "enabled"):
+                part.enabled = False
+        return config
+
+    def swapping_in_scratch(original: Any, config: Any, /, *args: Any, **kwargs: Any) -> None:
+        """A running job's swap files may lie there, and are too large to copy."""
+        original(config, *args, **kwargs)
+        with guards.fitting("nvme_path"):
+            for offload in (config.zero_config.offload_param, config.zero_config.offload_optimizer):
+                if offload is not None and offload.nvme_path is not None:
+                    offload.nvme_path = Path(guards.redirected(offload.nvme_path))
+
+    def package(deepspeed: Any) -> None:
+        guards.change(deepspeed.monitor.monitor.MonitorMaster, "__init__", monitor_config=unmonitored)
+        guards.wrap(deepspeed.runtime.config.DeepSpeedConfig, "__init__", swapping_in_scratch)
+        if not guards.diverts:
+            for name in ("save_checkpoint", "save_16bit_model"):
+                guards.change(deepspeed.DeepSpeedEngine, name, save_dir=guards.redirected)
+            guards.change(deepspeed.DeepSpeedEngine, "load_checkpoint", load_dir=guards.redirected_if_written)
+
+    guards.on_import("deepspeed", package)

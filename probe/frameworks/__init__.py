@@ -1,0 +1,42 @@
+"""What the probe knows of each library that a workload may use. Nothing here imports one before the workload does."""
+
+from __future__ import annotations
+
+from typing import Callable, NamedTuple
+
+from ..base.reporter import Reporter
+from ..engines.deepspeed import guards as deepspeed_guards
+from ..sandbox.guards import Guards
+from . import accelerate, hub, peft, trackers, trainer
+
+
+class Framework(NamedTuple):
+    # Keeps it from publishing, and from the user's real work.
+    guard: Callable[[Guards], None]
+    # Ends a script that would train through it with no engine to watch.
+    require_engine: Callable[[Guards], None] | None = None
+    # Lifts what it refuses on a CPU, which is no fault of the stack on the user's real device.
+    lift_cpu_refusals: Callable[[Reporter], None] | None = None
+
+
+FRAMEWORKS = {
+    "DeepSpeed": Framework(deepspeed_guards.guard),
+    "Trainer": Framework(trainer.guard, trainer.require_engine, trainer.lift_cpu_refusals),
+    "accelerate": Framework(accelerate.guard, accelerate.require_engine, accelerate.lift_cpu_refusals),
+    "peft": Framework(peft.guard),
+    "the hub": Framework(hub.guard),
+    "trackers": Framework(trackers.guard),
+}
+
+
+def guard(guards: Guards) -> None:
+    for framework in FRAMEWORKS.values():
+        framework.guard(guards)
+
+
+def prepare_for_script(guards: Guards, reporter: Reporter, on_cpu: bool) -> None:
+    for framework in FRAMEWORKS.values():
+        if framework.require_engine:
+            framework.require_engine(guards)
+        if framework.lift_cpu_refusals and on_cpu:
+            framework.lift_cpu_refusals(reporter)

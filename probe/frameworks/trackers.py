@@ -1,0 +1,40 @@
+"""Experiment trackers: each is switched off, or logs into scratch."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from ..sandbox.guards import Guards
+
+SWITCHED_OFF = {
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "disabled",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+    "NEPTUNE_MODE": "debug",
+    "SWANLAB_MODE": "disabled",
+}
+FOLDERS = {"WANDB_DIR": "wandb", "TRACKIO_DIR": "trackio", "COMET_OFFLINE_DIRECTORY": "comet"}
+# They exist only on the real server.
+MLFLOW_IDS = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
+
+
+def guard(guards: Guards) -> None:
+    mlflow_store = f"sqlite:///{guards.in_scratch('mlflow.db')}"
+    os.environ.update(SWITCHED_OFF, MLFLOW_TRACKING_URI=mlflow_store)
+    os.environ.update({variable: guards.in_scratch(name) for variable, name in FOLDERS.items()})
+    for name in MLFLOW_IDS:
+        os.environ.pop(name, None)
+
+    def tensorboard(module: Any) -> None:
+        guards.change(module.SummaryWriter, "__init__", log_dir=guards.redirected)
+
+    def tensorboard_x(module: Any) -> None:
+        guards.change(module.SummaryWriter, "__init__", logdir=guards.redirected, log_dir=guards.redirected_if_given)
+
+    guards.on_import("wandb", lambda module: guards.change(module, "init", mode=lambda _: "disabled"))
+    guards.on_import("mlflow", lambda module: guards.change(module, "set_tracking_uri", uri=lambda _: mlflow_store))
+    if not guards.diverts:
+        guards.on_import("torch.utils.tensorboard.writer", tensorboard)
+        guards.on_import("tensorboardX.writer", tensorboard_x)

@@ -1,0 +1,76 @@
+"""transformers: Trainer, its arguments, and saving a model."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ..base.patching import when_imported, wrap
+from ..base.reporter import Reporter
+from ..sandbox.guards import Guards
+
+NO_ENGINE = (
+    "the script's Trainer has no DeepSpeed config, so there is no engine to check; name one as the workload's "
+    "`ds_config`, and pass it as in `--deepspeed {ds_config}`"
+)
+
+
+def guard(guards: Guards) -> None:
+    def harmless(arguments: Any) -> Any:
+        if arguments is None:
+            return None
+        changes = {"output_dir": guards.emptied(arguments.output_dir), "report_to": [], "push_to_hub": False}
+        if getattr(arguments, "logging_dir", None) and not guards.diverts:
+            changes["logging_dir"] = guards.redirected(arguments.logging_dir)
+        for name, value in changes.items():
+            object.__setattr__(arguments, name, value)  # some releases freeze the arguments
+        return arguments
+
+    def training_arguments(module: Any) -> None:
+        def after_init(original: Any, arguments: Any, *args: Any, **kwargs: Any) -> None:
+            with guards.fitting("TrainingArguments"):
+                harmless(arguments)
+            original(arguments, *args, **kwargs)
+
+        fields = {field.name for field in dataclasses.fields(module.TrainingArguments)}
+        if missing := sorted({"output_dir", "report_to", "push_to_hub"} - fields):
+            raise TypeError(f"TrainingArguments has no {missing[0]}")
+        guards.wrap(module.TrainingArguments, "__post_init__", after_init)
+
+    def trainer(module: Any) -> None:
+        guards.change(module.Trainer, "__init__", args=harmless)  # the script may have changed them meanwhile
+        # True means the newest checkpoint in the output folder, which is now an empty one.
+        guards.change(module.Trainer, "train", resume_from_checkpoint=lambda given: None if given is True else given)
+        guards.wrap(module.Trainer, "push_to_hub", lambda *_, **__: guards.skip("Trainer.push_to_hub"))
+        if not guards.diverts:
+            guards.change(module.Trainer, "save_model", output_dir=guards.redirected_if_given)
+
+    def models(module: Any) -> None:
+        guards.change(module.PreTrainedModel, "save_pretrained", save_directory=guards.redirected_once_training)
+
+    guards.on_import("transformers.training_args", training_arguments)
+    guards.on_import("transformers.trainer", trainer)
+    if not guards.diverts:
+        guards.on_import("transformers.modeling_utils", models)
+
+
+def require_engine(guards: Guards) -> None:
+    def training(train: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (guards.training or getattr(trainer, "is_deepspeed_enabled", True)):
+            guards.stop(NO_ENGINE)
+        return train(trainer, *args, **kwargs)
+
+    when_imported("transformers.trainer", lambda module: wrap(module.Trainer, "train", training))
+
+
+def lift_cpu_refusals(reporter: Reporter) -> None:
+    def training_arguments(module: Any) -> None:
+        def after_init(original: Any, arguments: Any, *args: Any, **kwargs: Any) -> None:
+            if arguments.bf16 or arguments.bf16_full_eval:
+                reporter.remark("Trainer's refusal of bf16 on a CPU was lifted")
+            original(arguments, *args, **kwargs)
+
+        module.is_torch_bf16_gpu_available = lambda: True
+        wrap(module.TrainingArguments, "__post_init__", after_init)
+
+    when_imported("transformers.training_args", training_arguments)

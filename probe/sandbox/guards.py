@@ -1,0 +1,131 @@
+"""The means to guard a library's functions. A guard that doesn't fit the library's release ends the run."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import inspect
+import os
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any, Callable, NoReturn
+
+from ..base.patching import Wrapper, when_imported, wrap
+from ..base.reporter import Reporter
+from ..base.stops import CouldNotTell, StackFault, describe
+from .places import Places
+
+
+class Guards:
+    def __init__(self, places: Places, scratch: Path, diverts: bool, reporter: Reporter) -> None:
+        self._places, self._scratch, self._reporter = places, scratch, reporter
+        # If not, a write to a file of the user's ends the run, so the libraries' usual ones are redirected.
+        self.diverts = diverts
+        # Whether an engine has started.
+        self.training = False
+        self._skipped = ""
+
+    def stop(self, message: str) -> NoReturn:
+        """Not by an exception, which the workload might catch."""
+        self._reporter.abort(message)
+
+    @contextlib.contextmanager
+    def fitting(self, what: str) -> Iterator[None]:
+        """Stands around code that relies on a library's names."""
+        try:
+            yield
+        except Exception as error:
+            self.stop(
+                f"zeromatrix can't guard {what} in this release, so it stopped the run ({describe(error)}); "
+                "a newer zeromatrix may know the release"
+            )
+
+    def on_import(self, name: str, guard: Callable[[Any], None]) -> None:
+        package, *inner = name.split(".")
+
+        def is_still_there(module: Any) -> None:
+            with self.fitting(name):
+                folders = list(module.__path__)
+                for part in inner:
+                    if PathFinder.find_spec(part, folders) is None:
+                        raise ModuleNotFoundError(f"there is no {name}")
+                    folders = [os.path.join(folder, part) for folder in folders]
+
+        def guarding(module: Any) -> None:
+            with self.fitting(name):
+                guard(module)
+
+        if inner:
+            when_imported(package, is_still_there)
+        when_imported(name, guarding)
+
+    @staticmethod
+    def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+        getattr(owner, name)
+        wrap(owner, name, wrapper)
+
+    def change(self, owner: Any, name: str, **changes: Callable[[Any], Any]) -> None:
+        """Each of `changes` gives an argument's new value from the one passed, or from None."""
+        parameters = inspect.signature(getattr(owner, name)).parameters
+        if missing := [argument for argument in changes if argument not in parameters]:
+            raise TypeError(f"{name} has no argument {missing[0]}")
+        positional = [each.name for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+        def changed(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            values = list(args)
+            with self.fitting(f"{owner.__name__}.{name}"):
+                for argument, change in changes.items():
+                    if argument in positional[: len(values)]:
+                        values[positional.index(argument)] = change(values[positional.index(argument)])
+                    else:
+                        kwargs[argument] = change(kwargs.get(argument))
+            return original(*values, **kwargs)
+
+        wrap(owner, name, changed)
+
+    def skip(self, name: str) -> None:
+        """Notes that the workload's call of that function did nothing, and gave None."""
+        self._skipped = name
+
+    @contextlib.contextmanager
+    def taking_the_blame(self) -> Iterator[None]:
+        try:
+            yield
+        except StackFault as fault:
+            if self._skipped and "NoneType" in str(fault):
+                raise CouldNotTell(f"it may need an answer of {self._skipped}, which a run skips: {fault}") from fault
+            raise
+
+    def in_scratch(self, name: str) -> str:
+        return str(self._scratch / name)
+
+    def redirected(self, path: Any) -> str:
+        """A place in scratch that stands for `path`, and is the same on every rank. An open place stands for itself."""
+        absolute = Path(os.path.abspath(path or "unnamed"))
+        if self._places.is_open(os.path.realpath(absolute)):
+            return str(absolute)
+        key = hashlib.sha256(os.fsencode(absolute)).hexdigest()[:12]
+        return str(self._scratch / key / absolute.name)
+
+    def redirected_if_given(self, path: Any) -> str | None:
+        return None if path is None else self.redirected(path)
+
+    def redirected_if_written(self, path: Any) -> Any:
+        """A script reads back what it has saved in this run, and else the user's own files."""
+        return self.redirected(path) if path is not None and os.path.exists(self.redirected(path)) else path
+
+    def redirected_once_training(self, path: Any) -> Any:
+        """A script may save a model and load it again before it trains. What it saves afterwards is its result."""
+        return self.redirected(path) if self.training else path
+
+    def emptied(self, folder: Any) -> Any:
+        """`folder` if it has nothing of the user's to resume from, so that the script finds its output by that name."""
+        other = self.redirected(folder)
+        if not (folder and self.diverts) or other == os.path.abspath(folder):
+            return other
+        # The first rank to ask decides, as it may fill the folder before the next one looks.
+        choice = Path(other).parent.with_suffix(".choice")
+        with contextlib.suppress(FileExistsError):
+            choice.symlink_to("other" if os.path.isdir(folder) and os.listdir(folder) else "own")
+        return folder if os.readlink(choice) == "own" else other
