@@ -8,13 +8,13 @@ import re
 import socket
 import stat
 import struct
-import sys
 from collections import deque
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 from .overlay import Entry, Overlay, Refused, failure
-from .tracer import Answer, Call, Changed
+from .shortcut import UNTRACED, open_environment
+from .tracer import IF_ANY_BIT, IF_EQUAL, Answer, Call, Changed
 
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x200, 0x400, 0x1000
 RENAME_NOREPLACE = 1
@@ -56,8 +56,7 @@ def _go_ahead(arguments: dict[int, bytes]) -> Answer:
 class FileCalls:
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
-        # Most calls are an import's. They need no look at the disk where the environment is one of zeromatrix's own.
-        self._environment = (f"{sys.prefix}/",) if overlay.places.is_open(os.path.realpath(sys.prefix)) else ()
+        self._environment = open_environment(overlay.places)
         self._listings: dict[tuple[str, int, str], deque[bytes]] = {}
         self._socket_folders: dict[str, int] = {}
 
@@ -329,8 +328,8 @@ CALLS = {
     79: (FileCalls.working_folder,),
     217: (FileCalls.list_folder,),
 }
-# With that flag in that argument, newfstatat is the C library's fstat.
-UNLESS = {262: (3, AT_EMPTY_PATH)}
+# newfstatat passes where it is the C library's fstat, and where it comes from shortcut.py.
+UNLESS = [(262, 3, IF_ANY_BIT, AT_EMPTY_PATH), (262, 0, IF_EQUAL, UNTRACED)]
 # These would get past the table. Programs do without them, as they do on an older kernel: open_by_handle_at,
 # io_uring_setup, openat2, the four *xattrat and file_setattr.
 ABSENT = (304, 425, 437, 463, 464, 465, 466, 469)

@@ -14,6 +14,7 @@ from ..base.stops import as_stop
 from . import tracer
 from .calls import ABSENT, CALLS, UNLESS, FileCalls
 from .overlay import Overlay, Refused
+from .shortcut import stat_the_environment_untraced
 
 # Since then a tracer sees a call after seccomp has, and can follow it to its end.
 OLDEST_KERNEL = [4, 8]
@@ -46,6 +47,7 @@ def divert(overlay: Overlay, stop_rank: Callable[[str], None]) -> str:
         tracer.filter_calls(CALLS, UNLESS, ABSENT)
     except OSError as error:
         return f"seccomp is not allowed: {error.strerror}"
+    stat_the_environment_untraced(overlay.places)
     return ""
 
 

@@ -41,13 +41,13 @@ def prctl(option: int, value: int) -> int:
     return libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def filter_calls(traced: Iterable[int], unless: Mapping[int, tuple[int, int]], absent: Iterable[int]) -> None:
-    """For this thread and all that it starts. `unless` gives a call the argument and the flag that let it pass."""
+def filter_calls(traced: Iterable[int], unless: Iterable[tuple[int, int, int, int]], absent: Iterable[int]) -> None:
+    """For this thread and all that it starts. Each of `unless` is a call, an argument, a test and its value."""
     program = [(LOAD, 0, 0, 4), (IF_EQUAL, 1, 0, X86_64), (RETURN, 0, 0, NO_SUCH_CALL)]
     program += [(LOAD, 0, 0, 0), (IF_AT_LEAST, 0, 1, X32_CALLS), (RETURN, 0, 0, NO_SUCH_CALL)]
-    for number, (argument, flag) in unless.items():
-        program += [(IF_EQUAL, 0, 4, number), (LOAD, 0, 0, 16 + 8 * argument), (IF_ANY_BIT, 0, 1, flag)]
-        program += [(RETURN, 0, 0, ALLOW), (RETURN, 0, 0, TRACE)]
+    for number, argument, test, value in unless:
+        program += [(IF_EQUAL, 0, 4, number), (LOAD, 0, 0, 16 + 8 * argument), (test, 0, 1, value)]
+        program += [(RETURN, 0, 0, ALLOW), (LOAD, 0, 0, 0)]
     for numbers, action in ((traced, TRACE), (absent, NO_SUCH_CALL)):
         for number in numbers:
             program += [(IF_EQUAL, 0, 1, number), (RETURN, 0, 0, action)]

@@ -91,6 +91,12 @@ def test_random_changes_give_the_results_and_errors_of_the_real_file_system(plac
     assert_as_if_bare(place, tmp_path, code)
 
 
+def test_the_shortcut_for_an_open_environment_changes_no_answer(place, tmp_path):
+    code = "import sys; shutil.copystat('best.pt', 'latest', follow_symlinks=False); shutil.rmtree('out'); "
+    code += "print(os.path.realpath(sys.executable), os.stat(Path(sys.prefix)).st_ino, os.stat(path='best.pt').st_size)"
+    assert_as_if_bare(place, tmp_path, code, writes=[sys.prefix])
+
+
 def test_a_plain_user_is_guarded_too_and_gets_no_more_rights():
     if os.getuid():
         pytest.skip("every other test has run as a plain user")

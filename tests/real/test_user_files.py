@@ -134,7 +134,7 @@ def test_a_release_of_transformers_that_freezes_its_arguments(real):
     scripts(real, {"sft": trainer()})
     script = (real.folder / "trainer.py").read_text().splitlines()
     real.write("trainer.py", "\n".join(line for line in script if not line.startswith("arguments.gradient")))
-    install = [*STACKS["torch2.3"], "transformers==4.32.1", "accelerate==0.22.0", "setuptools<80"]
+    install = [*STACKS["torch2.3"], "transformers==4.32.1", "accelerate==0.34.2", "setuptools<80"]
     real.matrix(
         {"frozen": {"python": "3.11", "install": install}},
         workloads={"sft": {**trainer(), "ds_config": "sft.json"}},

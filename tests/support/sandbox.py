@@ -75,7 +75,7 @@ class Place:
 
 def without_calls(*numbers):
     """A `preexec_fn`."""
-    return lambda: filter_calls([], {}, numbers)
+    return lambda: filter_calls([], [], numbers)
 
 
 def snapshot(top, but=()):
