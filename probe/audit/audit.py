@@ -63,7 +63,7 @@ class Audit:
         except UnknownLayout as reason:
             self.unknown = self.gradients_unknown = str(reason)
         else:
-            self.gradients = GradientRecorder(layout, guarded)
+            self.gradients = GradientRecorder(layout, engine.arithmetic().eps, guarded)
             self._masters, self._module = MasterRecorder(layout), ModuleRecorder(layout)
             self._replicas = RowGroups([weight.replicas for weight in layout.optimized])
             self._splitters = RowGroups([weight.split and weight.split.among for weight in layout.optimized])
@@ -139,7 +139,7 @@ class Audit:
         """Gives the step's figures for the trajectory."""
         losses = {"sum and count": self._summed_losses()}
         if self.gradients:
-            to_host(losses, *self.gradients.pending(), *self._masters.step_ends(), *self._module.step_ends())
+            to_host(losses, *self.gradients.step_ends(), *self._masters.step_ends(), *self._module.step_ends())
             self._fill_in(step)
         total, count = losses["sum and count"].tolist()
         loss = step.loss = total / count if count else None
@@ -168,10 +168,8 @@ class Audit:
         step.layout, step.left_out, step.copies = self.layout, self._left_out, self._module.copies()
         step.settings = self._masters.weight_settings()
         step.movements, *masters = self._masters.movements()
-        autograd, optimizer, step.masters_before, step.masters_after = self._of_all_ranks(
-            [*self.gradients.own_tables(), *masters]
-        )
-        gradients = self.gradients.gradients(autograd, optimizer, step.arithmetic.loss_scale)
+        *folds, step.masters_before, step.masters_after = self._of_all_ranks([*self.gradients.own_tables(), *masters])
+        gradients = self.gradients.gradients(folds, step.arithmetic.loss_scale)
         if any(not movement.stepped and movement.change.any() for movement in step.movements) and not step.skipped:
             self.lose_gradients("the weights moved without a step of a torch optimizer, so its gradient was not seen")
         if not self.gradients.hooks_called and gradients.optimizer_norms.any():
@@ -180,12 +178,14 @@ class Audit:
         step.gradients_edited = self.gradients_edited
 
     def _of_all_ranks(self, tables: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Sums autograd's table, which comes first, over the replicas, and puts the pieces of the others together."""
+        """Sums the first two tables, which are autograd's, over the replicas, and joins the pieces of the others."""
         assert self.layout is not None
         if not (self._replicas or self._splitters):
             return tables
         joined = torch.cat(tables, dim=1).to(device.current())
-        self._replicas.reduce(joined if self.layout.partitioned else joined[:, : tables[0].shape[1]])
+        self._replicas.reduce(
+            joined if self.layout.partitioned else joined[:, : tables[0].shape[1] + tables[1].shape[1]]
+        )
         self._splitters.reduce(joined)
         return list(joined.cpu().split([table.shape[1] for table in tables], dim=1))
 

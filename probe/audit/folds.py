@@ -13,7 +13,7 @@ FEW_ROWS = 5
 
 class Folds:
     def __init__(self, weights: list[Weight], place: torch.device) -> None:
-        self._weights, self.place = weights, place
+        self._weights, self._place = weights, place
         by_rows: dict[int, list[int]] = {}
         for number, weight in enumerate(weights):
             rows = -(-weight.size // FOLD_WIDTH)
@@ -32,7 +32,7 @@ class Folds:
                 self._targets[number] = target[: weights[number].size].view(weights[number].shape) if rows else target
 
     def _zeros(self, *shape: int) -> torch.Tensor:
-        return torch.zeros(shape, dtype=torch.float32, device=self.place)
+        return torch.zeros(shape, dtype=torch.float32, device=self._place)
 
     def add(self, number: int, values: torch.Tensor, start: int = 0, with_squares: bool = False) -> None:
         """`values` are the gradient of a weight's part, or a stretch of it from `start` on."""
@@ -51,13 +51,13 @@ class Folds:
             return
         for at in range(0, flat.numel(), CHUNK):
             chunk = flat[at : at + CHUNK]
-            positions = weight.to_global(torch.arange(start + at, start + at + len(chunk), device=self.place))
+            positions = weight.to_global(torch.arange(start + at, start + at + len(chunk), device=self._place))
             target.index_add_(0, positions % FOLD_WIDTH, chunk.float())
 
     def take(self, with_squares: bool = False) -> torch.Tensor:
         """A row for each weight, and starts anew. The last column is the sum of the squares of the fold, or
         `with_squares` of the values themselves."""
-        table = torch.empty(len(self._weights), FOLD_WIDTH + 1, dtype=torch.float32, device=self.place)
+        table = torch.empty(len(self._weights), FOLD_WIDTH + 1, dtype=torch.float32, device=self._place)
         for rows, (numbers, block) in self._blocks.items():
             folded = block.sum(1) if rows > 1 else block[:, 0]
             if with_squares and not rows:

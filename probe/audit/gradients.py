@@ -13,6 +13,7 @@ from ..engines.layout import Layout, Master, Weight
 from ..tensors import ranks
 from ..tensors.views import FOLD_WIDTH
 from .folds import Folds
+from .rounding import RoundedSum
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Gradients:
     # The fold of the gradient that the optimizer got, and that gradient's exact norm.
     optimizer_grad: torch.Tensor
     optimizer_norms: torch.Tensor
+    # The relative error that each fold got when its micro-steps were summed in the gradients' coarsest dtype.
+    rounding: torch.Tensor
     # The backward passes of each rank, and the ranks, that went into each sum.
     micro_steps: int
     replicas: int
@@ -55,25 +58,27 @@ def row_norms(table: torch.Tensor) -> torch.Tensor:
 
 
 class GradientRecorder:
-    def __init__(self, layout: Layout, guarded: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        self._weights, self._guarded = layout.optimized, guarded
+    def __init__(self, layout: Layout, eps: float, guarded: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """`eps` is that of the coarsest dtype that the gradients pass through."""
+        self._weights, self._eps, self._guarded = layout.optimized, eps, guarded
         self._numbers = {weight: number for number, weight in enumerate(self._weights)}
         self._replicas = max((ranks.count(weight.replicas) for weight in self._weights), default=1)
         self._hooks: dict[int, Any] = {}
-        # Under offload the optimizer's gradients lie on the host.
-        self._folds = {device.kind(): Folds(self._weights, device.current())}
-        self._autograd: dict[str, torch.Tensor] = {}
-        self._optimizer: dict[str, torch.Tensor] = {}
+        # These are by whether they lie on the host, as the optimizer's gradients do under offload.
+        self._folds = {device.is_cpu(): Folds(self._weights, device.current())}
+        self._sums: dict[bool, RoundedSum] = {}
+        self._optimizer: dict[bool, torch.Tensor] = {}
+        self._reached: set[bool] = set()
         self._micro_steps = 0
         # Off outside a backward pass, as `torch.autograd.grad` calls the hooks too.
         self._listening = False
         self.hooks_called = 0
 
     def _folds_for(self, tensor: torch.Tensor) -> Folds:
-        kind = tensor.device.type
-        if kind not in self._folds:
-            self._folds[kind] = Folds(self._weights, tensor.device)
-        return self._folds[kind]
+        on_host = tensor.is_cpu
+        if on_host not in self._folds:
+            self._folds[on_host] = Folds(self._weights, tensor.device)
+        return self._folds[on_host]
 
     def backward_starts(self) -> None:
         """Hooks anew where a weight has been unfrozen, or the script has added a hook, which must come first."""
@@ -88,46 +93,54 @@ class GradientRecorder:
     def _hook(self, number: int, gradient: torch.Tensor | None) -> None:
         if self._listening and gradient is not None:
             self.hooks_called += 1
-            self._folds_for(gradient).add(number, gradient.to_dense() if gradient.is_sparse else gradient)
+            folds = self._folds_for(gradient)
+            self._reached.add(gradient.is_cpu)
+            folds.add(number, gradient.to_dense() if gradient.is_sparse else gradient)
 
     def backward_ends(self) -> None:
         self._listening = False
-        self._micro_steps += 1
-        for kind, folds in self._folds.items():
-            _accumulate(self._autograd, kind, folds.take())
+        self._micro_steps += bool(self._reached)
+        for on_host, folds in self._folds.items():
+            if on_host in self._reached:
+                self._sums.setdefault(on_host, RoundedSum(self._eps)).add(folds.take())
+        self._reached.clear()
 
     def optimizer_gets(self, gradients: list[tuple[Master, torch.Tensor]], factor: float) -> None:
         touched = {}
         for master, gradient in gradients:
-            folds = touched[gradient.device.type] = self._folds_for(gradient)
+            folds = touched[gradient.is_cpu] = self._folds_for(gradient)
             flat = gradient if master.pieces[0].size == gradient.numel() else gradient.reshape(-1)
             for piece in master.pieces:
                 end = piece.start_in_master + piece.size
                 values = flat if piece.size == flat.numel() else flat[piece.start_in_master : end]
                 folds.add(self._numbers[piece.weight], values, piece.start, with_squares=True)
-        for kind, folds in touched.items():
+        for on_host, folds in touched.items():
             table = folds.take(with_squares=True)
             if factor != 1:
                 table.mul_(factor)[:, -1].mul_(factor)
-            _accumulate(self._optimizer, kind, table)
+            self._optimizer[on_host] = self._optimizer[on_host].add_(table) if on_host in self._optimizer else table
 
-    def pending(self) -> list[dict[Any, torch.Tensor]]:
-        """What must be on the host before `own_tables`."""
-        return [self._autograd, self._optimizer]
+    def step_ends(self) -> list[dict[Any, torch.Tensor]]:
+        """Gives what must be on the host before `own_tables`."""
+        sums, self._sums = self._sums, {}
+        self._autograd = {on_host: each.exact for on_host, each in sums.items()}
+        self._rounding = {on_host: each.squares() for on_host, each in sums.items()}
+        return [self._autograd, self._rounding, self._optimizer]
 
     def own_tables(self) -> list[torch.Tensor]:
-        """Ends the step, and gives this rank's sums for autograd and for the optimizer."""
-        tables = [
+        """This rank's sums: autograd's, their rounding, and the optimizer's."""
+        widths = ((self._autograd, FOLD_WIDTH + 1), (self._rounding, 2), (self._optimizer, FOLD_WIDTH + 1))
+        self._autograd, self._rounding, self._optimizer = {}, {}, {}
+        return [
             functools.reduce(torch.add, found.values())
             if found
-            else torch.zeros(len(self._weights), FOLD_WIDTH + 1, dtype=torch.float32, device="cpu")
-            for found in self.pending()
+            else torch.zeros(len(self._weights), width, dtype=torch.float32, device="cpu")
+            for found, width in widths
         ]
-        self._autograd, self._optimizer = {}, {}
-        return tables
 
-    def gradients(self, autograd: torch.Tensor, optimizer: torch.Tensor, loss_scale: float) -> Gradients:
+    def gradients(self, tables: list[torch.Tensor], loss_scale: float) -> Gradients:
         """From the tables of all ranks together."""
+        autograd, rounding, optimizer = tables
         micro_steps, self._micro_steps, scale = self._micro_steps, 0, loss_scale * self._replicas
         return Gradients(
             self._weights,
@@ -135,6 +148,7 @@ class GradientRecorder:
             autograd[:, -1].double().sqrt() / scale,
             optimizer[:, :-1],
             optimizer[:, -1].double().sqrt(),
+            (rounding[:, 0] / rounding[:, 1]).double().sqrt().nan_to_num(0, 0, 0),
             micro_steps,
             self._replicas,
         )
@@ -143,7 +157,3 @@ class GradientRecorder:
         for handle in self._hooks.values():
             handle.remove()
         self._folds.clear()
-
-
-def _accumulate(tables: dict[str, torch.Tensor], key: str, table: torch.Tensor) -> None:
-    tables[key] = tables[key].add_(table) if key in tables else table

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from ..engines.layout import Layout, Master, ParameterGroup, Piece
 from ..tensors.sampler import Sample, Sampler
 from ..tensors.views import SAMPLE_SIZE, sample_positions
+
+PORTION = 96
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,17 @@ class Snapshot:
     values: torch.Tensor
     state: dict[str, Any]
 
+    def in_fp64(self, span: slice) -> Snapshot:
+        state = {key: value[span].double() if torch.is_tensor(value) else value for key, value in self.state.items()}
+        return Snapshot(self.values[span].double(), state)
+
 
 @dataclass
 class Movement:
     """What one optimizer step did to some masters that it treated alike."""
 
-    masters: list[Master]
+    # One of them, for the optimizer and the dtypes.
+    master: Master
     pieces: list[Piece]
     # For each sampled coordinate, the number of its piece.
     owners: torch.Tensor
@@ -47,9 +55,24 @@ class Movement:
         sizes = torch.tensor([piece.size for piece in self.pieces], dtype=torch.float64, device="cpu")
         return sizes / self.owners.bincount(minlength=len(self.pieces))
 
+    def in_portions(self) -> Iterator[Movement]:
+        """The same in fp64, some pieces at a time, so that the arithmetic on it stays in the processor's cache."""
+        firsts = range(0, len(self.pieces), PORTION)
+        edges = [*torch.searchsorted(self.owners, _numbers(list(firsts))).tolist(), len(self.owners)]
+        for first, span in zip(firsts, map(slice, edges, edges[1:])):
+            yield replace(
+                self,
+                pieces=self.pieces[first : first + PORTION],
+                owners=self.owners[span] - first,
+                before=self.before.in_fp64(span),
+                after=self.after.in_fp64(span),
+                gradient=None if self.gradient is None else self.gradient[span].double(),
+                in_module=[copy[span].double() for copy in self.in_module],
+            )
+
     def norms(self, values: torch.Tensor) -> torch.Tensor:
         """An estimate of each piece's norm, from `values` at the sampled coordinates."""
-        squares = values.new_zeros(len(self.pieces)).index_add_(0, self.owners, values.square())
+        squares = self.owners.bincount(values.square(), minlength=len(self.pieces))
         return (squares * self._coordinates_for_each_sample).sqrt()
 
 
@@ -142,7 +165,7 @@ class MasterRecorder:
                 elif key != "step" and value.shape == shape:
                     state.setdefault(key, {})[slot] = value.to_dense() if value.is_sparse else value
                     keys.append(key)
-                elif value.numel() == 1 and value.device.type == "cpu":
+                elif value.numel() == 1 and value.is_cpu:
                     numbers[key] = value.item()
                 elif value.numel() == 1:
                     counters.append(value.reshape(()))
@@ -176,7 +199,7 @@ class MasterRecorder:
             if own and _counts_steps_in_last(optimizer):
                 self._step_counted_in.update(dict.fromkeys(own, list(own)[-1]))
             gradients.update(own)
-        self._gradients.append({at: values * factor for at, values in self._sampler.take(gradients).items()})
+        self._gradients.append({at: values.mul_(factor) for at, values in self._sampler.take(gradients).items()})
         return [(self._masters[slot], gradient) for slot, gradient in gradients.items()]
 
     def step_ends(self) -> list[dict[Any, torch.Tensor]]:
@@ -249,7 +272,7 @@ class MasterRecorder:
             return Snapshot(snapshot.values[own], {**state, **reading.numbers[first]})
 
         return Movement(
-            masters,
+            masters[0],
             [piece for master in masters for piece in master.pieces],
             owners,
             self._settings[masters[0].group],

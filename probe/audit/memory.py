@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import gc
 import itertools
@@ -37,11 +36,14 @@ def _in_live_tensors() -> int:
     objects = gc.get_objects()
     # The filter runs in C, as tracing leaves some hundred thousand objects.
     for found in itertools.compress(objects, map(plain.__contains__, map(type, objects))):
-        # It may be sparse, left over from tracing, or just freed by another thread.
-        with contextlib.suppress(RuntimeError):
-            sizes[found.untyped_storage().data_ptr()] = found.untyped_storage().nbytes()
-            if found.is_leaf and found.grad is not None:
-                sizes[found.grad.untyped_storage().data_ptr()] = found.grad.untyped_storage().nbytes()
+        try:
+            storage = found.untyped_storage()
+            sizes[storage.data_ptr()] = storage.nbytes()
+            if found.is_leaf and (gradient := found.grad) is not None:
+                storage = gradient.untyped_storage()
+                sizes[storage.data_ptr()] = storage.nbytes()
+        except RuntimeError:  # it may be sparse, left over from tracing, or just freed by another thread
+            continue
     return sum(size for address, size in sizes.items() if address)
 
 

@@ -58,7 +58,7 @@ class ModuleRecorder:
         before, now = frozen.sampler.joined(self._frozen_before or {}), frozen.sampler.joined(self._frozen_now)
         differs = (before != now) & ~(before.isnan() & now.isnan())
         parts = differs.split(frozen.counts) if differs.any() else ()
-        samples = shared.sampler.joined(self._shared_now, torch.float32).split(shared.counts) if shared.counts else ()
+        samples = shared.sampler.joined(self._shared_now).split(shared.counts) if shared.counts else ()
         self._frozen_before, self._shared_now = self._frozen_now, {}
         moved = [weight for weight, part in zip(frozen.weights, parts) if part.any()]
         return ModuleCopies(moved, shared.weights, self._replicas, samples)

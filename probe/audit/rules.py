@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
@@ -51,18 +52,19 @@ def _adam(
         values = values * (1 - settings["lr"] * settings["weight_decay"])
     else:
         gradient = _decayed(before, gradient, settings)
-    mean = first * before.state.get("exp_avg", 0) + (1 - first) * gradient
-    square = second * before.state.get("exp_avg_sq", 0) + (1 - second) * gradient.square()
+    mean = (gradient * (1 - first)).add_(before.state.get("exp_avg", 0), alpha=first)
+    square = gradient.square().mul_(1 - second).add_(before.state.get("exp_avg_sq", 0), alpha=second)
     state = {"exp_avg": mean, "exp_avg_sq": square}
     if settings.get("amsgrad"):
         square = state["max_exp_avg_sq"] = square.clamp(min=before.state.get("max_exp_avg_sq", 0))
-    eps = settings["eps"]
+    rate, root, eps = settings["lr"], square.sqrt(), settings["eps"]
     if settings.get("bias_correction", True):
         step = _step_number(before, settings)
+        correction = math.sqrt(1 - second**step)
         if fused and device.kind() == "hpu":  # Gaudi's kernel adds eps before the bias is corrected
-            eps /= (1 - second**step) ** 0.5
-        mean, square = mean / (1 - first**step), square / (1 - second**step)
-    return [Prediction(values - settings["lr"] * mean / (square.sqrt() + eps), state)]
+            eps /= correction
+        rate, root = rate / (1 - first**step), root.div_(correction)
+    return [Prediction(values.addcdiv(mean, root.add_(eps), value=-rate), state)]
 
 
 def _adagrad(before: Snapshot, gradient: torch.Tensor, settings: dict[str, Any], key: str) -> list[Prediction]:

@@ -11,13 +11,14 @@ from zeromatrix.protocol.checks import Outcome
 from ..audit.gradients import Gradients, row_norms
 from ..audit.watcher import AuditedStep
 from ..base.wording import some
-from ..engines.protocol import Arithmetic
 from ..tensors.views import FOLD_WIDTH
 from ._subject import Training
 
-LIMIT_16_BITS, LIMIT_32_BITS, HIGHEST_LIMIT = 0.05, 0.01, 0.3
-# Rounding grows with the root of the number of terms. The limit does so from this many on.
-FEW_TERMS = 8
+# A tensor's limit is this many times its rounding, within these bounds.
+MARGIN = 5
+LOWEST_LIMIT_16_BITS, LOWEST_LIMIT_32_BITS, HIGHEST_LIMIT = 0.03, 0.01, 0.3
+# The typical relative error of one rounding, as a share of eps.
+ONE_ROUNDING = 0.21
 # A tensor whose true gradient is zero holds only rounding: judge it against this share of the whole gradient.
 TENSOR_FLOOR = 1e-4
 SMALLEST_FP16 = 2.0**-14
@@ -37,11 +38,12 @@ def judge_step(step: AuditedStep) -> Outcome | None:
     autograd, optimizer = found.autograd_fold_norms, found.optimizer_fold_norms
     if not (autograd.any() or optimizer.any()):
         return None
-    names, limit = [weight.name for weight in found.weights], _limit(step.arithmetic, found)
+    names, limits = [weight.name for weight in found.weights], _limits(step.arithmetic.eps, found)
     if not (autograd + optimizer).isfinite().all():
         whose = "the optimizer's" if autograd.isfinite().all() else "autograd's"
         bad = [name for name, norm in zip(names, autograd + optimizer) if not norm.isfinite()]
-        return Outcome("failed", None, limit, f"at step {step.number} {whose} gradient of {some(bad)} is not finite")
+        detail = f"at step {step.number} {whose} gradient of {some(bad)} is not finite"
+        return Outcome("failed", None, float(limits.min()), detail)
 
     judged = torch.tensor([not weight.preconditioner for weight in found.weights], device="cpu")
     if not judged.any():
@@ -50,10 +52,11 @@ def judge_step(step: AuditedStep) -> Outcome | None:
     floor = max(TENSOR_FLOOR * float(autograd.norm()), _underflow(step)) * factor
     sizes = (torch.maximum(autograd, found.uncancelled_norms) * factor).clamp(min=floor or math.ulp(0))
     errors = row_norms(found.optimizer_grad.sub(found.autograd_grad, alpha=factor)) / sizes * judged
-    figure = float(errors.max())
+    worst_first = (errors / limits).argsort(descending=True).tolist()
+    figure, limit = float(errors[worst_first[0]]), float(limits[worst_first[0]])
     if figure <= limit:
         return Outcome("passed", figure, limit, caveat)
-    wrong = [f"{names[at]} ({errors[at]:.2g})" for at in errors.argsort(descending=True) if errors[at] > limit]
+    wrong = [f"{names[at]} ({errors[at]:.2g})" for at in worst_first if errors[at] > limits[at]]
     norm = float(found.autograd_norms.norm())
     clipped = f", clipped to {norm * factor:.3g}" if factor < 1 else ""
     return Outcome(
@@ -61,7 +64,7 @@ def judge_step(step: AuditedStep) -> Outcome | None:
         figure if math.isfinite(figure) else None,
         limit,
         f"at step {step.number} the optimizer got a gradient of norm {found.optimizer_norms.norm():.3g}, and autograd "
-        f"made one of {norm:.3g}{clipped}; off by more than {limit:.2g} are {some(wrong)}",
+        f"made one of {norm:.3g}{clipped}; off by more than rounding explains are {some(wrong)}",
     )
 
 
@@ -80,10 +83,12 @@ def _clipping(most: float, found: Gradients, judged: torch.Tensor) -> tuple[floa
     return min(1.0, most / (float(found.autograd_norms.norm()) + 1e-6)), ""
 
 
-def _limit(arithmetic: Arithmetic, found: Gradients) -> float:
-    if all(dtype.itemsize >= 4 for dtype in arithmetic.dtypes):
-        return LIMIT_32_BITS
-    return min(HIGHEST_LIMIT, LIMIT_16_BITS * math.sqrt(max(1, found.micro_steps * found.replicas / FEW_TERMS)))
+def _limits(eps: float, found: Gradients) -> torch.Tensor:
+    """The engine adds in another order than the audit, and over ranks too. So a tensor's rounding counts as no less
+    than that of adding as many unrelated terms, whose running sum has half the final square on average."""
+    typical = ONE_ROUNDING * eps * math.sqrt((found.micro_steps + found.replicas) / 2)
+    lowest = LOWEST_LIMIT_32_BITS if eps <= torch.finfo(torch.float32).eps else LOWEST_LIMIT_16_BITS
+    return (MARGIN * found.rounding.clamp(min=typical)).clamp(lowest, HIGHEST_LIMIT)
 
 
 def _underflow(step: AuditedStep) -> float:

@@ -45,22 +45,17 @@ def judge_step(step: AuditedStep) -> Outcome:
         return Outcome("failed", None, LIMIT, detail)
     errors: list[Error] = []
     unknown, moved, due = "", 0.0, 0.0
-    limit = max([LIMIT, *(8 * torch.finfo(each.masters[0].tensor.dtype).eps for each in step.movements)])
-    for movement in step.movements:
-        predictions = _predictions(movement, step.skipped)
-        if predictions:
-            # Of several right outcomes, the nearest.
-            prediction = min(
-                predictions, key=lambda each: float((each.values - movement.before.values - movement.change).norm())
-            )
+    limit = max([LIMIT, *(8 * torch.finfo(each.master.tensor.dtype).eps for each in step.movements)])
+    for movement in (portion for each in step.movements for portion in each.in_portions()):
+        if prediction := _nearest(_predictions(movement, step.skipped), movement):
             errors += _against(movement, prediction)
+            moved += float(movement.norms(movement.change).square().sum())
             due += float(movement.norms(prediction.values - movement.before.values).square().sum())
         else:
-            unknown = type(movement.masters[0].group.optimizer).__name__
+            unknown = type(movement.master.group.optimizer).__name__
             errors += _errors(
                 movement, "the weight is not finite", movement.change * 0, torch.ones_like(movement.change)
             )
-        moved += float(movement.norms(movement.change).square().sum())
         errors += _stale(movement)
     errors.sort(key=lambda error: -error.figure)
     figure = errors[0].figure if errors else 0.0
@@ -78,8 +73,14 @@ def judge_step(step: AuditedStep) -> Outcome:
     return Outcome("passed", figure, limit)
 
 
+def _nearest(predictions: list[Prediction], movement: Movement) -> Prediction | None:
+    if len(predictions) < 2:
+        return next(iter(predictions), None)
+    return min(predictions, key=lambda each: float(each.values.dist(movement.after.values)))
+
+
 def _predictions(movement: Movement, skipped: bool) -> list[Prediction]:
-    rule, before = rule_of(movement.masters[0].group.optimizer), movement.before
+    rule, before = rule_of(movement.master.group.optimizer), movement.before
     if skipped or (rule and movement.stepped and movement.gradient is None):
         return [
             Prediction(before.values, {key: value for key, value in before.state.items() if torch.is_tensor(value)})
@@ -92,24 +93,24 @@ def _predictions(movement: Movement, skipped: bool) -> list[Prediction]:
 
 
 def _against(movement: Movement, prediction: Prediction) -> Iterator[Error]:
-    before, after, master = movement.before, movement.after, movement.masters[0]
+    before, after, master = movement.before, movement.after, movement.master
     gap = _beyond_rounding(after.values, prediction.values, master.tensor.dtype)
     if prediction.undecided is not None:
         gap = gap * ~prediction.undecided
-    size = torch.maximum((prediction.values - before.values).abs(), movement.change.abs())
-    yield from _errors(movement, "the update is not what the optimizer's settings give", gap, size)
+    what = "the update is not what the optimizer's settings give"
+    yield from _errors(movement, what, gap, prediction.values - before.values, movement.change)
     for key, expected in prediction.state.items():
-        found = after.state.get(key, torch.zeros_like(expected))
+        found = after.state[key] if key in after.state else torch.zeros_like(expected)
         gap = _beyond_rounding(found, expected, getattr(master.state.get(key), "dtype", torch.float32))
-        size = torch.maximum(expected.abs(), before.state.get(key, expected).abs())
-        yield from _errors(movement, f"the optimizer's {key} is not what its settings give", gap, size)
+        what = f"the optimizer's {key} is not what its settings give"
+        yield from _errors(movement, what, gap, expected, before.state.get(key, expected))
     if (
         "step" in after.state
         and movement.gradient is not None
         and after.state["step"] != before.state.get("step", movement.settings.get("step", 0)) + 1
     ):
-        for each in movement.masters:
-            yield Error(1.0, each.pieces[0].weight.name, "the optimizer's step count did not rise by one")
+        for piece in movement.pieces:
+            yield Error(1.0, piece.weight.name, "the optimizer's step count did not rise by one")
 
 
 def _stale(movement: Movement) -> Iterator[Error]:
@@ -118,22 +119,25 @@ def _stale(movement: Movement) -> Iterator[Error]:
     coarsest = max({piece.weight.parameter.dtype for piece in pieces}, key=lambda dtype: torch.finfo(dtype).eps)
     for copy in movement.in_module:
         gap = _beyond_rounding(copy, masters, coarsest, roundings=1)
-        yield from _errors(
-            movement, "the module's weights are not the masters rounded", gap, torch.maximum(movement.change.abs(), gap)
-        )
+        yield from _errors(movement, "the module's weights are not the masters rounded", gap, movement.change, gap)
 
 
 def _beyond_rounding(
     found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, roundings: int = ROUNDINGS
 ) -> torch.Tensor:
     places = torch.finfo(dtype)
-    return ((found - expected).abs() - roundings * places.eps * expected.abs() - places.tiny).clamp(min=0)
+    return (found - expected).abs_().sub_(expected.abs(), alpha=roundings * places.eps).sub_(places.tiny).clamp_(min=0)
 
 
-def _errors(movement: Movement, what: str, gap: torch.Tensor, size: torch.Tensor) -> Iterator[Error]:
-    if not gap.any():
+def _errors(movement: Movement, what: str, gap: torch.Tensor, *scales: torch.Tensor) -> Iterator[Error]:
+    """The worst piece, and any other over the limit. At each coordinate the largest of `scales` counts."""
+    if gap.sum() == 0:
         return
-    floor = TENSOR_FLOOR * float(size.square().mean().sqrt())
-    figures = movement.norms(gap) / movement.norms(size.clamp(min=floor or math.ulp(1)))
-    for piece, figure in zip(movement.pieces, figures.tolist()):
-        yield Error(math.inf if math.isnan(figure) else figure, piece.weight.name, what)
+    size = scales[0].abs()
+    for scale in scales[1:]:
+        torch.maximum(size, scale.abs(), out=size)
+    floor = TENSOR_FLOOR * float(size.norm()) / math.sqrt(len(size))
+    figures = movement.norms(gap) / movement.norms(size.clamp_(min=floor or math.ulp(1)))
+    figures = figures.nan_to_num(math.inf, math.inf)
+    for at in sorted({int(figures.argmax()), *(figures > LIMIT).nonzero().flatten().tolist()}):
+        yield Error(float(figures[at]), movement.pieces[at].weight.name, what)

@@ -25,8 +25,8 @@ class Arithmetic(NamedTuple):
     skipped_steps: int = 0
     # The norm to which the engine or the script clips the gradient, or 0.
     clipping: float = 0.0
-    # Each dtype that a gradient passes through.
-    dtypes: frozenset[torch.dtype] = frozenset()
+    # The precision of the coarsest dtype that a gradient passes through.
+    eps: float = torch.finfo(torch.float32).eps
     # Why hooks can't be put on the weights, and why the optimizer is meant to get another gradient than autograd's.
     why_no_hooks: str = ""
     why_inexact: str = ""

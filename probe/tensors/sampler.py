@@ -11,7 +11,7 @@ from torch._utils import _flatten_dense_tensors
 from .. import device
 
 # Tensors up to this size are joined before they are read, in batches of a bounded size.
-SMALL, BATCH = 1 << 13, 1 << 19
+SMALL, BATCH = 1 << 13, 1 << 20
 # The values of each batch, still on their device. `views.to_host` fetches them.
 Sample = dict[int, torch.Tensor]
 
@@ -29,15 +29,15 @@ class Sampler:
         self._sizes = sizes
         self._batches: list[_Batch] = []
         self._batch_of: list[int] = []
-        shifted, filled, self._count = [torch.zeros(0, dtype=torch.int64, device="cpu")], 0, 0
+        shifted, filled, count = [torch.zeros(0, dtype=torch.int64, device="cpu")], 0, 0
         for slot, (size, picked) in enumerate(zip(sizes, positions)):
             if not slot or max(size, sizes[slot - 1]) > SMALL or filled + size > BATCH:
-                self._batches.append(_Batch(range(slot, slot), slice(self._count, self._count)))
+                self._batches.append(_Batch(range(slot, slot), slice(count, count)))
                 filled = 0
             shifted.append(picked + filled)
-            filled, self._count = filled + size, self._count + len(picked)
+            filled, count = filled + size, count + len(picked)
             last = self._batches[-1]
-            self._batches[-1] = _Batch(range(last.slots.start, slot + 1), slice(last.span.start, self._count))
+            self._batches[-1] = _Batch(range(last.slots.start, slot + 1), slice(last.span.start, count))
             self._batch_of.append(len(self._batches) - 1)
         joined = torch.cat(shifted)
         self._positions = {"cpu": joined, device.kind(): joined.to(device.current())}
@@ -50,25 +50,24 @@ class Sampler:
             members = [tensors.get(slot) for slot in slots]
             like = next(member for member in members if member is not None)
             if len(members) > 1:
-                place = like.device
-                like = _flatten_dense_tensors(
-                    [
-                        like.new_zeros(self._sizes[slot]) if member is None else _on(place, member)
-                        for slot, member in zip(slots, members)
-                    ]
-                )
+                on_host = like.is_cpu
+                for at, member in enumerate(members):
+                    if member is None:
+                        members[at] = like.new_zeros(self._sizes[slots[at]])
+                    elif member.is_cpu != on_host:
+                        members[at] = member.to(like.device)
+                like = _flatten_dense_tensors(members)
             positions = self._positions[like.device.type][span]
             picked = like.view(-1).index_select(0, positions) if like.is_contiguous() else like.take(positions)
             sample[number] = picked.to(torch.promote_types(picked.dtype, torch.float32))
         return sample
 
-    def joined(self, sample: Sample, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    def joined(self, sample: Sample) -> torch.Tensor:
         """The values of all slots in their order, from a sample that is on the host."""
-        values = torch.zeros(self._count, dtype=dtype, device="cpu")
-        for number, picked in sample.items():
-            values[self._batches[number].span] = picked
-        return values
-
-
-def _on(place: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.device == place else tensor.to(place)
+        parts = [
+            sample[number]
+            if number in sample
+            else torch.zeros(span.stop - span.start, dtype=torch.float32, device="cpu")
+            for number, (_, span) in enumerate(self._batches)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.zeros(0, device="cpu")])

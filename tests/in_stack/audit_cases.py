@@ -137,6 +137,35 @@ def case_a_lost_micro_step_fails_gradients_and_names_the_weight():
     assert "are weights.3 (" in found["gradients"] and "weights.4" not in found["gradients"]
 
 
+def half_precision_outcome(dtype, micro_steps, likeness, lost=0):
+    """`likeness` is the size of what the micro-steps' gradients share, against that of the rest."""
+    shapes = ((), (7,), (30, 40), (90, 70))
+    engine = plain(OPTIMIZERS[0], micro_steps, [each.to(dtype) for each in drawn(0, shapes)])
+
+    def gradients(number):
+        return [(likeness * shared + own).to(dtype) for shared, own in zip(drawn(0, shapes), drawn(number, shapes))]
+
+    def losing(number):
+        if number == lost:
+            engine.optimizer.zero_grad()
+
+    return train(engine, 1, losing, gradients, checks=["gradients"])[0].outcomes["gradients"]
+
+
+def case_long_sums_in_16_bits_stay_far_below_their_limit():
+    for dtype in (torch.bfloat16, torch.float16):
+        for micro_steps, likeness in ((4, 1), (32, 0), (32, 1), (32, 100), (256, 0), (256, 1), (128, 100)):
+            outcome = half_precision_outcome(dtype, micro_steps, likeness)
+            assert outcome.status == "passed" and 3 * outcome.figure < outcome.limit, (micro_steps, likeness, outcome)
+
+
+def case_a_few_micro_steps_that_are_lost_in_16_bits_fail():
+    for dtype in (torch.bfloat16, torch.float16):
+        for micro_steps, likeness, lost in ((32, 0, 1), (32, 1, 1), (32, 10, 2), (32, 100, 4), (256, 0.1, 8)):
+            outcome = half_precision_outcome(dtype, micro_steps, likeness, lost)
+            assert outcome.status == "failed", (micro_steps, likeness, lost, outcome)
+
+
 def case_a_wrong_update_fails_update_and_names_the_weight():
     engine = plain()
 

@@ -54,7 +54,7 @@ class ZeroEngine:
         return self._layout
 
     @functools.cached_property
-    def _dtypes(self) -> frozenset[torch.dtype]:
+    def _eps(self) -> float:
         native = self.native
         dtypes = {
             native.communication_data_type,
@@ -62,7 +62,7 @@ class ZeroEngine:
         }
         if getattr(native, "torch_autocast_enabled", bool)():
             dtypes.add(native.torch_autocast_dtype() or torch.bfloat16)
-        return frozenset({*dtypes, native.get_data_types()[1]} - {None})
+        return max(torch.finfo(dtype).eps for dtype in {*dtypes, native.get_data_types()[1]} - {None})
 
     def arithmetic(self) -> Arithmetic:
         native = self.native
@@ -76,7 +76,7 @@ class ZeroEngine:
             scale * (1 if native.pipeline_parallelism else accumulation),
             native.skipped_steps,
             native.gradient_clipping(),
-            self._dtypes,
+            self._eps,
             "compiled autograd would trace the probe's hooks" if traced else "",
             "ZeRO++ rounds the gradients to 4 bits on purpose" if quantized else "",
         )

@@ -36,7 +36,7 @@ class PlainEngine:
         self.checkpoints: Checkpoints = _Checkpoints(self)
         self.device, self.dtype = next((each.device, each.dtype) for each in module.parameters())
         self._layout = self._read_layout()
-        self._dtypes = frozenset(each.dtype for each in module.parameters())
+        self._eps = max(torch.finfo(each.parameter.dtype).eps for each in self._layout.optimized)
         self._micro_steps = 0
         self._clipping = 0.0
 
@@ -59,7 +59,7 @@ class PlainEngine:
         return self._layout
 
     def arithmetic(self) -> Arithmetic:
-        return Arithmetic(self.accumulation, clipping=self._clipping, dtypes=self._dtypes)
+        return Arithmetic(self.accumulation, clipping=self._clipping, eps=self._eps)
 
     def settings(self) -> dict[str, str]:
         return {"the optimizer": json.dumps(type(self.optimizer).__name__)}
