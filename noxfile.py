@@ -104,5 +104,5 @@ def releases(session: nox.Session) -> None:
 @nox.session(**chore)
 def bench(session: nox.Session) -> None:
     """Time zeromatrix against the plain CI recipe; see docs/performance.md."""
-    install(session)
+    install(session, "test")  # for the tests' stand-in accelerator
     session.run("python", "-m", "bench", *session.posargs)

@@ -44,13 +44,24 @@ class _OnStart(Watcher):
             self._call(engine)
 
 
+class _Collecting(Watcher):
+    """While Python's collector is off, collects after each backward pass, and older objects as rarely as Python."""
+
+    def backward_ends(self) -> None:
+        if not gc.isenabled():
+            counts, thresholds = gc.get_count(), gc.get_threshold()
+            gc.collect(max(age for age in range(3) if not age or 0 < thresholds[age] <= counts[age]))
+
+
 class ScriptWatch:
     def __init__(self, job: ScriptJob, reporter: Reporter, guards: Guards, report: DsReport) -> None:
         self._job, self._reporter, self._guards, self._report = job, reporter, guards, report
         root = Path(job.root)
         self._places = Places(root, root / "script" if job.command[0] == "-m" else (root / job.command[0]).resolve())
         self._compiling = CompileWatch(self._places)
-        self._observer = observe(job, reporter, lambda: [_OnStart(self._engine_started)], self._step_ended)
+        self._observer = observe(
+            job, reporter, lambda: [_OnStart(self._engine_started), _Collecting()], self._step_ended
+        )
         self._lead: Audit | None = None
         self._driving: dict[int, Driving] = {}
         self._backend = ""
@@ -83,7 +94,13 @@ class ScriptWatch:
         if isinstance(getattr(target, "__self__", target), torch.nn.Module) or self._is_the_users(target):
             backend = kwargs.get("backend") or "inductor"
             self._backend = backend if isinstance(backend, str) else getattr(backend, "__name__", "custom")
+            self._steady_the_collector()
         return compile(*args, **kwargs)
+
+    def _steady_the_collector(self) -> None:
+        """A collection at a chance moment changes what Dynamo recompiles. Other scripts collect as they always do."""
+        if self._driving and (self._backend or self._compiling.saw_a_frame):
+            gc.disable()
 
     def _is_the_users(self, function: Any) -> bool:
         code = getattr(function, "__code__", None)
@@ -99,7 +116,7 @@ class ScriptWatch:
     def _engine_started(self, engine: Engine) -> None:
         self._guards.training = True
         self._driving[id(engine)] = Driving(engine.native)
-        gc.disable()  # a collection at a chance moment changes what Dynamo recompiles
+        self._steady_the_collector()
 
         def first_forward(*_: Any) -> None:
             hook.remove()
@@ -122,6 +139,7 @@ class ScriptWatch:
         if measured.is_enough(audit, wanted):
             self._finish()
         self._reporter.publish(phase="train", doing=f"step {taken + 1} of {max(wanted, taken + 1)}")
+        self._steady_the_collector()
         gc.collect(0)
 
     def _hold_to_the_cell(self, engine: Engine) -> None:

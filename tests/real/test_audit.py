@@ -1,4 +1,4 @@
-"""Runs the cases of tests/in_stack/audit_cases.py, all in one process of a stack that has torch."""
+"""Runs the programs of tests/in_stack with the Python of a stack, which has torch."""
 
 import json
 import os
@@ -13,20 +13,32 @@ from zeromatrix.base.log import Log
 from zeromatrix.environment import cache
 from zeromatrix.environment.recipe import find_site, make_recipe
 
-CASES = ROOT / "tests/in_stack/audit_cases.py"
+pytestmark = [
+    pytest.mark.real,
+    pytest.mark.parametrize("stack", ["torch2.13", pytest.param("torch2.3", marks=pytest.mark.full)]),
+]
+FOLDER = ROOT / "tests/in_stack"
+VARIABLES = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1", "DS_ACCELERATOR": "cpu"}
 
 
-@pytest.mark.real
-@pytest.mark.parametrize("stack", ["torch2.13", pytest.param("torch2.3", marks=pytest.mark.full)])
-def test_the_audit_through_the_plain_engine(real, stack):
-    scripts(real, {"mlp": {}}, stack)
-    project = real.project
+def output_of(work, stack, *words):
+    scripts(work, {"mlp": {}}, stack)
+    project = work.project
     task = project.tasks(project.sessions[0])[0]
     recipe = make_recipe(task, find_site(task), project.contents(), Log(), reuse=True)
     with cache.provide(recipe, Log(), lambda _: None) as environment:
-        variables = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-        done = subprocess.run([environment.python, CASES], env=variables, capture_output=True, text=True, timeout=900)
+        command = [environment.python, *words]
+        done = subprocess.run(command, env=os.environ | VARIABLES, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
-    errors = json.loads(done.stdout.splitlines()[-1])
-    assert list(errors) == re.findall(r"^def (case_\w+)", CASES.read_text(), re.MULTILINE)
+    return done.stdout
+
+
+def test_the_audit_through_the_plain_engine(real, stack):
+    cases = FOLDER / "audit_cases.py"
+    errors = json.loads(output_of(real, stack, cases).splitlines()[-1])
+    assert list(errors) == re.findall(r"^def (case_\w+)", cases.read_text(), re.MULTILINE)
     assert not any(errors.values()), "\n".join(errors.values())
+
+
+def test_each_layout_of_zero_gives_the_tables_of_plain_torch(real, stack, tmp_path):
+    assert output_of(real, stack, FOLDER / "zero_layouts.py", tmp_path / "meeting").count("agrees at stage") == 8
