@@ -186,7 +186,7 @@ class FileCalls:
         flags = 0 if flags_at is None else call.integer(flags_at)
         if not old.entry.mode:
             raise failure(errno.ENOENT)
-        if old.entry.is_open and self._overlay.places.holds_guarded(old.entry.path):
+        if old.entry.is_open and self._overlay.places.holds_project(old.entry.path):
             raise Refused(old.entry.path, "the project lies in it")
         if old.entry.is_open and new.entry.is_open:
             return _go_ahead({**old.at(old.entry.actual), **new.at(self._overlay.place_for(new.entry))})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from zeromatrix.protocol.sandbox import SHARED_MEMORY, Sandbox
@@ -15,24 +16,28 @@ CACHE_VARIABLES = (
     *("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "PYTORCH_KERNEL_CACHE_PATH"),
     *("CUDA_CACHE_PATH", "MIOPEN_CUSTOM_CACHE_DIR", "MIOPEN_USER_DB_PATH", "SYCL_CACHE_DIR", "NEO_CACHE_DIR"),
 )
-USER_CACHES = ("torch", "torch_extensions", "modelscope", "miopen", "libsycl_cache", "neo_compiler_cache", "ccache")
-HUGGING_FACE_CACHES = ("hub", "datasets", "modules", "assets", "xet", "metrics", "evaluate")
+USER_CACHES = ("torch_extensions", "modelscope", "miopen", "libsycl_cache", "neo_compiler_cache", "ccache")
+# Each library's home: its variable, its name among the user's caches, and the caches in it.
+HOMES = (
+    ("HF_HOME", "huggingface", ("hub", "datasets", "modules", "assets", "xet", "metrics", "evaluate")),
+    ("TORCH_HOME", "torch", ("hub", "kernels")),
+)
+# People also point a home at a folder that holds their data. Only one with such a name is open as a whole.
+NAMED_FOR_A_CACHE = re.compile(r"\.?(hf|hugging_?face|torch)([-_. ]?(home|cache))?", re.IGNORECASE)
+SETTINGS_IN_A_HOME = ("token", "stored_tokens", "accelerate")
 
 
-def library_caches() -> list[str]:
-    """A cache that is not listed here still works, but what a run adds to it is not kept."""
-    home = os.path.expanduser("~")
-    caches = os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache"
-    hugging_face = os.environ.get("HF_HOME") or f"{caches}/huggingface"
-    found = [
-        *filter(None, map(os.environ.get, CACHE_VARIABLES)),
-        *(f"{caches}/{name}" for name in USER_CACHES),
-        *(f"{hugging_face}/{name}" for name in HUGGING_FACE_CACHES),
-        f"{os.environ.get('TORCH_HOME') or f'{caches}/torch'}/hub",
-        f"{home}/.triton",
-        f"{home}/.nv",
-    ]
-    return [os.path.expanduser(place) for place in found]
+def library_caches() -> dict[str, bool]:
+    """Whether each place is open. A cache that is not listed still works, but what a run adds to it is not kept."""
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    found = dict.fromkeys([*(f"{caches}/{name}" for name in USER_CACHES), "~/.triton", "~/.nv"], True)
+    for variable, default, inner in HOMES:
+        home = (os.environ.get(variable) or f"{caches}/{default}").rstrip("/")
+        if NAMED_FOR_A_CACHE.fullmatch(os.path.basename(home)):
+            found.update({home: True, **{f"{home}/{name}": False for name in SETTINGS_IN_A_HOME}})
+        found.update({f"{home}/{name}": True for name in inner})
+    found.update(dict.fromkeys(filter(None, map(os.environ.get, CACHE_VARIABLES)), True))
+    return {os.path.expanduser(place): is_open for place, is_open in found.items()}
 
 
 class Places:
@@ -40,11 +45,12 @@ class Places:
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._shared = Path(sandbox.segments)
-        self.rules: dict[str, bool] = {}
+        self.rules = {os.path.realpath(place).rstrip("/"): is_open for place, is_open in library_caches().items()}
         project = Path(os.path.realpath(sandbox.project))
+        self._project = str(project).rstrip("/")
         is_named = any(project.is_relative_to(os.path.realpath(place)) for place in sandbox.open)
         for places, is_open in (
-            ([*SYSTEM, *library_caches()], True),
+            (SYSTEM, True),
             ([SHARED_MEMORY], False),
             ([sandbox.project], is_named),
             ([*sandbox.open, sandbox.diverted, sandbox.local], True),
@@ -72,8 +78,8 @@ class Places:
     def leads_to_open(self, path: str) -> bool:
         return path in self._leading_to_open
 
-    def holds_guarded(self, path: str) -> bool:
-        return any(place.startswith(f"{path}/") for place, is_open in self.rules.items() if not is_open)
+    def holds_project(self, path: str) -> bool:
+        return self._project.startswith(f"{path}/") and not self.rules[self._project]
 
     def note_new(self, path: str) -> None:
         """Called before `path` is made. The node removes the segments that are noted here, once the job has ended."""

@@ -116,7 +116,9 @@ def _landlock(places: Places) -> str:
             allowed = rights if stat.S_ISDIR(os.fstat(opened).st_mode) else on_files
             libc.syscall(ADD_RULE, ruleset, PATH_BENEATH, struct.pack("=Qi", allowed, opened), 0)
             os.close(opened)
-            exposed += [SHARED_MEMORY if place == "/dev" else place] if places.holds_guarded(place) else []
+            exposed += (
+                [SHARED_MEMORY if place == "/dev" else place] if place == "/dev" or places.holds_project(place) else []
+            )
     checked(prctl(PR_SET_NO_NEW_PRIVS, 1))
     checked(libc.syscall(RESTRICT_SELF, ruleset, 0))
     os.close(ruleset)

@@ -143,6 +143,13 @@ def test_caches_are_real_and_a_project_among_them_is_not(tmp_path, project):
     assert snapshot(place.project) == before and (place.top / ".cache/huggingface/hub/model").exists()
 
 
+@pytest.mark.parametrize(("home", "real"), [("hf_home", ["hub", "new"]), ("outside", ["hub"])])
+def test_a_librarys_home_is_real_unless_it_may_hold_other_files(place, home, real):
+    (place.top / home).mkdir(exist_ok=True)
+    place.run("sh('cd $HF_HOME; mkdir hub; touch new token')", env={"HF_HOME": str(place.top / home)})
+    assert [name for name in ("hub", "new", "token") if (place.top / home / name).exists()] == real
+
+
 def test_at_a_git_ref_an_untracked_folder_is_a_folder(place):
     repository = place.project
     (repository / "data/beside").symlink_to("../../outside/kept")
