@@ -127,6 +127,10 @@ accelerators:
               - stage=3 optimizer=adagrad resume=midway
           - reason: Muon's update is wrong, and it takes no parameter groups
             cause: [optimizer=muon given=named, optimizer=muon given=named groups=several]
+          - reason: in 16 bits, Muon's step after a resume raises for mixed dtypes
+            cause: dtype=bf16 optimizer=muon given=named resume=midway
+          - reason: at stage 0 in fp16, the update is 1/128 of the right one
+            cause: stage=0 dtype=fp16
           - &experts
             reason: with experts, the norm for clipping is wrong or raises, and stage 0 can't resume
             cause:
@@ -142,6 +146,7 @@ accelerators:
               - stage=2 buckets=small model=frozen compile=on
               - stage=2 model=frozen loss=bypass compile=on
               - stage=1 buckets=small overlap_comm=on model=frozen compile=on
+              - stage=1 overlap_comm=on contiguous_gradients=off model=frozen compile=on
       torch2.3:
         python: ">=3.10,<3.13"
         install: [torch==2.3.1, deepspeed==0.15.1, numpy<2]

@@ -18,10 +18,17 @@ from ._subject import Finished, Skip
 def run(finished: Finished) -> Outcome:
     reporter = finished.reporter
     ranks = Ranks(reporter.folder, reporter.rank, finished.job.ranks)
-    # The script may have changed them.
-    torch.set_default_dtype(torch.float32)
-    torch.set_default_device(None)
+    torch.set_default_dtype(torch.float32)  # the script may have changed it
+    _end_default_devices()
     return worst([twin if isinstance(twin, Outcome) else _train(twin, ranks) for twin in finished.twins])
+
+
+def _end_default_devices() -> None:
+    """The script may have set one, or be training inside `with torch.device(...)`. It never runs again."""
+    modes = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()]
+    for mode in reversed(modes):
+        if type(mode).__name__ != "DeviceContext":
+            torch.overrides._push_mode(mode)
 
 
 def _train(twin: Twin, ranks: Ranks) -> Outcome:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,10 +19,11 @@ def release(native: Any) -> None:
     shards = [getattr(each, name, None) for each in parameters for name in ("ds_tensor", "ds_secondary_tensor")]
     kept = set(map(id, [*parameters, *shards, *native.module.buffers()]))
     for tensor in (*parameters, *found):
-        if tensor.is_leaf:
-            tensor.grad = None
-        if id(tensor) not in kept and tensor.numel() > 1 and not tensor.is_sparse:
-            tensor.data = tensor.new_empty(0)
+        with contextlib.suppress(RuntimeError):  # a sparse tensor or a subclass may refuse, and then stays
+            if tensor.is_leaf:
+                tensor.grad = None
+            if id(tensor) not in kept and tensor.numel() > 1:
+                tensor.data = tensor.new_empty(0)
     getattr(getattr(native, "basic_optimizer", None), "state", {}).clear()
 
 
