@@ -11,7 +11,7 @@ from torch import nn
 WIDTH, LAYERS, VOCABULARY, TOKENS = 768, 12, 16_384, 128
 
 config, steps = sys.argv[1], int(sys.argv[2])
-deepspeed.comm.torch.build_shm_op = lambda: None  # as in a cell; it takes a minute to build
+vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None  # as in a cell; it takes a minute to build
 torch.manual_seed(0)
 layers = [nn.TransformerEncoderLayer(WIDTH, 12, 4 * WIDTH, batch_first=True, norm_first=True) for _ in range(LAYERS)]
 model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY))

@@ -8,7 +8,7 @@ from torch import nn
 
 WIDTH, LAYERS, VOCABULARY, TOKENS, STEPS = 64, 2, 256, 32, 8
 
-deepspeed.comm.torch.build_shm_op = lambda: None  # as in a cell; it takes a minute to build
+vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None  # as in a cell; it takes a minute to build
 torch.manual_seed(0)
 layers = [nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True) for _ in range(LAYERS)]
 model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY))

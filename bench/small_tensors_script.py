@@ -11,7 +11,7 @@ from torch import nn
 WIDTH, LAYERS = 32, 500
 
 config, steps = sys.argv[1], int(sys.argv[2])
-deepspeed.comm.torch.build_shm_op = lambda: None  # as in a cell; it takes a minute to build
+vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None  # as in a cell; it takes a minute to build
 torch.manual_seed(0)
 model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
 for layer in model:

@@ -172,7 +172,8 @@ class Audit:
         gradients = self.gradients.gradients(folds, step.arithmetic.loss_scale)
         if any(not movement.stepped and movement.change.any() for movement in step.movements) and not step.skipped:
             self.lose_gradients("the weights moved without a step of a torch optimizer, so its gradient was not seen")
-        if not self.gradients.hooks_called and gradients.optimizer_norms.any():
+        unseen = not self.gradients.hooks_called and not gradients.uncancelled_norms.any()  # on any rank
+        if unseen and gradients.optimizer_norms.any():
             self.lose_gradients("no gradient came from a backward pass that the probe can see")
         step.gradients = None if self.gradients_unknown else gradients
         step.gradients_edited = self.gradients_edited
