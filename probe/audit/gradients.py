@@ -154,6 +154,6 @@ class GradientRecorder:
         )
 
     def stop(self) -> None:
+        """Keeps its buffers: `leak` counts the memory once more, and freeing them would hide as much growth."""
         for handle in self._hooks.values():
             handle.remove()
-        self._folds.clear()
