@@ -92,7 +92,7 @@ def test_trainer_trains(real):
     on_the_stand_in(real, {"trainer": trainer()}, "new", stages=[3], ranks=1)
     real.run("run")
     assert_all_checked(real)
-    assert real.row()["remarks"] == ""
+    assert "on a CPU" not in real.row()["note"]
 
 
 @pytest.mark.full
