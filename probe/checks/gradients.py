@@ -19,6 +19,8 @@ MARGIN = 5
 LOWEST_LIMIT_16_BITS, LOWEST_LIMIT_32_BITS, HIGHEST_LIMIT = 0.03, 0.01, 0.3
 # The typical relative error of one rounding, as a share of eps.
 ONE_ROUNDING = 0.21
+# Equal terms all round the same way. Beyond the first few, each adds this share of eps to their sum's relative error.
+DRIFT, TERMS_WITHOUT_DRIFT = 0.04, 16
 # A tensor whose true gradient is zero holds only rounding: judge it against this share of the whole gradient.
 TENSOR_FLOOR = 1e-4
 SMALLEST_FP16 = 2.0**-14
@@ -88,7 +90,17 @@ def _limits(eps: float, found: Gradients) -> torch.Tensor:
     than that of adding as many unrelated terms, whose running sum has half the final square on average."""
     typical = ONE_ROUNDING * eps * math.sqrt((found.micro_steps + found.replicas) / 2)
     lowest = LOWEST_LIMIT_32_BITS if eps <= torch.finfo(torch.float32).eps else LOWEST_LIMIT_16_BITS
-    return (MARGIN * found.rounding.clamp(min=typical)).clamp(lowest, HIGHEST_LIMIT)
+    rounding = torch.maximum(found.rounding, _drift(eps, found)).clamp(min=typical)
+    return (MARGIN * rounding).clamp(lowest, HIGHEST_LIMIT)
+
+
+def _drift(eps: float, found: Gradients) -> torch.Tensor:
+    """From ZeRO-2 on, the terms are means over the ranks, and so are more alike than those that the audit adds."""
+    terms = max(found.micro_steps * found.replicas, 1)
+    shared = (found.autograd_fold_norms / found.uncancelled_norms).nan_to_num(0).square().div(terms).clamp(max=1)
+    alike = shared / (shared + (1 - shared) / found.replicas)
+    drifting = max(0, found.micro_steps - TERMS_WITHOUT_DRIFT) if found.replicas > 1 else 0
+    return DRIFT * eps * drifting * alike.square()
 
 
 def _underflow(step: AuditedStep) -> float:
