@@ -10,6 +10,7 @@ PARTS = {
     "recipe": cells.recipe,
     "workloads": cells.workloads,
     "script": scripts.row,
+    "upgrade": scripts.upgrade,
     "trial": scripts.trial,
     "report": scale.report,
     "audit": audit.audit,

@@ -1,4 +1,4 @@
-"""A script's row and a trial of `upgrade`, against that script run bare. Both use the user's own cache."""
+"""A script's row, an `upgrade` and one of its trials, against that script run bare. All use the user's own cache."""
 
 import json
 import os
@@ -23,6 +23,15 @@ CONFIG = {
 }
 # The second gives the optimizer a wrong gradient, which came with 0.17.6.
 OLD, NEW = ([STACK[0], f"deepspeed=={release}"] for release in ("0.17.5", "0.18.2"))
+FINE_TUNING = ["trainer_script.py", "trainer.json"]
+TRAINER_CONFIG = {
+    **dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"),
+    "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"},
+}
+TRAINER_STACKS = {
+    "old.txt": ["torch==2.8.0", "deepspeed==0.17.5", "transformers==4.57.1", "accelerate==1.16.0", "peft==0.22.0"],
+    "new.txt": [*STACK, "transformers==5.27.1", "accelerate==1.16.0", "peft==0.22.0"],
+}
 
 
 def _bare(folder: Path, stack: list[str]) -> list[str | Path]:
@@ -43,7 +52,7 @@ def _trial_seconds(folder: Path) -> list[float]:
     """From each line that announces a trial which then runs, to the line with its judgement."""
     shutil.rmtree(folder / "results", ignore_errors=True)
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    command = [*ZEROMATRIX, "upgrade", "old.txt", "new.txt"]
+    command = [*ZEROMATRIX, "upgrade", "old.txt", "new.txt", "--ranks=1"]
     seconds, start, has_run = [], 0.0, False
     with subprocess.Popen(
         command, cwd=folder, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
@@ -68,3 +77,19 @@ def trial(folder: Path) -> Iterator[Figure]:
     _trial_seconds(folder)
     ours, (theirs,) = statistics.median(_trial_seconds(folder)), medians([bare], folder, ONE_RANK, rounds=3)
     yield against("a search trial, against the script run bare", ours, theirs, 1.3)
+
+
+def upgrade(folder: Path) -> Iterator[Figure]:
+    """Every run is on one rank, as the bare ones are. The upgrade also measures the noise, and restarts the script."""
+    shutil.copy(Path(__file__).with_name(FINE_TUNING[0]), folder)
+    (folder / "trainer.json").write_text(json.dumps(TRAINER_CONFIG))
+    bare: list[list[str | Path]] = []
+    for name, pins in TRAINER_STACKS.items():
+        (folder / name).write_text("\n".join(pins))
+        write_matrix(folder, {"one": pins}, stages=[2])
+        bare.append([python_of(Project.load(folder / "matrix.yaml")), *FINE_TUNING])
+    (folder / "matrix.yaml").unlink()
+    ours, *theirs = medians(
+        [[*ZEROMATRIX, "upgrade", *TRAINER_STACKS, "--ranks=1", "--", *FINE_TUNING], *bare], folder, ONE_RANK, rounds=3
+    )
+    yield against("an upgrade that is go, with its restart, against both scripts run bare", ours, sum(theirs), 2.5)

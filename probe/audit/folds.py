@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from zeromatrix.protocol.trace import FOLD_WIDTH
+
 from ..engines.layout import Weight
-from ..tensors.views import CHUNK, FOLD_WIDTH, add_fold, add_square_sum
+from ..tensors.views import CHUNK, add_fold, add_square_sum
 
 # A gradient that fills no more rows than this is only copied as it comes, and folded later with all of its size.
 FEW_ROWS = 5

@@ -8,10 +8,11 @@ from typing import Any, Callable
 
 import torch
 
+from zeromatrix.protocol.trace import FOLD_WIDTH
+
 from .. import device
 from ..engines.layout import Layout, Master, Weight
 from ..tensors import ranks
-from ..tensors.views import FOLD_WIDTH
 from .folds import Folds
 from .rounding import RoundedSum
 

@@ -105,3 +105,9 @@ def rule_of(optimizer: Any) -> Rule | None:
         if rule := rules.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}"):
             return rule if inspect.unwrap(own.step) is inspect.unwrap(kind.step) else None
     return None
+
+
+def decouples_decay(optimizer: Any, settings: dict[str, Any]) -> bool | None:
+    """Whether an Adam decays as AdamW does; None for another optimizer."""
+    by_class = getattr(rule_of(optimizer), "keywords", {}).get("decoupled")
+    return None if by_class is None else bool(by_class or settings.get("decoupled_weight_decay"))

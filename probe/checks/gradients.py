@@ -7,11 +7,11 @@ import math
 import torch
 
 from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.trace import FOLD_WIDTH
 
 from ..audit.gradients import Gradients, row_norms
 from ..audit.watcher import AuditedStep
 from ..base.wording import some
-from ..tensors.views import FOLD_WIDTH
 from ._subject import Training
 
 # A tensor's limit is this many times its rounding, within these bounds.

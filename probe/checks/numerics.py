@@ -23,9 +23,9 @@ from ..engines.layout import UnknownLayout
 from ..engines.protocol import Engine, Overrides
 from ..engines.weights import trainable
 from ..modules import reference
-from ..modules.dropout import functional_dropout_off
 from ..modules.reference import Plan, Weights, distance, gap
 from ..modules.workload import Workload
+from ..trace.dropout import functional_dropout_off
 from ._subject import Finished
 
 # A small tensor can be all wrong without moving the overall error, so each has a loose limit too.

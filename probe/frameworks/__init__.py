@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple
+from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from ..base.reporter import Reporter
 from ..engines.deepspeed import guards as deepspeed_guards
 from ..sandbox.guards import Guards
-from . import accelerate, hub, peft, trackers, trainer
+from . import accelerate, deepspeed, hub, peft, trackers, trainer
+
+if TYPE_CHECKING:
+    from ..handover.restart import Restart
 
 
 class Framework(NamedTuple):
@@ -17,11 +20,13 @@ class Framework(NamedTuple):
     require_engine: Callable[[Guards], None] | None = None
     # Lifts what it refuses on a CPU, which is no fault of the stack on the user's real device.
     lift_cpu_refusals: Callable[[Reporter], None] | None = None
+    # Saves and resumes for a restart, or tells when the script has saved.
+    follow_restart: Callable[[Restart], None] | None = None
 
 
 FRAMEWORKS = {
-    "DeepSpeed": Framework(deepspeed_guards.guard),
-    "Trainer": Framework(trainer.guard, trainer.require_engine, trainer.lift_cpu_refusals),
+    "DeepSpeed": Framework(deepspeed_guards.guard, follow_restart=deepspeed.follow_restart),
+    "Trainer": Framework(trainer.guard, trainer.require_engine, trainer.lift_cpu_refusals, trainer.follow_restart),
     "accelerate": Framework(accelerate.guard, accelerate.require_engine, accelerate.lift_cpu_refusals),
     "peft": Framework(peft.guard),
     "the hub": Framework(hub.guard),
@@ -40,3 +45,9 @@ def prepare_for_script(guards: Guards, reporter: Reporter, on_cpu: bool) -> None
             framework.require_engine(guards)
         if framework.lift_cpu_refusals and on_cpu:
             framework.lift_cpu_refusals(reporter)
+
+
+def follow_restart(restart: Restart) -> None:
+    for framework in FRAMEWORKS.values():
+        if framework.follow_restart:
+            framework.follow_restart(restart)

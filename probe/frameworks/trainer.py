@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
 from ..sandbox.guards import Guards
+
+if TYPE_CHECKING:
+    from ..handover.restart import Restart
 
 NO_ENGINE = (
     "the script's Trainer has no DeepSpeed config, so there is no engine to check; name one as the workload's "
@@ -74,3 +78,37 @@ def lift_cpu_refusals(reporter: Reporter) -> None:
         wrap(module.TrainingArguments, "__post_init__", after_init)
 
     when_imported("transformers.training_args", training_arguments)
+
+
+def follow_restart(restart: Restart) -> None:
+    def trainer_module(module: Any) -> None:
+        class Saving(module.TrainerCallback):
+            def __init__(self, trainer: Any) -> None:
+                self._trainer = trainer
+
+            def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+                restart.plans(state.max_steps - state.global_step)
+
+            def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+                restart.may_save(functools.partial(_save, self._trainer))
+
+        def training(train: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            trainer.add_callback(Saving(trainer))
+            if restart.checkpoint:
+                args, kwargs["resume_from_checkpoint"] = (), str(next(restart.checkpoint.glob("checkpoint-*")))
+            return train(trainer, *args, **kwargs)
+
+        wrap(module.Trainer, "train", training)
+
+    when_imported("transformers.trainer", trainer_module)
+
+
+def _save(trainer: Any, folder: str) -> None:
+    """It passes the script's `on_save` callbacks by, which may upload what was saved."""
+    for_now = {"output_dir": folder, "save_only_model": False}
+    own = {name: getattr(trainer.args, name) for name in for_now if hasattr(trainer.args, name)}
+    vars(trainer.args).update({name: for_now[name] for name in own})
+    try:
+        trainer._save_checkpoint(trainer.model_wrapped, None)
+    finally:
+        vars(trainer.args).update(own)

@@ -10,8 +10,9 @@ import torch
 
 from ..base.stops import CouldNotTell
 from ..engines.weights import trainable
-from .dropout import without_dropout
-from .workload import Workload, moved, seed
+from ..trace.dropout import without_dropout
+from ..trace.randomness import seed
+from .workload import Workload, moved
 
 Weights = dict[str, torch.Tensor]
 

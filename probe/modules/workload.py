@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import math
-import random
 import sys
 import weakref
 from collections.abc import Mapping
@@ -15,18 +14,10 @@ from typing import Any
 import torch
 
 from ..base.stops import CouldNotTell, describe
-from ..device import seed as seed_device
 from ..engines.protocol import Adapter
+from ..trace.randomness import seed
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-
-def seed(value: int) -> None:
-    random.seed(value)
-    torch.default_generator.manual_seed(value)
-    seed_device(value)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(value)
 
 
 class Workload:

@@ -11,8 +11,9 @@ import torch
 
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
 from zeromatrix.protocol.measurements import SETTLED_STEPS
+from zeromatrix.protocol.trace import is_uncompiled
 
-from .. import engines
+from .. import engines, frameworks
 from ..audit.audit import Audit
 from ..audit.watcher import Watcher
 from ..base.patching import Patches
@@ -24,9 +25,12 @@ from ..compiling.watch import CompileWatch
 from ..engines.protocol import Engine
 from ..features.driving import Driving
 from ..features.twin import twin_of
+from ..handover.restart import Restart
 from ..sandbox.guards import Guards
 from ..stack.placement import prove_placement
 from ..stack.report import DsReport
+from ..trace.randomness import seed_script
+from ..trace.recorder import Recorder
 from ..training import measured
 from ..training.checking import run_checks
 from ..training.observing import observe
@@ -59,9 +63,12 @@ class ScriptWatch:
         root = Path(job.root)
         self._places = Places(root, root / "script" if job.command[0] == "-m" else (root / job.command[0]).resolve())
         self._compiling = CompileWatch(self._places)
+        self._recorder = Recorder(job, reporter.rank)
         self._observer = observe(
-            job, reporter, lambda: [_OnStart(self._engine_started), _Collecting()], self._step_ended
+            job, reporter, self._recorder, lambda: [_OnStart(self._engine_started), _Collecting()], self._step_ended
         )
+        self._restart = Restart(job, reporter, self._recorder.header)
+        frameworks.follow_restart(self._restart)
         self._lead: Audit | None = None
         self._driving: dict[int, Driving] = {}
         self._backend = ""
@@ -76,6 +83,7 @@ class ScriptWatch:
         gc.freeze()  # all that the imports made
         gc.enable()
         self._reporter.publish(doing="starting the script")
+        seed_script(self._reporter.rank)
         run_script(self._job.command, self._places)
         if not self._observer.audits:
             raise CouldNotTell(
@@ -89,6 +97,8 @@ class ScriptWatch:
         self._finish()
 
     def _compile(self, compile: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_uncompiled(self._job.ways):
+            return args[0] if args else kwargs.get("model", lambda function: function)
         target = args[0] if args else None
         # Libraries compile small functions of their own as they are imported.
         if isinstance(getattr(target, "__self__", target), torch.nn.Module) or self._is_the_users(target):
@@ -136,7 +146,8 @@ class ScriptWatch:
             return
         taken, wanted = len(audit.trajectory), self._job.steps
         self._compiling.step_ended()
-        if measured.is_enough(audit, wanted):
+        self._restart.step_ended(audit)
+        if measured.is_enough(audit, wanted) and not self._restart.needs_more_steps:
             self._finish()
         self._reporter.publish(phase="train", doing=f"step {taken + 1} of {max(wanted, taken + 1)}")
         self._steady_the_collector()
@@ -162,13 +173,14 @@ class ScriptWatch:
         """Never returns to the script, whose own ending may save or publish."""
         assert self._lead is not None
         self._patches.undo()
+        self._restart.finish()
         compiling = self._compiling.figures() if self._backend or self._compiling.saw_a_frame else None
         self._reporter.publish(facts={"backend": self._backend or ("inductor" if compiling else NO_BACKEND)})
         with torch.enable_grad():
             if compiling:
                 self._compiling.prove()
             seconds = statistics.median(step.seconds for step in self._lead.trajectory[-SETTLED_STEPS:])
-            measured.report(self._reporter, self._observer.stepped, seconds, compiling)
+            measured.report(self._reporter, self._recorder, self._observer.stepped, seconds, compiling)
             twins = [
                 twin_of(each.engine.native, self._driving[id(each.engine)], self._job.ranks)
                 for each in self._observer.stepped

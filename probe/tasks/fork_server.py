@@ -120,8 +120,4 @@ def _become_rank(job_file: str, place: dict[str, str], output: int) -> NoReturn:
         os.dup2(output, stream.fileno())
     os.close(output)
     os.environ.update(place)
-    # Or a script without a seed would draw the same numbers in every rank and row.
-    sys.modules["torch"].default_generator.seed()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
     main(job_file)

@@ -15,15 +15,17 @@ def run(job: ModuleJob, reporter: Reporter) -> None:
     with ready_to_train(job, reporter), sandboxed(job.sandbox, reporter) as guards:
         from ..checks._subject import Finished
         from ..modules.workload import Workload
+        from ..trace.recorder import Recorder
         from ..training import module_loop
         from ..training.checking import run_checks
         from ..training.observing import observe
 
         frameworks.guard(guards)
         reporter.publish(doing="loading the workload")
-        observer = observe(job, reporter)  # first, as the workload may wrap DeepSpeed too
+        recorder = Recorder(job, reporter.rank)
+        observer = observe(job, reporter, recorder)  # first, as the workload may wrap DeepSpeed too
         workload = Workload(engines.adapter(), job.module, job.dtype, job.builtin, job.stage)
         reporter.publish(phase="init", doing="starting the process group")
         start_distributed()
-        module_loop.train(job, reporter, workload, observer)
+        module_loop.train(job, reporter, workload, observer, recorder)
         run_checks(Finished(job, reporter, workload, []), observer)

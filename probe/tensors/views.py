@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from zeromatrix.protocol.trace import FOLD_WIDTH
+
 SAMPLE_SIZE = 512
-# A prime, so that no column of a weight always lands in the same sums.
-FOLD_WIDTH = 1021
 # What is converted or copied at once on a CPU, where one long sum in fp32 would also lose digits.
 CHUNK = FOLD_WIDTH * 1024
 # A device's kernels may count their elements in 32 bits.

@@ -6,9 +6,9 @@ from zeromatrix.protocol.measurements import Compiling, Trained
 
 from .. import device
 from ..audit.audit import Audit
-from ..audit.conditions import ConditionWatch
 from ..base.reporter import Reporter
 from ..base.stops import CouldNotTell, StackFault
+from ..trace.recorder import Recorder
 
 # fp16 may skip its first steps, and a warm-up may move nothing. A run goes up to this far for a step to judge.
 MOST_STEPS = 50
@@ -19,7 +19,9 @@ def is_enough(audit: Audit, wanted: int) -> bool:
     return taken >= wanted and bool(audit.has_judged or audit.first_bad_loss or taken >= MOST_STEPS)
 
 
-def report(reporter: Reporter, audits: list[Audit], step_seconds: float, compiling: Compiling | None) -> None:
+def report(
+    reporter: Reporter, recorder: Recorder, audits: list[Audit], step_seconds: float, compiling: Compiling | None
+) -> None:
     """Publishes the measured steps, and raises if the run can't go on to its checks."""
     lead = audits[0]
     reporter.publish(
@@ -28,7 +30,8 @@ def report(reporter: Reporter, audits: list[Audit], step_seconds: float, compili
             device.memory_peak() >> 20,
             compiling,
             lead.trajectory,
-            lead.watcher(ConditionWatch).found(),
+            lead.engine.settings(),
+            recorder.finish(audits, reporter.folder),
         )
     )
     if bad_loss := next((audit.first_bad_loss for audit in audits if audit.first_bad_loss), ""):

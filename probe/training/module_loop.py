@@ -18,12 +18,13 @@ from ..compiling.breaks import Places
 from ..compiling.watch import CompileWatch
 from ..modules.workload import Workload
 from ..stack.placement import prove_placement
+from ..trace.recorder import Recorder
 from . import measured
 
 FEWEST_OPTIMIZER_STEPS = 4
 
 
-def train(job: ModuleJob, reporter: Reporter, workload: Workload, observer: Observer) -> None:
+def train(job: ModuleJob, reporter: Reporter, workload: Workload, observer: Observer, recorder: Recorder) -> None:
     places = Places(Path(job.root), Path(job.module), job.builtin)
     watch = None if job.backend == NO_BACKEND else CompileWatch(places)
     gc.freeze()  # all that the imports made; the model, which must be freed, comes after
@@ -61,4 +62,4 @@ def train(job: ModuleJob, reporter: Reporter, workload: Workload, observer: Obse
 
     if watch:
         watch.prove()
-    measured.report(reporter, [audit], statistics.median(seconds[-SETTLED_STEPS:]), compiling)
+    measured.report(reporter, recorder, [audit], statistics.median(seconds[-SETTLED_STEPS:]), compiling)

@@ -9,7 +9,6 @@ from zeromatrix.protocol.jobs import TrainingJob
 
 from .. import engines
 from ..audit.audit import Audit
-from ..audit.conditions import ConditionWatch
 from ..audit.observer import Observer
 from ..audit.watcher import AuditedStep, Watcher
 from ..base.reporter import Reporter
@@ -17,6 +16,7 @@ from ..checks import check_named
 from ..engines.protocol import Engine
 from ..engines.weights import NamedWeights
 from ..handover.start import SameStart
+from ..trace.recorder import Recorder
 
 
 class _Announcing(Watcher):
@@ -47,6 +47,7 @@ class Judging(Watcher):
 def observe(
     job: TrainingJob,
     reporter: Reporter,
+    recorder: Recorder,
     more: Callable[[], list[Watcher]] = list,
     on_step: Callable[[Audit], None] = lambda audit: None,
 ) -> Observer:
@@ -54,8 +55,8 @@ def observe(
 
     def watchers(number: int) -> Iterator[Watcher]:
         yield _Announcing(reporter)
-        yield SameStart(job, reporter, number)
-        yield ConditionWatch()
+        yield SameStart(job, reporter.rank, number, recorder)
+        yield from recorder.watchers()
         yield Judging(job.checks)
         yield from more()
 

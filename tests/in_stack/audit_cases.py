@@ -18,8 +18,9 @@ from probe.engines.layout import Layout, Master, Piece, Split
 from probe.engines.plain.engine import PlainEngine
 from probe.engines.protocol import Overrides
 from probe.tensors import views
-from probe.tensors.views import FOLD_WIDTH, SAMPLE_SIZE, sample_positions
+from probe.tensors.views import SAMPLE_SIZE, sample_positions
 from probe.training.observing import Judging
+from zeromatrix.protocol.trace import FOLD_WIDTH
 
 OPTIMIZERS = [
     lambda weights: torch.optim.SGD(weights, lr=0.01, momentum=0.8, dampening=0.1, weight_decay=0.1),

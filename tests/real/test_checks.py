@@ -237,7 +237,7 @@ def test_other_ways_to_drive_and_divide_a_model(real, layout, stage, not_checked
     config = {**CONFIG, "gradient_clipping": 0.1, "bf16": {"enabled": layout != "pipeline"}}
     workload = {"script": f"layouts.py {{ds_config}} {layout}", "ds_config": config, "ranks": 2, "timeout": 600}
     scripts(real, {layout: workload}, stages=[stage])
-    real.run("run")
+    real.run("run", expect=3 if "gradients" in not_checked else 0)
     assert set(real.row()["not_checked"].split()) - {"settings"} == not_checked
     assert all(0.5 < float(step["loss"]) < 2 for step in real.csv("steps.csv"))
     assert_far_below_the_limits(real)

@@ -50,7 +50,7 @@ def test_rows_share_one_import_and_nothing_else(real):
     assert not real.processes()
 
 
-def test_a_script_without_a_seed_draws_anew_in_every_rank(real):
+def test_a_script_without_a_seed_draws_other_numbers_in_every_rank(real):
     draws = "[torch.rand(1).item(), numpy.random.rand(), random.random()]"
     real.write("draw.py", f"import numpy, random, torch\nprint({draws}, file=open('seen', 'a'), flush=True)")
     workloads = {"draw": {"script": "draw.py", "writes": ["seen"]}}

@@ -27,7 +27,7 @@ def with_deepspeed(version, *more):
 
 
 def upgrade(real, *words, expect):
-    return real.run("upgrade", "--python=>=3.10,<3.14", "--steps=4", "--json", *words, expect=expect).json
+    return real.run("upgrade", "--python=>=3.10,<3.14", "--steps=4", "--ranks=1", "--json", *words, expect=expect).json
 
 
 def factors(answer, level):
@@ -48,11 +48,11 @@ def test_it_names_the_release_that_loses_the_accumulation_and_survives_an_interr
         with_deepspeed("0.18.2", "six==1.17.0", "idna==3.11"),
     )
     prepare(real, CONFIG, old=old, new=new)
-    first = real.start("upgrade", "--python=>=3.10,<3.14", "--steps=4", "old.txt", "new.txt", *LOOP)
+    first = real.start("upgrade", "--python=>=3.10,<3.14", "--steps=4", "--ranks=1", "old.txt", "new.txt", *LOOP)
     wait_for(lambda: len(real.runs()) >= 4)
     first.terminate()
     assert "goes on" in finish(first, 130).err
-    answer = upgrade(real, "old.txt", "new.txt", *LOOP, expect=1)
+    answer = upgrade(real, "old.txt", "new.txt", "--resume", *LOOP, expect=1)
     assert answer["culprits"] == [{"package": "deepspeed", "last_good": "0.17.5", "first_bad": "0.17.6"}]
     assert answer["newest_go"] == {"deepspeed": "0.17.5", "idna": "3.11", "six": "1.17.0"}
     sessions = [json.loads((run / "run.json").read_text())["session"] for run in real.runs()]

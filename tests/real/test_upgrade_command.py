@@ -39,7 +39,7 @@ def two_releases(team, old, new, *options, script=SCRIPT, expect=1):
     for version, code in (("1", old), ("2", new)):
         release(team, "lib", version, code=code)
         pin(team, f"{version}.txt", lib=version)
-    return team.run("upgrade", "1.txt", "2.txt", "--steps=4", "--json", *options, *script, expect=expect).json
+    return team.run("upgrade", "1.txt", "2.txt", "--steps=4", "--ranks=1", "--json", *options, *script, expect=expect).json
 
 
 def texts(answer, level):
@@ -53,8 +53,10 @@ def test_it_names_the_release_that_changes_the_training_and_proves_the_newest_pi
     pin(team, "requirements.txt", lib="1", other="1")
     commit(team.folder)
     pin(team, "requirements.txt", lib="2", other="2")
-    words = ["upgrade", "main:requirements.txt", "requirements.txt", "--steps=3", "--json", *SCRIPT]
-    answer = team.run(*words, expect=1).json
+    words = ["upgrade", "main:requirements.txt", "requirements.txt", "--steps=3", "--ranks=1", "--json", *SCRIPT]
+    done = team.run(*words, expect=1)
+    answer = done.json
+    assert done.err.index("Verdict: no-go") < done.err.index("upgrade.html") < done.err.index("Trying ")
     assert answer["parts"] == {"training": "no-go", "checkpoints": "go", "compile": "not checked", "cost": "go"}
     assert [finding.get("factor") for finding in answer["findings"]] == [2]
     assert answer["culprits"] == [{"package": "zeromatrix-test-lib", "last_good": "1", "first_bad": "2"}]
@@ -63,7 +65,8 @@ def test_it_names_the_release_that_changes_the_training_and_proves_the_newest_pi
     pins = (team.results / "upgrade-requirements.txt").read_text().splitlines()
     assert {"--find-links wheels", "zeromatrix-test-lib==1", "zeromatrix-test-other==2"} < set(pins)
     runs = team.runs()
-    assert team.run(*words, expect=1).json == answer and team.runs() == runs
+    resumed = team.run(words[0], "--resume", *words[1:], expect=1).json
+    assert {**resumed, "not_checked": []} == {**answer, "not_checked": []} and team.runs() == runs
 
 
 @full
@@ -75,7 +78,7 @@ def test_it_finds_two_packages_that_fail_together_and_steps_around_what_cannot_b
     release(team, "deep", "1", "2")
     pin(team, "old.txt", lib="1", deep="1")
     pin(team, "new.txt", lib="3")
-    done = team.run("upgrade", "old.txt", "new.txt", "--steps=2", "--json", *SCRIPT, expect=1)
+    done = team.run("upgrade", "old.txt", "new.txt", "--steps=2", "--ranks=1", "--json", *SCRIPT, expect=1)
     assert [tuple(each.values()) for each in done.json["culprits"]] == [
         ("zeromatrix-test-deep", "1", "2"),
         ("zeromatrix-test-lib", "1", "3"),
@@ -91,7 +94,7 @@ def test_a_package_that_only_brings_the_culprit_is_not_blamed(team):
     for version in ("1", "2"):
         release(team, "above", version, requires=[f"zeromatrix-test-lib>={version}"])
         pin(team, f"{version}.txt", above=version, lib=version)
-    answer = team.run("upgrade", "1.txt", "2.txt", "--steps=2", "--json", *SCRIPT, expect=1).json
+    answer = team.run("upgrade", "1.txt", "2.txt", "--steps=2", "--ranks=1", "--json", *SCRIPT, expect=1).json
     assert [each["package"] for each in answer["culprits"]] == ["zeromatrix-test-lib"]
     assert set(answer["newest_go"].values()) == {"1"}
 
@@ -117,26 +120,17 @@ def test_new_starts_from_olds_weights_and_generators(team, stage, ranks, init):
     )
     answer = two_releases(team, "", "", f"--ranks={ranks}", script=["--", "train.py"], expect=0)
     (change,) = answer["findings"]
-    assert "other weights in 4 tensors" in change["text"] and change["stage"] == stage
+    assert "both draw 4 tensors" in change["text"] and change["stage"] == stage
     assert ("one rank only" in json.dumps(answer["not_checked"])) == (ranks == 1)
 
 
 @full
 @pytest.mark.parametrize(
-    ("option", "code", "why"),
-    [
-        ("--each-step", "torch.seed()", "other data"),
-        (
-            "--plant",
-            "open('n', 'a').write('x'); engine.optimizer.param_groups[0]['lr'] *= os.path.getsize('n')",
-            "itself",
-        ),
-    ],
+    ("option", "code"), [("--each-step", "torch.seed()"), ("--plant", "engine.optimizer.param_groups[0]['lr'] *= 1 + int.from_bytes(os.urandom(4), 'big') / 2**32")]
 )
-def test_a_script_that_does_not_repeat_itself_cannot_tell(team, option, code, why):
-    script = ["--writes", "n", "--", "loop.py", "ds.json", option, code]
-    (text,) = texts(two_releases(team, "", "", script=script, expect=3), "could-not-tell")
-    assert why in text and "trajectory: off" in text
+def test_a_script_that_does_not_repeat_itself_cannot_tell(team, option, code):
+    script = ["--", "loop.py", "ds.json", option, code]
+    assert "a second run of OLD differs" in texts(two_releases(team, "", "", script=script, expect=3), "could-not-tell")[0]
 
 
 @full
@@ -167,12 +161,12 @@ def test_time_decides_after_runs_that_take_turns(team):
 def test_a_stack_against_itself_is_go_every_time_beside_another_cell(real):
     scripts(real, {"loop": loop()})
     # As another job of a cluster would, it doesn't wait for a free core.
-    words = ["--results", "busy", "upgrade", "torch2.13", "torch2.13", "--steps=1000000"]
+    words = ["--results", "busy", "upgrade", "torch2.13", "torch2.13", "--steps=1000000", "--ranks=1"]
     busy = real.start(*words, env={"SLURM_JOB_ID": "1"})
     try:
         wait_for(lambda: len(real.processes()) > 1)
         for number in range(20):
-            assert real.run("--results", number, "upgrade", "torch2.13", "torch2.13", "--json").json["findings"] == []
+            assert real.run("--results", number, "upgrade", "torch2.13", "torch2.13", "--ranks=1", "--json").json["findings"] == []
     finally:
         busy.terminate()
     finish(busy, 130)

@@ -4,6 +4,8 @@ import json
 import shlex
 import shutil
 
+import yaml
+
 from tests.support.workspace import ROOT, shipped_stack
 
 CONFIG = {
@@ -65,3 +67,35 @@ def failed_checks(work, **key):
 def assert_far_below_the_limits(work):
     passed = [row for row in work.csv("checks.csv") if row["status"] == "passed"]
     assert passed and [row for row in passed if float(row["figure"]) * 5 > float(row["limit"])] == []
+
+
+FINE_TUNE = (
+    "fine_tune.py --deepspeed {ds_config} --output_dir {output} --max_steps 100 --learning_rate 3e-4 --warmup_steps 3 "
+    "--weight_decay 0.1 --per_device_train_batch_size 2 --gradient_accumulation_steps 4 --report_to none"
+)
+# What a comparison doesn't need; `resume` also turns the restart off.
+NO_SLOW_CHECKS = dict.fromkeys(["settings", "export", "resume"], False)
+
+
+def fine_tune(more="", **keys):
+    zero = {"reduce_bucket_size": 100_000, "stage3_param_persistence_threshold": 100}
+    return {"script": f"{FINE_TUNE} {more}", "ds_config": {**TRAINER_CONFIG, "zero_optimization": zero}, **keys}
+
+
+def two_sides(work, workloads, stacks, **top):
+    """As `scripts`, but with these stacks."""
+    scripts(work, workloads, **top)
+    document = yaml.safe_load((work.folder / "matrix.yaml").read_text())
+    del document["accelerators"]
+    work.matrix(stacks, python=shipped_stack("torch2.13")["python"], **document)
+
+
+def by_workload(answer):
+    """The level, kind and name of each workload's finding that decides; `go` where none does."""
+    found = {row["new"]["workload"]: ("go",) for row in answer["rows"]}
+    deciding = [each for each in answer["findings"] if each["level"] in ("no-go", "could-not-tell")]
+    deciding.sort(key=lambda each: each["level"] != "no-go")
+    for each in reversed(deciding):
+        difference = each.get("first_difference")
+        found[each["workload"]] = (each["level"], *((difference["kind"], difference["name"]) if difference else ()))
+    return found

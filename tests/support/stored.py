@@ -47,6 +47,7 @@ def store(
     inputs=(),
     trajectory=(),
     conditions=(),
+    trace=None,
     swaps=(),
     packages=None,
     started=None,
@@ -65,7 +66,7 @@ def store(
         )
         trajectory = trajectory or [step.changed(workload=task.name) for step in trajectories.steps()]
         conditions = conditions or [each.changed(workload=task.name) for each in trajectories.conditions()]
-    result = Result(Row.of(task.key, status), breaks, items, checks or (), inputs, trajectory, conditions)
+    result = Result(Row.of(task.key, status), breaks, items, checks or (), inputs, trajectory, conditions, trace)
     result = described(result, task, definitions).with_row(**fields)
     report = {task.name: {"packages": packages or {"torch": "2.0"}, "with": list(swaps)}}
     return runs.write(work.results, runs.Start(started or runs.now()), [result], report, log)[0].row

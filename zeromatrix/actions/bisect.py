@@ -1,7 +1,8 @@
 """Finds the release or commit of a package at which a cell went bad."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -9,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from zeromatrix.actions.halving import Judgement, narrow, releases_between
 from zeromatrix.actions.run import Options, plan, run_plan
+from zeromatrix.actions.witnessing import run_for_stored
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell, UsageError, suggest
 from zeromatrix.base.git import git
@@ -17,16 +19,19 @@ from zeromatrix.environment import indexes
 from zeromatrix.environment.recipe import find_site
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.packages import options_of
-from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.features import holds
 from zeromatrix.model.records import Result
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import merge
 from zeromatrix.tasks.task import Session
-from zeromatrix.verdict.facts import Facts, Pair
+from zeromatrix.verdict.facts import Facts, Finding, Pair
 from zeromatrix.verdict.rules import WORKING, judge
+from zeromatrix.verdict.sameness import DIFFERS
+from zeromatrix.verdict.witnesses import with_stored_witnesses
 
 Symptom = tuple[str, tuple[str, ...]]
+# From GOOD's result, if it has one, and another version's.
+Pairer = Callable[[Result | None, Result], Pair]
 
 
 @dataclass(frozen=True)
@@ -144,14 +149,30 @@ def measurer(
     return measure
 
 
+def _plainly_paired(good: Result | None, other: Result) -> Pair:
+    return Pair(other.row.key, good and Facts.of(good), Facts.of(other))
+
+
+def pairer(project: Project, session: Session, workloads: Sequence[str], terminal: Terminal) -> Pairer:
+    """Gives each pair its workload's gates, and the runs that measure its noise."""
+    gates = {task.name: task.gates() for task in project.tasks(session, workloads)}
+
+    def paired(good: Result | None, other: Result) -> Pair:
+        pair = replace(_plainly_paired(good, other), gates=gates[other.row.workload])
+        return with_stored_witnesses(
+            pair, [merge(project)] * 2, partial(run_for_stored, terminal, project), places=False
+        )
+
+    return paired
+
+
 def search(
     versions: Sequence[Candidate],
     measure: Callable[[Candidate], list[Result]],
     scan: bool = False,
-    gates: Mapping[str, Gates] | None = None,
+    paired: Pairer = _plainly_paired,
 ) -> Bisection:
-    """Finds the first version that shows the last one's symptom. `gates` has each workload's gates."""
-    gates = gates or {}
+    """Finds the first version that shows the last one's symptom."""
     last = len(versions) - 1
     good = measure(versions[0])
     unfit = next(
@@ -162,12 +183,12 @@ def search(
         rung = Rung(versions[0].label, "not judged", unfit.error, good)
         return Bisection(ladder=[rung], problem=f"{versions[0].label} is not good: {unfit.status}: {unfit.error}")
     measured = {0: good, last: measure(versions[last])}
-    symptoms = _symptoms(good, measured[last], gates)
+    symptoms = _symptoms(good, measured[last], paired)
 
     def rung_at(position: int) -> Rung:
         if position not in measured:
             measured[position] = measure(versions[position])
-        return Rung(versions[position].label, *_judge(good, measured[position], symptoms, gates), measured[position])
+        return Rung(versions[position].label, *_judge(good, measured[position], symptoms, paired), measured[position])
 
     low, high = 0, last
     if scan:
@@ -186,30 +207,31 @@ def search(
     return Bisection(versions[high].label, versions[low].label, ladder)
 
 
-def _all_symptoms(good: Sequence[Result], other: Sequence[Result], gates: Mapping[str, Gates]) -> dict[Symptom, str]:
-    before = {result.row.workload: Facts.of(result) for result in good}
-    pairs = [
-        Pair(
-            result.row.key, before.get(result.row.workload), Facts.of(result), gates.get(result.row.workload) or Gates()
-        )
-        for result in other
-    ]
-    regressions = [finding for finding in judge(pairs).findings if finding.level == "no-go" and finding.symptom]
+def _findings(good: Sequence[Result], other: Sequence[Result], paired: Pairer) -> Sequence[Finding]:
+    before = {result.row.workload: result for result in good}
+    return judge([paired(before.get(result.row.workload), result) for result in other]).findings
+
+
+def _all_symptoms(good: Sequence[Result], other: Sequence[Result], paired: Pairer) -> dict[Symptom, str]:
+    regressions = [each for each in _findings(good, other, paired) if each.level == "no-go" and each.symptom]
     return {(finding.key.workload, finding.symptom): finding.text for finding in regressions if finding.key}
 
 
-def _symptoms(good: Sequence[Result], bad: Sequence[Result], gates: Mapping[str, Gates]) -> dict[Symptom, str]:
+def _symptoms(good: Sequence[Result], bad: Sequence[Result], paired: Pairer) -> dict[Symptom, str]:
     """A failure outranks the break counts that came with it."""
-    found = _all_symptoms(good, bad, gates)
+    found = _all_symptoms(good, bad, paired)
     return {symptom: text for symptom, text in found.items() if symptom[1][0] == "failed"} or found
 
 
 def _judge(
-    good: Sequence[Result], results: Sequence[Result], symptoms: dict[Symptom, str], gates: Mapping[str, Gates]
+    good: Sequence[Result], results: Sequence[Result], symptoms: dict[Symptom, str], paired: Pairer
 ) -> tuple[Judgement, str]:
-    shown = _symptoms(good, results, gates)
+    shown = _symptoms(good, results, paired)
     if same := [text for symptom, text in shown.items() if symptom in symptoms]:
         return "bad", same[0]
+    for each in _findings(good, results, paired) if any(symptom[0] == DIFFERS for _, symptom in symptoms) else ():
+        if each.part == "training" and each.level == "could-not-tell":
+            return "not judged", each.text
     for row, items in ((result.row, result.items) for result in results):
         sought = [symptom for workload, symptom in symptoms if workload == row.workload]
         tests = {symptom[1] for symptom in sought if symptom[0] == "item"}

@@ -9,6 +9,7 @@ from zeromatrix.base.errors import Interrupted, UsageError
 from zeromatrix.cli.answers import Allowed, checked_allowances, give_answer, give_early_answer
 from zeromatrix.cli.common import Json, Stages, Workloads, load_project, open_terminal
 from zeromatrix.matrix.schema import MOST_RANKS, python_specifier
+from zeromatrix.matrix.script import restart_words
 
 if TYPE_CHECKING:
     from zeromatrix.verdict.answer import Answer
@@ -35,6 +36,9 @@ def upgrade(
         typer.Option("--writes", metavar="PATH", help="A real file or folder that the runs may change; repeatable."),
     ] = None,
     allowed: Allowed = None,
+    restart: Annotated[
+        str | None, typer.Option(metavar="ARGS", help="Arguments with which the script after -- resumes from {output}.")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Reuse stored runs, as after an interrupt.")] = False,
     no_search: Annotated[bool, typer.Option("--no-search", help="On no-go, don't look for the culprit.")] = False,
     as_json: Json = False,
@@ -50,6 +54,13 @@ def upgrade(
         python_specifier(python or "3")
     except ValueError as error:
         raise UsageError(f"--python: {error}") from None
+    if restart is not None:
+        if not script:
+            raise UsageError("--restart goes with a script after --; a workload of matrix.yaml has the key `restart`")
+        try:
+            restart_words(restart)
+        except ValueError as error:
+            raise UsageError(f"--restart: {error}") from None
     paths = context.obj
     request = sides.Request(
         old,
@@ -66,6 +77,7 @@ def upgrade(
         writes or [],
         checked_allowances(allowed),
         resume,
+        restart,
     )
     project = sides.present_project(request)
 

@@ -1,5 +1,6 @@
 """The commands `compare`, `check`, `accept` and `bisect`."""
 
+import functools
 import shlex
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Exit, Interrupted, UsageError
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
-from zeromatrix.cli.answers import give_answer, verdict_json
+from zeromatrix.cli.answers import Allowed, checked_allowances, give_answer, verdict_json
 from zeromatrix.cli.common import Json, Names, Stages, Workloads, load_project, open_terminal, print_json
 from zeromatrix.model.records import ROW_COLUMNS
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from zeromatrix.actions.bisect import Bisection
     from zeromatrix.pages.terminal import Terminal
 
-StoredSideArgument = Annotated[str, typer.Argument(help="STACK, ACCELERATOR/STACK or a results folder.")]
+StoredSideArgument = Annotated[str, typer.Argument(help="STACK, ACCELERATOR/STACK, a cell or a results folder.")]
 
 
 def compare(
@@ -28,15 +29,21 @@ def compare(
     new: StoredSideArgument,
     stages: Stages = None,
     workloads: Workloads = None,
+    allowed: Allowed = None,
     as_json: Json = False,
 ) -> None:
     """Say go, no-go or could-not-tell for the step from OLD to NEW, and why.
 
     Example: zeromatrix compare torch2.3 torch2.13
     """
+    from zeromatrix.actions.witnessing import run_for_stored
     from zeromatrix.verdict.compare import compare
 
-    answer = compare(old, new, lambda: load_project(context), stages or [], workloads or [])
+    run = functools.partial(run_for_stored, open_terminal(to_stderr=True))
+    with interrupts.deferred():
+        answer = compare(
+            old, new, lambda: load_project(context), stages or [], workloads or [], checked_allowances(allowed), run
+        )
     root = context.obj.matrix.resolve().parent
     with suppress(UsageError):  # so that pins which a stack installs count as an input, also between two folders
         load_project(context)
@@ -121,9 +128,11 @@ def bisect(
         versions = bisect.candidates(project, sessions[0], package, good, bad, repo)
         terminal.say(f"{counted(len(versions), 'version')} from {versions[0].label} to {versions[-1].label}")
         try:
-            gates = {task.name: task.gates() for task in project.tasks(sessions[0], workloads or [])}
             found = bisect.search(
-                versions, bisect.measurer(project, sessions[0], workloads or [], terminal), scan, gates
+                versions,
+                bisect.measurer(project, sessions[0], workloads or [], terminal),
+                scan,
+                bisect.pairer(project, sessions[0], workloads or [], terminal),
             )
         except Interrupted as interrupt:
             raise Interrupted(f"{interrupt}; the same command goes on from what was measured") from None

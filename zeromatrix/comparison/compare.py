@@ -18,7 +18,9 @@ from zeromatrix.comparison.statements import (
     Remark,
     Statement,
 )
-from zeromatrix.model.differences import COMPUTED_KINDS, KINDS, Witness
+from zeromatrix.comparison.trace import Damaged
+from zeromatrix.comparison.traced import TraceBasis
+from zeromatrix.model.differences import COMPUTED_KINDS, KINDS, Restart, Witness
 from zeromatrix.model.records import Result
 
 
@@ -42,17 +44,38 @@ class Comparison:
     doubts: list[str] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     not_compared: list[NotCompared] = field(default_factory=list)
-    needs: list[Witness] = field(default_factory=list)
+    needs: list[Need] = field(default_factory=list)
     # Why the losses, gradients and updates count as the same or as excused. Empty unless that was shown.
     evidence: str = ""
 
 
-def compare(old: Result, new: Result, excuses: Excuses, witnesses: Mapping[Witness, Result]) -> Comparison:
-    return _Walk(old, new, excuses).along(series.SeriesBasis(old, new, excuses))
+def compare(
+    old: Result, new: Result, excuses: Excuses, witnesses: Mapping[Witness, Result], restart: Restart | None = None
+) -> Comparison:
+    """With `restart`, `new` is the resumed run, and is held to the rest of OLD's."""
+    walk = _Walk(old, new, excuses, restart)
+    if not (restart or (old.trace and new.trace)):
+        return walk.along(series.SeriesBasis(old, new, excuses))
+    try:
+        return walk.along(TraceBasis(old, new, excuses, witnesses, restart))
+    except Damaged as why:
+        return walk.along(_NoBasis(f"a trace is of no use: {why}"))
+
+
+@dataclass(frozen=True)
+class _NoBasis:
+    why: str
+
+    def causes(self) -> Iterator[Statement]:
+        yield Doubt("start", self.why)
+
+    def effects(self, horizon: Position) -> Iterator[Statement]:
+        yield from ()
 
 
 class _Walk:
-    def __init__(self, old: Result, new: Result, excuses: Excuses) -> None:
+    def __init__(self, old: Result, new: Result, excuses: Excuses, restart: Restart | None) -> None:
+        self._first_step = 1 + (restart.after_step if restart else 0)
         self._old, self._new, self._excuses = old, new, excuses
         self._found = Comparison()
         # What lies at or after it follows from a difference, and says nothing by itself.
@@ -67,12 +90,12 @@ class _Walk:
         if gate is None:
             found.not_compared.append(NotCompared("trajectory", "gates.trajectory is off"))
             found.evidence = "every difference in the loss, the gradients and the updates is allowed"
-        elif self._horizon > Position(1, Link.FORWARD):
+        elif self._horizon > Position(self._first_step, Link.FORWARD):
             for statement in basis.effects(self._horizon):
                 self._note(statement)
         elif not (found.differences or found.doubts or found.needs):
             found.evidence = "all that was computed follows from a difference that is excused"
-        if gate is not None and found.allowed:
+        if gate is not None and found.allowed and self._first_step == 1:
             self._hold_to_gate(gate)
         found.differences.sort(key=lambda each: (each.step, KINDS.index(each.kind)))
         return found
@@ -94,8 +117,8 @@ class _Walk:
                 found.remarks.append(statement)
             case NotCompared():
                 found.not_compared.append(statement)
-            case Need(witness):
-                found.needs.append(witness)
+            case Need():
+                found.needs.append(statement)
             case Agreement(text):
                 found.evidence = text
 
@@ -109,7 +132,7 @@ class _Walk:
         elif self._excuses.allows(difference.kind, difference.name):
             found.allowed.append(difference)
             found.evidence = "the two agree up to what is allowed" if is_computed else found.evidence
-        elif is_computed and self._excuses.fixes and difference.step > 1:
+        elif is_computed and self._excuses.fixes and difference.step > self._first_step:
             checks = [fix.check for fix in self._excuses.fixes]
             found.doubts.append(f"{difference.text}; that may follow from the fix of {' and '.join(checks)}, or not")
         else:

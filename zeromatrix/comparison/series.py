@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.statements import (
-    BEGINNING,
     END,
     Agreement,
     Difference,
@@ -33,7 +32,7 @@ FLOOR = 0.1
 # A factor nearer to 1 than this is rounding.
 LEAST_FACTOR = 0.01
 DATA_TOLERANCE, RATE_TOLERANCE = 1e-3, 1e-4
-# A fix leaves the first loss as it was, but for rounding.
+# With the same weights, data and model, the first losses lie no further apart.
 FIRST_LOSS_TOLERANCES = {"fp32": 1e-4, "bf16": 4e-3, "fp16": 1e-3}
 
 
@@ -97,9 +96,9 @@ def beyond_gate(old: Result, new: Result, gate: float, excuses: Excuses) -> list
     return sorted(found, key=lambda difference: difference.position)
 
 
-def lengths(old: Result, new: Result) -> Iterator[Difference]:
+def lengths(old: Result, new: Result, before: int = 0) -> Iterator[Difference]:
     """The probe may go on for a step that it can judge, so only a script that ends by itself is too short."""
-    was, now = len(old.steps), len(new.steps)
+    was, now = before + len(old.steps), before + len(new.steps)
     name, shorter = ("NEW", new) if now < was else ("OLD", old)
     if was != now and shorter.row.kind == "script" and len(shorter.steps) < (shorter.row.steps or 0):
         text = f"{name} ends after step {min(was, now)}, where the other side goes on to at least step {max(was, now)}"
@@ -117,9 +116,9 @@ class SeriesBasis:
         yield from self._rates()
         yield from lengths(self.old, self.new)
         starts = [side.conditions_of("weights") for side in (self.old, self.new)]
-        if not all(starts):
-            yield Doubt("start", "a side's first weights were not seen")
-        elif starts[0] != starts[1]:
+        if not all(start or side.trace for start, side in zip(starts, (self.old, self.new), strict=True)):
+            yield Doubt("start", "a side has no trace, and its first weights were not seen")
+        elif all(starts) and starts[0] != starts[1]:
             yield Doubt("start", "they start from different weights; load the weights from a file, or seed them")
         was, now = self.old.conditions_of("data"), self.new.conditions_of("data")
         for name in (name for name in was if name in now):
@@ -166,11 +165,11 @@ class SeriesBasis:
         if step := next((at for at, marks in enumerate(drawn, 1) if "0" not in marks and marks[0] != marks[1]), None):
             return Doubt("forward", f"the model draws other random numbers from step {step} on; run both sides again")
         first = next((distance for point, distance in every[0].distances() if point.step == 1), 0.0)
-        data_were_seen = self.old.conditions_of("data").keys() & self.new.conditions_of("data").keys()
-        if not data_were_seen and first > (self.excuses.gate or 0):
-            return Doubt("data", "the first losses differ, and the data were not seen", BEGINNING)
-        fixes_a_later_link = self.excuses.fixes and all(fix.link > Link.LOSS for fix in self.excuses.fixes)
-        if fixes_a_later_link and first > FIRST_LOSS_TOLERANCES.get(self.old.row.dtype, 0):
+        if first <= FIRST_LOSS_TOLERANCES.get(self.old.row.dtype, 0):
+            return None
+        if not self.old.conditions_of("data").keys() & self.new.conditions_of("data").keys():
+            return Doubt("data", "the first losses differ, and so may the weights or the data; run both sides again")
+        if self.excuses.fixes and all(fix.link > Link.LOSS for fix in self.excuses.fixes):
             return Doubt("loss", f"the first losses differ by {first:.2%}, which the fix doesn't explain")
         return None
 

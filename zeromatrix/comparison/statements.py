@@ -79,6 +79,8 @@ class Need:
     """A further run that would let the comparison go on."""
 
     witness: Witness
+    # The verdict stands without it, and it only names the module.
+    only_places: bool = False
 
 
 Statement = Difference | Doubt | Remark | NotCompared | Agreement | Need

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.model.records import Result
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
+from zeromatrix.protocol.trace import RESUMED
 from zeromatrix.tasks.sources import Contents, file_digest, file_inputs
 
 if TYPE_CHECKING:
@@ -28,7 +30,8 @@ class ScriptTask(TrainingTask):
     @cached_property
     def words(self) -> list[str]:
         assert self.section.script is not None
-        return script.parse(self.section.script)
+        resumes = RESUMED in self.ways and self.section.restart
+        return script.parse(self.section.script) + (script.restart_words(resumes) if resumes else [])
 
     @property
     def backend(self) -> str:
@@ -64,6 +67,7 @@ class ScriptTask(TrainingTask):
             "ds_config": self.ds_config,
             "files": contents.named(self.files(contents), self.matrix.root, self.matrix.root),
             **({"accelerate": self.accelerates_own} if self.accelerates_own else {}),
+            **({"restart": self.section.restart} if self.section.restart else {}),
             **self.check_facts(),
         }
 
@@ -84,8 +88,14 @@ class ScriptTask(TrainingTask):
         dtype = ds_config.stated_dtype(self.matrix.ds_configs[self.name]) or self.section.dtype
         named = None if self.ds_config is None else config
         launched = accelerate_launch.variables(named, self.stage, dtype, self.accelerates_own)
+        fields = self.job_fields(rig)
+        own_saves = {"output": values["output"], "diverted": fields["sandbox"].upper} if self.section.restart else {}
+        if RESUMED in self.ways and self.handover.restart_in:
+            for name, folder in own_saves.items():
+                shutil.copytree(self.handover.restart_in / name, folder, symlinks=True, dirs_exist_ok=True)
         return ScriptJob(
-            **self.job_fields(rig),
+            **fields,
+            own_saves=own_saves,
             backend=self.backend,
             command=command,
             variables={name: value for name, value in launched.items() if name not in self.env},

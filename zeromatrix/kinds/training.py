@@ -3,7 +3,7 @@
 import glob
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from zeromatrix.model.records import Input, Result, Row
 from zeromatrix.protocol.checks import CHECKS
 from zeromatrix.protocol.jobs import NO_BACKEND, TrainingJob
 from zeromatrix.protocol.measurements import SETTLED_STEPS
+from zeromatrix.protocol.trace import RESUMED, is_short, is_uncompiled, restart_steps
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack
 from zeromatrix.tasks.task import PresentInput, Session, noted
@@ -35,6 +36,8 @@ class TrainingTask(RunnableTask):
     handover: conditions.Handover = conditions.NO_HANDOVER
     # The checks that a trial of `upgrade` does without.
     spared: frozenset[str] = frozenset()
+    # How a witness of a comparison differs from the user's own run.
+    ways: tuple[str, ...] = ()
 
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
@@ -72,6 +75,12 @@ class TrainingTask(RunnableTask):
         return self.settings.steps or DEFAULT_STEPS
 
     @property
+    def _steps_to_run(self) -> int:
+        if is_short(self.ways):
+            return 1
+        return restart_steps(self.measured_steps) if RESUMED in self.ways else self.measured_steps
+
+    @property
     def timeout(self) -> float:
         return self.settings.timeout or DEFAULT_TIMEOUT
 
@@ -102,21 +111,24 @@ class TrainingTask(RunnableTask):
 
     def check_facts(self) -> dict[str, Any]:
         off = sorted(name for name, on in self.checks.items() if not on and name != "numerics")
-        return {"checks_off": off} if off else {}
+        return {**({"checks_off": off} if off else {}), **({"ways": self.ways} if self.ways else {})}
 
     def job_fields(self, rig: "Rig") -> dict[str, Any]:
         """What every TrainingJob has, but for its backend."""
+        leaves_checkpoint_in = None if RESUMED in self.ways else self.handover.restart_in
         return {
             "task": self.kind,
             "accelerator": rig.device,
             "ranks": self.world,
             "root": str(self.matrix.root),
             "stage": self.stage,
-            "steps": self.measured_steps,
+            "steps": self._steps_to_run,
             "checks": [name for name, on in self.checks.items() if on],
             "leave_in": str(self.handover.leave_in or ""),
             "take_from": str(self.handover.take_from or ""),
-            "sandbox": rig.sandbox(self.section.writes, self.handover.leave_in),
+            "sandbox": rig.sandbox(self.section.writes, self.handover.leave_in, leaves_checkpoint_in),
+            "ways": list(self.ways),
+            "restart_in": str(self.handover.restart_in or ""),
         }
 
     @abstractmethod
@@ -124,9 +136,14 @@ class TrainingTask(RunnableTask):
         """The job for the probe. A subclass may write what the job needs into the rig's scratch folder."""
 
     def train(self, rig: "Rig", job: TrainingJob) -> Result:
+        from zeromatrix.kinds import traces  # NumPy is slow to import, and listing the sessions needs none of it
+
+        job = replace(job, backend=NO_BACKEND) if is_uncompiled(self.ways) else job
         ending = rig.run(job, "cell", self.timeout, distributed=True)
         result = figures.read(rig.row(ending), ending.states)._replace(
-            inputs=rig.imported(ending), conditions=conditions.read(self.name, ending.states, self.handover)
+            inputs=rig.imported(ending),
+            conditions=conditions.read(self.name, ending.states, self.handover),
+            trace=traces.read(ending.folder, ending.states),
         )
         if result.row.optimizer_steps is None or result.row.phase == "import":
             return result

@@ -1,6 +1,7 @@
 """The keys of matrix.yaml. Every value arrives as text, and pydantic gives it its type."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -98,6 +99,11 @@ def _ratio(value: float | str) -> float | str:
 
 def _script(value: str) -> str:
     script.parse(value)
+    return value
+
+
+def _restart(value: str) -> str:
+    script.restart_words(value)
     return value
 
 
@@ -344,6 +350,9 @@ class Gates(Section):
     memory: Annotated[Gate, AfterValidator(_ratio)] = Field("off", description="The highest ratio of tensor memory.")
     time: Annotated[Gate, AfterValidator(_ratio)] = Field("off", description="The highest ratio of step time.")
 
+    def allowing(self, allowed: Sequence[str]) -> "Gates":
+        return self.model_copy(update={"allow": [*self.allow, *allowed]})
+
 
 class RunSettings(Section):
     """Keys that can stand at every level, down to a workload."""
@@ -391,12 +400,21 @@ class Workload(RunSettings):
     script: Annotated[str, AfterValidator(_script)] | None = Field(
         None, description="A command line for the cell's Python; {ds_config}, {stage} and {output} are filled in."
     )
+    restart: Annotated[str, AfterValidator(_restart)] | None = Field(
+        None, description="Arguments, added to `script`, with which it resumes from {output}."
+    )
     stages: Many[Stage] | None = Field(None, description="Only these of a stack's stages.")
     ds_config: Text | None = Field(None, description="A DeepSpeed config; the cell sets its stage.")
     files: Many[Text] = Field([], description="Further files that the result depends on; patterns are allowed.")
     writes: Many[Text] = Field([], description="Real files and folders that a run may change; relative to this file.")
     install: Many[Entry] = Field([], description="Added to each stack for this workload.")
     default: bool = Field(True, description="If false, it runs only with --workload.")
+
+    @model_validator(mode="after")
+    def _restarts_a_script(self) -> "Workload":
+        if self.restart and not self.script:
+            raise _at_key("restart", "it goes only with `script`")
+        return self
 
     @property
     def kind(self) -> str:

@@ -47,6 +47,13 @@ def parse(text: str) -> list[str]:
     return words
 
 
+def restart_words(text: str) -> list[str]:
+    """The arguments that are added for a resumed run. Raises ValueError with the cause."""
+    if not (words := parse(f"script.py {text}")[1:]):
+        raise ValueError("it names no argument; write those that resume the script, as in `--resume {output}`")
+    return words
+
+
 def filled(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
     """Word by word, so that a path with a space stays one argument."""
     return [PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word) for word in words]

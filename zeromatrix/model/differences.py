@@ -21,6 +21,13 @@ class Witness(NamedTuple):
     ways: tuple[str, ...]
 
 
+class Restart(NamedTuple):
+    """That side was resumed from the checkpoint that OLD saved after that step."""
+
+    side: Literal["old", "new"]
+    after_step: int
+
+
 def checked_allowance(text: str) -> str:
     """`KIND` or `KIND:NAME`, tidied. Raises ValueError with the cause."""
     written, colon, name = (part.strip() for part in text.partition(":"))

@@ -1,6 +1,7 @@
 """The records that are stored, merged and judged."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -224,7 +225,7 @@ class Step(Part):
 
 
 class Condition(Part):
-    """What a trajectory started from and ran under. Two trajectories can be compared only where these agree."""
+    """An engine's setting, or what an upgrade handed to the run. In format 2, also marks of what a trace now holds."""
 
     kind: Literal["weights", "data", "random", "setting", "handover"]
     name: str = ""
@@ -239,6 +240,14 @@ class Input(Part):
     digest: str = ""
 
 
+@dataclass(frozen=True)
+class TraceFile:
+    """A trace's bytes, read only for a comparison. `read` raises OSError or ValueError if they are damaged."""
+
+    sha256: str
+    read: Callable[[], bytes] = field(compare=False)
+
+
 class Result(NamedTuple):
     row: Row
     breaks: Sequence[Break] = ()
@@ -247,6 +256,7 @@ class Result(NamedTuple):
     inputs: Sequence[Input] = ()
     steps: Sequence[Step] = ()
     conditions: Sequence[Condition] = ()
+    trace: TraceFile | None = None
 
     def conditions_of(self, kind: str) -> dict[str, str]:
         return {each.name: each.value for each in self.conditions if each.kind == kind}

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from zeromatrix.base.text import counted, some
 from zeromatrix.comparison import series
 from zeromatrix.kinds.conditions import CHECKPOINT
+from zeromatrix.model.differences import Witness
 from zeromatrix.model.records import Key, Step
 from zeromatrix.pages import summary
+from zeromatrix.protocol.trace import RESUMED
 from zeromatrix.verdict import cost
 from zeromatrix.verdict.answer import Answer, Culprit
 from zeromatrix.verdict.facts import PARTS, Finding, Pair, Part
@@ -110,9 +112,11 @@ def _figures(verdict: Verdict, pair: Pair, part: Part) -> str:
         texts += [comparison.evidence] if comparison and comparison.evidence and not comparison.differences else []
         texts += [f"weight error {_moved(old.weight_error, new.weight_error)}"] * (new.weight_error is not None)
     elif part == "checkpoints" and pair.in_upgrade and pair.trained:
-        texts += ["it resumes OLD's checkpoint"] * (
-            pair.trained[1].conditions_of("handover").get(CHECKPOINT) == "passed"
-        )
+        loads = pair.trained[1].conditions_of("handover").get(CHECKPOINT) == "passed"
+        texts += ["a new engine loads the whole of OLD's checkpoint"] * loads
+        objections = [each for each in verdict.findings if (each.key, each.part) == (pair.key, part)]
+        if Witness("new", (RESUMED,)) in pair.witnesses and not objections:
+            texts.append("restarted from OLD's own checkpoint, the script trains on as OLD did")
     elif part == "compile" and (old.breaks, new.breaks) != (None, None):
         names = ("breaks", "dynamo_breaks", "graphs", "compile_seconds")
         texts = [f"{name} {_moved(getattr(old, name), getattr(new, name))}" for name in names]

@@ -50,6 +50,10 @@ class TrainingJob(Job):
     leave_in: str
     take_from: str
     sandbox: Sandbox
+    # How it differs from the user's own run, in the words of trace.py.
+    ways: list[str]
+    # Where the script's own checkpoint for a restart is left, or for a resumed run found.
+    restart_in: str
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class ScriptJob(TrainingJob):
 
     command: list[str]
     variables: dict[str, str]
+    # For a script that resumes by its own arguments: the folders that it saves into, by their name under `restart_in`.
+    own_saves: dict[str, str]
 
 
 @dataclass(frozen=True)

@@ -23,17 +23,23 @@ class Step:
     held_mb: float | None = None
 
 
-@dataclass(frozen=True)
-class Conditions:
-    """What one rank's trajectory started from and ran under."""
+@dataclass
+class InputMarks:
+    """One input of the model. Each list has an entry for every step, which is a sum over this rank's samples."""
 
-    weights: str = ""
-    # For each input of the model, a projection and a norm at every step.
-    data: dict[str, list[float]] = field(default_factory=dict)
+    are_tokens: bool
+    sizes: list[int] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)
+    bags: list[list[float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RankTrace:
+    """What one rank adds to an engine's trace."""
+
+    inputs: dict[str, InputMarks]
     # For every step, a mark of the random numbers that the model drew, or 0 if it drew none.
-    random: list[int] = field(default_factory=list)
-    # As JSON, by their key in a ds_config.
-    settings: dict[str, str] = field(default_factory=dict)
+    draws: list[int]
 
 
 @dataclass(frozen=True)
@@ -73,4 +79,6 @@ class Trained:
     peak_memory_mb: int
     compiling: Compiling | None
     trajectory: list[Step]
-    conditions: Conditions = field(default_factory=Conditions)
+    # The engine's, as JSON, by their key in a ds_config.
+    settings: dict[str, str] = field(default_factory=dict)
+    traces: list[RankTrace] = field(default_factory=list)

@@ -33,8 +33,6 @@ class RankState:
     trained: Trained | None = None
     # The stage of a script's engine, where it is not the cell's.
     other_stage: int | None = None
-    # The tensors that would have started otherwise than on the last stack.
-    replaced: list[str] = field(default_factory=list)
     checks: dict[str, Outcome] = field(default_factory=dict)
     # The checks that this rank has come to the end of, well or not.
     checks_ended: int = 0

@@ -1,7 +1,8 @@
 """Merges run folders: each row comes from the newest run of its key that is still current."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,12 @@ class Merged:
 
     def log(self, row: Row) -> Path | None:
         return self.runs[row.run].folder / "log.txt" if row.run in self.runs else None
+
+    def stored_results(self, key: Key) -> Iterator[Result]:
+        """Every run of a key that can be read, the newest first, whatever its definition."""
+        for row in reversed(self.history.get(key, [])):
+            with contextlib.suppress(*runs.READ_ERRORS):
+                yield self.runs[row.run].result(row)
 
     def environment(self, row: Row) -> dict[str, Any]:
         stored = read_json(self.runs[row.run].folder / "environment.json") if row.run in self.runs else {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import hashlib
 import json
 import os
@@ -19,11 +20,11 @@ from zeromatrix import __version__
 from zeromatrix.base.files import read_json
 from zeromatrix.base.text import one_line
 from zeromatrix.model.csv_text import from_csv, to_csv
-from zeromatrix.model.records import Break, Check, Condition, Input, Item, Part, Result, Row, Step
+from zeromatrix.model.records import Break, Check, Condition, Input, Item, Part, Result, Row, Step, TraceFile
 from zeromatrix.store import format1
 
-FORMAT = 2
-# Each field of Result but its row, stored as NAME.csv.
+FORMAT = 3
+# Each table of a Result, stored as NAME.csv.
 PARTS: dict[str, type[Part]] = {
     "breaks": Break,
     "items": Item,
@@ -75,6 +76,7 @@ def write(results: Path, start: Start, measured: Sequence[Result], report: dict[
         records = [vars(record) for result in stored for record in getattr(result, name)]
         texts[f"{name}.csv"] = to_csv(list(part.model_fields), records)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    files |= {_trace_name(result.row): result.trace.read() for result in stored if result.trace}
     manifest = {
         "format": FORMAT,
         "zeromatrix": __version__,
@@ -150,10 +152,21 @@ class Run:
                 parts[name] = records if name == "conditions" else list(records)
         if self.format == 1:
             parts["checks"] = format1.checks(row)
+        if (name := _trace_name(row)) in self.manifest["sizes"]:
+            read = functools.partial(_intact, self.folder, name, self.manifest)
+            parts["trace"] = TraceFile(self.manifest["sha256"][name], read)
         return Result(row, **parts)
 
 
+def _trace_name(row: Row) -> str:
+    return f"trace-{row.workload}.npz"
+
+
 def _table(folder: Path, name: str, manifest: dict[str, Any]) -> str:
+    return _intact(folder, name, manifest).decode()
+
+
+def _intact(folder: Path, name: str, manifest: dict[str, Any]) -> bytes:
     with open(f"{folder}/{name}", "rb", buffering=0) as file:
         data = file.readall()
     # Format 1 has no checksums, but a crash leaves zeros, which no table holds.
@@ -162,7 +175,7 @@ def _table(folder: Path, name: str, manifest: dict[str, Any]) -> str:
     )
     if not intact:
         raise ValueError(f"{name} is damaged: its content is not what was written")
-    return data.decode()
+    return data
 
 
 @dataclass(frozen=True)

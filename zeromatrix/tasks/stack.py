@@ -120,6 +120,10 @@ class Stack:
         steps.append([replace(each, no_deps=False, locked=False) for each in unlocked])
         return replace(self, install_steps=tuple(tuple(step) for step in steps if step), swapped_names=names)
 
+    def variant(self, name: str) -> "Stack":
+        """It under another name, as a trial: its rows are stored, but never taken for the matrix's."""
+        return replace(self, name=name, trial="upgrade", base=self.base or (None if self.trial else self))
+
     def tried_with(
         self, swaps: Sequence[Requirement], root: Path, trial: Literal["with", "bisect"], content: str = ""
     ) -> "Stack":

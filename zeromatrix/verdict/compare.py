@@ -1,18 +1,23 @@
-"""`compare OLD NEW`: each side is a stack of the matrix, or a results folder."""
+"""`compare OLD NEW`: each side is a stack or a cell of the matrix, or a results folder."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from zeromatrix.base.errors import UsageError, suggest
 from zeromatrix.cells.project import Project
+from zeromatrix.model.differences import Witness
 from zeromatrix.model.records import Key, Result, StackId
 from zeromatrix.store.merge import Merged, as_stored, merge
 from zeromatrix.verdict.answer import Answer, Change, changes
 from zeromatrix.verdict.check import gated
 from zeromatrix.verdict.facts import Facts, Pair
 from zeromatrix.verdict.rules import judge
+from zeromatrix.verdict.witnesses import with_stored_witnesses
+
+# Makes a further run of a stored row, with the mark that it must bear; None if that can't be done here.
+Run = Callable[[Project, Merged, Result, Witness, str], Result | None]
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class StoredSide:
     merged: Merged
     results: dict[Key, Result]
     is_folder: bool
+    is_cell: bool = False
 
     @property
     def stacks(self) -> set[StackId]:
@@ -28,7 +34,13 @@ class StoredSide:
 
 
 def compare(
-    old: str, new: str, load: Callable[[], Project], stages: Sequence[int] = (), workloads: Sequence[str] = ()
+    old: str,
+    new: str,
+    load: Callable[[], Project],
+    stages: Sequence[int] = (),
+    workloads: Sequence[str] = (),
+    allowed: Sequence[str] = (),
+    run: Run | None = None,
 ) -> Answer:
     """Judges NEW against OLD. The project is loaded only if a side may be a stack."""
 
@@ -38,6 +50,8 @@ def compare(
         return project, merge(project)
 
     sides = _side(old, current), _side(new, current)
+    if sides[0].is_cell != sides[1].is_cell:
+        raise UsageError("a cell can be compared only with another cell, such as 'cpu-zero3(STACK)'")
     pairs = [
         pair
         for pair in _pairs(*sides)
@@ -45,6 +59,14 @@ def compare(
     ]
     if not all(side.is_folder for side in sides):
         pairs = gated(current()[0], pairs)
+    pairs = [
+        with_stored_witnesses(
+            pair.allowing(allowed),
+            [each.merged for each in sides],
+            None if any(each.is_folder for each in sides) else run and partial(run, current()[0]),
+        )
+        for pair in pairs
+    ]
     # As stored, a session whose only run is unreadable has no row that could say so.
     lost = [
         folder
@@ -65,6 +87,13 @@ def _side(name: str, current: Callable[[], tuple[Project, Merged]]) -> StoredSid
         if Path(name).is_dir():
             return _folder(name)
         raise
+    results = merged.stale_trials | merged.results
+    if name.endswith(")"):
+        cell = {key: result for key, result in results.items() if key.session == name and not key.is_suite}
+        if not cell:
+            cells = dict.fromkeys(key.session for key in results if not key.is_suite)
+            raise UsageError(f"{name!r} is no cell{suggest(name, cells)}")
+        return StoredSide(name, merged, cell, is_folder=False, is_cell=True)
     # A trial that has not run yet is a stack without results, not a misspelling.
     base = name.partition("+")[0]
     matches = [
@@ -83,7 +112,6 @@ def _side(name: str, current: Callable[[], tuple[Project, Merged]]) -> StoredSid
             return _folder(name)
         hint = suggest(name.rpartition("/")[2], (stack.name for stack in project.stacks))
         raise UsageError(f"{name!r} is neither a stack nor a folder{hint}")
-    results = merged.stale_trials | merged.results
     return StoredSide(
         name, merged, {key: result for key, result in results.items() if key.stack_id == matches[0]}, False
     )
@@ -110,7 +138,7 @@ def _pairs(old: StoredSide, new: StoredSide) -> list[Pair]:
     # A suite counts once either side has run it.
     olds, news = (
         {
-            (key if by_whole_key else key.slot): result
+            (key if by_whole_key else key.workload if old.is_cell else key.slot): result
             for key, result in results.items()
             if not key.is_suite or result.row.status != "skipped"
         }

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
 from zeromatrix.comparison.statements import Difference
@@ -111,6 +111,9 @@ class Pair:
     in_upgrade: bool = False
     witnesses: Mapping[Witness, Result] = field(default_factory=dict)
     turns: Turns | None = None
+
+    def allowing(self, allowed: Sequence[str]) -> "Pair":
+        return replace(self, gates=self.gates.allowing(allowed))
 
     @property
     def same_cell(self) -> bool:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from zeromatrix.base.errors import Exit
 from zeromatrix.comparison.compare import Comparison
+from zeromatrix.comparison.statements import Need
 from zeromatrix.matrix.schema import TOLERANCES
 from zeromatrix.model.records import Key, Result
-from zeromatrix.verdict import compiling, cost, evidence, failures, features, handover, sameness
+from zeromatrix.verdict import compiling, cost, evidence, failures, features, handover, restart, sameness
 from zeromatrix.verdict.evidence import Names
 from zeromatrix.verdict.facts import LEVELS, PARTS, SETTINGS, Facts, Finding, Pair, Part, Unchecked
 
@@ -76,9 +77,22 @@ def judge(pairs: Sequence[Pair], names: Names = ("OLD", "NEW"), doubts: Sequence
 
 def comparison_of(pair: Pair) -> Comparison | None:
     """None where a side didn't train, or the two were not asked to train alike."""
-    if not (pair.trained and pair.same_cell) or _unlike(pair):
+    if not pair.trained or _unlike(pair) or "error" in (side.row.status for side in pair.trained):
         return None
-    return sameness.comparison_of(pair, *pair.trained)
+    old, new = pair.trained
+    if old.row.accelerator != new.row.accelerator and not (old.trace or new.trace):
+        return None  # such rows never had the same random numbers
+    return sameness.comparison_of(pair, old, new)
+
+
+def needs_of(pair: Pair) -> list[Need]:
+    """The further runs that this pair's verdict asks for."""
+    comparison = comparison_of(pair)
+    if not (comparison and pair.trained):
+        return []
+    return comparison.needs or [
+        each for each in restart.findings(pair, *pair.trained, comparison) if isinstance(each, Need)
+    ]
 
 
 def _with_evidence(pair: Pair, comparison: Comparison | None, names: Names) -> list[Finding | Unchecked]:
@@ -110,6 +124,7 @@ def _objections(pair: Pair, comparison: Comparison | None, names: Names, usable:
     yield from compiling.findings(key, old, new, decides, pair.gates.breaks)
     if comparison and pair.trained:
         yield from sameness.findings(pair, *pair.trained, comparison)
+        yield from (each for each in restart.findings(pair, *pair.trained, comparison) if not isinstance(each, Need))
         for rules in (handover, cost) if decides else ():
             yield from rules.findings(pair, *pair.trained)
     elif new.row.status == "passed" and not key.is_suite:
@@ -118,10 +133,13 @@ def _objections(pair: Pair, comparison: Comparison | None, names: Names, usable:
 
 
 def _unlike(pair: Pair) -> dict[str, tuple[object, object]]:
-    """The settings in which two rows of the same cell differ."""
-    if not (pair.old and pair.new and pair.same_cell):
+    """The settings in which two rows differ, and must not. Of two cells, only traces need the same dtype."""
+    if not (pair.old and pair.new):
         return {}
     old, new = pair.old.row, pair.new.row
+    if not pair.same_cell:
+        has_trace = pair.trained and any(side.trace for side in pair.trained)
+        return {"dtype": (old.dtype, new.dtype)} if has_trace and old.dtype != new.dtype else {}
     settings = {name: (getattr(old, name), getattr(new, name)) for name in SETTINGS}
     settings["nodes"] = old.nodes or 1, new.nodes or 1  # an older baseline has no such column
     # A script that stopped early has not said which backend and dtype it would have had.

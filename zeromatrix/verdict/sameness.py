@@ -15,10 +15,13 @@ DIFFERS = "differs"
 SETTINGS_SHOWN = 12
 
 
-def comparison_of(pair: Pair, old: Result, new: Result) -> Comparison:
+def excuses_of(pair: Pair, old: Result, new: Result) -> Excuses:
     gate = pair.gates.trajectory
-    excuses = Excuses(pair.gates.allow, verified_fixes(old, new), None if gate == "off" else gate)
-    return compare(old, new, excuses, pair.witnesses)
+    return Excuses(pair.gates.allow, verified_fixes(old, new), None if gate == "off" else gate)
+
+
+def comparison_of(pair: Pair, old: Result, new: Result) -> Comparison:
+    return compare(old, new, excuses_of(pair, old, new), pair.witnesses)
 
 
 def findings(pair: Pair, old: Result, new: Result, found: Comparison) -> Iterator[Finding | Unchecked]:

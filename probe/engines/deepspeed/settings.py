@@ -35,9 +35,6 @@ def settings_of(engine: Any) -> dict[str, str]:
     optimizer = engine.basic_optimizer
     found["the optimizer"] = type(optimizer).__name__
     found["the scheduler"] = type(engine.lr_scheduler).__name__ if engine.lr_scheduler else None
-    for key in ("betas", "eps", "weight_decay", "momentum"):
-        values = dict.fromkeys(_as_json(group[key]) for group in optimizer.param_groups if key in group)
-        found[f"the optimizer's {key}"] = [json.loads(value) for value in values if value]
     return {key: text for key, value in found.items() if (text := _as_json(value)) not in ("", "[]")}
 
 

@@ -8,7 +8,6 @@ from functools import cached_property
 from packaging.version import InvalidVersion, Version
 
 from zeromatrix.actions.upgrade.pairing import Subject
-from zeromatrix.actions.upgrade.sides import variant
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import with_variables_for_secrets, without_credentials
@@ -138,7 +137,7 @@ class Mixer:
         held = {**other.versions, **rest.versions}
         name = "+".join([context.task.stack.name, *labels[:NAMED_PINS], *more, digest([held, dict(pins)])[:4]])
         stack = replace(
-            variant(context.task.stack, name),
+            context.task.stack.variant(name),
             install_steps=tuple(tuple(step) for step in steps if step),
             swapped_names=frozenset({*rest.listed, *other.listed}),
             held=held,

@@ -75,6 +75,5 @@ class _Planner:
         return self._pairing(old, new), f"on two, OLD doesn't train: {result.row.error}"
 
     def _pairing(self, old: Subject, new: Subject) -> Pairing:
-        gates = new.task.gates(DEFAULT_GATES)
-        gates = gates.model_copy(update={"allow": [*gates.allow, *self._request.allowed]})
+        gates = new.task.gates(DEFAULT_GATES).allowing(self._request.allowed)
         return Pairing(old, new, Path(mkdtemp(dir=self._scratch)), self._terminal, self._reuse, gates)

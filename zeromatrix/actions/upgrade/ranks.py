@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 
 from zeromatrix.actions.upgrade.pairing import Subject
-from zeromatrix.actions.upgrade.sides import variant
 from zeromatrix.base.errors import Unavailable
 from zeromatrix.devices import leases
 from zeromatrix.environment.variables import with_settings
@@ -42,5 +41,5 @@ def on_two_ranks(subject: Subject) -> Subject:
     task, matrix = subject.task, subject.project.matrix
     workload = task.section.model_copy(update={"ranks": RANKS})
     matrix = replace(matrix, workloads={**matrix.workloads, task.name: workload})
-    stack = variant(task.stack, f"{task.stack.name}+ranks-{RANKS}")
+    stack = task.stack.variant(f"{task.stack.name}+ranks-{RANKS}")
     return Subject(replace(subject.project, matrix=matrix), replace(task.on(stack), matrix=matrix))

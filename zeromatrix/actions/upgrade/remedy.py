@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from zeromatrix.actions.upgrade.pairing import Measured, Pairing, Subject
-from zeromatrix.actions.upgrade.sides import variant
 from zeromatrix.actions.upgrade.trials import shows
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.verdict.facts import Finding
@@ -24,7 +23,10 @@ def explained(finding: Finding, pairing: Pairing, new: Measured, terminal: Termi
     for key in keys[:MOST_TRIED] if config else ():
         was, now = settings[key]
         terminal.say(f"Trying NEW with {key} at {was}", "bold")
-        if shows(pairing.pair(pairing.follow(_with_setting(new, key, was)), timed=False), finding) == "good":
+        if (
+            shows(pairing.pair(pairing.follow(_with_setting(new, key, was)), timed=False, places=False), finding)
+            == "good"
+        ):
             cause = (
                 f"{key} went from {was} to {now}; with {json.dumps(_set({}, key, json.loads(was)))[1:-1]} in {config}"
             )
@@ -36,7 +38,7 @@ def _with_setting(subject: Subject, key: str, value: str) -> Subject:
     task, matrix = subject.task, subject.project.matrix
     config = _set(matrix.ds_configs[task.name], key, json.loads(value))
     matrix = replace(matrix, ds_configs={**matrix.ds_configs, task.name: config})
-    stack = variant(task.stack, f"{task.stack.name}+{key}-{value}")
+    stack = task.stack.variant(f"{task.stack.name}+{key}-{value}")
     return Subject(replace(subject.project, matrix=matrix), replace(task.on(stack), matrix=matrix))
 
 

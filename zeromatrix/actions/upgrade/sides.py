@@ -37,6 +37,7 @@ class Request:
     writes: Sequence[str] = ()
     allowed: Sequence[str] = ()
     resume: bool = False
+    restart: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,6 @@ class File(NamedTuple):
     ref: str = ""
 
 
-def variant(stack: Stack, name: str) -> Stack:
-    """The stack under another name, as a trial: its rows are stored, but never taken for the matrix's."""
-    return replace(stack, name=name, trial="upgrade", base=stack.base or (None if stack.trial else stack))
-
-
 def present_project(request: Request) -> Project:
     if not (request.script or request.matrix.exists()):
         raise UsageError(f"there is no {request.matrix}, so name the training after --, as in: -- train.py ARGUMENTS")
@@ -73,7 +69,7 @@ def _project(request: Request, path: Path, results: Path | None) -> Project:
     bare = Matrix(path.absolute().parent.resolve() / path.name, schema.MatrixFile(accelerators={}), {}, {}, {})
     matrix = load(path) if path.exists() else bare
     matrix = with_script(matrix, request.script) if request.script else matrix
-    chosen = {name: value for name in ("ranks", "steps") if (value := getattr(request, name))}
+    chosen = {name: value for name in ("ranks", "steps", "restart") if (value := getattr(request, name))}
     typed = [os.path.abspath(os.path.expanduser(place)) for place in request.writes]
     workloads = {
         name: each.model_copy(update={**chosen, "writes": [*each.writes, *typed]})
@@ -98,13 +94,13 @@ def sides(request: Request, project: Project, scratch: Path) -> tuple[Side, Side
     old, new = found
     if old.stack.accelerator != new.stack.accelerator:
         raise UsageError("OLD and NEW are on different accelerators; run both, and use `compare`")
-    return old, replace(new, stack=variant(new.stack, f"{new.stack.name}+new")) if old.stack.id == new.stack.id else new
+    return old, replace(new, stack=new.stack.variant(f"{new.stack.name}+new")) if old.stack.id == new.stack.id else new
 
 
 def _as_asked(request: Request, stack: Stack) -> Stack:
     chosen = [f"{name}-{value}" for name in ("ranks", "steps", "python") if (value := getattr(request, name))]
     if chosen or (request.script and not stack.trial):
-        stack = variant(stack, "+".join([stack.name, *(chosen or ["script"])]))
+        stack = stack.variant("+".join([stack.name, *(chosen or ["script"])]))
     if request.python:
         stack = replace(
             stack, levels=(stack.levels[0].model_copy(update={"python": request.python}), *stack.levels[1:])
@@ -147,7 +143,7 @@ def _stack_that_reads(project: Project, files: Sequence[File]) -> Stack | None:
 def _from_file(project: Project, model: Stack | None, file: File, files: Sequence[File]) -> Side:
     name = f"{file.ref}:{file.path}" if file.ref else f"./{file.path}"
     if model and _entry_for(project, model, file):
-        return Side(project, variant(model, name) if file.ref else model)
+        return Side(project, model.variant(name) if file.ref else model)
     matrix = project.matrix
     # This file takes the place of the other side's, if the stack lists that; or else of its whole `install`.
     entry = next(filter(None, (model and _entry_for(project, model, other) for other in files)), None)
@@ -158,7 +154,7 @@ def _from_file(project: Project, model: Stack | None, file: File, files: Sequenc
         model.levels[0].install if model and entry else [name], {**matrix.listings, entry or name: listing}
     )
     if model:
-        return Side(project, replace(variant(model, name), install_steps=steps))
+        return Side(project, replace(model.variant(name), install_steps=steps))
     accelerator = accelerator_here()
     levels = (schema.Stack(), matrix.file.accelerators.get(accelerator) or schema.AcceleratorSection(), matrix.file)
     return Side(project, Stack(ACCELERATORS[accelerator], name, levels, steps, trial="upgrade"))

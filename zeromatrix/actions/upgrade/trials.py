@@ -64,7 +64,7 @@ class Trials:
         return judgement
 
     def _judgement(self, measured: Measured) -> Judgement:
-        return shows(self._pairing.pair(measured, timed=self._sought.symptom == cost.TIME), self._sought)
+        return shows(self._pairing.pair(measured, timed=self._sought.symptom == cost.TIME, places=False), self._sought)
 
 
 def needless_checks(sought: Finding) -> frozenset[str]:

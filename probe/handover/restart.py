@@ -1,0 +1,80 @@
+"""Has OLD's script leave a checkpoint by its own means, for a new process to resume from."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Callable
+
+from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.trace import MOST_STEPS_TO_A_CHECKPOINT, RESUMED, TraceHeader, restart_steps
+
+from ..audit.audit import Audit
+from ..base.reporter import Reporter
+from ..base.stops import CouldNotTell, describe
+from ..checkpoints.room import lack_of_room, sizes
+from ..tensors import ranks
+
+
+class Restart:
+    """A framework either saves and resumes when it is told to, or tells when the script has saved."""
+
+    def __init__(self, job: ScriptJob, reporter: Reporter, header: TraceHeader) -> None:
+        self._job, self._reporter, self._header = job, reporter, header
+        self._folder = Path(job.restart_in)
+        self._saves = bool(job.restart_in) and RESUMED not in job.ways
+        self._audit: Audit | None = None
+        self._taken = 0
+        self._is_copied = False
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The folder in which OLD's framework has saved, if this run's is to resume from it."""
+        return self._folder if RESUMED in self._job.ways and not self._job.own_saves else None
+
+    def plans(self, steps: int) -> None:
+        """The framework means to take that many optimizer steps from here on."""
+        self._header.planned_steps = self._header.planned_steps or steps
+
+    def may_save(self, save: Callable[[str], None]) -> None:
+        """A framework calls it between two steps, where it would save."""
+        header, audit = self._header, self._audit
+        due = min(self._job.steps, header.planned_steps or self._job.steps) // 2
+        if not (self._saves and audit and self._taken == due) or self._job.own_saves or header.saved_after:
+            return
+        needs = sizes(audit.layout) if audit.layout else None
+        header.why_unsaved = lack_of_room(self._folder, needs.optimizer + 2 * needs.module, 0) if needs else ""
+        if header.why_unsaved:
+            return
+        self._reporter.publish(doing="saving a checkpoint to restart from")
+        try:
+            save(str(self._folder))
+        except Exception as error:  # the script itself may never save, and the other ranks wait for this one
+            advice = "to go without a restart, set `checks: {resume: false}` in matrix.yaml"
+            self._reporter.end(CouldNotTell(f"it can't save a checkpoint: {describe(error)}; {advice}"))
+        header.saved_after = self._taken
+
+    def script_has_saved(self) -> None:
+        if self._saves and self._job.own_saves and self._taken and not self._header.saved_after:
+            self._header.saved_after = self._taken
+
+    def step_ended(self, audit: Audit) -> None:
+        """By the end of the next step, every rank has written all that belongs to the script's checkpoint."""
+        self._audit, self._taken = audit, len(audit.trajectory)
+        if self._job.own_saves and self._header.saved_after and not self._is_copied:
+            self._is_copied = True
+            for name, folder in self._job.own_saves.items() if self._reporter.rank == 0 else ():
+                shutil.copytree(folder, self._folder / name, symlinks=True, dirs_exist_ok=True)
+            ranks.barrier()
+
+    @property
+    def needs_more_steps(self) -> bool:
+        if not (self._saves and self._job.own_saves):
+            return False
+        saved = self._header.saved_after
+        return self._taken < (saved + restart_steps(self._job.steps) if saved else MOST_STEPS_TO_A_CHECKPOINT)
+
+    def finish(self) -> None:
+        if self._header.saved_after == self._taken:  # no step has followed it
+            self._header.saved_after = None
+        self._saves, self._audit = False, None

@@ -1,0 +1,92 @@
+"""Marks of each step's samples. They are sums over the samples, so no split of the batch changes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from zeromatrix.protocol.measurements import InputMarks
+from zeromatrix.protocol.trace import CHECKSUM_PRIME as PRIME
+
+from ..audit.watcher import AuditedStep, Watcher
+from ..tensors.views import to_host
+from .sketches import sketches
+
+MOST_INPUTS = 16
+# Of one sample: whole numbers, such as tokens, and other values.
+MOST_TOKENS, MOST_VALUES = 1 << 17, 256
+BAG_WIDTH = 16
+MASK = "attention_mask"
+
+
+class InputWatch(Watcher):
+    def __init__(self) -> None:
+        self.marks: dict[str, InputMarks] = {}
+        self._are_tokens: dict[str, bool] = {}
+        self._steps = 0
+        # The running step's inputs, a sample in each row, by the number of the call and the name.
+        self._rows: dict[tuple[int, str], torch.Tensor] = {}
+        self._calls = 0
+
+    def forward_starts(self, arguments: dict[Any, Any]) -> None:
+        self._calls += 1
+        for name, tensor in named_tensors(arguments):
+            if name not in self._are_tokens and len(self._are_tokens) < MOST_INPUTS:
+                self._are_tokens[name] = not (tensor.is_floating_point() or tensor.is_complex())
+            if name in self._are_tokens:
+                rows = tensor.detach().reshape(len(tensor), -1)
+                stride = rows.shape[1] // (MOST_TOKENS if self._are_tokens[name] else MOST_VALUES) | 1
+                self._rows[self._calls, name] = rows[:, ::stride].real.to(torch.float32, copy=True)
+
+    def step_ends(self, step: AuditedStep) -> None:
+        to_host(self._rows)
+        self._steps += 1
+        for name, are_tokens in self._are_tokens.items():
+            each = self.marks.setdefault(name, InputMarks(are_tokens))
+            each.sizes += [0] * (self._steps - len(each.sizes))
+            each.checksums += [0] * (self._steps - len(each.checksums))
+            each.bags += [[0.0] * BAG_WIDTH for _ in range(self._steps - len(each.bags))]
+        for (call, name), rows in self._rows.items():
+            own, mask = self.marks[name], self._rows.get((call, MASK))
+            own.sizes[-1] += rows.numel()
+            if own.are_tokens:
+                checksum, bag = _of_tokens(rows.long(), mask if mask is not None and mask.shape == rows.shape else None)
+                own.checksums[-1] = (own.checksums[-1] + checksum) % PRIME
+            else:
+                bag = _of_values(rows)
+            own.bags[-1] = [was + more for was, more in zip(own.bags[-1], bag)]
+        self._rows = {}
+
+
+def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a call's arguments or result. Single numbers are left out, as a framework adds those itself."""
+    if isinstance(value, torch.Tensor):
+        if value.dim() and value.numel() and value.layout == torch.strided and not value.is_nested:
+            yield name, value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value[:MOST_INPUTS]):
+            yield from named_tensors(inner, f"{name}.{key}".lstrip("."))
+
+
+def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
+    numbers = (numbers % PRIME * 48271 + 12345) % PRIME
+    return (numbers * numbers % PRIME * 16807 + numbers) % PRIME
+
+
+def _of_tokens(rows: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, list[float]]:
+    """A checksum of the unpadded samples, and a bag of their tokens that a small edit of each hardly moves."""
+    kept = torch.ones_like(rows) if mask is None else (mask != 0).long()
+    tokens = _scrambled(rows)
+    samples = (_scrambled(tokens + _scrambled(kept.cumsum(1))) * kept).sum(1)
+    signs = ((tokens // BAG_WIDTH % 2 * 2 - 1) * kept).double().reshape(-1)
+    bag = signs.new_zeros(BAG_WIDTH).index_add_(0, (tokens % BAG_WIDTH).reshape(-1), signs)
+    return int(_scrambled(samples).sum()) % PRIME, bag.tolist()
+
+
+def _of_values(rows: torch.Tensor) -> list[float]:
+    """Far fewer numbers than one sample has, so that none can be worked out from them."""
+    width = max(1, min(BAG_WIDTH, rows.shape[1] // 4))
+    summed = rows.nan_to_num(0, 0, 0).clamp(-1e9, 1e9).double().sum(0)
+    return [*sketches(summed)[:width].tolist(), *[0.0] * (BAG_WIDTH - width)]

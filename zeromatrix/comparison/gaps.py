@@ -1,0 +1,182 @@
+"""How far two runs' losses, gradients and updates lie apart, and how far rounding alone would put them."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from zeromatrix.comparison.matching import Match, joined_sketch, matched, size_of, trained_on_both, trained_rows
+from zeromatrix.comparison.statements import Link
+from zeromatrix.comparison.trace import Array, EngineTrace, rounding
+from zeromatrix.protocol.trace import SKETCH_WIDTH
+
+TABLES = {Link.AUTOGRAD_GRAD: "autograd_grad", Link.OPTIMIZER_GRAD: "optimizer_grad", Link.UPDATE: "update"}
+# A limit is this many times the noise: of the whole model, and of one tensor or figure, which scatters more.
+WHOLE_MARGIN, MARGIN = 3, 4
+# Adam turns the last bit of a gradient near zero into a whole step, so an update has wider limits of its own.
+UPDATE_FLOORS = {"whole": 0.02, "size": 0.005, "tensor": 0.25}
+# A tensor with this much noise, or this small a share of the whole, has no true gradient. It holds only rounding.
+ALL_NOISE, NEGLIGIBLE = 0.25, 1e-5
+UNMATCHED = "the weights that have no match"
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """One link of one run: a sketch for each step and tensor, and its norm."""
+
+    sketches: Array
+    norms: Array
+
+    @property
+    def whole_norms(self) -> Array:
+        return np.asarray(np.linalg.norm(self.norms, axis=1))
+
+    def divided(self, factors: Array) -> "Vectors":
+        return Vectors(self.sketches / factors[:, None, None], self.norms / factors[:, None])
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """One link of OLD, NEW and OLD's nudged run, with the same steps and tensors."""
+
+    link: Link
+    steps: Array
+    names: list[str]
+    old: Vectors
+    new: Vectors
+    nudged: Vectors | None
+    # What storing a master in its dtype may add to a distance.
+    allowance: Array
+    floor: float
+
+    def only(self, steps: Array | slice = slice(None), tensors: Array | slice = slice(None)) -> "Aligned":
+        def narrowed(each: Vectors) -> Vectors:
+            return Vectors(each.sketches[steps][:, tensors], each.norms[steps][:, tensors])
+
+        return replace(
+            self,
+            steps=self.steps[steps],
+            names=list(np.array(self.names, dtype=object)[tensors]),
+            old=narrowed(self.old),
+            new=narrowed(self.new),
+            nudged=self.nudged and narrowed(self.nudged),
+            allowance=self.allowance[steps][:, tensors],
+        )
+
+
+def aligned(old: EngineTrace, new: EngineTrace, nudged: EngineTrace | None) -> dict[Link, Aligned]:
+    """Each link that both sides have, at the steps that neither skipped."""
+    count = min(each.steps for each in (old, new, nudged) if each)
+    taken = ~np.any([each.header.skipped[:count] for each in (old, new, nudged) if each], axis=0)
+    floor, found = rounding(*old.header.dtypes, *new.header.dtypes), {}
+    only_old, only_new = [*matched(old, new).only_old], [*matched(old, new).only_new]
+    if not (trained_rows(old).keys() & {*only_old} and trained_rows(new).keys() & {*only_new}):
+        only_old = only_new = []
+    for link in (Link.LOSS, *TABLES):
+        # A sample of a fused tensor is not made of its parts' samples.
+        matches = [each for each in trained_on_both(old, new) if not (each.is_fused and link == Link.UPDATE)]
+        before, after = (
+            _vectors(old, link, [each.old for each in matches], only_old, count),
+            _vectors(new, link, [each.new for each in matches], only_new, count),
+        )
+        again = _vectors(nudged, link, [each.old for each in matches], only_old, count) if nudged else None
+        names = [""] if link == Link.LOSS else [*(each.name for each in matches), UNMATCHED][: before.norms.shape[1]]
+        allowance = _allowance(old, matches, count) if link == Link.UPDATE else np.zeros_like(before.norms)
+        every = Aligned(link, old.first_step + np.arange(count), names, before, after, again, allowance, floor)
+        known = np.all([np.isfinite(each.whole_norms) for each in (before, after, again) if each], axis=0)
+        if (usable := taken & known & ((before.whole_norms > 0) | (after.whole_norms > 0))).any():
+            found[link] = every.only(usable)
+    return found
+
+
+def _vectors(trace: EngineTrace, link: Link, parts: list[tuple[int, ...]], unmatched: list[int], steps: int) -> Vectors:
+    if link == Link.LOSS:
+        losses = trace.tables["loss"][:steps, None]
+        return Vectors(losses[:, :, None], np.abs(losses))
+    rows, table = trained_rows(trace), trace.tables[TABLES[link]][:steps]
+    sketches = table[:, [rows[each[0]] for each in parts]]
+    if link == Link.UPDATE:
+        return Vectors(sketches, trace.tables["update_norms"][:steps, [rows[each[0]] for each in parts]])
+    for at, own in enumerate(parts):
+        if len(own) > 1:
+            sizes = [size_of(trace.header.tensors[each]) for each in own]
+            sketches[:, at] = joined_sketch(table[:, [rows[each] for each in own]], sizes)
+    if link == Link.OPTIMIZER_GRAD and (rest := [rows[each] for each in unmatched if each in rows]):
+        together = np.zeros((len(table), 1, SKETCH_WIDTH))
+        together[:, 0, 0] = np.linalg.norm(trace.tables["gradient_norms"][:steps, rest], axis=1)
+        sketches = np.concatenate([sketches, together], axis=1)
+    return Vectors(sketches, np.linalg.norm(sketches, axis=2))
+
+
+def _allowance(old: EngineTrace, matches: list[Match], steps: int) -> Array:
+    rows = trained_rows(old)
+    return 2 * old.tables["master_roundings"][:steps, [rows[each.old[0]] for each in matches]]
+
+
+@dataclass(frozen=True)
+class Measures:
+    """A row for each step. The columns are the model's distance, its change of size, and each tensor's distance."""
+
+    figures: Array
+    noise: Array
+    limits: Array
+
+    @property
+    def ratios(self) -> Array:
+        return np.asarray(self.figures / self.limits)
+
+
+WHOLE, SIZE, FIRST_TENSOR = 0, 1, 2
+
+
+def measures(link: Aligned, least_noise: float = 0.0) -> Measures:
+    """Without a nudged run, the limits are only their floors."""
+    sizes = _tensor_sizes(link)
+    figures = _figures(link, link.new, sizes)
+    noise = _envelope(_figures(link, link.nudged, sizes)) if link.nudged else np.zeros_like(figures)
+    if link.link == Link.LOSS:  # one number says little of its own noise
+        noise[:] = np.maximum(noise.max(axis=0), least_noise)
+    noise[:, SIZE] = np.maximum(noise[:, SIZE], noise[:, WHOLE] / (2 * MARGIN))
+    noise[:, FIRST_TENSOR:] = np.maximum(_by_family(noise[:, FIRST_TENSOR:], link.names), noise[:, [WHOLE]])
+    margins, floors = np.full(figures.shape[1], MARGIN), np.full(figures.shape[1], 2 * link.floor)
+    margins[WHOLE], floors[[WHOLE, SIZE]] = WHOLE_MARGIN, link.floor
+    if link.link == Link.UPDATE:
+        floors[:], floors[WHOLE], floors[SIZE] = UPDATE_FLOORS["tensor"], UPDATE_FLOORS["whole"], UPDATE_FLOORS["size"]
+    return Measures(figures, noise, np.maximum(noise * margins, floors))
+
+
+def _distances(link: Aligned, other: Vectors) -> Array:
+    return np.asarray(np.maximum(np.linalg.norm(other.sketches - link.old.sketches, axis=2) - link.allowance, 0))
+
+
+def _tensor_sizes(link: Aligned) -> Array:
+    """What each tensor's distance is a share of. An expert has a usual size even at a step that gives it no token."""
+    norms = link.old.norms
+    sizes = np.maximum(norms, np.sqrt((norms**2).mean(axis=0)) / 2)
+    typical = np.maximum(link.old.whole_norms, 1e-3 * link.new.whole_norms)[:, None] / np.sqrt(norms.shape[1] or 1)
+    is_rounding = (sizes <= NEGLIGIBLE * typical).all(axis=0)
+    if link.nudged:
+        is_rounding |= np.median(_distances(link, link.nudged) - ALL_NOISE * sizes, axis=0) > 0
+    return np.asarray(np.where(is_rounding, np.maximum(sizes, typical), sizes))
+
+
+def _figures(link: Aligned, other: Vectors, sizes: Array) -> Array:
+    distances, whole = _distances(link, other), link.old.whole_norms
+    reference = np.maximum(whole, max((0.1 if link.link == Link.LOSS else 1e-3) * whole.max(), 1e-300))
+    growth = np.maximum(np.abs(other.whole_norms - whole) - np.linalg.norm(link.allowance, axis=1) / 4, 0)
+    columns = [np.linalg.norm(distances, axis=1) / reference, growth / reference]
+    return np.column_stack([*columns, distances / np.maximum(sizes, 1e-300)])
+
+
+def _envelope(noise: Array) -> Array:
+    """Noise grows with the steps, and comes in bursts where a token changes its expert. A quiet step proves little."""
+    so_far = np.maximum.accumulate(noise, axis=0)
+    return np.asarray(np.maximum(so_far, np.minimum(np.median(noise, axis=0), 3 * so_far)))
+
+
+def _by_family(noise: Array, names: list[str]) -> Array:
+    """The same weight of another layer or expert is one more measurement of this one's noise."""
+    families = np.unique([re.sub(r"\.\d+\.", ".*.", name) for name in names], return_inverse=True)[1]
+    highest = np.zeros((families.max(initial=0) + 1, len(noise)))
+    np.maximum.at(highest, families, noise.T)
+    return np.asarray(highest[families].T)

@@ -1,0 +1,159 @@
+"""Do two runs start from the same weights? Weights that both draw at random need only be drawn alike."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from zeromatrix.base.text import counted, some
+from zeromatrix.comparison.matching import joined_marks, marks_distance, matched, size_of
+from zeromatrix.comparison.statements import BEGINNING, Difference, Doubt, NotCompared, Remark, Statement
+from zeromatrix.comparison.trace import Array, EngineTrace, Trace, percent, rounding
+from zeromatrix.protocol.trace import SKETCH_WIDTH
+
+# Two draws of one distribution lie within this many standard errors, in a tensor of FEWEST values or more.
+STANDARD_ERRORS, FEWEST = 6, 16
+# Another seed must move a drawn tensor by at least this share of what lies between the two sides.
+LEAST_REDRAWN = 0.3
+
+
+class Unequal(NamedTuple):
+    """A tensor that the two sides would start from with other values."""
+
+    name: str
+    size: int
+    old: Array
+    new: Array
+    dtypes: tuple[str, str]
+    # Whether NEW then trained from OLD's value.
+    handed_over: bool
+    old_name: str = ""
+
+    @property
+    def distance(self) -> float:
+        return marks_distance(self.old, self.new, self.size)
+
+
+def structure(old: EngineTrace, new: EngineTrace) -> Iterator[Statement]:
+    """Which tensors there are, which of them are trained, and in which dtype."""
+    was, now, found = old.header.tensors, new.header.tensors, matched(old, new)
+    flipped = [each for each in found.matches if was[each.old[0]].trained != now[each.new[0]].trained]
+    if flipped := [each for each in flipped if size_of(now[each.new[0]])]:
+        how = "trained by NEW, and not by OLD" if now[flipped[0].new[0]].trained else "trained by OLD, and not by NEW"
+        yield Difference("start", flipped[0].name, BEGINNING, f"{flipped[0].name} is {how}{_more(len(flipped))}")
+    only = [[side[at] for at in own] for side, own in ((was, found.only_old), (now, found.only_new))]
+    trained = [[each for each in own if each.trained] for own in only]
+    sizes = [sum(map(size_of, own)) for own in trained]
+    if sizes[0] != sizes[1]:
+        lists = [some([f"{each.name} {each.shape}" for each in own]) or "nothing more" for own in trained]
+        text = f"beside the weights that both have, OLD trains {lists[0]}, and NEW {lists[1]}"
+        yield Difference("start", (trained[1] or trained[0])[0].name, BEGINNING, text, sizes[1], sizes[0])
+    for side, own in zip(("OLD", "NEW"), only, strict=True):
+        if own:
+            names = some([each.name for each in own])
+            yield NotCompared(f"{counted(len(own), 'tensor')} that only {side} has", names)
+    if moved := [each for each in found.matches if each.is_fused or was[each.old[0]].name != now[each.new[0]].name]:
+        first = moved[0]
+        before, after = (some([side[at].name for at in own], 2) for side, own in ((was, first.old), (now, first.new)))
+        yield Remark(f"OLD's {before} is NEW's {after}{_more(len(moved), 'renamed or fused')}")
+    if cast := [each for each in found.matches if was[each.old[0]].dtype != now[each.new[0]].dtype]:
+        dtypes = f"{was[cast[0].old[0]].dtype} to {now[cast[0].new[0]].dtype}"
+        yield Remark(f"{cast[0].name} went from {dtypes}{_more(len(cast), 'of another dtype')}")
+
+
+def _more(count: int, what: str = "like it") -> str:
+    return f", with {counted(count - 1, 'more tensor')} {what}" if count > 1 else ""
+
+
+def unequal(old: Trace, new: Trace) -> list[Unequal]:
+    found = [
+        Unequal(tensor.name, size_of(tensor), given, own, (tensor.dtype, tensor.dtype), True)
+        for tensor, (own, given) in zip(new.header.replaced, new.replaced, strict=True)
+    ]
+    for before, after in zip(old.engines, new.engines, strict=False):
+        found += unequal_in_training(before, after)
+    return found
+
+
+def unequal_in_training(old: EngineTrace, new: EngineTrace) -> list[Unequal]:
+    return [each for each in _in_training(old, new) if each.distance > rounding(*each.dtypes)]
+
+
+def _in_training(old: EngineTrace, new: EngineTrace) -> Iterator[Unequal]:
+    was, now, found = old.header.tensors, new.header.tensors, matched(old, new)
+    for name, olds, news in found.matches:
+        size, dtypes = sum(size_of(now[at]) for at in news), (was[olds[0]].dtype, now[news[0]].dtype)
+        yield Unequal(name, size, joined_marks(old, olds), joined_marks(new, news), dtypes, False, was[olds[0]].name)
+    # Of trained tensors that have no match, the values can still be counted.
+    olds, news = (
+        tuple(at for at in own if side[at].trained) for side, own in ((was, found.only_old), (now, found.only_new))
+    )
+    if olds and (size := sum(size_of(was[at]) for at in olds)) == sum(size_of(now[at]) for at in news):
+        marks = [joined_marks(side, own).copy() for side, own in ((old, olds), (new, news))]
+        marks[0][:SKETCH_WIDTH] = marks[1][:SKETCH_WIDTH] = 0
+        yield Unequal(now[news[0]].name, size, marks[0], marks[1], ("float32",) * 2, False, was[olds[0]].name)
+
+
+def otherwise_distributed(tensors: Sequence[Unequal]) -> Difference | None:
+    """Whether it was loaded or drawn, such a tensor is not the same start."""
+    found = [each for each in tensors if each.size >= FEWEST and not _could_be_drawn_alike(each)]
+    return _difference(found, "has other values") if found else None
+
+
+def _could_be_drawn_alike(tensor: Unequal) -> bool:
+    (mean, rms, mean_abs), (other_mean, other_rms, other_mean_abs) = tensor.old[-3:], tensor.new[-3:]
+    if not (rms and other_rms):
+        return False
+    error = STANDARD_ERRORS / math.sqrt(tensor.size) + rounding(*tensor.dtypes)
+    return bool(
+        abs(math.log(other_rms / rms)) <= error
+        and abs(mean - other_mean) <= 1.5 * error * rms
+        and abs(mean_abs / rms - other_mean_abs / other_rms) <= error / 2
+    )
+
+
+def judged(tensors: Sequence[Unequal], sides: tuple[Trace, Trace], reseeded: tuple[Trace, Trace]) -> Statement:
+    """`reseeded` are both sides once more, with other seeds."""
+    if loaded := [each for each in tensors if not _is_drawn(each, sides, reseeded)]:
+        return _difference(loaded, "is not drawn at random on both sides, and has other values")
+    names = some([each.name for each in tensors])
+    if all(each.handed_over for each in tensors):
+        return Remark(f"both draw {counted(len(tensors), 'tensor')} at random ({names}), so NEW was given OLD's")
+    advice = "`upgrade` hands over what is drawn before the engine starts; or load the model from a folder"
+    return Doubt("start", f"they draw other first weights for {names}; {advice}")
+
+
+def _is_drawn(tensor: Unequal, sides: tuple[Trace, Trace], reseeded: tuple[Trace, Trace]) -> bool:
+    least = max(LEAST_REDRAWN * tensor.distance, 1e-7)
+    if tensor.handed_over:
+        # A reseeded run is given OLD's value too, and notes its own only where that is another.
+        redrawn = [_own_marks(each, tensor.name) for each in reseeded]
+        moves = [
+            marks_distance(before, tensor.old if after is None else after, tensor.size)
+            for before, after in zip((tensor.old, tensor.new), redrawn, strict=True)
+        ]
+        return min(moves) > least
+    for side, again, name in zip(sides, reseeded, (tensor.old_name, tensor.name), strict=True):
+        if _own_marks(again, name) is None and not any(each.name == name for each in unequal(side, again)):
+            return False
+    return True
+
+
+def _own_marks(trace: Trace, name: str) -> Array | None:
+    names = [each.name for each in trace.header.replaced]
+    return trace.replaced[names.index(name)][0] if name in names else None
+
+
+def _difference(tensors: Sequence[Unequal], how: str) -> Difference:
+    first = tensors[0]
+
+    def values(marks: Array, dtype: str) -> str:
+        mean, rms = marks[-3:-1]
+        return f"a mean of {mean:.3g} and a deviation of {np.sqrt(max(0.0, rms**2 - mean**2)):.3g} in {dtype}"
+
+    text = (
+        f"{first.name} {how}: off by {percent(first.distance)}, with {values(first.new, first.dtypes[1])} against "
+        f"{values(first.old, first.dtypes[0])}{_more(len(tensors))}"
+    )
+    return Difference("start", first.name, BEGINNING, text, first.distance, rounding(*first.dtypes))

@@ -1,0 +1,113 @@
+"""The form of a trace, and the ways in which a side of a comparison can be run once more."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# A NumPy archive. Its array HEADER holds a `TraceHeader` as JSON, and each other is named `ENGINE/TABLE`.
+TRACE_FILE, HEADER = "trace.npz", "header"
+
+# A fold sums every FOLD_WIDTH-th value of a tensor. It is prime, so that no column always lands in the same sums.
+FOLD_WIDTH = 1021
+# A sketch is a fold's Fourier coefficients at these frequencies, as real and imaginary parts. It keeps distances, and
+# the sketch of tensors that are laid end to end follows from theirs, which is how fused weights are matched.
+FREQUENCIES = tuple(pow(10, number + 3, FOLD_WIDTH) for number in range(32))
+SKETCH_WIDTH = 2 * len(FREQUENCIES)
+# A weight's marks are its sketch, and then the mean, the root mean square and the mean absolute value.
+MARKS_WIDTH = SKETCH_WIDTH + 3
+# Checksums of samples add up modulo this.
+CHECKSUM_PRIME = (1 << 31) - 1
+
+# Every layer's output is moved by about one rounding.
+NUDGED = "nudged"
+NO_DROPOUT = "no-dropout"
+# Every seed that is set is another one, which tells weights that are drawn from those that are loaded.
+RESEEDED = "reseeded"
+# Each module's output is traced for the first micro-batch, as in a nudged run.
+MODULES = "modules"
+# It starts from the checkpoint that OLD saved by its own means.
+RESUMED = "resumed"
+MOST_STEPS_TO_A_CHECKPOINT = 100
+
+
+def restart_steps(steps: int) -> int:
+    """How many steps are compared after a restart."""
+    return steps - steps // 2
+
+
+def is_short(ways: Sequence[str]) -> bool:
+    """Whether the first step shows all that the run is for."""
+    return not {MODULES, RESEEDED}.isdisjoint(ways)
+
+
+def is_uncompiled(ways: Sequence[str]) -> bool:
+    """Hooks on modules would break the graphs, and to tell which weights are drawn needs no compiler."""
+    return NUDGED in ways or is_short(ways)
+
+
+@dataclass
+class TensorInfo:
+    name: str
+    shape: list[int]
+    dtype: str
+    is_buffer: bool = False
+    trained: bool = False
+
+
+@dataclass
+class ModuleCall:
+    name: str
+    # Its number among the calls of that module, from 0.
+    call: int
+    kind: str
+    # FILE:LINE of its forward method.
+    source: str
+    input_shape: list[int]
+    output_shape: list[int]
+    dtype: str
+
+
+@dataclass
+class EngineHeader:
+    """The tables of a step have a row for each tensor that is `trained`."""
+
+    tensors: list[TensorInfo] = field(default_factory=list)
+    # The dtypes that a gradient passes through.
+    dtypes: list[str] = field(default_factory=list)
+    # The distinct optimizer settings; the table `settings` has each weight's number in this list.
+    settings: list[dict[str, Any]] = field(default_factory=list)
+    clipping: list[float] = field(default_factory=list)
+    skipped: list[bool] = field(default_factory=list)
+    # The model's inputs, and whether each holds whole numbers. The orchestrator adds these from all ranks.
+    inputs: dict[str, bool] = field(default_factory=dict)
+    # Dropout rates and training modes, by module and attribute.
+    module_settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Why the schedule was played no further, if not for its end.
+    schedule_cut: str = ""
+    # In the order in which they returned.
+    calls: list[ModuleCall] = field(default_factory=list)
+    # How often each rate of dropout was asked for in the first micro-batch of a run without dropout.
+    dropout_calls: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class TraceHeader:
+    engines: list[EngineHeader]
+    # Tensors that a run would have started from and that were replaced by OLD's, with the marks of each.
+    replaced: list[TensorInfo] = field(default_factory=list)
+    # The optimizer steps that the framework plans for this process, where it says.
+    planned_steps: int | None = None
+    # The step after which the script saved the checkpoint for a restart.
+    saved_after: int | None = None
+    why_unsaved: str = ""
+
+
+def paired_in_order(old: Mapping[str, Sequence[int]], new: Mapping[str, Sequence[int]]) -> dict[str, str]:
+    """From names with their shapes: OLD's name for each of NEW's, where both have equally many of a shape."""
+    by_shape: dict[tuple[int, ...], tuple[list[str], list[str]]] = {}
+    for side, shapes in enumerate((old, new)):
+        for name, shape in shapes.items():
+            by_shape.setdefault(tuple(shape), ([], []))[side].append(name)
+    return {now: was for olds, news in by_shape.values() if len(olds) == len(news) for was, now in zip(olds, news)}
