@@ -26,6 +26,7 @@ OLD, NEW = ([STACK[0], f"deepspeed=={release}"] for release in ("0.17.5", "0.18.
 FINE_TUNING = ["trainer_script.py", "trainer.json"]
 TRAINER_CONFIG = {
     **dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"),
+    "bf16": {"enabled": "auto"},
     "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"},
 }
 TRAINER_STACKS = {

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from ..tensors.views import FOLD_WIDTH
+from zeromatrix.protocol.trace import FOLD_WIDTH
 
 FP32_EPS = torch.finfo(torch.float32).eps
 

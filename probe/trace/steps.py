@@ -18,7 +18,7 @@ from ..engines.layout import Layout, UnknownLayout
 from ..engines.protocol import Engine
 from ..tensors.views import SAMPLE_SIZE
 from . import dropout
-from .sketches import dtype_name, sketches
+from .sketches import sketches
 from .start import first_marks
 from .tables import Table
 
@@ -73,7 +73,7 @@ class StepWatch(Watcher):
         header, tables, found = self.header, self.tables, step.gradients
         header.skipped.append(step.skipped)
         header.clipping.append(float(step.arithmetic.clipping))
-        header.dtypes = sorted(map(dtype_name, step.arithmetic.dtypes))
+        header.eps = step.arithmetic.eps
         tables["loss"].append(
             torch.tensor(math.nan if step.loss is None else step.loss, dtype=torch.float64, device="cpu")
         )

@@ -39,7 +39,9 @@ def two_releases(team, old, new, *options, script=SCRIPT, expect=1):
     for version, code in (("1", old), ("2", new)):
         release(team, "lib", version, code=code)
         pin(team, f"{version}.txt", lib=version)
-    return team.run("upgrade", "1.txt", "2.txt", "--steps=4", "--ranks=1", "--json", *options, *script, expect=expect).json
+    return team.run(
+        "upgrade", "1.txt", "2.txt", "--steps=4", "--ranks=1", "--json", *options, *script, expect=expect
+    ).json
 
 
 def texts(answer, level):
@@ -126,11 +128,17 @@ def test_new_starts_from_olds_weights_and_generators(team, stage, ranks, init):
 
 @full
 @pytest.mark.parametrize(
-    ("option", "code"), [("--each-step", "torch.seed()"), ("--plant", "engine.optimizer.param_groups[0]['lr'] *= 1 + int.from_bytes(os.urandom(4), 'big') / 2**32")]
+    ("option", "code"),
+    [
+        ("--each-step", "torch.seed()"),
+        ("--plant", "engine.optimizer.param_groups[0]['lr'] *= 1 + int.from_bytes(os.urandom(4), 'big') / 2**32"),
+    ],
 )
 def test_a_script_that_does_not_repeat_itself_cannot_tell(team, option, code):
     script = ["--", "loop.py", "ds.json", option, code]
-    assert "a second run of OLD differs" in texts(two_releases(team, "", "", script=script, expect=3), "could-not-tell")[0]
+    assert (
+        "a second run of OLD differs" in texts(two_releases(team, "", "", script=script, expect=3), "could-not-tell")[0]
+    )
 
 
 @full
@@ -166,7 +174,12 @@ def test_a_stack_against_itself_is_go_every_time_beside_another_cell(real):
     try:
         wait_for(lambda: len(real.processes()) > 1)
         for number in range(20):
-            assert real.run("--results", number, "upgrade", "torch2.13", "torch2.13", "--ranks=1", "--json").json["findings"] == []
+            assert (
+                real.run("--results", number, "upgrade", "torch2.13", "torch2.13", "--ranks=1", "--json").json[
+                    "findings"
+                ]
+                == []
+            )
     finally:
         busy.terminate()
     finish(busy, 130)

@@ -129,7 +129,7 @@ class Run:
         sizes = {name: sum(map(SIZES.get, parts)) for name, parts in self.tensors.items()}
         engine = EngineHeader(
             [TensorInfo(name, [size], self.dtype, trained=True) for name, size in sizes.items()],
-            [self.dtype],
+            2.0**-7 if self.dtype == "bfloat16" else 2.0**-23,
             [{"lr": rates[step], "weight_decay": 0.1, "betas": [0.9, 0.999], **self.settings} for step in self.steps],
             [1.0] * len(self.steps),
             [False] * len(self.steps),

@@ -68,7 +68,7 @@ def aligned(old: EngineTrace, new: EngineTrace, nudged: EngineTrace | None) -> d
     """Each link that both sides have, at the steps that neither skipped."""
     count = min(each.steps for each in (old, new, nudged) if each)
     taken = ~np.any([each.header.skipped[:count] for each in (old, new, nudged) if each], axis=0)
-    floor, found = rounding(*old.header.dtypes, *new.header.dtypes), {}
+    floor, found = max(rounding(), old.header.eps, new.header.eps), {}
     only_old, only_new = [*matched(old, new).only_old], [*matched(old, new).only_new]
     if not (trained_rows(old).keys() & {*only_old} and trained_rows(new).keys() & {*only_new}):
         only_old = only_new = []

@@ -74,8 +74,8 @@ class EngineHeader:
     """The tables of a step have a row for each tensor that is `trained`."""
 
     tensors: list[TensorInfo] = field(default_factory=list)
-    # The dtypes that a gradient passes through.
-    dtypes: list[str] = field(default_factory=list)
+    # The precision of the coarsest dtype that a gradient passes through.
+    eps: float = 0.0
     # The distinct optimizer settings; the table `settings` has each weight's number in this list.
     settings: list[dict[str, Any]] = field(default_factory=list)
     clipping: list[float] = field(default_factory=list)
