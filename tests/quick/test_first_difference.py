@@ -1,5 +1,6 @@
 """The comparison of two traces: what counts as a difference, which one is the first, and what excuses it."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -309,3 +310,16 @@ def test_compare_judges_two_cells_by_their_stored_traces(work):
     for trace in work.results.glob("runs/*/trace-mlp.npz"):
         trace.write_bytes(bytes(trace.stat().st_size))
     assert "is damaged" in work.run("compare", "cpu-zero1(one)", "cpu-zero2(one)", expect=3).out
+
+
+def test_the_page_says_how_far_a_row_lies_from_the_cpu_row(work):
+    stacks = "{stacks: {same: {install: a}, rounded: {install: a}, other: {install: a}}}"
+    work.write("matrix.yaml", f"stages: [2]\naccelerators: {{xpu: {stacks}, cpu: {{stacks: {{one: {{install: a}}}}}}}}")
+    runs = {"cpu-zero2(one)": Run(), "xpu-zero2(same)": Run(), "xpu-zero2(rounded)": ROUNDED}
+    for session, run in {**runs, "xpu-zero2(other)": Run(start=off(0.1))}.items():
+        made = run.result()
+        store(work, session, trajectory=made.steps, conditions=made.conditions, trace=made.trace)
+    work.run("report")
+    page = (work.results / "index.html").read_text()
+    assert re.findall(r"([\d.]+)% from cpu/one", page) == ["0", "1.2"]
+    assert "It trains like cpu-zero2(one)" in page and "was not judged" in page and "starts from other values" in page

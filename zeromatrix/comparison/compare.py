@@ -10,6 +10,7 @@ from zeromatrix.comparison.statements import (
     END,
     Agreement,
     Difference,
+    Distance,
     Doubt,
     Link,
     Need,
@@ -47,6 +48,7 @@ class Comparison:
     needs: list[Need] = field(default_factory=list)
     # Why the losses, gradients and updates count as the same or as excused. Empty unless that was shown.
     evidence: str = ""
+    distance: float | None = None
 
 
 def compare(
@@ -119,6 +121,8 @@ class _Walk:
                 found.not_compared.append(statement)
             case Need():
                 found.needs.append(statement)
+            case Distance(figure):
+                found.distance = figure
             case Agreement(text):
                 found.evidence = text
 

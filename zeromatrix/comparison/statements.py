@@ -83,4 +83,11 @@ class Need:
     only_places: bool = False
 
 
-Statement = Difference | Doubt | Remark | NotCompared | Agreement | Need
+@dataclass(frozen=True)
+class Distance:
+    """How far the first gradients lie apart, where the start, the samples and the random numbers are the same."""
+
+    figure: float
+
+
+Statement = Distance | Difference | Doubt | Remark | NotCompared | Agreement | Need

@@ -13,6 +13,7 @@ from zeromatrix.comparison.statements import (
     END,
     Agreement,
     Difference,
+    Distance,
     Doubt,
     Link,
     Need,
@@ -153,10 +154,14 @@ class TraceBasis:
 
     def effects(self, horizon: Position) -> Iterator[Statement]:
         other = self._other_input if self._other_input and self._other_input.position < horizon else None
+        bare = [effects_of(*pair, None, horizon, self._excuses) for pair in self._pairs]
+        distance = max((float(each.gradient.figures[0, WHOLE]) for each in bare if each.gradient), default=None)
+        if distance is not None and not (other or _draw_otherwise(self._pairs)):
+            yield Distance(distance)
         try:
-            found = list(self._computed(self._pairs, (), horizon, places=not other))
+            found = list(self._computed(self._pairs, bare, (), horizon, places=not other))
         except Lacking as lack:
-            found = [*map(Need, lack.witnesses), self._without_noise(lack, horizon)]
+            found = [*map(Need, lack.witnesses), self._without_noise(lack, distance or 0.0, horizon)]
         if other is None:
             yield from found
         elif any(isinstance(each, Difference | Doubt) and each.position >= other.position for each in found):
@@ -173,9 +178,10 @@ class TraceBasis:
         except Lacking as lack:
             yield from (self._of_other_input(), *map(Need, lack.witnesses))
 
-    def _computed(self, pairs: Pairs, ways: Ways, horizon: Position, places: bool) -> Iterator[Statement]:
-        """Raises Lacking."""
-        bare = [effects_of(*pair, None, horizon, self._excuses) for pair in pairs]
+    def _computed(
+        self, pairs: Pairs, bare: Sequence[Effects], ways: Ways, horizon: Position, places: bool
+    ) -> Iterator[Statement]:
+        """`bare` are the pairs' effects without any noise. Raises Lacking."""
         if max(each.nearest for each in bare) <= 1 and not any(each.differences or each.remarks for each in bare):
             yield from self._agreement(bare, horizon)
             return
@@ -219,7 +225,8 @@ class TraceBasis:
             yield difference
             return
         yield Remark("dropout draws other numbers on the two sides, so they were compared without it")
-        yield from self._computed(pairs, ways, horizon, places)
+        bare = [effects_of(*pair, None, horizon, self._excuses) for pair in pairs]
+        yield from self._computed(pairs, bare, ways, horizon, places)
 
     def _agreement(self, found: Sequence[Effects], horizon: Position) -> Iterator[Statement]:
         yield from (remark for each in found for remark in each.remarks)
@@ -250,23 +257,24 @@ class TraceBasis:
             yield replace(first, text=f"{first.text}. The model's outputs agree") if agree else first
             yield from differences[1:]
 
-    def _without_noise(self, lack: Lacking, horizon: Position) -> Statement:
+    def _without_noise(self, lack: Lacking, distance: float, horizon: Position) -> Statement:
         """What goes beyond the gate needs no noise to be called a difference."""
-        bare = [effects_of(*pair, None, horizon, self._excuses) for pair in self._pairs]
-        if not (self._after or lack.why or _draw_otherwise(self._pairs)):
-            gated = series.beyond_gate(*self._results, self._excuses.gate or 0, self._excuses)
-            if gated and gated[0].position < horizon:
-                return gated[0]
-        distance = max((each.gradient.figures[0, WHOLE] for each in bare if each.gradient), default=0.0)
-        why = (
-            lack.why
-            or "that was not judged, as no run has measured the noise; `upgrade` does, and `compare` of two stacks"
+        first, has_other_draws = Position(self._after + 1, Link.FORWARD), _draw_otherwise(self._pairs)
+        if lack.why:
+            return Doubt(None, lack.why, first)
+        gated = (
+            []
+            if self._after or has_other_draws
+            else series.beyond_gate(*self._results, self._excuses.gate or 0, self._excuses)
         )
-        return Doubt(
-            None,
-            f"the first gradients lie {percent(distance)} apart, and {why}",
-            Position(self._pairs[0][0].first_step, Link.FORWARD),
-        )
+        if gated and gated[0].position < horizon:
+            return gated[0]
+        if has_other_draws:
+            seen, lacking = "dropout draws other numbers", "no run without it is stored"
+        else:
+            seen, lacking = f"the first gradients lie {percent(distance)} apart", "no run has measured the noise"
+        text = f"{seen}, and that was not judged, as {lacking}; `compare` of two stacks or cells makes such runs"
+        return Doubt(None, text, first)
 
 
 def _first_other_input(pairs: Pairs) -> samples.OtherInput | None:

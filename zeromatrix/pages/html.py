@@ -7,6 +7,7 @@ from typing import Any
 from zeromatrix.model.records import Break, Result
 from zeromatrix.pages import answer, badges, chart, features, overview, summary, templates
 from zeromatrix.store.merge import Merged
+from zeromatrix.verdict import reference
 from zeromatrix.verdict.rules import Verdict
 
 # The page holds the end of each log, and links to the whole.
@@ -66,6 +67,7 @@ def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
             outcomes=overview.OUTCOMES,
             faults_shown=overview.FAULTS_SHOWN,
             details=details,
+            likeness=reference.against_the_cpu(merged, detailed),
             detailed={result.row.key for result in detailed},
             verdict=verdict,
             words=answer,

@@ -1,0 +1,52 @@
+"""Does a row train like its workload's CPU row? It is told from what is stored, and nothing runs for it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from zeromatrix.comparison.trace import percent
+from zeromatrix.model.records import Key, Result
+from zeromatrix.store.merge import Merged
+from zeromatrix.verdict.facts import Facts, Pair
+from zeromatrix.verdict.rules import comparison_of
+from zeromatrix.verdict.witnesses import with_stored_witnesses
+
+
+class Likeness(NamedTuple):
+    # For its cell of the matrix; empty where the two have other weights, samples or random numbers.
+    distance: str
+    sentence: str
+
+
+def against_the_cpu(merged: Merged, results: Sequence[Result]) -> dict[Key, Likeness]:
+    """The reference is the first CPU row of that workload and dtype that passed, at the same stage if there is one."""
+    references: dict[tuple[str, str, int | None], Result] = {}
+    for result in merged.results.values():
+        row = result.row
+        if result.trace and (row.accelerator, row.status, row.trial) == ("cpu", "passed", ""):
+            for stage in (row.stage, None):
+                references.setdefault((row.workload, row.dtype, stage), result)
+    found = {}
+    for result in (each for each in results if each.trace):
+        row = result.row
+        reference = references.get((row.workload, row.dtype, row.stage)) or references.get(
+            (row.workload, row.dtype, None)
+        )
+        if reference and reference.row.key != row.key and (likeness := _likeness(merged, reference, result)):
+            found[row.key] = likeness
+    return found
+
+
+def _likeness(merged: Merged, reference: Result, result: Result) -> Likeness | None:
+    pair = with_stored_witnesses(Pair(result.row.key, Facts.of(reference), Facts.of(result)), [merged] * 2, None)
+    comparison, name = comparison_of(pair), reference.row.key.session
+    if comparison is None:
+        return None
+    if comparison.differences:
+        first = comparison.differences[0]
+        sentence = f"It doesn't train like {name}, which is OLD here: {first.kind} differs: {first.text}."
+    elif comparison.doubts:
+        sentence = f"Against {name}, {comparison.doubts[0]}."
+    else:
+        sentence = f"It trains like {name}: {comparison.evidence}."
+    distance = comparison.distance
+    return Likeness("" if distance is None else f"{percent(distance)} from {reference.row.key.stack_id}", sentence)
