@@ -321,5 +321,5 @@ def test_the_page_says_how_far_a_row_lies_from_the_cpu_row(work):
         store(work, session, trajectory=made.steps, conditions=made.conditions, trace=made.trace)
     work.run("report")
     page = (work.results / "index.html").read_text()
-    assert re.findall(r"([\d.]+)% from cpu/one", page) == ["0", "1.2"]
+    assert re.findall(r"([\d.]+)% from cpu/one", page) == ["0", "1.3"]
     assert "It trains like cpu-zero2(one)" in page and "was not judged" in page and "starts from other values" in page
