@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
-from zeromatrix.protocol.checks import Outcome, worst
+from zeromatrix.protocol.checks import WRONG_SCHEDULE, Outcome, worst
+from zeromatrix.protocol.trials import Trial
 
 from ..base.stops import CouldNotTell, StackFault
 from ..checkpoints.room import ran_out_of_memory
 from ..features import trial
 from ..features.answers import RightAnswers
+from ..features.recipe import Recipe
 from ..features.runner import Ranks
 from ..features.twin import Twin
 from ._subject import Finished, Skip
@@ -31,8 +35,16 @@ def _end_default_devices() -> None:
             torch.overrides._push_mode(mode)
 
 
+def _attempt(recipe: Recipe, ranks: Ranks) -> tuple[Trial, bool]:
+    return ranks.agree(trial.attempt(recipe, ranks.folder / "settings", RightAnswers(beside=False)))
+
+
 def _train(twin: Twin, ranks: Ranks) -> Outcome:
-    found, in_step = ranks.agree(trial.attempt(twin.recipe, ranks.folder / "settings", RightAnswers(beside=False)))
+    found, in_step = _attempt(twin.recipe, ranks)
+    if in_step and found.status == "failed" and not found.raised and "scheduler" in twin.recipe.config:
+        config = {key: value for key, value in twin.recipe.config.items() if key != "scheduler"}
+        without, in_step = _attempt(replace(twin.recipe, scheduler="none", config=config), ranks)
+        found = replace(found, error=f"{WRONG_SCHEDULE}: {found.error}") if without.status == "passed" else found
     small = f"a small model with {twin.features}"
     if found.raised and (reason := ran_out_of_memory(found.error)):
         if not in_step:

@@ -106,6 +106,34 @@ def test_a_fix_does_not_excuse_a_tenfold_rate(real):
 
 
 @full
+def test_a_fix_of_the_scheduler_excuses_the_schedule_and_nothing_else(real):
+    real.write(
+        "warm.py",
+        """
+        import os, sys, deepspeed, torch
+        torch.manual_seed(0)
+        model, decay = torch.nn.Linear(9, 9), 0.1 * (sys.argv[2] == os.environ["SIDE"])
+        groups = [{"params": [model.weight], "lr": 0.01}, {"params": [model.bias], "lr": 0.002}]
+        optimizer = torch.optim.AdamW(groups, weight_decay=decay)
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=sys.argv[1])[0]
+        while True:
+            engine.backward(engine(torch.randn(8, 9)).square().mean())
+            engine.step()
+        """,
+    )
+    scheduler = {"type": "WarmupCosineLR", "params": {"warmup_num_steps": 2, "total_num_steps": 50}}
+    config = {**CONFIG, "gradient_clipping": 0.0, "scheduler": scheduler}
+    workloads = {name: {"script": f"warm.py {{ds_config}} {name}", "ds_config": config} for name in ("none", "new")}
+    stacks = {
+        side: {"install": ["torch==2.13.0", f"deepspeed=={version}"], "env": {"SIDE": side}}
+        for side, version in (("old", "0.18.4"), ("new", "0.20.3"))
+    }
+    answer = upgrade(real, workloads, stacks=stacks, checks={"export": False, "resume": False})
+    assert "the scheduler gives a wrong learning rate" in answer["rows"][0]["old"]["error"]
+    assert by_workload(answer) == {"none": ("go",), "new": ("no-go", "settings", "weight_decay")}
+
+
+@full
 def test_the_trace_is_the_same_whatever_the_stage_and_the_ranks(real):
     real.write(
         "split.py",

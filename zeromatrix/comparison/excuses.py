@@ -7,6 +7,7 @@ from typing import NamedTuple
 from zeromatrix.comparison.statements import Difference, Link
 from zeromatrix.model.differences import COMPUTED_KINDS, DifferenceKind, allows
 from zeromatrix.model.records import Check, Result
+from zeromatrix.protocol.checks import WRONG_SCHEDULE
 
 # The first link of a step that each check can find wrong.
 MEASURED_LINKS = {
@@ -43,7 +44,7 @@ def _shows_wrong_training(check: Check) -> bool:
 
 
 def _fix(check: Check) -> Fix:
-    if check.name == "settings" and ", the learning rate of " in check.detail:
+    if WRONG_SCHEDULE in check.detail:
         return Fix(check.name, Link.UPDATE, of_the_schedule=True)
     if check.name == "settings" and ", the 16-bit copy of " in check.detail:
         return Fix(check.name, Link.UPDATE)

@@ -37,6 +37,8 @@ CHECKS = {
 
 # How the reason begins where `update` was skipped for want of the optimizer's rule alone.
 UNKNOWN_RULE = "the probe doesn't know the rule of"
+# What `settings` says where its small model trains rightly without the scheduler.
+WRONG_SCHEDULE = "the scheduler gives a wrong learning rate"
 
 # They are reported as checks are, but are no part of a row's status.
 LEFT_CHECKPOINT, TAKEN_CHECKPOINT = "the checkpoint for the next stack", "the last stack's checkpoint"
