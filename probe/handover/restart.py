@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 from typing import Callable
 
@@ -14,13 +13,14 @@ from ..base.reporter import Reporter
 from ..base.stops import CouldNotTell, describe
 from ..checkpoints.room import lack_of_room, sizes
 from ..tensors import ranks
+from .copier import Copier
 
 
 class Restart:
     """A framework either saves and resumes when it is told to, or tells when the script has saved."""
 
-    def __init__(self, job: ScriptJob, reporter: Reporter, header: TraceHeader) -> None:
-        self._job, self._reporter, self._header = job, reporter, header
+    def __init__(self, job: ScriptJob, reporter: Reporter, header: TraceHeader, copier: Copier | None) -> None:
+        self._job, self._reporter, self._header, self._copier = job, reporter, header, copier
         self._folder = Path(job.restart_in)
         self._saves = bool(job.restart_in) and RESUMED not in job.ways
         self._audit: Audit | None = None
@@ -63,8 +63,8 @@ class Restart:
         self._audit, self._taken = audit, len(audit.trajectory)
         if self._job.own_saves and self._header.saved_after and not self._is_copied:
             self._is_copied = True
-            for name, folder in self._job.own_saves.items() if self._reporter.rank == 0 else ():
-                shutil.copytree(folder, self._folder / name, symlinks=True, dirs_exist_ok=True)
+            if self._copier:
+                self._copier.copy()
             ranks.barrier()
 
     @property

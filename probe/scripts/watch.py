@@ -25,6 +25,7 @@ from ..compiling.watch import CompileWatch
 from ..engines.protocol import Engine
 from ..features.driving import Driving
 from ..features.twin import twin_of
+from ..handover.copier import Copier
 from ..handover.restart import Restart
 from ..sandbox.guards import Guards
 from ..stack.placement import prove_placement
@@ -58,7 +59,9 @@ class _Collecting(Watcher):
 
 
 class ScriptWatch:
-    def __init__(self, job: ScriptJob, reporter: Reporter, guards: Guards, report: DsReport) -> None:
+    def __init__(
+        self, job: ScriptJob, reporter: Reporter, guards: Guards, report: DsReport, copier: Copier | None
+    ) -> None:
         self._job, self._reporter, self._guards, self._report = job, reporter, guards, report
         root = Path(job.root)
         self._places = Places(root, root / "script" if job.command[0] == "-m" else (root / job.command[0]).resolve())
@@ -67,7 +70,7 @@ class ScriptWatch:
         self._observer = observe(
             job, reporter, self._recorder, lambda: [_OnStart(self._engine_started), _Collecting()], self._step_ended
         )
-        self._restart = Restart(job, reporter, self._recorder.header)
+        self._restart = Restart(job, reporter, self._recorder.header, copier)
         frameworks.follow_restart(self._restart)
         self._lead: Audit | None = None
         self._driving: dict[int, Driving] = {}

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.trace import RESUMED
 
 from .. import frameworks
 from ..base.reporter import Reporter
+from ..handover.copier import Copier
 from ..sandbox.entry import sandboxed
 from ..stack.importing import ready_to_train
 
 
 def run(job: ScriptJob, reporter: Reporter) -> None:
     os.environ.update(job.variables)
+    keeps_saves = job.own_saves and job.restart_in and RESUMED not in job.ways and reporter.rank == 0
+    copier = Copier(job.own_saves, Path(job.restart_in)) if keeps_saves else None
     with ready_to_train(job, reporter) as report, sandboxed(job.sandbox, reporter) as guards:
         from ..scripts.watch import ScriptWatch
 
         frameworks.guard(guards)
         frameworks.prepare_for_script(guards, reporter, on_cpu=job.accelerator.device_type == "cpu")
-        ScriptWatch(job, reporter, guards, report).run()
+        ScriptWatch(job, reporter, guards, report, copier).run()
