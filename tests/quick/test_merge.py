@@ -145,7 +145,7 @@ def test_text_survives_a_stored_table(text):
 
 def newer_format(folder):
     manifest = json.loads((folder / "run.json").read_text())
-    (folder / "run.json").write_text(json.dumps({**manifest, "format": 3}))
+    (folder / "run.json").write_text(json.dumps({**manifest, "format": manifest["format"] + 1}))
 
 
 @pytest.mark.parametrize(
