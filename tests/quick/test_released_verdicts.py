@@ -42,7 +42,7 @@ def test_the_verdicts_that_were_right_stay(released, command, code):
 @pytest.mark.parametrize(
     ("old", "new", "code", "why"),
     [
-        ("halved", "rate", 1, "learning rate is 0.02 against 0.002"),
+        ("halved", "rate", 1, "learning rate is 0.02 against OLD's 0.002"),
         ("halved", "weights", 3, "different weights"),
         ("plain", "weights", 3, "different weights"),
         ("crash", "plain", 3, "crash didn't train"),

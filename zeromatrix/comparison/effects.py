@@ -118,7 +118,7 @@ def _first(link: Aligned, measures: Measures, old: EngineTrace, new: EngineTrace
     position, rounded = Position(step, link.link), float(f"{factor:.3g}") if factor else None
     if link.link == Link.LOSS:
         now, was = (float(each.sketches[at, 0, 0]) for each in (link.new, link.old))
-        text = f"at step {step} the loss is {now:.6g} against {was:.6g}{steady}{_explained(noise[WHOLE])}"
+        text = f"at step {step} the loss is {now:.6g} against OLD's {was:.6g}{steady}{_explained(noise[WHOLE])}"
         return Difference(kind, "", position, text, float(figures[WHOLE]), float(measures.limits[at, WHOLE]), rounded)
     tensor = FIRST_TENSOR + int(ratios[FIRST_TENSOR:].argmax())
     column = tensor if ratios[tensor] > 1 else int(ratios[:FIRST_TENSOR].argmax())
@@ -132,7 +132,7 @@ def _first(link: Aligned, measures: Measures, old: EngineTrace, new: EngineTrace
         f"{what} of {name}" if column == tensor else f"{what}{'' if column == WHOLE else ' has another size, and'}"
     )
     text = (
-        f"at step {step} {subject} is off by {percent(figures[column])}, with a norm of about {sizes[0]} against "
+        f"at step {step} {subject} is off by {percent(figures[column])}, with a norm of about {sizes[0]} against OLD's "
         f"{sizes[1]}{steady}{_explained(noise[column])}"
     )
     if count > 1:

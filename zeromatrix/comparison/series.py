@@ -88,7 +88,7 @@ def beyond_gate(old: Result, new: Result, gate: float, excuses: Excuses) -> list
             point, distance = first
             steady = f", a steady factor of {each.factor:g}" if each.factor else ""
             text = (
-                f"{each.name} is {point.new:.3g} against {point.old:.3g} at step {point.step}{steady}; "
+                f"{each.name} is {point.new:.3g} against OLD's {point.old:.3g} at step {point.step}{steady}; "
                 f"the gate is {gate:g}"
             )
             figure = distance if math.isfinite(distance) else None
@@ -135,7 +135,7 @@ class SeriesBasis:
             for before, after in zip(*pairs, strict=True) if len(pairs) == 2 else ():
                 if not math.isclose(before, after, rel_tol=RATE_TOLERANCE):
                     kind: DifferenceKind = "settings" if was.step == 1 else "schedule"
-                    text = f"the learning rate is {after:.4g} against {before:.4g} at step {was.step}"
+                    text = f"the learning rate is {after:.4g} against OLD's {before:.4g} at step {was.step}"
                     factor = float(f"{after / before:.3g}") if before else None
                     position = Position(was.step, Link.UPDATE)
                     yield Difference(kind, "lr" * (was.step == 1), position, text, after, before, factor)

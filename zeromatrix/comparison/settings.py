@@ -52,7 +52,7 @@ def optimizer_settings(old: EngineTrace, new: EngineTrace) -> Iterator[Differenc
             ]:
                 seen.add(key)
                 more = f" and {counted(len(set(names)) - 1, 'more weight')}" if len(set(names)) > 1 else ""
-                text = f"{key} is {after[key]} against {before[key]} for {names[0]}{more}, from step {step} on"
+                text = f"{key} is {after[key]} against OLD's {before[key]} for {names[0]}{more}, from step {step} on"
                 yield Difference(
                     "settings", key, Position(step, Link.UPDATE), text, _figure(after[key]), _figure(before[key])
                 )
@@ -61,7 +61,7 @@ def optimizer_settings(old: EngineTrace, new: EngineTrace) -> Iterator[Differenc
 def clipping(old: EngineTrace, new: EngineTrace) -> Iterator[Difference]:
     for at, (was, now) in enumerate(zip(old.header.clipping, new.header.clipping, strict=False)):
         if not _equal(was, now):
-            text = f"the gradient is clipped to {now:g} against {was:g}, where 0 is no clipping"
+            text = f"the gradient is clipped to {now:g} against OLD's {was:g}, where 0 is no clipping"
             position = Position(old.first_step + at, Link.OPTIMIZER_GRAD)
             yield Difference("settings", "gradient_clipping", position, text, now, was)
             break
@@ -75,7 +75,7 @@ def module_settings(old: EngineTrace, new: EngineTrace) -> Iterator[Difference]:
             if (name := "training" if key == "training" else "dropout") not in seen:
                 seen.add(name)
                 where = f"the module {module}" if module else "the model"
-                text = f"{key} is {after[key]} against {before[key]} in {where}"
+                text = f"{key} is {after[key]} against OLD's {before[key]} in {where}"
                 position = Position(old.first_step, Link.FORWARD)
                 yield Difference("settings", name, position, text, float(after[key]), float(before[key]))
 
@@ -130,13 +130,15 @@ def _rate_difference(weight: str, old: tuple[Array, Array], new: tuple[Array, Ar
         return None
     at = int(differs.argmax())
     step, position = int(steps[at]), Position(int(steps[at]), Link.UPDATE)
-    values = f"the learning rate is {now[at]:.6g} against {was[at]:.6g} at step {step}, for {weight}"
+    values = f"the learning rate is {now[at]:.6g} against OLD's {was[at]:.6g} at step {step}, for {weight}"
     factor = float(now[at] / was[at]) if was[at] else 0.0
     if factor and (np.abs(now / factor - was) <= 2 * limits).all():
         text = f"{values}, a steady factor of {factor:.4g}"
         return Difference("settings", "lr", position, text, float(now[at]), float(was[at]), float(f"{factor:.4g}"))
     widest = int(np.abs(now - was).argmax())
-    most = f"; the gap is widest at step {steps[widest]}, {now[widest]:.4g} against {was[widest]:.4g}" * (widest != at)
+    most = f"; the gap is widest at step {steps[widest]}, {now[widest]:.4g} against OLD's {was[widest]:.4g}" * (
+        widest != at
+    )
     return Difference("schedule", "", position, values + most, float(now[at]), float(was[at]))
 
 

@@ -154,6 +154,6 @@ def _difference(tensors: Sequence[Unequal], how: str) -> Difference:
 
     text = (
         f"{first.name} {how}: off by {percent(first.distance)}, with {values(first.new, first.dtypes[1])} against "
-        f"{values(first.old, first.dtypes[0])}{_more(len(tensors))}"
+        f"{values(first.old, first.dtypes[0])} on OLD{_more(len(tensors))}"
     )
     return Difference("start", first.name, BEGINNING, text, first.distance, rounding(*first.dtypes))
