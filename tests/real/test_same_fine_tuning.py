@@ -42,7 +42,7 @@ RIGHT = {
     "neox": fine_tune("--model gpt_neox"),
     "fast": fine_tune("--bf16 --learning_rate 1e-2"),
     "sgd": fine_tune("--bf16 --optim sgd"),
-    "adagrad": fine_tune("--optim adagrad"),
+    "rmsprop": fine_tune("--optim rmsprop"),
     "checkpointed": fine_tune("--bf16 --gradient_checkpointing"),
     "compiled": fine_tune("--bf16", backend="aot_eager", gates={"breaks": "off"}),
     "pretrained": fine_tune("--bf16 --model distilbert/distilgpt2", steps=4),
@@ -57,6 +57,11 @@ SPLIT = {
 @pytest.mark.parametrize("names", [list(RIGHT)[at::4] for at in range(4)], ids="-".join)
 def test_an_upgrade_of_everything_is_go(real, names):
     upgrade(real, {name: RIGHT[name] for name in names}, STACKS["old"], STACKS["new"], 0, gates={"memory": "off"})
+
+
+def test_a_release_that_loses_adagrads_groups_fails_by_itself(real):
+    done = upgrade(real, {"it": fine_tune("--optim adagrad")}, STACKS["new"], STACKS["old"], 1)
+    assert "IndexError" in done.json["findings"][0]["text"] and "probe failed" not in done.err
 
 
 def test_it_is_go_on_two_ranks(real):

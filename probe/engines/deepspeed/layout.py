@@ -47,6 +47,8 @@ class _Finder:
             masters = list(read[name]())
         except (AttributeError, LookupError) as error:
             raise UnknownLayout(f"the probe doesn't know this release's {name} ({error!r})") from error
+        if any(each.group.number >= len(each.group.optimizer.param_groups) for each in masters):
+            raise UnknownLayout(f"this release's {name} has lost a parameter group of its optimizer")
         return Layout(list(self._weights.values()), masters, self._partitioned)
 
     def _weight(self, name: str, parameter: torch.nn.Parameter) -> Weight:
