@@ -111,7 +111,8 @@ def from_step_3(code):
     return "--each-step", f"if engine.global_steps == 2 and engine.is_gradient_accumulation_boundary(): {code}"
 
 
-@pytest.mark.parametrize("optimizer", ["AdamW(lr=2e-3)", pytest.param("config", marks=full)])
+@full
+@pytest.mark.parametrize("optimizer", ["AdamW(lr=2e-3)", "config"])
 def test_a_weight_that_is_unfrozen_after_the_start_is_never_trained(real, optimizer):
     words = ("--all-weights", "--optimizer", optimizer)
     config = {"optimizer": {"type": "AdamW", "params": {"torch_adam": True}}} if optimizer == "config" else {}
@@ -125,6 +126,7 @@ def test_a_weight_that_is_unfrozen_after_the_start_is_never_trained(real, optimi
         assert real.row(stage=stage, workload="frozen")["status"] == "passed"
 
 
+@full
 def test_a_weight_that_is_frozen_later_and_a_buffer_of_nan_are_no_fault_of_a_checkpoint(real):
     unset = "model.register_buffer('best', torch.tensor(torch.nan))"
     scripts(real, {"odd": loop("--plant", unset, *from_step_3("model.head.requires_grad_(False)"))}, stages=[2, 3])
@@ -165,6 +167,7 @@ def test_what_cannot_be_judged_is_skipped_with_its_reason(real):
     assert "doesn't know the rule of RMSprop" in out and "MiB of disk" in found["resume"]["detail"]
 
 
+@full
 def test_a_compiled_loop_on_two_ranks(real):
     scripts(real, {"loop": loop("--compile", ranks=2, config={"gradient_clipping": 0.5})}, stages=[3])
     real.run("run")

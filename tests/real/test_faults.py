@@ -35,7 +35,7 @@ def assert_nothing_left(work):
 
 
 @pytest.mark.parametrize(
-    "phase", ["import", pytest.param("init", marks=full), pytest.param("train", marks=full), "numerics"]
+    "phase", [*(pytest.param(each, marks=full) for each in ("import", "init", "train")), "numerics"]
 )
 def test_signals_at_each_phase(real, phase):
     plant(real, module(**STALLS[phase]), writes=["."])
@@ -60,6 +60,7 @@ def test_signals_at_each_phase(real, phase):
     real.run("run")
 
 
+@full
 def test_ctrl_c_under_nox_stops_the_other_cells_and_updates_the_matrix(real):
     plant(real, module(**STALLS["train"]), writes=["."], stages=[2, 3])
     real.write("stall", "")
@@ -141,6 +142,7 @@ def test_one_of_two_ranks_dying(real, fault, words):
     assert_nothing_left(real)
 
 
+@full
 def test_one_of_two_ranks_hanging(real):
     plant(real, module())
     real.run("run")  # so that the time limit below is not spent on a first import

@@ -54,6 +54,7 @@ def test_mlp(real, stack, backend):
     assert max(float(row["weight_error"]) for row in (two, three)) < 0.01
 
 
+@full
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_second_run_side_by_side_installs_nothing_and_gives_the_same_breaks(real, stack):
     real.matrix({stack: shipped_stack(stack)}, stages=[2, 3], numerics=False)
@@ -149,6 +150,7 @@ def test_a_frame_given_up_at_the_recompile_limit_shows_as_skipped(real, stack):
     assert int(real.row()["recompiles"]) >= 2
 
 
+@full
 def test_breaks_are_the_union_over_ranks(real):
     text = module(forward='if RANK == 1:\n    print("only here")  # here')
     plant(real, text, ranks=2, numerics=False)
@@ -187,6 +189,7 @@ def test_a_cpu_torch_on_an_xpu_machine_fails_for_running_on_cpu(real):
     assert real.row()["status"] == "failed" and "running on CPU instead of xpu" in real.row()["error"]
 
 
+@full
 def test_an_inheriting_stack_runs_on_the_hosts_torch_and_leaves_it_unchanged(real, tmp_path):
     host = tmp_path / "image"
     real.matrix({"torch2.13": shipped_stack("torch2.13")})

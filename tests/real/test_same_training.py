@@ -32,17 +32,17 @@ def upgrade(real, workloads, *options, stacks=SIDES, expect=1, **top):
     "answers",
     [
         {
-            "unseeded": ("go",),
-            "decay": ("no-go", "settings", "weight_decay"),
+            "drawn": ("go",),
             "schedule": ("no-go", "schedule", ""),
             "layer": ("no-go", "forward", "bend"),
             "early": ("no-go", "length", ""),
             "old-crashes": ("could-not-tell",),
-            "drawn": ("go",),
         },
         pytest.param(
             {
                 "none": ("go",),
+                "unseeded": ("go",),
+                "decay": ("no-go", "settings", "weight_decay"),
                 "rate": ("no-go", "settings", "lr"),
                 "tenfold": ("no-go", "settings", "lr"),
                 "beta2": ("no-go", "settings", "betas"),

@@ -51,6 +51,7 @@ def run_unit(real, unit, expect, **top):
     return {row["test"].rpartition("::")[2]: (row["status"], row["error"]) for row in real.csv("tests.csv")}
 
 
+@pytest.mark.full
 def test_a_crash_a_hang_and_a_dead_entry_are_named_and_stop_nothing(real, source):
     found = run_unit(
         real, {"source": "source", "paths": ["a/*", "b", "c", "gone.py", "a/test_basic.py::test_gone"], "timeout": 5}, 1
@@ -75,6 +76,7 @@ def test_a_crash_a_hang_and_a_dead_entry_are_named_and_stop_nothing(real, source
     assert not real.processes() and git(source, "status", "--short") == ""
 
 
+@pytest.mark.full
 def test_keywords_from_the_tag_of_the_installed_version(real, source):
     shutil.rmtree(source / "tests/unit/a")
     commit(source, "later than the tag")
@@ -87,6 +89,7 @@ def test_keywords_from_the_tag_of_the_installed_version(real, source):
     assert found == {"test_installed": ("passed", ""), "TestGone": ("error", "matches no test")}
 
 
+@pytest.mark.full
 def test_cpu_adam_is_built_and_a_killed_build_does_not_hang_the_next(real):
     # A compiler path of its own makes ninja build again, whatever the cache holds.
     real.matrix(

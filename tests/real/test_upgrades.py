@@ -47,6 +47,7 @@ def test_the_ladders(real, stack, version, stage, expected):
         assert row["weight_error"] == pytest.approx(0.87, abs=0.03)
 
 
+@full
 def test_an_upgrade_to_a_wrong_release_is_no_go(real):
     real.matrix({"torch2.13": shipped_stack("torch2.13")}, stages=[2, 3])
     cell = "cpu-zero2(torch2.13)"

@@ -57,6 +57,7 @@ def stable(rows):
     return [{name: value for name, value in row.items() if name not in VARYING} for row in rows]
 
 
+@pytest.mark.full
 def test_separate_jobs_give_the_matrix_of_one_run_and_a_lost_job_fails_the_merge(real, tmp_path):
     stack = shipped_stack("torch2.13")
     real.matrix({"one": stack, "two": {**stack, "stages": [1]}}, ci={"install": str(ROOT)})
@@ -83,6 +84,7 @@ def test_separate_jobs_give_the_matrix_of_one_run_and_a_lost_job_fails_the_merge
         assert code == 3 and "cpu-zero1(two)" in output and "missing" in output
 
 
+@pytest.mark.full
 def test_gitlabs_jobs_do_the_same(real, tmp_path):
     real.matrix({"one": shipped_stack("torch2.13")}, ci={"install": str(ROOT)})
     real.run("ci", "--write", "--gitlab")
