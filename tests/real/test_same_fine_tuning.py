@@ -45,7 +45,7 @@ RIGHT = {
     "rmsprop": fine_tune("--optim rmsprop"),
     "checkpointed": fine_tune("--bf16 --gradient_checkpointing"),
     "compiled": fine_tune("--bf16", backend="aot_eager", gates={"breaks": "off"}),
-    "pretrained": fine_tune("--bf16 --model distilbert/distilgpt2", steps=4),
+    "pretrained": fine_tune("--model distilbert/distilgpt2", steps=4),
 }
 SPLIT = {
     "bf16": fine_tune("--bf16", stages=[2]),
