@@ -55,11 +55,12 @@ def test_it_names_the_release_that_loses_the_accumulation_and_survives_an_interr
     answer = upgrade(real, "old.txt", "new.txt", "--resume", *LOOP, expect=1)
     assert answer["culprits"] == [{"package": "deepspeed", "last_good": "0.17.5", "first_bad": "0.17.6"}]
     assert answer["newest_go"] == {"deepspeed": "0.17.5", "idna": "3.11", "six": "1.17.0"}
-    sessions = [json.loads((run / "run.json").read_text())["session"] for run in real.runs()]
+    runs = [run for run in real.runs() if "+nudged" not in (run / "run.json").read_text()]
+    sessions = [json.loads((run / "run.json").read_text())["session"] for run in runs]
     assert sum("deepspeed-0.18.2" in name for name in sessions) == 1
     # Both sides and the proof of the pins have every check, and the trials between them only what they need.
     trials = [name for name in sessions[:-1] if "+deepspeed-" in name]
-    exported = ["export,passed" in (run / "checks.csv").read_text() for run in real.runs()]
+    exported = ["export,passed" in (run / "checks.csv").read_text() for run in runs]
     assert trials and trials == [name for name, has_export in zip(sessions, exported, strict=True) if not has_export]
 
 

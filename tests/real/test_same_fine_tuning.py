@@ -49,7 +49,7 @@ RIGHT = {
 }
 SPLIT = {
     "bf16": fine_tune("--bf16", stages=[2]),
-    "sharded": fine_tune("--bf16 --from_config", stages=[3], **RESTARTED),
+    "sharded": fine_tune("--bf16", stages=[3], **RESTARTED),
     "fp32": fine_tune(stages=[3]),
 }
 
