@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from tests.support.pairs import crashed, pair, result
 from tests.support.stored import store
-from tests.support.traces import SIZES, STEPS, Run, drawn, judged
+from tests.support.traces import SIZES, STEPS, Run, drawn, judged, marks
+from zeromatrix.comparison import start
 from zeromatrix.model.records import TraceFile
 from zeromatrix.verdict.rules import judge
 
@@ -156,6 +157,19 @@ def test_a_weight_is_handed_over_only_if_both_sides_draw_it(old_draws, new_draws
 
     new = Run(replaced={Q: drawn(1500, "own")}, rounding="new")
     assert judged(new, old_reseeded=reseeded(old_draws), new_reseeded=reseeded(new_draws))[0].outcome == outcome
+
+
+@pytest.mark.parametrize("size", [16, 100, 4096])
+def test_two_draws_of_one_distribution_are_alike_and_a_uniform_one_is_no_normal_one(size):
+    generator = np.random.default_rng(size)
+    normal, uniform = (lambda: generator.standard_normal(size)), (lambda: generator.uniform(-(3**0.5), 3**0.5, size))
+
+    def told_apart(old, new):
+        pairs = (start.Unequal(Q, size, marks(old()), marks(new()), ("float32",) * 2, True) for _ in range(300))
+        return {start.otherwise_distributed([each]) is not None for each in pairs}
+
+    assert told_apart(normal, normal) == told_apart(uniform, uniform) == {False}
+    assert size < 4096 or told_apart(uniform, normal) == {True}
 
 
 def test_dropout_that_draws_otherwise_is_left_out_but_must_still_be_applied():

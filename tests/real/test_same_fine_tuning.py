@@ -121,7 +121,7 @@ PLANTS = {
     "smoothing": ("arguments.label_smoothing_factor = 0.01", "loss", True),
     "gradient": (f"{LAYER}.mlp.up_proj.weight.register_hook(lambda grad: grad * 0.99)", "gradient", False),
     "adam-eps": ("arguments.adam_epsilon = 2e-8", "settings", True),
-    "clipping": ("arguments.max_grad_norm = 0.99", "settings", True),
+    "clipping": ("arguments.hf_deepspeed_config.config['gradient_clipping'] = 0.99", "settings", True),
     "decayed-norms": (
         "transformers.Trainer.get_decay_parameter_names = lambda _, m: list(m.state_dict())",
         "settings",

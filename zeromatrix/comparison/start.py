@@ -14,6 +14,9 @@ from zeromatrix.protocol.trace import SKETCH_WIDTH
 
 # Two draws of one distribution lie within this many standard errors, in a tensor of FEWEST values or more.
 STANDARD_ERRORS, FEWEST = 6, 16
+# The mean size over the root mean square tells a uniform draw from a normal one. Between two normal draws it varies by
+# this share of a standard error (Geary's ratio).
+SHAPE_ERROR = math.sqrt(2 * (1 - 3 / math.pi))
 # Another seed must move a drawn tensor by at least this share of what lies between the two sides.
 LEAST_REDRAWN = 0.3
 
@@ -109,7 +112,7 @@ def _could_be_drawn_alike(tensor: Unequal) -> bool:
     return bool(
         abs(math.log(other_rms / rms)) <= error
         and abs(mean - other_mean) <= 1.5 * error * rms
-        and abs(mean_abs / rms - other_mean_abs / other_rms) <= error / 2
+        and abs(mean_abs / rms - other_mean_abs / other_rms) <= SHAPE_ERROR * error
     )
 
 
