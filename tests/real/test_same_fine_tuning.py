@@ -118,7 +118,7 @@ PLANTS = {
     "norm-eps": (f"{LAYER}.input_layernorm.variance_epsilon = 1e-5", "forward", False),
     "attention-scale": (f"{LAYER}.self_attn.scaling *= 1.01", "forward", False),
     "activation": (f"{LAYER}.mlp.act_fn = torch.nn.GELU()", "forward", True),
-    "smoothing": ("arguments.label_smoothing_factor = 0.01", "loss", True),
+    "smoothing": ("arguments.label_smoothing_factor = 0.01", "gradient", True),
     "gradient": (f"{LAYER}.mlp.up_proj.weight.register_hook(lambda grad: grad * 0.99)", "gradient", False),
     "adam-eps": ("arguments.adam_epsilon = 2e-8", "settings", True),
     "clipping": ("arguments.hf_deepspeed_config.config['gradient_clipping'] = 0.99", "settings", True),
