@@ -26,5 +26,7 @@ class Copier:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
     def copy(self) -> None:
-        if error := self._process.communicate("\n")[1].strip():
-            raise CouldNotTell(f"the script's checkpoint can't be kept for the restart: {error.splitlines()[-1]}")
+        error = self._process.communicate("\n")[1].strip()
+        if error or self._process.returncode:
+            why = error.splitlines()[-1] if error else f"its copying ended with code {self._process.returncode}"
+            raise CouldNotTell(f"the script's checkpoint can't be kept for the restart: {why}")
