@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.machine import environments
+from zeromatrix.base import locks
 from zeromatrix.environment import inventory
+from zeromatrix.environment.cache import Environment
 
 CODE = "raise ImportError('whole')"
 
@@ -90,3 +92,13 @@ def test_an_environment_from_before_inventories_is_checked_by_its_records(built)
     (folder / inventory.FILE).unlink()
     installed("helper/__init__.py").unlink()
     assert "helper/__init__.py is missing" in str(inventory.damage(folder))
+
+
+def test_a_command_keeps_its_build_cache_when_a_lower_one_becomes_free(tmp_path):
+    """Its fork server knows only that one."""
+    environment, other_command = Environment(tmp_path, None, {}), locks.try_lock(tmp_path / "caches/cell0.lock")
+    with environment.build_cache("cell") as first:
+        other_command.release()
+    assert locks.is_held(tmp_path / "caches/cell1.lock")
+    with environment.build_cache("cell") as second, environment.build_cache("cell") as beside:
+        assert [each.folder.name for each in (first, second, beside)] == ["cell1", "cell1", "cell0"]

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock
+
 from zeromatrix.base import locks
 from zeromatrix.base.files import cache_folder, digest, own_folders, read_json, write_whole
 from zeromatrix.base.log import Log
@@ -37,13 +39,27 @@ class Environment:
     @contextlib.contextmanager
     def build_cache(self, purpose: str) -> Iterator["BuildCache"]:
         """A folder for compilers, ours alone. One whose last user was killed may hold locks and half files."""
-        number = 0
-        while (lock := locks.try_lock(self.folder / "caches" / f"{purpose}{number}.lock")) is None:
-            number += 1
+        stem = self.folder / "caches" / purpose
+        idle = _idle_caches.setdefault(stem, [])
         try:
-            yield BuildCache(self.folder / "caches" / f"{purpose}{number}")
+            folder, lock = idle.pop()
+        except IndexError:
+            folder, lock = _first_free_cache(stem)
+        try:
+            yield BuildCache(folder)
         finally:
-            lock.release()
+            idle.append((folder, lock))
+
+
+# A command keeps each cache that it has taken until it ends, as a fork server can't be told of another.
+_idle_caches: dict[Path, list[tuple[Path, BaseFileLock]]] = {}
+
+
+def _first_free_cache(stem: Path) -> tuple[Path, BaseFileLock]:
+    number = 0
+    while (lock := locks.try_lock(Path(f"{stem}{number}.lock"))) is None:
+        number += 1
+    return Path(f"{stem}{number}"), lock
 
 
 class BuildCache:
