@@ -3,6 +3,7 @@
 version: 1
 stages: [2, 3]
 features: true
+parity: true
 
 indexes:
   intel-xpu: https://pytorch-extension.intel.com/release-whl/stable/xpu/us/

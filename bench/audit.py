@@ -16,7 +16,7 @@ from bench.timing import ONE_RANK, STACK, ZEROMATRIX, Figure, timed, write_matri
 from tests.support.stand_in import added_waits
 from tests.support.workspace import Workspace
 from zeromatrix.cells.project import Project
-from zeromatrix.matrix.ds_config import at_stage
+from zeromatrix.protocol.variation import with_stage
 
 ROUNDS = 3
 AFTER_THE_STEPS = ("settings", "export", "resume")
@@ -66,7 +66,7 @@ def _ratio(what: str, unit: str, target: float, ours: float, theirs: float) -> F
 
 def small_tensors(folder: Path) -> Iterator[Figure]:
     for stage in (0, 2, 3):
-        config = at_stage({**CONFIG, "gradient_accumulation_steps": 1}, stage)
+        config = with_stage({**CONFIG, "gradient_accumulation_steps": 1}, stage)
         step, _ = _in_turns(folder, "small_tensors_script.py", config, steps=12)
         yield _ratio(f"a step with the audit, 1,000 small tensors at ZeRO-{stage}", "s", 2.5, *step)
 
@@ -82,7 +82,7 @@ def waits(folder: Path) -> Iterator[Figure]:
 
 def large_model(folder: Path) -> Iterator[Figure]:
     for stage in (2, 3):
-        step, memory = _in_turns(folder, "audit_script.py", at_stage(CONFIG, stage), steps=4)
+        step, memory = _in_turns(folder, "audit_script.py", with_stage(CONFIG, stage), steps=4)
         yield _ratio(f"a step with the audit, 110 million weights at ZeRO-{stage}", "s", 1.1, *step)
         yield _ratio(f"peak memory with the audit, 110 million weights at ZeRO-{stage}", "MB", 1.05, *memory)
 

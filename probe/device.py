@@ -16,6 +16,12 @@ def select(device_type: str) -> None:
     _kind = device_type
 
 
+def hide(device_type: str) -> None:
+    """Libraries ask these two, and then train on the CPU."""
+    if module := getattr(_torch(), device_type, None):
+        module.is_available, module.device_count = lambda: False, lambda: 0
+
+
 def kind() -> str:
     return _kind
 

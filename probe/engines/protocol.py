@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple, Protocol
 
 import torch
 
-from zeromatrix.protocol.jobs import ModuleJob
+from zeromatrix.protocol.jobs import ModuleJob, ScriptJob
 
 from ..base.patching import Patches
 from .layout import Layout, Weight
@@ -167,6 +167,9 @@ class Adapter(Protocol):
 
     def keep_engines(self, is_needed: Callable[[Any], bool], patches: Patches) -> None:
         """Keeps a script from destroying those of its native engines that are still needed."""
+
+    def vary(self, job: ScriptJob, patches: Patches, remark: Callable[[str], None]) -> None:
+        """Gives the engines that a script starts the job's stage and variation."""
 
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:
         """A workload's code may ask for its model to be sharded as it is built. That is done only if `may_shard`."""

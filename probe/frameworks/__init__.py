@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
+from zeromatrix.protocol.jobs import ScriptJob
+
 from ..base.reporter import Reporter
 from ..engines.deepspeed import guards as deepspeed_guards
 from ..sandbox.guards import Guards
@@ -11,6 +13,7 @@ from . import accelerate, deepspeed, hub, peft, trackers, trainer
 
 if TYPE_CHECKING:
     from ..handover.restart import Restart
+    from ..trace.recorder import Recorder
 
 
 class Framework(NamedTuple):
@@ -22,12 +25,18 @@ class Framework(NamedTuple):
     lift_cpu_refusals: Callable[[Reporter], None] | None = None
     # Saves and resumes for a restart, or tells when the script has saved.
     follow_restart: Callable[[Restart], None] | None = None
+    # Gives it the job's stage and split before it builds the model.
+    vary: Callable[[ScriptJob, Recorder, Reporter], None] | None = None
 
 
 FRAMEWORKS = {
     "DeepSpeed": Framework(deepspeed_guards.guard, follow_restart=deepspeed.follow_restart),
-    "Trainer": Framework(trainer.guard, trainer.require_engine, trainer.lift_cpu_refusals, trainer.follow_restart),
-    "accelerate": Framework(accelerate.guard, accelerate.require_engine, accelerate.lift_cpu_refusals),
+    "Trainer": Framework(
+        trainer.guard, trainer.require_engine, trainer.lift_cpu_refusals, trainer.follow_restart, trainer.vary
+    ),
+    "accelerate": Framework(
+        accelerate.guard, accelerate.require_engine, accelerate.lift_cpu_refusals, vary=accelerate.vary
+    ),
     "peft": Framework(peft.guard),
     "the hub": Framework(hub.guard),
     "trackers": Framework(trackers.guard),
@@ -51,3 +60,9 @@ def follow_restart(restart: Restart) -> None:
     for framework in FRAMEWORKS.values():
         if framework.follow_restart:
             framework.follow_restart(restart)
+
+
+def vary(job: ScriptJob, recorder: Recorder, reporter: Reporter) -> None:
+    for framework in FRAMEWORKS.values():
+        if framework.vary:
+            framework.vary(job, recorder, reporter)

@@ -1,14 +1,20 @@
-"""accelerate: its trackers, its saving, and its ranks on a CPU."""
+"""accelerate: its trackers, its saving, its DeepSpeed config, and its ranks on a CPU."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.variation import stage_of, with_stage
 
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
 from ..sandbox.guards import Guards
 from ..stack.placement import start_distributed
+
+if TYPE_CHECKING:
+    from ..trace.recorder import Recorder
 
 NO_ENGINE = (
     "the script trains with accelerate but without DeepSpeed, so there is no engine to check; name a DeepSpeed config "
@@ -59,3 +65,19 @@ def lift_cpu_refusals(reporter: Reporter) -> None:
         wrap(module.PartialState, "__init__", starting)
 
     when_imported("accelerate.state", state_module)
+
+
+def vary(job: ScriptJob, recorder: Recorder, reporter: Reporter) -> None:
+    """Trainer reads its config through the same class, and asks it whether to build the model in shards."""
+
+    def reading(read: Any, holder: Any) -> None:
+        own = holder.config
+        own.update(job.variation.of_config(own))
+        if job.sets_stage and stage_of(own) != job.stage:
+            reporter.remark(f"the script's ZeRO stage of {stage_of(own)} was set to {job.stage}")
+            own.update(with_stage(own, job.stage))
+        read(holder)
+
+    when_imported(
+        "accelerate.utils.deepspeed", lambda module: wrap(module.HfDeepSpeedConfig, "set_stage_and_offload", reading)
+    )

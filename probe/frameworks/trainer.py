@@ -6,12 +6,16 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
+from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.trace import TrainerPlan
+
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
 from ..sandbox.guards import Guards
 
 if TYPE_CHECKING:
     from ..handover.restart import Restart
+    from ..trace.recorder import Recorder
 
 NO_ENGINE = (
     "the script's Trainer has no DeepSpeed config, so there is no engine to check; name one as the workload's "
@@ -86,8 +90,10 @@ def follow_restart(restart: Restart) -> None:
             def __init__(self, trainer: Any) -> None:
                 self._trainer = trainer
 
-            def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-                restart.plans(state.max_steps - state.global_step)
+            def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+                split = args.per_device_train_batch_size, args.gradient_accumulation_steps
+                epoch_steps = -(-_length(kwargs.get("train_dataloader")) // split[1])
+                restart.plans(state.max_steps - state.global_step, TrainerPlan(*split, state.max_steps, epoch_steps))
 
             def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
                 restart.may_save(functools.partial(_save, self._trainer))
@@ -112,3 +118,74 @@ def _save(trainer: Any, folder: str) -> None:
         trainer._save_checkpoint(trainer.model_wrapped, None)
     finally:
         vars(trainer.args).update(own)
+
+
+def _length(data: Any) -> int:
+    try:
+        return len(data)
+    except TypeError:  # a stream
+        return 0
+
+
+def vary(job: ScriptJob, recorder: Recorder, reporter: Reporter) -> None:
+    variation = job.variation
+    changes = {
+        "per_device_train_batch_size": variation.micro_batch,
+        "gradient_accumulation_steps": variation.accumulation,
+        "max_steps": variation.last_step,
+    }
+
+    def change(arguments: Any) -> None:
+        vars(arguments).update({name: value for name, value in changes.items() if value})
+
+    def after_init(original: Any, arguments: Any, /, *args: Any, **kwargs: Any) -> None:
+        change(arguments)
+        original(arguments, *args, **kwargs)
+
+    def starting(start: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        if (arguments := args[1] if len(args) > 1 else kwargs.get("args")) is not None:
+            change(arguments)  # the script may have set them meanwhile
+        start(trainer, *args, **kwargs)
+
+    def trainer_module(module: Any) -> None:
+        def training(train: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if variation.epoch_steps:
+                _shorten(trainer, variation.epoch_steps)
+            trainer.add_callback(_logging(module.TrainerCallback, trainer, recorder.logged))
+            return train(trainer, *args, **kwargs)
+
+        wrap(module.Trainer, "__init__", starting)
+        wrap(module.Trainer, "train", training)
+
+    if job.for_parity or any(changes.values()):
+        when_imported(
+            "transformers.training_args", lambda module: wrap(module.TrainingArguments, "__post_init__", after_init)
+        )
+        when_imported("transformers.trainer", trainer_module)
+
+
+def _shorten(trainer: Any, steps: int) -> None:
+    from torch.utils.data import IterableDataset, Subset
+
+    data, arguments = trainer.train_dataset, trainer.args
+    count = steps * arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+    if count < _length(data) and not isinstance(data, IterableDataset):
+        # Trainer drops the unused columns of a `datasets.Dataset` only while it is one.
+        trainer.train_dataset = data.select(range(count)) if hasattr(data, "select") else Subset(data, range(count))
+
+
+def _logging(base: Any, trainer: Any, logged: list[float]) -> Any:
+    """A callback that notes each step's loss as Trainer logs it: the sum of what `training_step` returns."""
+    losses = []
+
+    def stepping(step: Any, /, *args: Any, **kwargs: Any) -> Any:
+        losses.append(step(*args, **kwargs))
+        return losses[-1]
+
+    class Logging(base):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            logged.append(float(sum(each.detach().float().mean() for each in losses)))
+            losses.clear()
+
+    wrap(trainer, "training_step", stepping)
+    return Logging()

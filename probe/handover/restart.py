@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Callable
 
 from zeromatrix.protocol.jobs import ScriptJob
-from zeromatrix.protocol.trace import MOST_STEPS_TO_A_CHECKPOINT, RESUMED, TraceHeader, restart_steps
+from zeromatrix.protocol.trace import MOST_STEPS_TO_A_CHECKPOINT, RESUMED, TraceHeader, TrainerPlan, restart_steps
+from zeromatrix.protocol.variation import needs_shorter_epochs, stop_step
 
 from ..audit.audit import Audit
 from ..base.reporter import Reporter
@@ -22,7 +23,7 @@ class Restart:
     def __init__(self, job: ScriptJob, reporter: Reporter, header: TraceHeader, copier: Copier | None) -> None:
         self._job, self._reporter, self._header, self._copier = job, reporter, header, copier
         self._folder = Path(job.restart_in)
-        self._saves = bool(job.restart_in) and RESUMED not in job.ways
+        self._saves = job.saves_for_restart
         self._audit: Audit | None = None
         self._taken = 0
         self._is_copied = False
@@ -32,15 +33,24 @@ class Restart:
         """The folder in which OLD's framework has saved, if this run's is to resume from it."""
         return self._folder if RESUMED in self._job.ways and not self._job.own_saves else None
 
-    def plans(self, steps: int) -> None:
+    def plans(self, steps: int, plan: TrainerPlan) -> None:
         """The framework means to take that many optimizer steps from here on."""
         self._header.planned_steps = self._header.planned_steps or steps
+        self._header.trainer = self._header.trainer or plan
+
+    @property
+    def _due(self) -> int | None:
+        job, header = self._job, self._header
+        planned = header.planned_steps or job.steps
+        if not (job.for_parity and header.trainer):
+            return min(job.steps, planned) // 2
+        reach = job.steps, planned, header.trainer.epoch_steps
+        return None if needs_shorter_epochs(*reach) and not job.variation.epoch_steps else stop_step(*reach)
 
     def may_save(self, save: Callable[[str], None]) -> None:
         """A framework calls it between two steps, where it would save."""
         header, audit = self._header, self._audit
-        due = min(self._job.steps, header.planned_steps or self._job.steps) // 2
-        if not (self._saves and audit and self._taken == due) or self._job.own_saves or header.saved_after:
+        if not (self._saves and audit and self._taken == self._due) or self._job.own_saves or header.saved_after:
             return
         needs = sizes(audit.layout) if audit.layout else None
         header.why_unsaved = lack_of_room(self._folder, needs.optimizer + 2 * needs.module, 0) if needs else ""
@@ -69,10 +79,14 @@ class Restart:
 
     @property
     def needs_more_steps(self) -> bool:
-        if not (self._saves and self._job.own_saves):
+        job, saved = self._job, self._header.saved_after
+        if not self._saves:
             return False
-        saved = self._header.saved_after
-        return self._taken < (saved + restart_steps(self._job.steps) if saved else MOST_STEPS_TO_A_CHECKPOINT)
+        if saved:
+            return self._taken < saved + restart_steps(job.steps)
+        if job.own_saves:
+            return self._taken < MOST_STEPS_TO_A_CHECKPOINT
+        return self._header.trainer is not None and self._taken <= (self._due or 0)
 
     def finish(self) -> None:
         if self._header.saved_after == self._taken:  # no step has followed it

@@ -72,11 +72,13 @@ class ScriptWatch:
         )
         self._restart = Restart(job, reporter, self._recorder.header, copier)
         frameworks.follow_restart(self._restart)
+        frameworks.vary(job, self._recorder, reporter)
         self._lead: Audit | None = None
         self._driving: dict[int, Driving] = {}
         self._backend = ""
         self._patches = Patches()
         self._patches.wrap(torch, "compile", self._compile)
+        engines.adapter().vary(job, self._patches, reporter.remark)
         # A script that ends by itself must leave its engine and its ranks for the checks.
         engines.adapter().keep_engines(self._has_stepped, self._patches)
         for module in (torch.distributed, torch.distributed.distributed_c10d):
@@ -100,7 +102,7 @@ class ScriptWatch:
         self._finish()
 
     def _compile(self, compile: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_uncompiled(self._job.ways):
+        if is_uncompiled(self._job.ways) or self._job.variation.uncompiled:
             return args[0] if args else kwargs.get("model", lambda function: function)
         target = args[0] if args else None
         # Libraries compile small functions of their own as they are imported.
@@ -162,8 +164,8 @@ class ScriptWatch:
         if stage != job.stage:
             self._reporter.publish(other_stage=stage)
             raise CouldNotTell(
-                f"the script's engine has ZeRO stage {stage}, not the cell's {job.stage}; give it {{ds_config}} or "
-                f"{{stage}} in `script`, or set the workload's `stages` to [{stage}]"
+                f"the script's engine has ZeRO stage {stage}, not the cell's {job.stage}; give it {{stage}} in "
+                f"`script`, or set the workload's `stages` to [{stage}]"
             )
         if ranks != job.ranks:
             raise CouldNotTell(

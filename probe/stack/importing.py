@@ -47,6 +47,8 @@ def import_stack(job: Job, reporter: Reporter) -> None:
         load("IPEX", by_name(IPEX), "ipex")
     for module in job.accelerator.imports:
         load(module, by_name(module))
+    if job.accelerator.hidden:
+        device.hide(job.accelerator.hidden)
     require_devices(job, reporter, torch)
     adapter = engines.adapter()
     load(adapter.column, adapter.import_library, adapter.column)

@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 from zeromatrix.protocol.jobs import ScriptJob
-from zeromatrix.protocol.trace import RESUMED
 
 from .. import frameworks
 from ..base.reporter import Reporter
@@ -17,7 +16,7 @@ from ..stack.importing import ready_to_train
 
 def run(job: ScriptJob, reporter: Reporter) -> None:
     os.environ.update(job.variables)
-    keeps_saves = job.own_saves and job.restart_in and RESUMED not in job.ways and reporter.rank == 0
+    keeps_saves = job.own_saves and job.saves_for_restart and reporter.rank == 0
     copier = Copier(job.own_saves, Path(job.restart_in)) if keeps_saves else None
     with ready_to_train(job, reporter) as report, sandboxed(job.sandbox, reporter) as guards:
         from ..scripts.watch import ScriptWatch

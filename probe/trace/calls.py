@@ -1,4 +1,7 @@
-"""Sketches what enters and leaves each module in the first micro-batch, to say where two models first differ."""
+"""Sketches what enters and leaves each module, to say where two models first differ.
+
+Dynamo can trace the hooks, so that a compiled model stays compiled.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,15 @@ import functools
 import inspect
 import os
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
+from zeromatrix.protocol.measurements import PooledCall
 from zeromatrix.protocol.trace import FOLD_WIDTH, ModuleCall
 
-from ..audit.watcher import Watcher
+from ..audit.watcher import AuditedStep, Watcher
 from ..engines.protocol import Engine
 from .inputs import MASK, named_tensors
 from .sketches import dtype_name, fold_of, sketches
@@ -23,20 +28,38 @@ MOST_CALLS = 8
 NO_ACTIVATIONS = ("mask", "position", "pos_", "rotary", "freqs", "bias")
 
 
+class Activation(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    fold: torch.Tensor
+
+
 class CallWatch(Watcher):
+    """Follows the first micro-batch."""
+
     def __init__(self, root: str) -> None:
-        self.calls: list[ModuleCall] = []
         self._root = root
-        self._folds: list[torch.Tensor] = []
+        self._modules: dict[str, torch.nn.Module] = {}
         self._hooks: list[Any] = []
-        self._entered: list[tuple[list[int], torch.Tensor] | None] = []
-        self._counts: Counter[str] = Counter()
+        self._entered: list[Activation | None] = []
+        # Each call of the running micro-batch: the module's name, its input and its output.
+        self._returned: list[tuple[str, Activation | None, Activation]] = []
         self._mask: torch.Tensor | None = None
         self._training = False
+        self._found: dict[tuple[str, int], tuple[ModuleCall, torch.Tensor]] = {}
+
+    @property
+    def calls(self) -> list[ModuleCall]:
+        return [call for call, _ in self._found.values()]
+
+    def sketches(self) -> torch.Tensor:
+        """For each call, of its input and of its output."""
+        return sketches(torch.stack([folds for _, folds in self._found.values()]))
 
     def engine_started(self, engine: Engine) -> None:
         for name, module in engine.module.named_modules() if engine.optimizer is not None else ():
             if not isinstance(module, torch.jit.ScriptModule):
+                self._modules[name] = module
                 self._hooks.append(module.register_forward_pre_hook(self._enters, with_kwargs=True))
                 self._hooks.append(module.register_forward_hook(functools.partial(self._returns, name)))
 
@@ -45,34 +68,50 @@ class CallWatch(Watcher):
         self._mask = mask != 0 if isinstance(mask, torch.Tensor) and mask.dim() == 2 else None
 
     def backward_starts(self) -> None:
+        if self._hooks:
+            self._found = dict(self._of_micro_batch())
+            self._stop()
+
+    def _stop(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _folded(self, value: Any) -> tuple[list[int], torch.Tensor] | None:
-        """The first activation in it. Attention may leave anything at the padded positions."""
+    def _activation(self, value: Any) -> Activation | None:
+        """The first in it. Attention may leave anything at the padded positions."""
         for name, tensor in named_tensors(value):
-            if tensor.is_floating_point() and not any(word in name for word in NO_ACTIVATIONS):
+            if tensor.is_floating_point() and not any([word in name for word in NO_ACTIVATIONS]):  # noqa: C419
                 values = tensor.detach().nan_to_num(0, 0, 0)
                 if self._mask is not None and values.dim() == 3 and values.shape[:2] == self._mask.shape:
                     values = values * self._mask[:, :, None].to(values.device)
-                return list(tensor.shape), fold_of(values).cpu()
+                seen = self._seen(values)
+                return None if seen is None else Activation(tuple(seen.shape), tensor.dtype, fold_of(seen))
         return None
+
+    def _seen(self, values: torch.Tensor) -> torch.Tensor | None:
+        return values
 
     def _enters(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if not self._entered:  # the outermost call says whether this is an evaluation
             self._training = torch.is_grad_enabled()
-        self._entered.append(self._folded({**dict(enumerate(args)), **kwargs}) if self._training else None)
+        self._entered.append(self._activation({**dict(enumerate(args)), **kwargs}) if self._training else None)
 
     def _returns(self, name: str, module: torch.nn.Module, args: Any, output: Any) -> None:
         entered = self._entered.pop() if self._entered else None
-        if not self._training or self._counts[name] >= MOST_CALLS or (returned := self._folded(output)) is None:
-            return
-        shape, fold = entered or ([], torch.zeros(FOLD_WIDTH, dtype=torch.float32, device="cpu"))
-        dtype = next(each.dtype for _, each in named_tensors(output) if each.is_floating_point())
-        kind, source = type(module).__name__, self._source(module)
-        self.calls.append(ModuleCall(name, self._counts[name], kind, source, shape, returned[0], dtype_name(dtype)))
-        self._counts[name] += 1
-        self._folds.append(torch.stack([fold, returned[1]]))
+        if self._training and (returned := self._activation(output)) is not None:
+            self._returned.append((name, entered, returned))
+
+    def _of_micro_batch(self) -> Iterator[tuple[tuple[str, int], tuple[ModuleCall, torch.Tensor]]]:
+        counts: Counter[str] = Counter()
+        returned, self._returned = self._returned, []
+        nothing = Activation((), torch.float32, torch.zeros(FOLD_WIDTH, dtype=torch.float32, device="cpu"))
+        for name, entered, output in returned:
+            module, number, given = self._modules[name], counts[name], entered or nothing
+            counts[name] += 1
+            if number < MOST_CALLS:
+                shapes = [list(map(int, each.shape)) for each in (given, output)]
+                kind, source = type(module).__name__, self._source(module)
+                call = ModuleCall(name, number, kind, source, shapes[0], shapes[1], dtype_name(output.dtype))
+                yield (name, number), (call, torch.stack([given.fold.cpu(), output.fold.cpu()]))
 
     def _source(self, module: torch.nn.Module) -> str:
         with contextlib.suppress(AttributeError, ValueError):
@@ -81,6 +120,36 @@ class CallWatch(Watcher):
             return f"{inner if installed else os.path.relpath(code.co_filename, self._root)}:{code.co_firstlineno}"
         return ""
 
-    def sketches(self) -> torch.Tensor:
-        """For each call, of its input and of its output."""
-        return sketches(torch.stack(self._folds))
+
+class PooledCallWatch(CallWatch):
+    """Follows the whole first step, in sums over the samples, which no split of the batch changes."""
+
+    _samples = 0
+
+    def pooled(self) -> list[PooledCall]:
+        return list(map(PooledCall, self.calls, self.sketches().tolist())) if self._found else []
+
+    def forward_starts(self, arguments: dict[Any, Any]) -> None:
+        super().forward_starts(arguments)
+        self._samples = next((len(tensor) for _, tensor in named_tensors(arguments)), 0)
+
+    def _seen(self, values: torch.Tensor) -> torch.Tensor | None:
+        is_padded_otherwise = self._mask is not None and values.dim() > 2 and values.shape[:2] != self._mask.shape
+        if values.dim() < 2 or len(values) != self._samples or is_padded_otherwise:
+            return None
+        # A plain sum would be the same for every batch that has been normalised.
+        values = values.float()
+        return (values * values.abs()).sum((0, 1) if values.dim() == 3 else 0)
+
+    def backward_starts(self) -> None:
+        for key, (call, folds) in self._of_micro_batch():
+            earlier, sums = self._found.get(key, (call, 0))
+            if earlier != call:  # its shape follows the padding, so its sums mean nothing
+                call.output_shape = []
+            self._found[key] = call, folds + sums
+
+    def backward_ends(self) -> None:
+        self._returned, self._entered = [], []  # checkpointed layers have run again
+
+    def step_ends(self, step: AuditedStep) -> None:
+        self._stop()

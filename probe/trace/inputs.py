@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -60,14 +60,16 @@ class InputWatch(Watcher):
         self._rows = {}
 
 
-def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def named_tensors(value: Any, name: str = "") -> list[tuple[str, torch.Tensor]]:
     """The tensors in a call's arguments or result. Single numbers are left out, as a framework adds those itself."""
+    found = []
     if isinstance(value, torch.Tensor):
         if value.dim() and value.numel() and value.layout == torch.strided and not value.is_nested:
-            yield name, value
+            found.append((name, value))
     elif isinstance(value, (Mapping, list, tuple)):
         for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value[:MOST_INPUTS]):
-            yield from named_tensors(inner, f"{name}.{key}".lstrip("."))
+            found += named_tensors(inner, f"{name}.{key}".lstrip("."))
+    return found
 
 
 def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
@@ -77,7 +79,8 @@ def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
 
 def _of_tokens(rows: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, list[float]]:
     """A checksum of the unpadded samples, and a bag of their tokens that a small edit of each hardly moves."""
-    kept = torch.ones_like(rows) if mask is None else (mask != 0).long()
+    # Without a mask, the zeros and the ignored labels at a sample's end count as padding.
+    kept = ((rows > 0).flip(1).cumsum(1).flip(1) > 0).long() if mask is None else (mask != 0).long()
     tokens = _scrambled(rows)
     samples = (_scrambled(tokens + _scrambled(kept.cumsum(1))) * kept).sum(1)
     signs = ((tokens // BAG_WIDTH % 2 * 2 - 1) * kept).double().reshape(-1)

@@ -11,12 +11,21 @@ import torch
 
 from zeromatrix.protocol.jobs import TrainingJob
 from zeromatrix.protocol.measurements import RankTrace
-from zeromatrix.protocol.trace import MODULES, NO_DROPOUT, NUDGED, RESEEDED, TRACE_FILE, TensorInfo, TraceHeader
+from zeromatrix.protocol.trace import (
+    COMPILED,
+    MODULES,
+    NO_DROPOUT,
+    NUDGED,
+    RESEEDED,
+    TRACE_FILE,
+    TensorInfo,
+    TraceHeader,
+)
 
 from ..audit.audit import Audit
 from ..audit.watcher import Watcher
 from . import dropout, randomness, tables
-from .calls import CallWatch
+from .calls import CallWatch, PooledCallWatch
 from .inputs import InputWatch
 from .nudge import Nudge
 from .randomness import DrawWatch
@@ -30,8 +39,12 @@ class Recorder:
 
     def __init__(self, job: TrainingJob, rank: int) -> None:
         self._job, self._writes = job, rank == 0
-        self._follows_calls = self._writes and not {NUDGED, MODULES}.isdisjoint(job.ways)
+        has_calls = not {NUDGED, MODULES}.isdisjoint(job.ways)
+        self._follows_calls = has_calls and self._writes
+        self._pools_calls = has_calls and job.for_parity and COMPILED not in job.ways
         self.header = TraceHeader([])
+        # The loss that the script's framework would log for each step.
+        self.logged: list[float] = []
         self._replaced = Table()
         if NO_DROPOUT in job.ways:
             dropout.turn_functional_dropout_off()
@@ -39,11 +52,13 @@ class Recorder:
             randomness.change_every_seed()
 
     def watchers(self) -> Iterator[Watcher]:
-        yield from (StepWatch(NO_DROPOUT in self._job.ways), InputWatch(), DrawWatch())
+        yield from (StepWatch(self._job.ways), InputWatch(), DrawWatch())
         if NUDGED in self._job.ways:
             yield Nudge()
         if self._follows_calls:
             yield CallWatch(self._job.root)
+        if self._pools_calls:
+            yield PooledCallWatch(self._job.root)
         if self._writes:
             yield ScheduleWatch()
 
@@ -59,7 +74,15 @@ class Recorder:
             for number, audit in enumerate(audits):
                 found |= {f"{number}/{name}": table for name, table in self._of_engine(audit, number == 0).items()}
             tables.write(folder / TRACE_FILE, json.dumps(asdict(self.header)), found)
-        return [RankTrace(audit.watcher(InputWatch).marks, audit.watcher(DrawWatch).marks) for audit in audits]
+        return [
+            RankTrace(
+                audit.watcher(InputWatch).marks,
+                audit.watcher(DrawWatch).marks,
+                audit.watcher(PooledCallWatch).pooled() if self._pools_calls else [],
+                self.logged if audit is audits[0] else [],
+            )
+            for audit in audits
+        ]
 
     def _of_engine(self, audit: Audit, leads: bool) -> dict[str, Table]:
         steps = audit.watcher(StepWatch)

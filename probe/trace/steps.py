@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from zeromatrix.protocol.trace import SKETCH_WIDTH, EngineHeader
+from zeromatrix.protocol.trace import NO_DROPOUT, SKETCH_WIDTH, UNCOUPLED, EngineHeader
 
 from ..audit.gradients import row_norms
 from ..audit.rules import decouples_decay
@@ -17,7 +18,7 @@ from ..audit.watcher import AuditedStep, Watcher
 from ..engines.layout import Layout, UnknownLayout
 from ..engines.protocol import Engine
 from ..tensors.views import SAMPLE_SIZE
-from . import dropout
+from . import coupling, dropout
 from .sketches import sketches
 from .start import first_marks
 from .tables import Table
@@ -27,11 +28,12 @@ NO_SETTINGS = ("foreach", "fused", "capturable", "differentiable", "step", "init
 
 
 class StepWatch(Watcher):
-    def __init__(self, without_dropout: bool) -> None:
+    def __init__(self, ways: Sequence[str]) -> None:
         self.header = EngineHeader()
         self.tables: dict[str, Table] = defaultdict(Table)
-        self._without_dropout = without_dropout
-        self._has_begun = self._has_gone_backward = False
+        self._ways = ways
+        self._has_begun = False
+        self._backward_passes = 0
         self._layout: Layout | None = None
         self._setting_numbers: dict[str, int] = {}
 
@@ -43,8 +45,8 @@ class StepWatch(Watcher):
 
     def backward_starts(self) -> None:
         self._begin(with_buffers=False)  # a forward pass may have changed them
-        if not self._has_gone_backward:
-            self._has_gone_backward = True
+        self._backward_passes += 1
+        if self._backward_passes == 1:
             self.header.dropout_calls = {f"{rate:g}": count for rate, count in sorted(dropout.asked.items())}
 
     def _begin(self, with_buffers: bool) -> None:
@@ -53,7 +55,10 @@ class StepWatch(Watcher):
             return
         self._has_begun, module = True, self._engine.module
         self.header.module_settings = dropout.module_settings(module)
-        if self._without_dropout:
+        self.header.couplings = coupling.couplings(module)
+        if UNCOUPLED in self._ways:
+            coupling.uncouple(module)
+        if NO_DROPOUT in self._ways:
             dropout.without_dropout(module, everywhere=False)
             dropout.asked.clear()
         try:
@@ -68,6 +73,7 @@ class StepWatch(Watcher):
         self._master_eps = max((torch.finfo(each.tensor.dtype).eps for each in layout.masters), default=0.0)
 
     def step_ends(self, step: AuditedStep) -> None:
+        self.header.micro_steps = self.header.micro_steps or self._backward_passes
         if self._layout is None or step.masters_before is None or step.masters_after is None:
             return
         header, tables, found = self.header, self.tables, step.gradients

@@ -27,12 +27,13 @@ CATCH_UP_SECONDS = 10
 def run_checks(finished: Finished, observer: Observer) -> None:
     """Every check runs, also after another has failed."""
     job, names = finished.job, finished.job.checks
-    folder = Path(job.leave_in or finished.reporter.folder)
+    kept_in = "" if job.for_parity else job.leave_in
+    folder = Path(kept_in or finished.reporter.folder)
     trainings = [
         Training(
             **vars(finished),
             audit=audit,
-            checkpoint=Checkpoint(audit.engine, folder / f"checkpoint{number}", kept=bool(job.leave_in)),
+            checkpoint=Checkpoint(audit.engine, folder / f"checkpoint{number}", kept=bool(kept_in)),
         )
         for number, audit in enumerate(observer.stepped)
     ]
@@ -52,7 +53,7 @@ def run_checks(finished: Finished, observer: Observer) -> None:
 
 
 def _with_handover(name: str, job: TrainingJob) -> list[str]:
-    if name != "resume":
+    if name != "resume" or job.for_parity:
         return [name]
     return [*[LEFT_CHECKPOINT] * bool(job.leave_in), name, *[TAKEN_CHECKPOINT] * bool(job.take_from)]
 

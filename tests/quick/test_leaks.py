@@ -3,8 +3,8 @@
 import pytest
 
 from tests.quick.test_upgrade_search import resolve
+from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.actions.upgrade.mixing import Mixer, Resolved
-from zeromatrix.actions.upgrade.pairing import Subject
 from zeromatrix.base import secrets
 from zeromatrix.base.text import displayed, one_line
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.sandbox import LANDLOCK, PRELUDE, PTRACE, Place, snapshot
 from tests.support.workspace import commit
-from zeromatrix.actions.upgrade.checkout import check_out
+from zeromatrix.actions.sides.checkout import check_out
 from zeromatrix.probing.sandbox import clear_node
 
 SHOW = """

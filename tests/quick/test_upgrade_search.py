@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from tests.quick.test_ci import actionlint
 from tests.support.workspace import commit, git
 from zeromatrix.actions.halving import smallest_set
+from zeromatrix.actions.sides.naming import Request, present_project, sides
+from zeromatrix.actions.sides.own_script import own_stage
+from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build
-from zeromatrix.actions.upgrade.own_script import own_stage
-from zeromatrix.actions.upgrade.pairing import Subject
-from zeromatrix.actions.upgrade.sides import Request, present_project, sides
 from zeromatrix.actions.upgrade.trials import needless_checks
 from zeromatrix.ci.github import GitHub
 from zeromatrix.verdict import cost, handover
@@ -47,8 +47,8 @@ def test_it_steps_around_packages_that_only_install_together(culprit, bound):
 
 def resolve(work, tmp_path, monkeypatch, old, new, *script, **options):
     monkeypatch.chdir(work.folder)
-    request = Request(old, new, work.folder / "matrix.yaml", script=script, **options)
-    return sides(request, present_project(request), tmp_path)
+    request = Request(work.folder / "matrix.yaml", script=script, **options)
+    return sides(request, (old, new), present_project(request), tmp_path)
 
 
 def pins(side):

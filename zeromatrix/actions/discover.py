@@ -49,8 +49,6 @@ class FoundTraining:
     script: str
     command: str
     config: str | None
-    # The script opens its config itself, so the cell can't change the stage.
-    fixed_stage: bool
     stage: int | None
     # Required options for which only the user knows a value.
     unfilled: list[str]
@@ -149,7 +147,6 @@ def _training(root: Path, found: Script, configs: Sequence[str]) -> FoundTrainin
         found.path,
         " ".join(words),
         config,
-        fixed_stage=config in named and "{ds_config}" not in words,
         stage=_stage(root / config) if config else None,
         unfilled=[name for name, required in options.items() if required and name not in values],
     )

@@ -166,7 +166,8 @@ def say_result(terminal: Terminal, result: Result) -> None:
         return
     seconds = "" if row.seconds is None else f" ({row.seconds:.0f} s)"
     cause = row.error or (row.compile_error if row.compiled is False else "")
-    unchecked = f"; not checked: {', '.join(row.not_checked.split())}" if summary.not_checked(result) else ""
+    names = [check.name for check in summary.not_checked(result)]
+    unchecked = f"; not checked: {', '.join(names)}" if names else ""
     terminal.say(
         f"{row.key}: {summary.cell_text(result)}{seconds}{f': {cause}' if cause else ''}{unchecked}", row.status
     )

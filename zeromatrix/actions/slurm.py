@@ -99,9 +99,8 @@ def sbatch_arguments(project: Project, job: Submission, options: Options) -> lis
     command = ["env", f"ZEROMATRIX_CACHE={cache_folder()}", sys.executable, "-m", "zeromatrix"]
     command += ["--matrix", str(project.matrix.path), "--results", str(project.results), "run"]
     command += [session.base.name, "--run-id", job.start.id]
-    command += [f"--workload={task.name}" for task in tasks if not session.suite] + [
-        f"--with={swap.text}" for swap in options.requirements
-    ]
+    command += dict.fromkeys(f"--workload={task.key.cell.workload}" for task in tasks if not task.key.cell.is_suite)
+    command += [f"--with={swap.text}" for swap in options.requirements]
     flags = {"--no-install": options.no_install, "--refresh": options.refresh}
     command += [flag for flag, given in flags.items() if given]
     return [

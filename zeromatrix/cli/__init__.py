@@ -15,12 +15,13 @@ from zeromatrix import __version__
 from zeromatrix.base.errors import Exit, ZeromatrixError
 from zeromatrix.base.secrets import remember_arguments, remember_variables
 from zeromatrix.base.text import printable
-from zeromatrix.cli import running, setup, shell, upgrading, verdicts
+from zeromatrix.cli import parity, running, setup, shell, upgrading, verdicts
 from zeromatrix.cli.common import Paths, complain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS: dict[str, Callable[..., None]] = {
     "upgrade": upgrading.upgrade,
+    "parity": parity.parity,
     "list": running.list_sessions,
     "run": running.run,
     "report": running.report,
@@ -36,7 +37,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "clean": setup.clean,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, cls=parity.WithOptionalSide if name == "parity" else None)(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -11,7 +11,6 @@ from zeromatrix.cli.common import complain, open_terminal, print_json
 from zeromatrix.model.differences import checked_allowance
 
 if TYPE_CHECKING:
-    from zeromatrix.comparison.statements import Difference
     from zeromatrix.verdict.answer import Answer
     from zeromatrix.verdict.facts import Finding
     from zeromatrix.verdict.rules import Verdict
@@ -29,10 +28,6 @@ def checked_allowances(typed: list[str] | None) -> list[str]:
         raise UsageError(f"--allow: {error}") from None
 
 
-def _difference_json(found: "Difference") -> dict[str, Any]:
-    return {"kind": found.kind, "name": found.name, "step": found.step, "figure": found.figure, "limit": found.limit}
-
-
 def _finding_json(finding: "Finding") -> dict[str, Any]:
     return {
         "level": finding.level,
@@ -40,7 +35,7 @@ def _finding_json(finding: "Finding") -> dict[str, Any]:
         **(finding.key._asdict() if finding.key else {}),
         "text": finding.text,
         **({"factor": finding.factor} if finding.factor else {}),
-        **({"first_difference": _difference_json(finding.difference)} if finding.difference else {}),
+        **({"first_difference": finding.difference.as_json()} if finding.difference else {}),
         **({"breaks": [each.model_dump(exclude={"workload"}) for each in finding.breaks]} if finding.breaks else {}),
     }
 

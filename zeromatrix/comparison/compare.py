@@ -12,6 +12,7 @@ from zeromatrix.comparison.statements import (
     Difference,
     Distance,
     Doubt,
+    Gap,
     Link,
     Need,
     NotCompared,
@@ -49,17 +50,27 @@ class Comparison:
     # Why the losses, gradients and updates count as the same or as excused. Empty unless that was shown.
     evidence: str = ""
     distance: float | None = None
+    # Where a computed difference was found: what it does to the gradient and to the update.
+    gaps: dict[str, Gap] = field(default_factory=dict)
 
 
 def compare(
-    old: Result, new: Result, excuses: Excuses, witnesses: Mapping[Witness, Result], restart: Restart | None = None
+    old: Result,
+    new: Result,
+    excuses: Excuses,
+    witnesses: Mapping[Witness, Result],
+    restart: Restart | None = None,
+    split_until: int | None = None,
 ) -> Comparison:
-    """With `restart`, `new` is the resumed run, and is held to the rest of OLD's."""
+    """With `restart`, `new` is the resumed run, and is held to the rest of OLD's.
+
+    With `split_until`, the two split their batches otherwise, and have the same samples up to that step.
+    """
     walk = _Walk(old, new, excuses, restart)
     if not (restart or (old.trace and new.trace)):
         return walk.along(series.SeriesBasis(old, new, excuses))
     try:
-        return walk.along(TraceBasis(old, new, excuses, witnesses, restart))
+        return walk.along(TraceBasis(old, new, excuses, witnesses, restart, split_until))
     except Damaged as why:
         return walk.along(_NoBasis(f"a trace is of no use: {why}"))
 
@@ -123,6 +134,9 @@ class _Walk:
                 found.needs.append(statement)
             case Distance(figure):
                 found.distance = figure
+            case Gap(kind):
+                if kind not in found.gaps or not found.gaps[kind].differs:
+                    found.gaps[kind] = statement
             case Agreement(text):
                 found.evidence = text
 

@@ -1,5 +1,6 @@
 """The first step at which two runs' losses, gradients or updates differ by more than rounding explains."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,7 +9,7 @@ from zeromatrix.base.text import counted
 from zeromatrix.comparison import gaps
 from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.gaps import FIRST_TENSOR, SIZE, WHOLE, Aligned, Measures
-from zeromatrix.comparison.statements import Difference, Link, Position, Remark
+from zeromatrix.comparison.statements import Difference, Gap, Link, Position, Remark
 from zeromatrix.comparison.trace import Array, EngineTrace, percent
 from zeromatrix.model.differences import DifferenceKind
 
@@ -41,6 +42,13 @@ class Effects:
     @property
     def gradient(self) -> Measures | None:
         return self.measures.get(Link.AUTOGRAD_GRAD) or self.measures.get(Link.UPDATE)
+
+    def gaps(self) -> Iterator[Gap]:
+        for link in (Link.AUTOGRAD_GRAD, Link.OPTIMIZER_GRAD, Link.UPDATE):
+            if own := self.measures.get(link):
+                differing = _onsets(own).any(axis=1)
+                figure, noise = (float(each[differing.argmax(), WHOLE]) for each in (own.figures, own.noise))
+                yield Gap(KINDS[link][0], figure, noise, bool(differing.any()))
 
     def summary(self) -> str:
         if not any(each.figures.any() for each in self.measures.values()):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from zeromatrix.comparison.statements import Difference, Link
 from zeromatrix.model.differences import COMPUTED_KINDS, DifferenceKind, allows
@@ -20,15 +20,18 @@ MEASURED_LINKS = {
 
 
 class Fix(NamedTuple):
-    """A check of the training that OLD fails and NEW passes."""
+    """A check of the training, or an axis of parity, that OLD fails and NEW passes."""
 
     check: str
     link: Link
     of_the_schedule: bool = False
+    of_the_start: bool = False
 
     def explains(self, difference: Difference) -> bool:
         if self.of_the_schedule:
             return difference.kind == "schedule" or (difference.kind, difference.name) == ("settings", "lr")
+        if difference.kind == "start":
+            return self.of_the_start
         return difference.kind in COMPUTED_KINDS and difference.position.link >= self.link
 
 
@@ -57,6 +60,10 @@ class Excuses:
     fixes: Sequence[Fix] = ()
     # How far what follows from an allowed difference may go; None allows every computed difference.
     gate: float | None = 0.1
+
+    @classmethod
+    def of(cls, allowed: Sequence[str], gate: float | Literal["off"], fixes: Sequence[Fix] = ()) -> "Excuses":
+        return cls(allowed, fixes, None if gate == "off" else gate)
 
     def allows(self, kind: DifferenceKind, name: str = "") -> bool:
         is_ungated = self.gate is None and kind in COMPUTED_KINDS

@@ -69,6 +69,12 @@ def first_other_input(old: EngineTrace, new: EngineTrace) -> OtherInput | None:
     return OtherInput(name, old.first_step + at, is_reordered, bool(has_same_form and has_other_tokens))
 
 
+def steps_with_same_samples(old: EngineTrace, new: EngineTrace) -> int | None:
+    """From the first on. None where no input was seen."""
+    steps, names = min(old.steps, new.steps), common_inputs(old, new)
+    return int(np.append(_differing_steps(old, new, names[0], steps), True).argmax()) if names else None
+
+
 def _differing_steps(old: EngineTrace, new: EngineTrace, name: str, steps: int) -> Array:
     if old.header.inputs[name]:
         return np.asarray(_table(old, "checksums", name, steps) != _table(new, "checksums", name, steps))

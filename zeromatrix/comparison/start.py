@@ -123,7 +123,7 @@ def judged(tensors: Sequence[Unequal], sides: tuple[Trace, Trace], reseeded: tup
     names = some([each.name for each in tensors])
     if all(each.handed_over for each in tensors):
         return Remark(f"both draw {counted(len(tensors), 'tensor')} at random ({names}), so NEW was given OLD's")
-    advice = "`upgrade` hands over what is drawn before the engine starts; or load the model from a folder"
+    advice = "only what is drawn before the engine starts can be handed over; or load the model from a folder"
     return Doubt("start", f"they draw other first weights for {names}; {advice}")
 
 

@@ -1,5 +1,6 @@
 """What a comparison can say."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -42,6 +43,12 @@ class Difference:
     @property
     def step(self) -> int:
         return self.position.step
+
+    def as_json(self) -> dict[str, object]:
+        figure, limit = (
+            each if each is not None and math.isfinite(each) else None for each in (self.figure, self.limit)
+        )
+        return {"kind": self.kind, "name": self.name, "step": self.step, "figure": figure, "limit": limit}
 
 
 @dataclass(frozen=True)
@@ -90,4 +97,14 @@ class Distance:
     figure: float
 
 
-Statement = Distance | Difference | Doubt | Remark | NotCompared | Agreement | Need
+@dataclass(frozen=True)
+class Gap:
+    """How far the whole gradient or update lies apart where it first differs, or else at the first step."""
+
+    kind: DifferenceKind
+    figure: float
+    noise: float
+    differs: bool
+
+
+Statement = Gap | Distance | Difference | Doubt | Remark | NotCompared | Agreement | Need

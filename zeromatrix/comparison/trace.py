@@ -15,7 +15,7 @@ from zeromatrix.protocol.trace import HEADER, EngineHeader, TraceHeader
 
 Array = NDArray[Any]
 # The other tables have an entry for each step.
-WHOLE_RUN_TABLES = ("start", "groups", "schedule", "calls")
+WHOLE_RUN_TABLES = ("start", "groups", "schedule", "calls", "pooled")
 EPS = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 
 
@@ -34,6 +34,11 @@ class EngineTrace:
         tables = {name: each if name in WHOLE_RUN_TABLES else each[steps:] for name, each in self.tables.items()}
         header = replace(self.header, clipping=self.header.clipping[steps:], skipped=self.header.skipped[steps:])
         return EngineTrace(header, tables, self.first_step + steps)
+
+    def pooled(self) -> "EngineTrace":
+        """With the modules' outputs as sums over the first step's samples, in place of the first micro-batch's."""
+        header = replace(self.header, calls=self.header.pooled_calls)
+        return replace(self, header=header, tables={**self.tables, "calls": self.tables.get("pooled", np.empty(0))})
 
     def resumed_after(self, steps: int) -> "EngineTrace":
         """A resumed run counts its steps from 1, though they come after those of its checkpoint."""

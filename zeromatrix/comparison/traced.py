@@ -9,6 +9,7 @@ from zeromatrix.comparison import forward, samples, series, settings, start
 from zeromatrix.comparison.effects import Effects, effects_of
 from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.gaps import WHOLE
+from zeromatrix.comparison.reach import why_not_later
 from zeromatrix.comparison.statements import (
     END,
     Agreement,
@@ -45,7 +46,13 @@ class Lacking(Exception):
 
 class TraceBasis:
     def __init__(
-        self, old: Result, new: Result, excuses: Excuses, witnesses: Mapping[Witness, Result], restart: Restart | None
+        self,
+        old: Result,
+        new: Result,
+        excuses: Excuses,
+        witnesses: Mapping[Witness, Result],
+        restart: Restart | None,
+        split_until: int | None = None,
     ) -> None:
         """Raises Damaged."""
         self._results, self._excuses, self._witnesses, self._after = (
@@ -54,10 +61,13 @@ class TraceBasis:
             witnesses,
             restart.after_step if restart else 0,
         )
-        self._restart = restart
+        self._restart, self._splits = restart, split_until is not None
+        # From here on the two have other samples, through no fault of either.
+        self._end = END if split_until is None else Position(split_until + 1, Link.INPUT)
         self._old, self._new = self._opened(old, is_resumed=False), self._opened(new, is_resumed=bool(restart))
         self._pairs = list(zip(self._old.engines, self._new.engines, strict=False))
-        self._other_input = _first_other_input(self._pairs)
+        other = _first_other_input(self._pairs)
+        self._other_input = other if other and other.position < self._end else None
 
     def _opened(self, result: Result, is_resumed: bool) -> Trace:
         if result.trace is None:
@@ -65,6 +75,8 @@ class TraceBasis:
         trace = opened(result.trace)
         if not (trace.engines and all("settings" in each.tables for each in trace.engines)):
             raise Damaged("the probe doesn't know its layout, so its weights were not traced")
+        if self._splits:
+            return replace(trace, engines=[each.pooled() for each in trace.engines])
         shift = EngineTrace.resumed_after if is_resumed else EngineTrace.without_first
         return replace(trace, engines=[shift(each, self._after) for each in trace.engines]) if self._after else trace
 
@@ -85,7 +97,11 @@ class TraceBasis:
         return found
 
     def causes(self) -> Iterator[Statement]:
-        found = [*self._lengths(), *(() if self._after else self._start()), *_settings(self._pairs)]
+        found = [
+            *(() if self._splits else self._lengths()),
+            *(() if self._after else self._start()),
+            *_settings(self._pairs),
+        ]
         if self._other_input and (self._other_input.is_certain or self._excuses.gate is None):
             found.append(self._of_other_input())
         if not all(samples.common_inputs(*pair) for pair in self._pairs):
@@ -96,8 +112,8 @@ class TraceBasis:
             except Lacking as lack:
                 found += map(Need, lack.witnesses)
         yield from found
-        if not self._after:
-            yield from self._reach()
+        if not self._after and (why := why_not_later(self._results[1], self._new)):
+            yield NotCompared("the later steps", why)
 
     def _lengths(self) -> Iterator[Difference]:
         old, new = self._results
@@ -144,15 +160,8 @@ class TraceBasis:
             kind = each.kind if isinstance(each, Difference | Doubt) else None
             yield _unrepeatable(own[kind]) if kind in own and kind else each
 
-    def _reach(self) -> Iterator[NotCompared]:
-        new, planned = self._results[1], self._new.header.planned_steps
-        if new.row.kind == "script" and len(new.steps) >= (new.row.steps or 0) and len(new.steps) != planned:
-            end = settings.warm_up_end(self._new.engines[0])
-            warm_up = f"before the end of its warm-up at step {end}" if end > len(new.steps) else "with no warm-up left"
-            why = f"the script was ended after step {len(new.steps)} of {planned or 'an unknown number'}, {warm_up}"
-            yield NotCompared("the later steps", why)
-
     def effects(self, horizon: Position) -> Iterator[Statement]:
+        horizon = min(horizon, self._end)
         other = self._other_input if self._other_input and self._other_input.position < horizon else None
         bare = [effects_of(*pair, None, horizon, self._excuses) for pair in self._pairs]
         distance = max((float(each.gradient.figures[0, WHOLE]) for each in bare if each.gradient), default=None)
@@ -210,7 +219,8 @@ class TraceBasis:
             advice = "draw them from a generator of the script's own, seeded by the step"
             yield Doubt("forward", f"the model draws other random numbers, and not for dropout; {advice}")
         elif differences:
-            yield from self._placed(differences, ways, nudged) if places else differences
+            yield from (gap for each in found for gap in each.gaps())
+            yield from self._placed(differences, pairs, ways, nudged) if places else differences
         elif noisy:
             yield _too_noisy(max(found, key=_first_limit))
         else:
@@ -232,12 +242,14 @@ class TraceBasis:
         yield from (remark for each in found for remark in each.remarks)
         if all(each.gradient for each in found):
             yield Agreement(max(found, key=lambda each: each.nearest).summary())
-        elif horizon != END:
+        elif horizon != self._end:
             yield Agreement("the two agree up to the difference")
         else:
             yield Doubt(None, "no step has a gradient or an update of weights that both sides train")
 
-    def _placed(self, differences: Sequence[Difference], ways: Ways, nudged: Trace) -> Iterator[Statement]:
+    def _placed(
+        self, differences: Sequence[Difference], pairs: Pairs, ways: Ways, nudged: Trace
+    ) -> Iterator[Statement]:
         """A loss or a gradient that differs from the first step on may come from the forward pass."""
         first = differences[0]
         if self._after or first.step > 1 or first.position.link > Link.AUTOGRAD_GRAD:
@@ -254,7 +266,10 @@ class TraceBasis:
             yield replace(module, text=f"{module.text}. As a result, {first.text}", factor=first.factor)
         else:
             agree = all(forward.outputs_agree(*each) for each in engines)
-            yield replace(first, text=f"{first.text}. The model's outputs agree") if agree else first
+            if first.kind == "loss":  # a run that isn't compiled as the first was may not show the difference
+                agree = agree and _first_loss_gap([each[:2] for each in engines]) >= _first_loss_gap(pairs) / 2
+            outputs = "The model's outputs agree" + ", and the loss doesn't" * (first.kind == "loss")
+            yield replace(first, text=f"{first.text}. {outputs}") if agree else first
             yield from differences[1:]
 
     def _without_noise(self, lack: Lacking, distance: float, horizon: Position) -> Statement:
@@ -313,6 +328,10 @@ def _draw_otherwise(pairs: Pairs) -> bool:
 
 def _have_same_first_loss(pairs: Pairs) -> bool:
     return all(np.isclose(old.tables["loss"][0], new.tables["loss"][0], rtol=SAME_LOSS, atol=0) for old, new in pairs)
+
+
+def _first_loss_gap(pairs: Pairs) -> float:
+    return float(max(abs(old.tables["loss"][0] - new.tables["loss"][0]) for old, new in pairs))
 
 
 def _first_limit(found: Effects) -> float:

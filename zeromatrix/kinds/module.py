@@ -1,6 +1,7 @@
 """A module workload: `model()` and `batch()`, trained by the probe's own loop."""
 
 import re
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from zeromatrix.matrix import ds_config
 from zeromatrix.matrix.schema import TOLERANCES
 from zeromatrix.model.records import Input, Result, Row
 from zeromatrix.protocol.jobs import ModuleJob
+from zeromatrix.protocol.variation import AS_IT_IS
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.task import PresentInput
 
@@ -43,7 +45,17 @@ class ModuleTask(TrainingTask):
 
     @property
     def ds_config(self) -> dict[str, Any]:
-        return ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype, self.world)
+        own = ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype, self._cells_world)
+        return self.variation.of_config(own)
+
+    @property
+    def _cells_world(self) -> int:
+        return replace(self, variation=AS_IT_IS).world
+
+    @property
+    def _steps_to_run(self) -> int:
+        """A module's steps are micro-steps, and fewer ranks take more of those for the same batches."""
+        return super()._steps_to_run * self._cells_world // self.world
 
     @property
     def auto_sizes(self) -> list[str]:
@@ -96,5 +108,5 @@ class ModuleTask(TrainingTask):
         return super().described(row).changed(backend=self.backend, dtype=self.dtype)
 
     def judged(self, result: Result) -> Result:
-        # Not in `described`: format 1 didn't store it, and the definition vouches for it.
+        # Format 1 didn't store it. A row that is current had this one, as it is part of the definition.
         return super().judged(result.with_row(tolerance=self.tolerance if self.checks["numerics"] else None))

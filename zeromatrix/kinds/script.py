@@ -15,12 +15,15 @@ from zeromatrix.matrix import ds_config, script
 from zeromatrix.model.records import Result
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
 from zeromatrix.protocol.trace import RESUMED
+from zeromatrix.protocol.variation import ACCUMULATION, MICRO_BATCH, with_stage
 from zeromatrix.tasks.sources import Contents, file_digest, file_inputs
 
 if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
 
 LARGEST_NAMED_FILE = 64 << 20
+# For {micro_batch} and {accumulation} where nothing gives a value: the least that leaves something to join or split.
+USUAL_SPLIT = 2
 
 
 class ScriptTask(TrainingTask):
@@ -40,7 +43,21 @@ class ScriptTask(TrainingTask):
 
     @property
     def ds_config(self) -> dict[str, Any] | None:
-        return ds_config.at_stage(self.matrix.ds_configs[self.name], self.stage) if self.section.ds_config else None
+        if not self.section.ds_config:
+            return None
+        return self.variation.of_config(with_stage(self.matrix.ds_configs[self.name], self.stage))
+
+    @property
+    def split_placeholders(self) -> dict[str, int]:
+        """The values of those that its command has."""
+        config = ds_config.whole_numbers(self.matrix.ds_configs[self.name])
+        stated = {"micro_batch": config.get(MICRO_BATCH), "accumulation": config.get(ACCUMULATION)}
+        return {
+            name: getattr(self.variation, name)
+            or written
+            or (stated[name] if isinstance(stated[name], int) else USUAL_SPLIT)
+            for name, written in script.split_placeholders(self.words).items()
+        }
 
     @property
     def accelerates_own(self) -> dict[str, str]:
@@ -81,6 +98,7 @@ class ScriptTask(TrainingTask):
         if self.ds_config is not None:
             config.write_text(json.dumps(self.ds_config, indent=1), encoding="utf-8")
         values = {"ds_config": str(config), "stage": str(self.stage), "output": str(scratch / "output")}
+        values |= {name: str(value) for name, value in self.split_placeholders.items()}
         command = [expand(word, rig.variables(scratch)) for word in script.filled(self.words, values)]
         remember_arguments(command)
         if unset := VARIABLE.search(" ".join(command)):
@@ -96,6 +114,8 @@ class ScriptTask(TrainingTask):
         return ScriptJob(
             **fields,
             own_saves=own_saves,
+            sets_stage=not self.keeps_stage or self.variation.stage is not None,
+            variation=self.variation,
             backend=self.backend,
             command=command,
             variables={name: value for name, value in launched.items() if name not in self.env},

@@ -5,6 +5,7 @@ import io
 import json
 import zipfile
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from zeromatrix.model.records import TraceFile
 from zeromatrix.protocol.measurements import RankTrace
 from zeromatrix.protocol.state import RankState
-from zeromatrix.protocol.trace import CHECKSUM_PRIME, HEADER, TRACE_FILE
+from zeromatrix.protocol.trace import CHECKSUM_PRIME, HEADER, TRACE_FILE, ModuleCall
 
 
 def read(folder: Path, states: Sequence[RankState]) -> TraceFile | None:
@@ -28,7 +29,13 @@ def read(folder: Path, states: Sequence[RankState]) -> TraceFile | None:
     header = json.loads(arrays[HEADER].tobytes())
     for number, (engine, *parts) in enumerate(zip(header["engines"], *ranks, strict=False)):
         engine["inputs"] = {name: marks.are_tokens for part in parts for name, marks in part.inputs.items()}
-        arrays |= {f"{number}/{name}": table for name, table in _summed(parts, list(engine["inputs"])).items()}
+        tables = _summed(parts, list(engine["inputs"]))
+        if pooled := _pooled(parts):
+            engine["pooled_calls"] = [asdict(call) for call, _ in pooled]
+            tables["pooled"] = np.array([[sketches for _, sketches in pooled]], dtype=np.float32)
+        if logged := min(len(part.logged) for part in parts):
+            tables["logged"] = np.mean([part.logged[:logged] for part in parts], axis=0)
+        arrays |= {f"{number}/{name}": table for name, table in tables.items()}
     return packed(header, arrays)
 
 
@@ -37,6 +44,16 @@ def packed(header: dict[str, Any], arrays: dict[str, Any]) -> TraceFile:
     np.savez_compressed(buffer, **{**arrays, HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)})
     data = buffer.getvalue()
     return TraceFile(hashlib.sha256(data).hexdigest(), lambda: data)
+
+
+def _pooled(ranks: Sequence[RankTrace]) -> list[tuple[ModuleCall, Any]]:
+    """The calls that every rank has made alike, with the sums of their sketches."""
+    by_rank = [{(each.call.name, each.call.call): each for each in rank.pooled} for rank in ranks]
+    return [
+        (first.call, np.sum([own[key].sketches for own in by_rank], axis=0))
+        for key, first in by_rank[0].items()
+        if first.call.output_shape and all(key in own and own[key].call == first.call for own in by_rank)
+    ]
 
 
 def _summed(ranks: Sequence[RankTrace], names: Sequence[str]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import glob
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,11 +13,13 @@ from zeromatrix.kinds import checks, conditions, figures
 from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import DEFAULT_STAGES, Matrix
+from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.records import Input, Result, Row
 from zeromatrix.protocol.checks import CHECKS
-from zeromatrix.protocol.jobs import NO_BACKEND, TrainingJob
+from zeromatrix.protocol.jobs import NO_BACKEND, Device, TrainingJob
 from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.protocol.trace import RESUMED, is_short, is_uncompiled, restart_steps
+from zeromatrix.protocol.variation import AS_IT_IS, Variation
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack
 from zeromatrix.tasks.task import PresentInput, Session, noted
@@ -38,6 +40,10 @@ class TrainingTask(RunnableTask):
     spared: frozenset[str] = frozenset()
     # How a witness of a comparison differs from the user's own run.
     ways: tuple[str, ...] = ()
+    variation: Variation = AS_IT_IS
+    # Its stage is only a guess at the script's own, and must not be forced on it.
+    keeps_stage: bool = False
+    for_parity: bool = False
 
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
@@ -47,7 +53,7 @@ class TrainingTask(RunnableTask):
         ]
 
     @classmethod
-    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[RunnableTask]:
+    def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence["TrainingTask"]:
         if session.suite:
             return []
         own = {name: matrix.workloads[name] for name in workloads if matrix.workloads[name].kind == cls.kind}
@@ -68,7 +74,21 @@ class TrainingTask(RunnableTask):
     @property
     def stage(self) -> int:
         assert self.session.stage is not None
-        return self.session.stage
+        return self.session.stage if self.variation.stage is None else self.variation.stage
+
+    @property
+    def ranks(self) -> int:
+        return min(super().ranks, self.variation.ranks or super().ranks)
+
+    @property
+    def nodes(self) -> int:
+        return self.variation.ranks // self.ranks or super().nodes
+
+    @property
+    def device(self) -> Device:
+        own = super().device
+        on_cpu = replace(ACCELERATORS["cpu"].for_probe(), imports=own.imports, hidden=own.device_type)
+        return on_cpu if self.variation.on_cpu else own
 
     @property
     def measured_steps(self) -> int:
@@ -111,7 +131,9 @@ class TrainingTask(RunnableTask):
 
     def check_facts(self) -> dict[str, Any]:
         off = sorted(name for name, on in self.checks.items() if not on and name != "numerics")
-        return {**({"checks_off": off} if off else {}), **({"ways": self.ways} if self.ways else {})}
+        varied = self.variation != AS_IT_IS and asdict(self.variation)
+        facts = {"checks_off": off, "ways": self.ways, "variation": varied, "keeps_stage": self.keeps_stage}
+        return {name: value for name, value in facts.items() if value}
 
     def job_fields(self, rig: "Rig") -> dict[str, Any]:
         """What every TrainingJob has, but for its backend."""
@@ -129,6 +151,7 @@ class TrainingTask(RunnableTask):
             "sandbox": rig.sandbox(self.section.writes, self.handover.leave_in, leaves_checkpoint_in),
             "ways": list(self.ways),
             "restart_in": str(self.handover.restart_in or ""),
+            "for_parity": self.for_parity,
         }
 
     @abstractmethod
@@ -138,7 +161,7 @@ class TrainingTask(RunnableTask):
     def train(self, rig: "Rig", job: TrainingJob) -> Result:
         from zeromatrix.kinds import traces  # NumPy is slow to import, and listing the sessions needs none of it
 
-        job = replace(job, backend=NO_BACKEND) if is_uncompiled(self.ways) else job
+        job = replace(job, backend=NO_BACKEND) if is_uncompiled(self.ways) or self.variation.uncompiled else job
         ending = rig.run(job, "cell", self.timeout, distributed=True)
         result = figures.read(rig.row(ending), ending.states)._replace(
             inputs=rig.imported(ending),

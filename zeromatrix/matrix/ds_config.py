@@ -158,10 +158,6 @@ def stated_dtype(config: dict[str, Any]) -> str | None:
     return "fp32" if enabled["bf16"] is False else None
 
 
-def at_stage(own: dict[str, Any], stage: int) -> dict[str, Any]:
-    return {**own, "zero_optimization": {**own.get("zero_optimization", {}), "stage": stage}}
-
-
 def _implied_accumulation(own: dict[str, Any], ranks: int) -> dict[str, int]:
     """The accumulation that follows from the batch sizes, rounded up where the ranks don't divide the batch."""
     whole, micro = own.get("train_batch_size"), own.get("train_micro_batch_size_per_gpu")

@@ -25,6 +25,7 @@ from pydantic_core import PydanticCustomError
 from zeromatrix.base.errors import suggest
 from zeromatrix.matrix import requirement_files, requirements, script
 from zeromatrix.model.accelerators import ACCELERATORS
+from zeromatrix.model.axes import AXES, Axis, checked_axis
 from zeromatrix.model.differences import checked_allowance
 from zeromatrix.model.features import axes, checked_features, checked_value
 from zeromatrix.protocol.checks import CHECKS
@@ -91,6 +92,11 @@ def _off(value: Any) -> Any:
     return "off" if _lower(value) in ("off", "false", "no") else value
 
 
+def _axes(value: Any) -> Any:
+    switch = {"true": list(AXES), "yes": list(AXES), "on": list(AXES), "false": [], "no": [], "off": []}
+    return switch.get(str(value).lower(), _listed(value))
+
+
 def _ratio(value: float | str) -> float | str:
     if not isinstance(value, str) and value < 1:
         raise ValueError(f"{value:g} would fail a stack against itself; it is a ratio, so write 1.1 for a tenth more")
@@ -138,6 +144,14 @@ Text = Annotated[str, StringConstraints(min_length=1)]
 Name = Annotated[str, AfterValidator(_name), WithJsonSchema({"type": "string", "pattern": f"^{NAME}$"})]
 AcceleratorName = Annotated[str, AfterValidator(_accelerator), WithJsonSchema({"enum": list(ACCELERATORS)})]
 CheckName = Annotated[str, AfterValidator(_check), WithJsonSchema({"enum": list(CHECKS)})]
+AxisName = Annotated[Axis, BeforeValidator(lambda value: checked_axis(str(value)))]
+Axes = Annotated[
+    list[AxisName],
+    BeforeValidator(_axes),
+    WithJsonSchema(
+        {"anyOf": [{"type": "boolean"}, {"enum": list(AXES)}, {"type": "array", "items": {"enum": list(AXES)}}]}
+    ),
+]
 Stage = Annotated[int, AfterValidator(_stage), WithJsonSchema({"enum": [0, 1, 2, 3]})]
 RequirementText = Annotated[str, AfterValidator(_requirement)]
 Python = Annotated[str, AfterValidator(_python), WithJsonSchema({"type": ["string", "number"]})]
@@ -229,9 +243,10 @@ Entry = Annotated[
 class KnownFailure(Section):
     reason: Text = Field(description="Why it fails, such as a link to the bug.")
     error: Text | None = Field(
-        None, description="Text that the error must contain; optional beside `check` or `cause`."
+        None, description="Text that the error must contain; optional beside `check`, `axis` or `cause`."
     )
     check: CheckName | None = Field(None, description="The check that fails.")
+    axis: AxisName | None = Field(None, description="The axis of parity that fails.")
     cause: Many[FeatureText] | None = Field(None, description="Causes of the features suite, as features.csv has them.")
     stack: Text | None = None
     stage: Many[Stage] | None = None
@@ -241,15 +256,17 @@ class KnownFailure(Section):
 
     @model_validator(mode="after")
     def _is_narrow(self) -> "KnownFailure":
-        if not (self.error or self.check or self.cause):
-            raise _at_key("error", "this key is required, unless `check` or `cause` names what fails")
+        if not (self.error or self.check or self.axis or self.cause):
+            raise _at_key("error", "this key is required, unless `check`, `axis` or `cause` names what fails")
+        if self.axis and (self.check or self.test or self.op or self.cause):
+            raise _at_key("axis", "it goes only with `stack`, `stage`, `workload` and `error`")
         if self.cause and (self.check or self.test or self.op or self.workload or self.stage):
             raise _at_key("cause", "it goes only with `stack` and `error`; a cause names its own stage")
         return self
 
     @property
     def is_for_rows(self) -> bool:
-        return not (self.test or self.op or self.cause)
+        return not (self.test or self.op or self.cause or self.axis)
 
     def expects(self, error: str) -> bool:
         return (self.error or "") in error
@@ -315,7 +332,7 @@ class Runner(Section):
     setup: Many[Text] | None = Field(None, description="Shell commands that run first, such as apt-get.")
     paths: Many[Text] | None = Field(None, description="A pull request runs these jobs only if it touches one.")
     swap: Many[RequirementText] | None = Field(None, description="Requirements that replace the stack's in CI.")
-    suites: Many[Annotated[Literal["features", "ops", "unit"], BeforeValidator(_lower)]] | None = Field(
+    suites: Many[Annotated[Literal["features", "ops", "parity", "unit"], BeforeValidator(_lower)]] | None = Field(
         None, description="The suites that run beside the cells; by default all that are configured."
     )
     timeout_minutes: PositiveInt | None = None
@@ -369,6 +386,7 @@ class RunSettings(Section):
     tolerance: Limit | None = Field(None, description="The largest weight_error that passes.")
     checks: dict[CheckName, bool] = Field({}, description="false turns a check off.")
     gates: Gates | None = None
+    parity: Axes | None = Field(None, description="true, or a list of axes. It gives the session of parity.")
     env: Env = Field({}, description="null unsets.")
 
     @model_validator(mode="after")
@@ -398,7 +416,8 @@ class Shared(RunSettings):
 class Workload(RunSettings):
     module: Text | None = Field(None, description="Defines model() and batch(); relative to this file.")
     script: Annotated[str, AfterValidator(_script)] | None = Field(
-        None, description="A command line for the cell's Python; {ds_config}, {stage} and {output} are filled in."
+        None,
+        description="A command line for the cell's Python; places such as {ds_config} and {output} are filled in.",
     )
     restart: Annotated[str, AfterValidator(_restart)] | None = Field(
         None, description="Arguments, added to `script`, with which it resumes from {output}."

@@ -8,9 +8,10 @@ from pathlib import PurePosixPath
 from zeromatrix.base.errors import suggest
 from zeromatrix.base.secrets import remember_arguments
 
-PLACEHOLDERS = ("ds_config", "stage", "output")
-# A name in braces. `${NAME}` is a variable, and is filled in elsewhere.
-PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
+SPLIT_PLACEHOLDERS = ("micro_batch", "accumulation")
+PLACEHOLDERS = ("ds_config", "stage", "output", *SPLIT_PLACEHOLDERS)
+# A name in braces, which for the split may have a value. `${NAME}` is a variable, and is filled in elsewhere.
+PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)(?:=([^{}]*))?\}")
 LAUNCHERS = ("deepspeed", "ds", "torchrun", "accelerate", "mpirun", "srun", "bash", "sh")
 LAUNCHER_MODULES = ("torch.distributed.", "accelerate.commands.", "deepspeed.launcher.")
 CONFIG_OPTION = re.compile(r"--(deepspeed|ds)([_-]config)?([_-](file|path))?")
@@ -39,10 +40,16 @@ def parse(text: str) -> list[str]:
         raise ValueError(f"Python's option {words[0]} is not taken here; start with FILE.py or -m MODULE")
     if shell := next((word for word in words if word in SHELL_WORDS), None):
         raise ValueError(f"{shell} needs a shell, and none runs this line")
-    for name in PLACEHOLDER.findall(" ".join(words)):
+    for name, value in PLACEHOLDER.findall(" ".join(words)):
+        if name in PLACEHOLDERS and value and not (name in SPLIT_PLACEHOLDERS and re.fullmatch(r"[1-9]\d{0,5}", value)):
+            raise ValueError(
+                f"{{{name}={value}}}: only {{micro_batch}} and {{accumulation}} take a value, a whole number above 0"
+            )
         hint = suggest(name, PLACEHOLDERS)
         # Other words in braces may be the script's own, as in a prompt's template.
-        if name not in PLACEHOLDERS and name.lower().replace("-", "_").startswith(("ds_", "dsc", "stag", "output_d")):
+        if name not in PLACEHOLDERS and name.lower().replace("-", "_").startswith(
+            ("ds_", "dsc", "stag", "output_d", "micro_b", "microb", "accum")
+        ):
             raise ValueError(f"{{{name}}} is not filled in{hint}")
     return words
 
@@ -52,6 +59,12 @@ def restart_words(text: str) -> list[str]:
     if not (words := parse(f"script.py {text}")[1:]):
         raise ValueError("it names no argument; write those that resume the script, as in `--resume {output}`")
     return words
+
+
+def split_placeholders(words: Sequence[str]) -> dict[str, int]:
+    """Those of the split that are there, each with the value that is written in it, or 0."""
+    found = PLACEHOLDER.findall(" ".join(words))
+    return {name: int(value or 0) for name, value in sorted(found) if name in SPLIT_PLACEHOLDERS}
 
 
 def filled(words: Sequence[str], values: Mapping[str, str]) -> list[str]:

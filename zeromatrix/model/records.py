@@ -1,5 +1,6 @@
 """The records that are stored, merged and judged."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -13,6 +14,7 @@ Status = Literal["passed", "failed", "xfailed", "error", "skipped"]
 TrialKind = Literal["", "with", "bisect", "upgrade"]
 # The parts of a suite that run in another's session.
 SESSION_OF = {"hipify": "ops"}
+PARITY = "parity"
 
 
 class StackId(NamedTuple):
@@ -32,7 +34,10 @@ class Slot(NamedTuple):
 
 
 class Key(NamedTuple):
-    """A suite's row has no stage, and the name of its kind in place of a workload."""
+    """A suite's row has no stage, and the name of its kind in place of a workload.
+
+    A row of the parity suite is of one cell, and has that too: `parity:WORKLOAD:zeroSTAGE`.
+    """
 
     accelerator: str
     stack: str
@@ -42,6 +47,21 @@ class Key(NamedTuple):
     @property
     def is_suite(self) -> bool:
         return self.stage is None
+
+    @property
+    def suite(self) -> str:
+        return self.workload.partition(":")[0] if self.is_suite else ""
+
+    @property
+    def parity(self) -> "Key":
+        """The parity row of this cell."""
+        return self._replace(stage=None, workload=f"{PARITY}:{self.workload}:zero{self.stage}")
+
+    @property
+    def cell(self) -> "Key":
+        """The cell that a parity row is of; for any other row, its own key."""
+        found = re.fullmatch(rf"{PARITY}:(.+):zero(\d)", self.workload) if self.is_suite else None
+        return self._replace(stage=int(found[2]), workload=found[1]) if found else self
 
     @property
     def stack_id(self) -> StackId:
@@ -57,7 +77,7 @@ class Key(NamedTuple):
 
     @property
     def family(self) -> str:
-        part = SESSION_OF.get(self.workload, self.workload) if self.is_suite else f"zero{self.stage}"
+        part = SESSION_OF.get(self.suite, self.suite) if self.is_suite else f"zero{self.stage}"
         return f"{self.accelerator}-{part}"
 
     @property
@@ -66,9 +86,13 @@ class Key(NamedTuple):
 
     @property
     def column(self) -> str:
+        if self.suite == PARITY:
+            return f"{self.cell.column} {PARITY}"
         return self.workload if self.is_suite else f"ZeRO-{self.stage}"
 
     def __str__(self) -> str:
+        if self.suite == PARITY:
+            return f"{self.session} {self.cell.workload} at {self.cell.column}"
         return self.session if self.family.endswith(f"-{self.workload}") else f"{self.session} {self.workload}"
 
 
@@ -185,7 +209,7 @@ class Break(Part):
 
 
 class Item(Part):
-    """One test, op, hipified file or case of a suite."""
+    """One test, op, hipified file, case or axis of a suite."""
 
     name: str
     status: Literal["passed", "failed", "xfailed", "error", "skipped", "built", "incompatible", "unsupported"]
@@ -195,6 +219,9 @@ class Item(Part):
     figure: float | None = None
     # A stand-alone program that shows the cause.
     script: str = ""
+    # Of an axis, as JSON: its first difference, and how the run that it was held against was varied.
+    difference: str = ""
+    against: str = ""
 
 
 class Check(Part):

@@ -19,7 +19,7 @@ CHARACTER_WIDTH, PADDING = 6.5, 12
 
 
 def slug(key: Key) -> str:
-    part = key.workload if key.is_suite else f"zero{key.stage}-{key.workload}"
+    part = key.workload.replace(":", "-") if key.is_suite else f"zero{key.stage}-{key.workload}"
     return f"{key.accelerator}-{key.stack}-{part}"
 
 
@@ -27,7 +27,7 @@ def _badge(result: Result) -> tuple[str, str, str]:
     row = result.row
     colour = COLOURS["doubtful" if summary.is_doubtful(row) else row.status]
     if row.key.is_suite:
-        return f"DeepSpeed {row.workload}", summary.cell_text(result), colour
+        return f"DeepSpeed {row.key.suite}", summary.cell_text(result), colour
     if row.status != "passed":
         message = summary.status_word(row)
     elif row.breaks is None or row.compiled is False:

@@ -44,9 +44,8 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
         terminal.say(f"\n{row.key}: {row.status}{f' in {row.phase}' if row.phase else ''}", row.status)
         causes = [f"{item.cause or item.name}: {item.error}" for item in summary.faults(result.items)]
         causes = [row.error, *causes] if row.phase or not causes else causes
-        causes = [
-            f"{check.name}: {check.detail}" for check in result.checks if check.status in ("failed", "error")
-        ] or causes
+        if checks := [f"{each.name}: {each.detail}" for each in result.checks if each.status in ("failed", "error")]:
+            causes = [*checks, *(f"{item.name}: {item.error}" for item in summary.faults(result.items))]
         for cause in causes[:ITEMS_SHOWN] + ([f"and {len(causes) - ITEMS_SHOWN} more"] if causes[ITEMS_SHOWN:] else []):
             terminal.say(f"  cause: {cause}")
         if log := merged.log(row):

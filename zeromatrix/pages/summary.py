@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from zeromatrix.base.text import counted
 from zeromatrix.kinds import kind_of
 from zeromatrix.kinds.features import causes_of
-from zeromatrix.model.records import Break, Check, Item, Key, Result, Row, StackId
+from zeromatrix.model.records import PARITY, Break, Check, Item, Key, Result, Row, StackId
 from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.store.merge import Merged
 
@@ -47,16 +47,19 @@ def grid(merged: Merged) -> Grid:
             by_stack[key.stack_id].append(result)
     lines = []
     for stack, results in by_stack.items():
-        trained = [result.row.workload for result in results if not result.row.key.is_suite]
+        trained = [cell.workload for result in results if not (cell := result.row.key.cell).is_suite]
         workloads = list(dict.fromkeys(trained)) or [""]
         for workload in workloads:
             cells = {
                 result.row.key.column: result
                 for result in results
-                if (workloads[0] if result.row.key.is_suite else result.row.workload) == workload
+                if (workloads[0] if (cell := result.row.key.cell).is_suite else cell.workload) == workload
             }
             lines.append(Line(str(stack), workload, cells))
-    keys = sorted((result.row.key for results in by_stack.values() for result in results), key=lambda key: key.slot)
+    keys = sorted(
+        (result.row.key for results in by_stack.values() for result in results),
+        key=lambda key: (key.is_suite, key.cell.slot),
+    )
     idle = {key.stack_id for key, result in merged.results.items() if not result.row.trial} - ran_stacks
     return Grid(list(dict.fromkeys(key.column for key in keys)), lines, len(idle))
 
@@ -112,10 +115,18 @@ def faults(items: Sequence[Item]) -> list[Item]:
 
 
 def not_checked(result: Result) -> list[Check]:
-    """The skipped checks of a row that could be taken for a pass."""
-    return [
-        check for check in result.checks if check.status == "skipped" and result.row.status in ("passed", "xfailed")
+    """The skipped checks and axes of a row that could be taken for a pass."""
+    return skipped(result) if result.row.status in ("passed", "xfailed") else []
+
+
+def skipped(result: Result) -> list[Check]:
+    axes = result.items if result.row.key.suite == PARITY else ()
+    as_checks = [
+        Check(workload=each.workload, name=each.name, status="skipped", detail=each.error)
+        for each in axes
+        if each.status == "skipped"
     ]
+    return [*as_checks, *(check for check in result.checks if check.status == "skipped")]
 
 
 def not_checked_lines(results: Sequence[Result]) -> list[str]:
@@ -158,7 +169,8 @@ def versions(line: Line) -> str:
 
 
 def _row_options(merged: Merged, row: Row, default_workloads: Sequence[str]) -> list[str]:
-    options = ["--workload", row.workload] if list(default_workloads) != [row.workload] and not row.key.is_suite else []
+    cell = row.key.cell
+    options = ["--workload", cell.workload] if list(default_workloads) != [cell.workload] and not cell.is_suite else []
     return options + [word for swap in merged.environment(row).get("with", []) for word in ("--with", swap)]
 
 

@@ -5,9 +5,10 @@ from operator import attrgetter
 
 from zeromatrix.kinds import KINDS, kind_of
 from zeromatrix.model.csv_text import csv_field
-from zeromatrix.model.records import ROW_COLUMNS, Key, Record, Step
+from zeromatrix.model.records import PARITY, ROW_COLUMNS, Key, Record, Result, Step
 from zeromatrix.store.merge import Merged
 
+PARITY_FILE = "parity.csv"
 SUITE_COLUMNS = ["accelerator", "stack", "suite", "status", "phase", "error", "torch", "deepspeed", "ipex"]
 SUITE_COLUMNS += ["seconds", "run", "started", "definition", "note", "trial", "ranks", "nodes"]
 BREAK_COLUMNS = ["kind", "owner", "file", "function", "line", "count", "reason"]
@@ -34,6 +35,16 @@ def _parts(merged: Merged, part: str, columns: Sequence[str], **renamed: str) ->
     return _csv([*Key._fields, *columns], lines)
 
 
+def parity(results: Iterable[Result]) -> str:
+    lines = (
+        (*result.row.key.cell, item.name, item.status, item.error, item.difference)
+        for result in results
+        if result.row.key.suite == PARITY
+        for item in result.items
+    )
+    return _csv([*Key._fields, "axis", "status", "detail", "first_difference"], lines)
+
+
 def render(merged: Merged) -> dict[str, str]:
     files = {
         "matrix.csv": _table(ROW_COLUMNS, (row for row in merged.rows if not row.key.is_suite)),
@@ -42,6 +53,7 @@ def render(merged: Merged) -> dict[str, str]:
         "steps.csv": _parts(merged, "steps", STEP_COLUMNS),
         "checks.csv": _parts(merged, "checks", CHECK_COLUMNS, check="name"),
     }
+    files[PARITY_FILE] = parity(merged.results.values())
     for kind in KINDS.values():
         if table := kind.item_table:
             items = [

@@ -44,19 +44,19 @@ class Rig:
 
     @property
     def device(self) -> Device:
-        return self.task.stack.accelerator.for_probe()
+        return self.task.device
 
     @property
     def compiler(self) -> str:
         return compiler(self.variables(self.scratch))
 
     def variables(self, cache: Path) -> dict[str, str]:
-        environment, accelerator = self.environment, self.task.stack.accelerator
+        environment = self.environment
         base = environment.site.variables
         ours = {
             "PATH": f"{environment.folder / 'bin'}{os.pathsep}{base.get('PATH', os.defpath)}",
             "VIRTUAL_ENV": str(environment.folder),
-            "DS_ACCELERATOR": accelerator.device_type,
+            "DS_ACCELERATOR": self.device.device_type,
             "LOCAL_SIZE": str(self.task.ranks),
             "LOCAL_WORLD_SIZE": str(self.task.ranks),
             **libraries.variables_of(environment.folder),

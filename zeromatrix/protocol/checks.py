@@ -34,6 +34,7 @@ CHECKS = {
     "export": CheckSpec(1, "checkpoint", is_slow=True),
     "resume": CheckSpec(1, "checkpoint", is_slow=True),  # last, as it ends the measured engine
 }
+SLOW_CHECKS = frozenset(name for name, spec in CHECKS.items() if spec.is_slow)
 
 # How the reason begins where `update` was skipped for want of the optimizer's rule alone.
 UNKNOWN_RULE = "the probe doesn't know the rule of"

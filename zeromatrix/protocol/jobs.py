@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from zeromatrix.protocol.sandbox import Sandbox
+from zeromatrix.protocol.trace import RESUMED
+from zeromatrix.protocol.variation import Variation
 
 NO_BACKEND = "none"
 
@@ -18,6 +20,8 @@ class Device:
     comm_backends: list[str]
     imports: list[str]
     hip: bool
+    # For a run on the CPU of a stack that has devices: their type, which no library may find.
+    hidden: str = ""
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,9 @@ class Job:
     @staticmethod
     def loads(text: str) -> Job:
         fields = json.loads(text)
-        if "sandbox" in fields:
-            fields["sandbox"] = Sandbox(**fields["sandbox"])
-        job: Job = globals()[fields.pop("class")](**{**fields, "accelerator": Device(**fields["accelerator"])})
+        for name, kind in (("accelerator", Device), ("sandbox", Sandbox), ("variation", Variation)):
+            fields |= {name: kind(**fields[name])} if name in fields else {}
+        job: Job = globals()[fields.pop("class")](**fields)
         return job
 
 
@@ -54,6 +58,8 @@ class TrainingJob(Job):
     ways: list[str]
     # Where the script's own checkpoint for a restart is left, or for a resumed run found.
     restart_in: str
+    # The run is one of `parity`'s: it also traces what only those compare, and hands over no engine's checkpoint.
+    for_parity: bool
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,13 @@ class ScriptJob(TrainingJob):
     variables: dict[str, str]
     # For a script that resumes by its own arguments: the folders that it saves into, by their name under `restart_in`.
     own_saves: dict[str, str]
+    # If not, a script whose engine has another stage than `stage` is ended.
+    sets_stage: bool
+    variation: Variation
+
+    @property
+    def saves_for_restart(self) -> bool:
+        return bool(self.restart_in) and RESUMED not in self.ways
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from zeromatrix.protocol.trace import ModuleCall
+
 # A run has settled if Dynamo traced nothing in this many steps at its end.
 SETTLED_STEPS = 3
 
@@ -34,12 +36,22 @@ class InputMarks:
 
 
 @dataclass(frozen=True)
+class PooledCall:
+    call: ModuleCall
+    # Of its input and of its output, summed over this rank's samples of the first step.
+    sketches: list[list[float]]
+
+
+@dataclass(frozen=True)
 class RankTrace:
     """What one rank adds to an engine's trace."""
 
     inputs: dict[str, InputMarks]
     # For every step, a mark of the random numbers that the model drew, or 0 if it drew none.
     draws: list[int]
+    pooled: list[PooledCall] = field(default_factory=list)
+    # For every step but the last, the loss that the framework would log, where it keeps one of its own.
+    logged: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

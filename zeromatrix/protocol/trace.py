@@ -27,6 +27,11 @@ NO_DROPOUT = "no-dropout"
 RESEEDED = "reseeded"
 # Each module's output is traced for the first micro-batch, as in a nudged run.
 MODULES = "modules"
+# With MODULES: the model is compiled as in the user's own run.
+COMPILED = "compiled"
+# Batch norm uses its running statistics, and the routers' losses count nothing.
+UNCOUPLED = "uncoupled"
+BATCH_NORM, ROUTER_LOSS = "batch norm", "the routers' losses"
 # It starts from the checkpoint that OLD saved by its own means.
 RESUMED = "resumed"
 MOST_STEPS_TO_A_CHECKPOINT = 100
@@ -43,8 +48,8 @@ def is_short(ways: Sequence[str]) -> bool:
 
 
 def is_uncompiled(ways: Sequence[str]) -> bool:
-    """Hooks on modules would break the graphs, and to tell which weights are drawn needs no compiler."""
-    return NUDGED in ways or is_short(ways)
+    """The nudge would break the graphs, and a short run is not worth a compiler's time."""
+    return NUDGED in ways or (is_short(ways) and COMPILED not in ways)
 
 
 @dataclass
@@ -90,6 +95,23 @@ class EngineHeader:
     calls: list[ModuleCall] = field(default_factory=list)
     # How often each rate of dropout was asked for in the first micro-batch of a run without dropout.
     dropout_calls: dict[str, int] = field(default_factory=dict)
+    # The backward passes of the first step.
+    micro_steps: int = 0
+    # What makes the model depend on the split by design.
+    couplings: list[str] = field(default_factory=list)
+    # As `calls`, for the table `pooled`. The orchestrator adds these from all ranks.
+    pooled_calls: list[ModuleCall] = field(default_factory=list)
+
+
+@dataclass
+class TrainerPlan:
+    """What a framework's own arguments say, where the probe can change them."""
+
+    micro_batch: int
+    accumulation: int
+    last_step: int
+    # 0 where the data has no length.
+    epoch_steps: int
 
 
 @dataclass
@@ -102,6 +124,7 @@ class TraceHeader:
     # The step after which the script saved the checkpoint for a restart.
     saved_after: int | None = None
     why_unsaved: str = ""
+    trainer: TrainerPlan | None = None
 
 
 def paired_in_order(old: Mapping[str, Sequence[int]], new: Mapping[str, Sequence[int]]) -> dict[str, str]:

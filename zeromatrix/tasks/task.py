@@ -11,6 +11,7 @@ from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.packages import Steps, options_of
 from zeromatrix.model.records import Input, Key, Result, Row
+from zeromatrix.protocol.jobs import Device
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack, merged, steps_of
 
@@ -125,6 +126,10 @@ class Task(ABC):
     @property
     def devices(self) -> int:
         return 0 if self.stack.accelerator.find is None else self.ranks
+
+    @property
+    def device(self) -> Device:
+        return self.stack.accelerator.for_probe()
 
     @cached_property
     def install_steps(self) -> Steps:

@@ -111,6 +111,10 @@ class Pair:
     in_upgrade: bool = False
     witnesses: Mapping[Witness, Result] = field(default_factory=dict)
     turns: Turns | None = None
+    # OLD's and NEW's parity rows, for the axes that bear on their first difference.
+    parity: tuple[Result, Result] | None = None
+    # Both once more, in the plainer way in which an axis that NEW has fixed shows OLD to be right too.
+    plainer: "Pair | None" = None
 
     def allowing(self, allowed: Sequence[str]) -> "Pair":
         return replace(self, gates=self.gates.allowing(allowed))

@@ -7,8 +7,8 @@ from zeromatrix.base.errors import Exit
 from zeromatrix.comparison.compare import Comparison
 from zeromatrix.comparison.statements import Need
 from zeromatrix.matrix.schema import TOLERANCES
-from zeromatrix.model.records import Key, Result
-from zeromatrix.verdict import compiling, cost, evidence, failures, features, handover, restart, sameness
+from zeromatrix.model.records import PARITY, Key, Result
+from zeromatrix.verdict import axes, compiling, cost, evidence, failures, features, handover, restart, sameness
 from zeromatrix.verdict.evidence import Names
 from zeromatrix.verdict.facts import LEVELS, PARTS, SETTINGS, Facts, Finding, Pair, Part, Unchecked
 
@@ -124,6 +124,7 @@ def _objections(pair: Pair, comparison: Comparison | None, names: Names, usable:
     yield from compiling.findings(key, old, new, decides, pair.gates.breaks)
     if comparison and pair.trained:
         yield from sameness.findings(pair, *pair.trained, comparison)
+        yield from axes.beyond_the_fix(pair, comparison_of(pair.plainer) if pair.plainer else None)
         yield from (each for each in restart.findings(pair, *pair.trained, comparison) if not isinstance(each, Need))
         for rules in (handover, cost) if decides else ():
             yield from rules.findings(pair, *pair.trained)
@@ -189,7 +190,10 @@ def _items(key: Key, old: Facts, new: Facts, decides: bool) -> Iterator[Finding]
         if was == now or (was is None and now != "failed"):
             continue
         text = f"{name} went from {was or 'absent'} to {now}{f': {errors[name]}' if errors.get(name) else ''}"
-        if now is None:
+        if key.suite == PARITY and was == "passed" and now in (None, "skipped"):
+            why = errors.get(name) or "it was left out"
+            yield Finding("could-not-tell" if decides else "change", key, f"the axis {name} has not run: {why}")
+        elif now is None:
             # A suite that stopped early has not lost the tests that it didn't reach.
             if not new.row.phase:
                 yield Finding("change", key, f"{name} vanished; it was {was}")

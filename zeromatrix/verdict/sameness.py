@@ -1,6 +1,7 @@
 """The rules on whether NEW is the same training as OLD: a comparison, put into findings."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from zeromatrix.base.text import some
 from zeromatrix.comparison.compare import Comparison, compare
@@ -8,6 +9,7 @@ from zeromatrix.comparison.excuses import Excuses, verified_fixes
 from zeromatrix.comparison.statements import Difference
 from zeromatrix.model.differences import COMPUTED_KINDS
 from zeromatrix.model.records import Result
+from zeromatrix.verdict import axes
 from zeromatrix.verdict.facts import Finding, Level, Pair, Unchecked
 
 # The first word of the symptom of a difference.
@@ -16,8 +18,7 @@ SETTINGS_SHOWN = 12
 
 
 def excuses_of(pair: Pair, old: Result, new: Result) -> Excuses:
-    gate = pair.gates.trajectory
-    return Excuses(pair.gates.allow, verified_fixes(old, new), None if gate == "off" else gate)
+    return Excuses.of(pair.gates.allow, pair.gates.trajectory, [*verified_fixes(old, new), *axes.fixes(pair)])
 
 
 def comparison_of(pair: Pair, old: Result, new: Result) -> Comparison:
@@ -32,7 +33,9 @@ def findings(pair: Pair, old: Result, new: Result, found: Comparison) -> Iterato
         text = f"{lead}{difference.kind} differs: {difference.text}"
         return Finding(level, key, text, symptom, factor=difference.factor, difference=difference)
 
-    yield from (of("no-go", each) for each in found.differences)
+    for each in found.differences:
+        which = axes.which_is_right(pair) if each is found.differences[0] else ""
+        yield of("no-go", replace(each, text=f"{each.text}. {which}") if which else each)
     yield from (Finding("could-not-tell", key, f"the two can't be compared: {each}") for each in found.doubts)
     for each, checks in found.fixed:
         yield of("gain", each, f"as OLD fails {' and '.join(checks)} and NEW doesn't, ")

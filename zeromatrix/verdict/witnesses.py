@@ -15,7 +15,7 @@ from zeromatrix.verdict.rules import needs_of
 
 def with_witnesses(pair: Pair, find: Callable[[Witness], Result | None], places: bool = True) -> Pair:
     """`find` gives a stored or a new run, or None. Without `places`, a difference is not traced to its module."""
-    asked: set[Witness] = set()
+    asked = set(pair.witnesses)
     while wanted := [
         each.witness for each in needs_of(pair) if each.witness not in asked and (places or not each.only_places)
     ]:

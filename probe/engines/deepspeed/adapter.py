@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any, Callable
 
-from zeromatrix.protocol.jobs import ModuleJob
+from zeromatrix.protocol.jobs import ModuleJob, ScriptJob
 
 from ...base.patching import Patches, wrap
 from . import on_cpu
@@ -52,6 +52,11 @@ class DeepSpeedAdapter:
 
         if hasattr(kind := self.import_library().DeepSpeedEngine, "destroy"):
             patches.wrap(kind, "destroy", destroying)
+
+    def vary(self, job: ScriptJob, patches: Patches, remark: Callable[[str], None]) -> None:
+        from .varying import vary
+
+        vary(job, patches, remark)
 
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:
         def zero_init(start: Any, context: Any, *args: Any, **kwargs: Any) -> None:

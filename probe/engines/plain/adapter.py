@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any, Callable
 
-from zeromatrix.protocol.jobs import NO_BACKEND, ModuleJob
+from zeromatrix.protocol.jobs import NO_BACKEND, ModuleJob, ScriptJob
 
 from ... import device
 from ...base.patching import Patches
@@ -43,6 +43,9 @@ class PlainAdapter:
 
     def keep_engines(self, is_needed: Callable[[Any], bool], patches: Patches) -> None:
         """A script has no way to destroy one."""
+
+    def vary(self, job: ScriptJob, patches: Patches, remark: Callable[[str], None]) -> None:
+        """It has no config: the script or its framework splits the batch."""
 
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:
         """Nothing is sharded."""

@@ -1,36 +1,61 @@
 """Runs both sides, judges them, and searches on no-go."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import mkdtemp
 
 from zeromatrix.actions.init import RESULTS_IGNORE
-from zeromatrix.actions.upgrade import planning, remedy
+from zeromatrix.actions.sides.naming import Request, sides
+from zeromatrix.actions.sides.planning import Planner
+from zeromatrix.actions.sides.subject import Measured, Subject
+from zeromatrix.actions.upgrade import remedy
 from zeromatrix.actions.upgrade.mixing import Resolved
-from zeromatrix.actions.upgrade.pairing import Measured, Pairing
+from zeromatrix.actions.upgrade.pairing import Pairing, Reuse
 from zeromatrix.actions.upgrade.search import search
-from zeromatrix.actions.upgrade.sides import Request, sides
 from zeromatrix.base import locks
 from zeromatrix.base.files import write_whole
 from zeromatrix.base.text import counted
 from zeromatrix.cells.project import Project
+from zeromatrix.matrix.schema import Gates
 from zeromatrix.pages import upgrade_page
 from zeromatrix.pages.terminal import Terminal
+from zeromatrix.store import runs
 from zeromatrix.verdict.answer import Answer, changes
 from zeromatrix.verdict.facts import Unchecked
 from zeromatrix.verdict.rules import Verdict, judge
 from zeromatrix.verdict.sameness import DIFFERS
 
+DEFAULT_GATES = Gates(breaks="user", memory=1.1)
 
-def upgrade(request: Request, project: Project, terminal: Terminal, before_search: Callable[[Answer], None]) -> Answer:
+
+@dataclass(frozen=True, kw_only=True)
+class UpgradeRequest(Request):
+    old: str
+    new: str
+    search: bool = True
+    resume: bool = False
+
+
+def upgrade(
+    request: UpgradeRequest, project: Project, terminal: Terminal, before_search: Callable[[Answer], None]
+) -> Answer:
     """`before_search` gets the verdict as soon as there is one, if a search for the culprit follows."""
     with locks.scratch_folder() as scratch:
-        old_side, new_side = sides(request, project, scratch)
+        both = sides(request, (request.old, request.new), project, scratch)
         if not project.results.exists():
             write_whole(project.results / ".gitignore", RESULTS_IGNORE)
         upgrade_page.withdraw(project.results)
-        pairings, limits = planning.pairings(request, old_side, new_side, scratch, terminal)
+        reuse = Reuse(request.resume, frozenset(folder.name for folder in runs.folders(project.results)))
+
+        def pairing_of(subjects: Sequence[Subject]) -> Pairing:
+            old, new = subjects
+            gates = new.task.gates(DEFAULT_GATES).allowing(request.allowed)
+            return Pairing(old, new, Path(mkdtemp(dir=scratch)), terminal, reuse, gates)
+
+        pairings, limits = Planner(request, both, "OLD", pairing_of, lambda each: each.old.result, terminal).plan()
         news = [pairing.follow(pairing.new_subject) for pairing in pairings]
-        verdict = judge([pairing.pair(new) for pairing, new in zip(pairings, news, strict=True)])
+        verdict = judge([pairing.pair(new, with_axes=True) for pairing, new in zip(pairings, news, strict=True)])
         verdict = _explained(verdict, pairings, news, terminal)
         olds = [Resolved(pairing.old, pairing.old.packages) for pairing in pairings]
         packages = {

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from packaging.version import InvalidVersion, Version
 
-from zeromatrix.actions.upgrade.pairing import Subject
+from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import with_variables_for_secrets, without_credentials

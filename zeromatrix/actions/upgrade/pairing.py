@@ -4,38 +4,30 @@ import shutil
 import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import mkdtemp
 
-from zeromatrix.actions.run import Options, SessionPlan, run_plan, say_stored
+from zeromatrix.actions.run import say_stored
+from zeromatrix.actions.sides.subject import Measured, Subject, measure
 from zeromatrix.actions.task_run import Installing, TaskRun
 from zeromatrix.actions.witnessing import as_witness
 from zeromatrix.base import interrupts
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
-from zeromatrix.cells.project import Project
-from zeromatrix.kinds.conditions import GIVER, STAGE, Handover
+from zeromatrix.kinds.conditions import GIVER, Handover
+from zeromatrix.kinds.parity import ParityTask
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix.schema import Gates
+from zeromatrix.model.axes import Axis
 from zeromatrix.model.differences import Witness
 from zeromatrix.model.records import Result, Row
 from zeromatrix.pages.terminal import Terminal
+from zeromatrix.protocol.checks import SLOW_CHECKS
 from zeromatrix.protocol.trace import NUDGED, RESUMED, is_short
+from zeromatrix.protocol.variation import Variation
 from zeromatrix.store.merge import stored
-from zeromatrix.verdict import cost, witnesses
+from zeromatrix.verdict import axes, cost, witnesses
 from zeromatrix.verdict.facts import Facts, Pair, Turns
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A task, with the project in whose folder it runs."""
-
-    project: Project
-    task: TrainingTask
-
-
-@dataclass(frozen=True)
-class Measured(Subject):
-    result: Result
-    packages: dict[str, str]
+from zeromatrix.verdict.rules import comparison_of
 
 
 @dataclass(frozen=True)
@@ -64,11 +56,6 @@ class Pairing:
     @property
     def old(self) -> Measured:
         return self._old or self._giver()
-
-    @property
-    def engines_stage(self) -> int:
-        """The stage that OLD's engine really had, for a script whose stage is written in no file."""
-        return int(self.old.result.conditions_of("setting").get(STAGE, self.old_subject.task.stage))
 
     def _stored(self, subject: Subject) -> Measured | None:
         found = _newest(subject)
@@ -131,26 +118,44 @@ class Pairing:
         return self._run(subject, handover).result
 
     def _run(self, subject: Subject, handover: Handover, resolve: bool = False) -> Measured:
-        project, task = subject.project, subject.task
-        plan = SessionPlan(task.session, [replace(task, handover=handover)], [])
-        rows = run_plan(project, plan, Options(resolve=resolve), self._terminal)
-        interrupts.check()
-        found = _newest(subject)
-        return (
-            found
-            if found and rows[0].run and found.result.row.run == rows[0].run
-            else Measured(project, task, Result(rows[0]), {})
-        )
+        task = replace(subject.task, handover=handover)
+        return Measured(subject.project, subject.task, *measure(subject.project, task, self._terminal, resolve))
 
-    def pair(self, new: Measured, timed: bool = True, places: bool = True) -> Pair:
+    def pair(self, new: Measured, timed: bool = True, places: bool = True, with_axes: bool = False) -> Pair:
         """Pairs `new` with OLD, and makes the further runs that their verdict needs."""
         pair = Pair(new.result.row.key, Facts.of(self.old.result), Facts.of(new.result), self._gates, in_upgrade=True)
         # What is allowed or fixed may depend on the module.
         places = places or bool(self._gates.allow) or self.old.result.row.status != "passed"
         pair = witnesses.with_witnesses(pair, lambda witness: self._witness(witness, new), places)
+        if with_axes:
+            pair = self._with_axes(pair, new)
         if timed and pair.trained and self._gates.time != "off":
             pair = replace(pair, turns=self._in_turns(new, self._gates.time))
         return pair
+
+    def _with_axes(self, pair: Pair, new: Measured) -> Pair:
+        """Has `parity` say which side is right, unless a check has said so."""
+        comparison, sides = comparison_of(pair), (self.old, new)
+        bearing = axes.bearing_on(comparison.differences[0]) if comparison and comparison.differences else ()
+        if not bearing or any(side.result.row.phase == "numerics" for side in sides):
+            return pair
+        self._terminal.say(f"Trying {', '.join(bearing)} on both sides, to see which is right", "bold")
+        pair = replace(pair, parity=(self._parity(self.old, bearing), self._parity(new, bearing)))
+        if (variation := axes.plainer(pair)) is None:
+            return pair
+        self._terminal.say("NEW has fixed an axis. Comparing the two where OLD is right too", "bold")
+        old, now = (Subject(side.project, _varied(side.task, variation)) for side in sides)
+        plainer = Pairing(old, now, Path(mkdtemp(dir=self._folder)), self._terminal, self.reuse, self._gates)
+        pair = replace(pair, plainer=plainer.pair(plainer.follow(now), timed=False))
+        return witnesses.with_witnesses(pair, lambda witness: self._witness(witness, new))
+
+    def _parity(self, side: Subject, only: tuple[Axis, ...]) -> Result:
+        cell = side.task.on(side.task.stack.variant(f"{side.task.stack.name}+axes"))
+        task = ParityTask.of(cell, only=only, spared=SLOW_CHECKS)
+        found = stored(side.project, task)
+        if found and found[0].row.status not in ("error", "skipped") and self.reuse.takes(found[0].row):
+            return found[0]
+        return measure(side.project, task, self._terminal)[0]
 
     def _in_turns(self, new: Subject, limit: float) -> Turns:
         """These runs are not stored: a time holds only beside its neighbours."""
@@ -164,6 +169,10 @@ class Pairing:
                     return Turns([], [])
                 own.append(statistics.median(seconds))
         return Turns(*times)
+
+
+def _varied(task: TrainingTask, variation: Variation) -> TrainingTask:
+    return replace(task.on(task.stack.variant(f"{task.stack.name}+plainer")), variation=variation, spared=SLOW_CHECKS)
 
 
 def _newest(subject: Subject) -> Measured | None:

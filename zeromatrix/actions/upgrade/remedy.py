@@ -5,7 +5,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from zeromatrix.actions.upgrade.pairing import Measured, Pairing, Subject
+from zeromatrix.actions.sides.subject import Measured, Subject
+from zeromatrix.actions.upgrade.pairing import Pairing
 from zeromatrix.actions.upgrade.trials import shows
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.verdict.facts import Finding

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from zeromatrix.actions.halving import narrow, releases_between, smallest_set
+from zeromatrix.actions.sides.subject import Measured, Subject
 from zeromatrix.actions.upgrade.mixing import ABSENT, USUAL_SUSPECTS, Mixer, Resolved, as_version
-from zeromatrix.actions.upgrade.pairing import Measured, Pairing, Subject
+from zeromatrix.actions.upgrade.pairing import Pairing
 from zeromatrix.actions.upgrade.trials import Trials
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell
@@ -48,7 +49,7 @@ def search(pairings: Sequence[Pairing], news: Sequence[Measured], verdict: Verdi
             pairing.follow(mixer.mixed(pairing.new_subject, mixer.new, _known_to(mixer, held_back)))
             for pairing, mixer in zip(pairings, whole, strict=True)
         ]
-        verdict = judge([pairing.pair(new) for pairing, new in zip(pairings, news, strict=True)])
+        verdict = judge([pairing.pair(new, with_axes=True) for pairing, new in zip(pairings, news, strict=True)])
     if verdict.outcome == "go":
         return _with_pins(found, whole, news)
     if any(each.already_there for each in verdict.findings):

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from zeromatrix.actions.halving import Judgement
+from zeromatrix.actions.sides.subject import Measured, Subject
 from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build
-from zeromatrix.actions.upgrade.pairing import Measured, Pairing, Subject
+from zeromatrix.actions.upgrade.pairing import Pairing
 from zeromatrix.base.errors import StackFault
 from zeromatrix.base.files import digest
 from zeromatrix.base.text import counted, one_line, some
 from zeromatrix.pages.terminal import Terminal
-from zeromatrix.protocol.checks import CHECKS
+from zeromatrix.protocol.checks import CHECKS, SLOW_CHECKS
 from zeromatrix.verdict import cost
 from zeromatrix.verdict.facts import Finding, Pair
 from zeromatrix.verdict.failures import part_of
@@ -71,7 +72,7 @@ def needless_checks(sought: Finding) -> frozenset[str]:
     """The slow ones that can't show the symptom. A trajectory needs all of its part, to tell another fault from it."""
     is_failure = sought.symptom[0] == "failed"
     needed = {sought.check} if is_failure else {name for name in CHECKS if part_of(name) == sought.part}
-    return frozenset(name for name, spec in CHECKS.items() if spec.is_slow and name not in needed)
+    return SLOW_CHECKS - needed
 
 
 def _hides(finding: Finding, sought: Finding) -> bool:

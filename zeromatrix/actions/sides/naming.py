@@ -1,4 +1,4 @@
-"""What OLD and NEW stand for: a stack, a requirements or lock file, or such a file at a git ref."""
+"""What a side stands for: a stack, a requirements or lock file, such a file at a git ref, or the Python on PATH."""
 
 import os
 import shutil
@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from zeromatrix.actions.upgrade.checkout import check_out
-from zeromatrix.actions.upgrade.own_script import with_script
+from zeromatrix.actions.sides.checkout import check_out
+from zeromatrix.actions.sides.own_script import with_script
 from zeromatrix.base.errors import UsageError, suggest
 from zeromatrix.base.git import top_level
 from zeromatrix.cells.project import Project
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import requirement_files, schema
 from zeromatrix.matrix.load import Matrix, load
+from zeromatrix.matrix.packages import Steps
 from zeromatrix.matrix.requirement_files import Reference
 from zeromatrix.model.accelerators import ACCELERATORS, accelerator_here
 from zeromatrix.tasks.stack import Stack, file_entries, steps_of
@@ -23,8 +24,6 @@ from zeromatrix.tasks.task import Session
 
 @dataclass(frozen=True)
 class Request:
-    old: str
-    new: str
     matrix: Path
     results: Path | None = None
     script: Sequence[str] = ()
@@ -33,10 +32,8 @@ class Request:
     ranks: int | None = None
     steps: int | None = None
     python: str | None = None
-    search: bool = True
     writes: Sequence[str] = ()
     allowed: Sequence[str] = ()
-    resume: bool = False
     restart: str | None = None
 
 
@@ -78,12 +75,13 @@ def _project(request: Request, path: Path, results: Path | None) -> Project:
     return Project.of(replace(matrix, workloads=workloads), results)
 
 
-def sides(request: Request, project: Project, scratch: Path) -> tuple[Side, Side]:
-    named = [_named(text, project) for text in (request.old, request.new)]
+def sides(request: Request, names: Sequence[str], project: Project, scratch: Path) -> list[Side]:
+    """One side, or OLD and NEW."""
+    named = [_named(text, project) for text in names]
     files = [each for each in named if isinstance(each, File)]
     model = next((each for each in named if isinstance(each, Stack)), None) or _stack_that_reads(project, files)
     found = []
-    for role, each in zip(("old", "new"), named, strict=True):
+    for role, each in zip(("old", "new"), named, strict=False):
         if isinstance(each, Stack):
             side = Side(project, each)
         elif each.ref:
@@ -91,10 +89,22 @@ def sides(request: Request, project: Project, scratch: Path) -> tuple[Side, Side
         else:
             side = _from_file(project, model, each, files)
         found.append(replace(side, stack=_as_asked(request, side.stack)))
+    if len(found) == 1:
+        return found
     old, new = found
     if old.stack.accelerator != new.stack.accelerator:
         raise UsageError("OLD and NEW are on different accelerators; run both, and use `compare`")
-    return old, replace(new, stack=new.stack.variant(f"{new.stack.name}+new")) if old.stack.id == new.stack.id else new
+    return (
+        [old, replace(new, stack=new.stack.variant(f"{new.stack.name}+new"))] if old.stack.id == new.stack.id else found
+    )
+
+
+def default_sides(request: Request, project: Project) -> list[Side]:
+    """The matrix's default stacks that have a device here, or else the Python on PATH, with nothing added to it."""
+    stacks = list({each.stack.id: each.stack for each in project.sessions if each.default}.values())
+    here = [each for each in stacks if each.accelerator.name in ("cpu", accelerator_here())] or stacks
+    on_path = _bare_stack(project.matrix, "python", (), schema.Stack(inherit=["torch", "deepspeed"]))
+    return [Side(project, _as_asked(request, each)) for each in here or [on_path]]
 
 
 def _as_asked(request: Request, stack: Stack) -> Stack:
@@ -155,9 +165,14 @@ def _from_file(project: Project, model: Stack | None, file: File, files: Sequenc
     )
     if model:
         return Side(project, replace(model.variant(name), install_steps=steps))
+    return Side(project, _bare_stack(matrix, name, steps, schema.Stack()))
+
+
+def _bare_stack(matrix: Matrix, name: str, steps: Steps, written: schema.Stack) -> Stack:
+    """One that matrix.yaml doesn't have, on this machine's accelerator."""
     accelerator = accelerator_here()
-    levels = (schema.Stack(), matrix.file.accelerators.get(accelerator) or schema.AcceleratorSection(), matrix.file)
-    return Side(project, Stack(ACCELERATORS[accelerator], name, levels, steps, trial="upgrade"))
+    levels = (written, matrix.file.accelerators.get(accelerator) or schema.AcceleratorSection(), matrix.file)
+    return Stack(ACCELERATORS[accelerator], name, levels, steps, trial="upgrade")
 
 
 def _at_ref(

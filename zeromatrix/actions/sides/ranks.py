@@ -1,9 +1,9 @@
-"""How many ranks an upgrade gets where nobody has said: two, as many faults lie between ranks."""
+"""How many ranks a run gets where nobody has said: two, as many faults lie between ranks."""
 
 import os
 from dataclasses import replace
 
-from zeromatrix.actions.upgrade.pairing import Subject
+from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.base.errors import Unavailable
 from zeromatrix.devices import leases
 from zeromatrix.environment.variables import with_settings

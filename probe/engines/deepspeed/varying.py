@@ -1,0 +1,59 @@
+"""Gives a script's engine the job's stage and split, wherever the script has its config from."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from typing import Any, Callable
+
+import deepspeed
+
+from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.variation import stage_of, with_stage
+
+from ...base.patching import Patches
+
+
+def vary(job: ScriptJob, patches: Patches, remark: Callable[[str], None]) -> None:
+    # The arguments of the `initialize` that is running.
+    starting: dict[str, Any] = {}
+
+    def initializing(initialize: Any, /, *args: Any, **kwargs: Any) -> Any:
+        starting.update(inspect.signature(initialize).bind_partial(*args, **kwargs).arguments)
+        try:
+            return initialize(*args, **kwargs)
+        finally:
+            starting.clear()
+
+    def reading(read: Any, config: Any, own: dict[str, Any]) -> None:
+        varied = job.variation.of_config(own)
+        if job.sets_stage and starting.get("model") is not None:
+            varied = _at_its_stage(varied, starting, job.stage, remark)
+        if varied != own:
+            config._param_dict = varied
+        read(config, copy.copy(varied))
+
+    def sharding(start: Any, context: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not inspect.signature(start).bind_partial(context, *args, **kwargs).arguments.get("enabled", True):
+            start(context, *args, **kwargs)
+            return
+        context.enabled = False
+        remark(f"the script's zero.Init was turned off, as ZeRO-{job.stage} doesn't shard the weights")
+
+    patches.wrap(deepspeed, "initialize", initializing)
+    patches.wrap(deepspeed.runtime.config.DeepSpeedConfig, "_initialize_params", reading)
+    if job.sets_stage and job.stage < 3:
+        patches.wrap(deepspeed.zero.Init, "__init__", sharding)
+
+
+def _at_its_stage(
+    config: dict[str, Any], arguments: dict[str, Any], stage: int, remark: Callable[[str], None]
+) -> dict[str, Any]:
+    if arguments.get("optimizer") is None and "optimizer" not in config:
+        # A frozen model, such as a reference, keeps its stage unless it was built in shards.
+        is_sharded = any(hasattr(each, "ds_id") for each in arguments["model"].parameters())
+        return with_stage(config, 3) if is_sharded else config
+    if stage_of(config) == stage:
+        return config
+    remark(f"the script's ZeRO stage of {stage_of(config)} was set to {stage}")
+    return with_stage(config, stage)

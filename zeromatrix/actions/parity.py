@@ -1,0 +1,52 @@
+"""The `parity` command: runs the parity suite on a side, as `upgrade` would run OLD."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from zeromatrix.actions.init import RESULTS_IGNORE
+from zeromatrix.actions.sides.naming import Request, Side, default_sides, sides
+from zeromatrix.actions.sides.planning import Planner
+from zeromatrix.actions.sides.subject import Subject, measure
+from zeromatrix.base import locks
+from zeromatrix.base.errors import UsageError
+from zeromatrix.base.files import write_whole
+from zeromatrix.cells.project import Project
+from zeromatrix.kinds.parity import ParityTask
+from zeromatrix.model.axes import Axis
+from zeromatrix.model.records import Result
+from zeromatrix.pages.terminal import Terminal
+from zeromatrix.verdict.parity import ParityAnswer
+
+
+def parity(
+    request: Request, side: str | None, only: Sequence[Axis], project: Project, terminal: Terminal
+) -> ParityAnswer:
+    def run(subjects: Sequence[Subject]) -> Result:
+        (subject,) = subjects
+        task = ParityTask.of(subject.task, only=tuple(only), allowed=tuple(request.allowed))
+        if only or request.allowed:  # such a row is not the matrix's own
+            task = task.on(
+                task.stack.variant("+".join([task.stack.name, *only, *["allowing"] * bool(request.allowed)]))
+            )
+        return measure(subject.project, task, terminal)[0]
+
+    results, limits = [], []
+    with locks.scratch_folder() as scratch:
+        chosen = sides(request, [side], project, scratch) if side else default_sides(request, project)
+        if not project.results.exists():
+            write_whole(project.results / ".gitignore", RESULTS_IGNORE)
+        for each in chosen:
+            asked = replace(request, workloads=request.workloads or _workloads(each))
+            found, unchecked = Planner(asked, [each], "your run", run, lambda result: result, terminal).plan()
+            results += found
+            limits += unchecked
+    return ParityAnswer(results, limits)
+
+
+def _workloads(side: Side) -> list[str]:
+    """All but those that have `parity: false` themselves."""
+    workloads = side.project.matrix.workloads
+    names = [name for name in side.project.default_workloads if workloads[name].parity != []]
+    if not names:
+        raise UsageError("every workload has `parity: false` or `default: false`; name one with --workload")
+    return names

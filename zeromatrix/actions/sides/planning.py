@@ -1,0 +1,88 @@
+"""Which stages and workloads are tried, and on how many ranks. Some of that only the first side's run can tell."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+from zeromatrix.actions.sides import ranks
+from zeromatrix.actions.sides.naming import Request, Side
+from zeromatrix.actions.sides.own_script import own_stage
+from zeromatrix.actions.sides.subject import Subject
+from zeromatrix.base.errors import UsageError
+from zeromatrix.kinds.conditions import STAGE
+from zeromatrix.kinds.training import TrainingTask
+from zeromatrix.model.records import Result
+from zeromatrix.pages.terminal import Terminal
+from zeromatrix.verdict.facts import Unchecked
+
+# accelerate's default, and the first guess for a script whose stage is in no file.
+USUAL_STAGE = 2
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Planner(Generic[T]):
+    request: Request
+    sides: Sequence[Side]
+    # What messages call the first side.
+    name: str
+    # Makes the caller's own record of one stage and workload, from each side's task.
+    begin: Callable[[Sequence[Subject]], T]
+    # The first side's result in such a record. It is asked for only where it is needed.
+    first_result: Callable[[T], Result]
+    terminal: Terminal
+
+    def plan(self) -> tuple[list[T], list[Unchecked]]:
+        """A record for each stage and workload, and what their ranks leave unchecked."""
+        last = self.sides[-1]
+        if self.request.stages or not self.request.script:
+            cells = TrainingTask.sessions(last.stack, True)
+            planned = self._at(self.request.stages or [each.stage for each in cells if each.stage is not None])
+        else:
+            guess = USUAL_STAGE if (stated := own_stage(last.project.matrix)) is None else stated
+            planned = self._at([guess], keeps_stage=True)
+            if (stage := self._engines_stage(planned[0][0], guess)) != guess:
+                planned = self._at([stage], keeps_stage=True)
+        limits = [
+            Unchecked(task.key, "several ranks", f"one rank only, so no fault between ranks can show; {why}")
+            for _, task, why in planned
+            if task.world == 1
+        ]
+        return [record for record, *_ in planned], limits
+
+    def _engines_stage(self, record: T, guess: int) -> int:
+        return int(self.first_result(record).conditions_of("setting").get(STAGE, guess))
+
+    def _at(self, stages: Sequence[int], keeps_stage: bool = False) -> list[tuple[T, TrainingTask, str]]:
+        found = []
+        for stage in dict.fromkeys(stages):
+            for name in dict.fromkeys(self.request.workloads or self.sides[-1].project.default_workloads):
+                subjects = [
+                    Subject(side.project, replace(task, keeps_stage=keeps_stage))
+                    for side in self.sides
+                    if (task := side.task(stage, name))
+                ]
+                if len(subjects) == len(self.sides):
+                    found.append(self._with_ranks(subjects))
+        if not found:
+            raise UsageError("no workload runs at these stages; see --stage, --workload, and `stages` in matrix.yaml")
+        return found
+
+    def _with_ranks(self, subjects: Sequence[Subject]) -> tuple[T, TrainingTask, str]:
+        """The record, the last side's task, and why that doesn't have two ranks."""
+        tasks = [each.task for each in subjects]
+        why = (
+            "try --ranks 2"
+            if any(map(ranks.is_stated, tasks))
+            else next(filter(None, map(ranks.why_not_two, tasks)), "")
+        )
+        if not why:
+            on_two = list(map(ranks.on_two_ranks, subjects))
+            record, stage = self.begin(on_two), tasks[0].stage
+            row = self.first_result(record).row
+            # The script may have its batch sizes in code, or be written for one rank.
+            if row.optimizer_steps or row.phase not in ("init", "train") or self._engines_stage(record, stage) != stage:
+                return record, on_two[-1].task, ""
+            self.terminal.say(f"{self.name} doesn't train on two ranks, so it is tried on one", "bold")
+            why = f"on two, {self.name} doesn't train: {row.error}"
+        return self.begin(subjects), tasks[-1], why

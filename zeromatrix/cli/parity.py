@@ -1,0 +1,106 @@
+"""The `parity` command."""
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from zeromatrix.base import interrupts
+from zeromatrix.base.errors import UsageError
+from zeromatrix.base.files import shown
+from zeromatrix.cli.answers import Allowed, checked_allowances
+from zeromatrix.cli.common import Json, Stages, Workloads, complain, load_project, open_terminal, print_json
+from zeromatrix.cli.training_options import Python, Ranks, Restart, Script, Steps, Writes, check_options
+from zeromatrix.model.axes import AXES, checked_axis
+
+AFTER_DASHES = "zeromatrix.script"
+
+
+class WithOptionalSide(TyperCommand):
+    """The parser drops the `--`, and would take the script for a SIDE that was left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        ctx.meta[AFTER_DASHES] = args[at + 1 :]
+        return super().parse_args(ctx, args[:at])
+
+
+def parity(
+    context: typer.Context,
+    side: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SIDE]",
+            help="A stack, a requirements or lock file, or REF:PATH. By default the matrix's default stacks, or else "
+            "the Python on PATH.",
+        ),
+    ] = None,
+    stray: Script = None,
+    only: Annotated[
+        list[str] | None, typer.Option("--only", metavar="AXIS", help=f"One of {', '.join(AXES)}; repeatable.")
+    ] = None,
+    stages: Stages = None,
+    workloads: Workloads = None,
+    ranks: Ranks = None,
+    steps: Steps = None,
+    python: Python = None,
+    writes: Writes = None,
+    allowed: Allowed = None,
+    restart: Restart = None,
+    as_json: Json = False,
+) -> None:
+    """Train once as you do, and again in plainer ways that should be the same training. Say where they first differ.
+
+    Example: zeromatrix parity requirements.txt -- train.py --deepspeed ds.json
+    """
+    from zeromatrix.actions import parity as action
+    from zeromatrix.actions.sides.naming import Request, present_project
+    from zeromatrix.pages import github, tables
+    from zeromatrix.pages import parity as words
+    from zeromatrix.pages.output import Output
+    from zeromatrix.pages.publish import publish
+
+    script = context.meta[AFTER_DASHES]
+    if stray or (side and side.endswith(".py")):
+        raise UsageError("put -- before the script, as in: zeromatrix parity requirements.txt -- train.py ARGUMENTS")
+    check_options(script, python, restart)
+    try:
+        axes = list(dict.fromkeys(checked_axis(name) for each in only or [] for name in each.split(",")))
+    except ValueError as error:
+        raise UsageError(f"--only: {error}") from None
+    paths = context.obj
+    request = Request(
+        paths.matrix,
+        paths.results,
+        script,
+        stages or [],
+        workloads or [],
+        ranks,
+        steps,
+        python,
+        writes or [],
+        checked_allowances(allowed),
+        restart,
+    )
+    project, shown_before = present_project(request), {}
+    with interrupts.deferred():
+        try:
+            answer = action.parity(request, side, axes, project, open_terminal(to_stderr=True))
+        finally:
+            if paths.matrix.exists() and project.results.exists():
+                shown_before = publish(load_project(context)).results
+    words.show(open_terminal(as_json), answer)
+    github.add_summary(lambda: words.as_markdown(answer))
+    try:
+        # The matrix may not have this command's side or script.
+        rows = {**shown_before, **{result.row.key: result for result in answer.results}}
+        output = Output(project.results)
+        written = output.write(tables.PARITY_FILE, tables.parity(rows.values()))
+        output.warn()
+        logs = [project.results / "runs" / each.row.run / "log.txt" for each in answer.results if each.row.run]
+        open_terminal(to_stderr=True).say(f"\nWrote {', '.join(map(shown, [written, *logs]))}")
+    except OSError as error:  # the verdict stands without it
+        complain(f"{tables.PARITY_FILE} could not be written: {error.filename}: {error.strerror}")
+    if as_json:
+        print_json(words.as_json(answer))
+    raise typer.Exit(answer.exit_code)

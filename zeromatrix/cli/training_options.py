@@ -1,0 +1,37 @@
+"""The options with which `upgrade` and `parity` are told what to train."""
+
+from typing import Annotated
+
+import typer
+
+from zeromatrix.base.errors import UsageError
+from zeromatrix.matrix.schema import MOST_RANKS, python_specifier
+from zeromatrix.matrix.script import restart_words
+
+Script = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- SCRIPT [ARGUMENT]...]", help="By default the matrix's workloads.")
+]
+Ranks = Annotated[int | None, typer.Option(metavar="N", min=1, max=MOST_RANKS, help="The ranks; 2 if they fit.")]
+Steps = Annotated[int | None, typer.Option(metavar="N", min=1, help="The steps of each run.")]
+Python = Annotated[str | None, typer.Option(metavar="V", help="The version of Python.")]
+Writes = Annotated[
+    list[str] | None,
+    typer.Option("--writes", metavar="PATH", help="A real file or folder that the runs may change; repeatable."),
+]
+Restart = Annotated[
+    str | None, typer.Option(metavar="ARGS", help="Arguments with which the script after -- resumes from {output}.")
+]
+
+
+def check_options(script: list[str] | None, python: str | None, restart: str | None) -> None:
+    try:
+        python_specifier(python or "3")
+    except ValueError as error:
+        raise UsageError(f"--python: {error}") from None
+    if restart is not None:
+        if not script:
+            raise UsageError("--restart goes with a script after --; a workload of matrix.yaml has the key `restart`")
+        try:
+            restart_words(restart)
+        except ValueError as error:
+            raise UsageError(f"--restart: {error}") from None

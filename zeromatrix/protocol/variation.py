@@ -1,0 +1,68 @@
+"""How a run is made plainer than the user's own, and what that changes in a DeepSpeed config."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+MICRO_BATCH, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+# An epoch is shortened to this many steps, so that a restart can stop inside the second.
+SHORT_EPOCH = 3
+
+
+@dataclass(frozen=True)
+class Variation:
+    """Each field's default leaves that setting as the user has it."""
+
+    stage: int | None = None
+    ranks: int = 0
+    micro_batch: int = 0
+    accumulation: int = 0
+    uncompiled: bool = False
+    on_cpu: bool = False
+    # Another split or a shorter epoch changes the steps of an epoch, which must not move the schedule's end.
+    last_step: int = 0
+    epoch_steps: int = 0
+    # Two splits overflow fp16 at other steps while the loss scale is still falling.
+    loss_scale: int = 0
+
+    def of_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """`config` with this split and loss scale."""
+        found = dict(config)
+        if self.accumulation:
+            found[ACCUMULATION] = self.accumulation
+        if self.micro_batch and config.get(MICRO_BATCH) != "auto":
+            found[MICRO_BATCH] = self.micro_batch
+        if self.loss_scale:
+            found["fp16"] = {**config.get("fp16", {}), "loss_scale": self.loss_scale}
+        return found
+
+
+AS_IT_IS = Variation()
+
+
+def stage_of(config: dict[str, Any]) -> Any:
+    zero = config.get("zero_optimization", {})
+    return zero.get("stage", 0) if isinstance(zero, dict) else int(zero)
+
+
+def with_stage(config: dict[str, Any], stage: int) -> dict[str, Any]:
+    zero = config.get("zero_optimization")
+    return {**config, "zero_optimization": {**(zero if isinstance(zero, dict) else {}), "stage": stage}}
+
+
+def stop_step(steps: int, planned: int, epoch_steps: int) -> int:
+    """The step after which `parity` stops a run: inside an epoch, and inside the second if that begins early enough."""
+    if has_later_epochs(planned, epoch_steps) and epoch_steps <= max(steps // 2, SHORT_EPOCH):
+        return epoch_steps + 1
+    middle = min(steps, planned) // 2
+    return middle - 1 if epoch_steps > 1 and middle % epoch_steps == 0 else middle
+
+
+def has_later_epochs(planned: int, epoch_steps: int) -> bool:
+    """Whether a step would follow a stop inside the second epoch."""
+    return 1 < epoch_steps < planned - 1
+
+
+def needs_shorter_epochs(steps: int, planned: int, epoch_steps: int) -> bool:
+    return has_later_epochs(planned, epoch_steps) and stop_step(steps, planned, epoch_steps) < epoch_steps

@@ -1,0 +1,34 @@
+"""The verdict of `parity`, which follows from its rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from zeromatrix.base.errors import Exit
+from zeromatrix.model.records import Item, Result, Row
+from zeromatrix.verdict.facts import Unchecked
+
+
+@dataclass(frozen=True)
+class ParityAnswer:
+    results: Sequence[Result]
+    # Beyond the checks and the axes that the rows themselves skipped.
+    unchecked: Sequence[Unchecked] = ()
+
+    @property
+    def axes(self) -> Iterator[tuple[Row, Item]]:
+        return ((result.row, item) for result in self.results for item in result.items)
+
+    @property
+    def outcome(self) -> str:
+        """Go needs an axis that was judged in every row."""
+        if any(result.row.status == "failed" for result in self.results):
+            return "no-go"
+        return "go" if self.results and all(map(_is_proved, self.results)) else "could-not-tell"
+
+    @property
+    def exit_code(self) -> Exit:
+        return {"go": Exit.PASSED, "no-go": Exit.FAILED, "could-not-tell": Exit.UNKNOWN}[self.outcome]
+
+
+def _is_proved(result: Result) -> bool:
+    return result.row.status in ("passed", "xfailed") and any(item.status != "skipped" for item in result.items)
