@@ -18,6 +18,9 @@ class OnTheCpu(TorchFunctionMode):
         kwargs = kwargs or {}
         if function == torch.Tensor.device.__get__:
             return DEVICE if function(*args).type == "cpu" else function(*args)
+        if function is torch.Tensor.backward:  # whatever wraps autograd's own function must see the device too
+            with self:
+                return torch.autograd.backward(*args, kwargs.pop("gradient", None), **kwargs)
         if function is not torch.device:
             args = ["cpu" if _is_hpu(each) else each for each in args]
             kwargs = {name: "cpu" if _is_hpu(each) else each for name, each in kwargs.items()}
