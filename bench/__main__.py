@@ -11,6 +11,7 @@ PARTS = {
     "workloads": cells.workloads,
     "script": scripts.row,
     "upgrade": scripts.upgrade,
+    "parity": scripts.parity,
     "trial": scripts.trial,
     "report": scale.report,
     "audit": audit.audit,

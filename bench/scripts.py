@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.cells import python_of
-from bench.timing import ONE_RANK, STACK, ZEROMATRIX, Figure, against, medians, write_matrix
+from bench.timing import ON_A_CPU, ONE_RANK, STACK, ZEROMATRIX, Figure, against, medians, write_matrix
 from zeromatrix.cells.project import Project
 
 COMMAND = ["loop_script.py", "ds.json"]
@@ -94,3 +94,16 @@ def upgrade(folder: Path) -> Iterator[Figure]:
         [[*ZEROMATRIX, "upgrade", *TRAINER_STACKS, "--ranks=1", "--", *FINE_TUNING], *bare], folder, ONE_RANK, rounds=3
     )
     yield against("an upgrade that is go, with its restart, against both scripts run bare", ours, sum(theirs), 2.5)
+
+
+def parity(folder: Path) -> Iterator[Figure]:
+    """The axis `ranks` needs two of them, so the bare run has two as well."""
+    shutil.copy(Path(__file__).with_name(FINE_TUNING[0]), folder)
+    (folder / "trainer.json").write_text(json.dumps(TRAINER_CONFIG))
+    (folder / "new.txt").write_text("\n".join(TRAINER_STACKS["new.txt"]))
+    write_matrix(folder, {"one": TRAINER_STACKS["new.txt"]}, stages=[2])
+    python = python_of(Project.load(folder / "matrix.yaml"))
+    (folder / "matrix.yaml").unlink()
+    bare: list[str | Path] = [python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *FINE_TUNING]
+    ours, theirs = medians([[*ZEROMATRIX, "parity", "new.txt", "--", *FINE_TUNING], bare], folder, ON_A_CPU, rounds=3)
+    yield against("`parity` with four axes, against the script run bare", ours, theirs, 4)

@@ -15,9 +15,11 @@ import yaml
 ZEROMATRIX = [sys.executable, "-m", "zeromatrix"]
 STACK = ["torch==2.13.0", "deepspeed==0.20.3"]
 
-# What a script needs to run without a launcher, on as many threads as in a cell.
+# As many threads as in a cell.
+ON_A_CPU = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+# What a script needs to run without a launcher.
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-ONE_RANK |= {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+ONE_RANK |= ON_A_CPU
 
 
 class Timing(NamedTuple):

@@ -94,12 +94,18 @@ def test_a_public_fault_has_its_kind(real, common, good, bad, workload, kinds):
     assert level == "no-go" and kind in kinds
 
 
-def test_buffers_that_zero_3_does_not_load_are_another_start(real):
-    good, bad = ([*NEW_TORCH, f"transformers=={version}"] for version in ("5.6.0", "5.5.4"))
+def save_scaled_gemma(real, stack):
+    """One of its buffers is not what a new model has."""
     heads = "num_attention_heads=2, num_key_value_heads=2, head_dim=16, global_head_dim=16"
     shape = f"hidden_size=32, intermediate_size=64, num_hidden_layers=2, {heads}, hidden_size_per_layer_input=0"
     config = f"transformers.Gemma4TextConfig({shape}, vocab_size=160, layer_types=['full_attention'] * 2)"
-    save_model(real, good, f"model = transformers.Gemma4ForCausalLM({config})\nmodel.model.layers[1].layer_scalar /= 2")
+    scaling = "model.model.layers[1].layer_scalar /= 2"
+    save_model(real, stack, f"model = transformers.Gemma4ForCausalLM({config})\n{scaling}")
+
+
+def test_buffers_that_zero_3_does_not_load_are_another_start(real):
+    good, bad = ([*NEW_TORCH, f"transformers=={version}"] for version in ("5.6.0", "5.5.4"))
+    save_scaled_gemma(real, good)
     answer = upgrade(real, {"it": fine_tune("--model base")}, good, bad, 1, stages=[3]).json
     assert by_workload(answer)["it"] == ("no-go", "start", "model.layers.1.layer_scalar")
 

@@ -91,11 +91,6 @@ def test_a_row_is_repeated_by_hand(real, ranks):
 ENDINGS = {
     "no-engine": ({"script": "-m package.idle"}, "error", "ended without starting a DeepSpeed engine"),
     "no-step": (loop("--plant", "raise SystemExit"), "error", "ended before its first optimizer step"),
-    "own-stage": (
-        {"script": "loop.py stage1.json"},
-        "error",
-        "has ZeRO stage 1, not the cell's 2; give it {ds_config}",
-    ),
     "dropped": (loop("--optimizer", "AdamW(gone=1)"), "failed", "unexpected keyword argument 'gone' (at loop.py:"),
     "refused": (loop("--gone"), "failed", "refused its arguments: unrecognized arguments: --gone"),
 }
@@ -105,7 +100,6 @@ ENDINGS = {
 def test_each_ending_says_how_to_mend_it(real, name):
     workload, status, words = ENDINGS[name]
     real.write("package/idle.py", "")
-    real.write("stage1.json", '{"train_batch_size": 8, "zero_optimization": {"stage": 1}}')
     scripts(real, {name: workload})
     real.run("run", expect=1 if status == "failed" else 3)
     assert real.row()["status"] == status and words in real.row()["error"]

@@ -70,6 +70,7 @@ class Run:
     header: dict = field(default_factory=dict)
     engine: dict = field(default_factory=dict)
     failing: tuple = ()
+    more_tables: dict = field(default_factory=dict)
 
     def _rounded(self, values, *keys):
         return values * (1 + self.noise * drawn(len(values), self.rounding, *keys))
@@ -123,6 +124,7 @@ class Run:
             "master_roundings": np.zeros_like(norms[2]),
             "calls": [self._calls()],
             **self._inputs(),
+            **self.more_tables,
         }
         for name, table in (("autograd_grad", gradients), ("optimizer_grad", given), ("update", updates)):
             tables[name] = [list(map(sketch, step)) for step in table]

@@ -31,7 +31,7 @@ def detail(axis: Axis, lead: str, variant: Variant, found: Attempt, odd_one: str
         remarks += [f"allowed: {each.kind} differs: in NEW, {each.text}" for each in found.comparison.allowed]
         text = " ".join(map(_sentence, [*said, *remarks]))
     named = ROLES.sub(lambda role: old if role[1] == "OLD" else new, text)
-    return re.sub(r"(^|\. )(your|the) run\b", lambda start: f"{start[1]}{start[2].capitalize()} run", named)
+    return re.sub(r"(^|\. )(your|the) ", lambda start: f"{start[1]}{start[2].capitalize()} ", named)
 
 
 def _sentence(text: str) -> str:

@@ -1,0 +1,74 @@
+"""`parity` on Trainer: public faults fail their axis, and right releases and new architectures pass."""
+
+
+import pytest
+
+from tests.real.test_same_fine_tuning import NEW_TORCH, OLD_TORCH, save_scaled_gemma
+from tests.support.parity import axes_of, first_difference, statuses
+from tests.support.scripts import NO_SLOW_CHECKS, STACKS, fine_tune, two_sides
+
+pytestmark = [pytest.mark.real, pytest.mark.full]
+RESTARTED = {"checks": {"resume": True}}
+
+
+def stacks(real, workload, **sides):
+    stages = workload.get("stages", [2])
+    two_sides(real, {"it": workload}, sides, ranks=1, steps=6, stages=stages, checks=NO_SLOW_CHECKS)
+
+
+def parity(real, *words, expect=0):
+    return real.run("parity", "--json", *words, expect=expect).json
+
+
+def releases(common, package, good, bad):
+    return {"good": [*common, f"{package}=={good}"], "bad": [*common, f"{package}=={bad}"]}
+
+
+TOKEN_MEAN = releases([*OLD_TORCH, "accelerate==1.4.0"], "transformers", "4.49.0", "4.45.2"), fine_tune()
+RANK_MEAN = releases([*OLD_TORCH, "accelerate==1.9.0"], "transformers", "4.54.1", "4.53.3"), fine_tune(ranks=2)
+INIT_SKIPPED = releases(NEW_TORCH, "transformers", "5.3.0", "5.2.0"), fine_tune("--from_config", stages=[3])
+RESUME_ORDER = (
+    releases([*OLD_TORCH, "transformers==4.57.6"], "accelerate", "1.15.0", "1.14.0"),
+    fine_tune(**RESTARTED),
+)
+
+
+@pytest.mark.parametrize(
+    ("sides", "workload", "axis", "kinds"),
+    [
+        (*TOKEN_MEAN, "accumulation", ("loss", "gradient")),
+        (*RANK_MEAN, "ranks", ("loss", "gradient")),
+        (*INIT_SKIPPED, "stage", ("start",)),
+        (*RESUME_ORDER, "restart", ("data",)),
+    ],
+    ids=["mean over micro-batches", "mean over ranks", "initialisation skipped", "second epoch's order"],
+)
+def test_a_public_fault_fails_its_axis_on_the_bad_release_alone(real, sides, workload, axis, kinds):
+    stacks(real, workload, **sides)
+    assert statuses(parity(real, "good", "--only", axis)) == {axis: "passed"}
+    assert first_difference(parity(real, "bad", "--only", axis, expect=1), axis)[0] in kinds
+
+
+def test_buffers_that_zero_3_does_not_load_fail_the_stage(real):
+    sides = releases(NEW_TORCH, "transformers", "5.6.0", "5.5.4")
+    save_scaled_gemma(real, sides["good"])
+    stacks(real, fine_tune("--model base", stages=[3]), **sides)
+    assert statuses(parity(real, "good", "--only=stage")) == {"stage": "passed"}
+    found = first_difference(parity(real, "bad", "--only=stage", expect=1), "stage")
+    assert found == ("start", "model.layers.1.layer_scalar")
+
+
+@pytest.mark.parametrize(
+    ("sides", "workload", "axis"), [(*TOKEN_MEAN, "accumulation"), (*INIT_SKIPPED, "stage")], ids=["mean", "start"]
+)
+def test_an_upgrade_that_fixes_an_axis_is_go(real, sides, workload, axis):
+    stacks(real, workload, **sides)
+    findings = real.run("upgrade", "bad", "good", "--no-search", "--json").json["findings"]
+    assert any(each["level"] == "gain" and f"the axis `{axis}`" in each["text"] for each in findings)
+
+
+def test_a_right_fine_tuning_passes_four_axes_in_bf16(real):
+    stacks(real, fine_tune("--bf16 --dropout 0.1", stages=[3], ranks=2, **RESTARTED), new=STACKS["new"])
+    answer = parity(real)
+    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")
+    assert "inside the second epoch" in axes_of(answer)["restart"]["detail"]
