@@ -88,11 +88,17 @@ def follow_restart(restart: Restart) -> None:
     def trainer_module(module: Any) -> None:
         class Saving(module.TrainerCallback):
             def __init__(self, trainer: Any) -> None:
-                self._trainer = trainer
+                self._trainer, self._batches = trainer, 0
+                wrap(trainer, "get_train_dataloader", self._loading)  # not every release tells its callbacks
+
+            def _loading(self, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+                loader = make(*args, **kwargs)
+                self._batches = _length(loader)
+                return loader
 
             def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
                 split = args.per_device_train_batch_size, args.gradient_accumulation_steps
-                epoch_steps = -(-_length(kwargs.get("train_dataloader")) // split[1])
+                epoch_steps = -(-self._batches // split[1])
                 restart.plans(state.max_steps - state.global_step, TrainerPlan(*split, state.max_steps, epoch_steps))
 
             def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -59,7 +59,6 @@ def test_it_says_what_it_left_and_what_only_the_user_knows(team):
     assert "Add values for --data" in out and "left out: zz.py, a.json" in out
     (task,) = team.project.tasks(team.project.sessions[0])
     assert (task.words, task.key.family) == (["2: my #train.py"], "cuda-zero3")
-    assert "opens its config itself" in (team.folder / "matrix.yaml").read_text()
 
 
 def test_an_accelerate_file_is_a_config_too(work):

@@ -44,7 +44,10 @@ def test_each_planted_fault_fails_its_own_axis(real):
     workloads = {
         "ranks": splittable("--mean", "rank", parity=SPLITS),
         "restart": splittable("--forgetful", restarts=True, parity="restart", ranks=1),
-        "crash": {**splittable(restarts=True, parity="restart", ranks=1), "restart": "--resume {output} --layer Missing"},
+        "crash": {
+            **splittable(restarts=True, parity="restart", ranks=1),
+            "restart": "--resume {output} --layer Missing",
+        },
         "compile": splittable("--compile", "wrong", parity="compile", ranks=1),
         "mixing": splittable("--layer", "Softmax(dim=0)", parity="accumulation", ranks=1),
     }

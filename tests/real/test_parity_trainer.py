@@ -1,11 +1,13 @@
 """`parity` on Trainer: public faults fail their axis, and right releases and new architectures pass."""
 
+import shutil
 
 import pytest
 
 from tests.real.test_same_fine_tuning import NEW_TORCH, OLD_TORCH, save_scaled_gemma
 from tests.support.parity import axes_of, first_difference, statuses
 from tests.support.scripts import NO_SLOW_CHECKS, STACKS, fine_tune, two_sides
+from tests.support.workspace import ROOT
 
 pytestmark = [pytest.mark.real, pytest.mark.full]
 RESTARTED = {"checks": {"resume": True}}
@@ -72,3 +74,19 @@ def test_a_right_fine_tuning_passes_four_axes_in_bf16(real):
     answer = parity(real)
     assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")
     assert "inside the second epoch" in axes_of(answer)["restart"]["detail"]
+
+
+ARCHITECTURES = (
+    "apertus1p5_text axk2 beam cohere2_moe deepseek_v32 dory flint gemma4_unified_text granitemoe_swa hrm_text hy_v4 "
+    "kolibri1 laguna lara_mini lfm3 minicpm5_moe qwen4_moe_text"
+)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES.split())
+def test_a_new_architecture(real, name):
+    shutil.copy(ROOT / "tests/scripts/tiny_model.py", real.folder)
+    real.matrix({"maker": STACKS["new"]})
+    real.run("shell", "maker", "--", "python", "tiny_model.py", name)
+    stacks(real, fine_tune(f"--model {name}", stages=[3], ranks=2, **RESTARTED), new=STACKS["new"])
+    answer = parity(real)
+    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")
