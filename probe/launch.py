@@ -7,6 +7,7 @@ from pathlib import Path
 
 # The name `probe` is left free for the user's own modules.
 PACKAGE = "zeromatrix_probe"
+FOLDER = Path(__file__).resolve().parent
 
 
 def register(name: str, folder: Path) -> None:
@@ -17,12 +18,15 @@ def register(name: str, folder: Path) -> None:
     spec.loader.exec_module(sys.modules[name])
 
 
+def register_packages() -> None:
+    in_a_wheel = FOLDER.name == "_probe"
+    register("zeromatrix", FOLDER.parent if in_a_wheel else FOLDER.with_name("zeromatrix"))
+    register(PACKAGE, FOLDER)
+
+
 def main() -> None:
-    folder = Path(__file__).resolve().parent
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
-    in_a_wheel = folder.name == "_probe"
-    register("zeromatrix", folder.parent if in_a_wheel else folder.with_name("zeromatrix"))
-    register(PACKAGE, folder)
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != FOLDER]
+    register_packages()
     importlib.import_module(f"{PACKAGE}.main").main(sys.argv[1])
 
 

@@ -20,11 +20,12 @@ from .stops import as_stop
 
 
 class Reporter:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rank: int | None = None, process: int | None = None) -> None:
+        """A process that a rank has started names that rank, and its process."""
         self.folder = folder
-        self.rank = int(os.environ.get("RANK", "0"))
+        self.rank = int(os.environ.get("RANK", "0")) if rank is None else rank
         self.state = RankState()
-        self._process = os.getpid()
+        self._process = process or os.getpid()
         self._lock = threading.RLock()
 
     def publish(self, **changes: Any) -> None:
@@ -61,7 +62,7 @@ class Reporter:
         os._exit(0)
 
     def abort(self, message: str) -> NoReturn:
-        """Ends the rank as `error` at once. A process that was forked from the rank may call it too."""
+        """Ends the rank as `error` at once. A process that descends from the rank may call it too."""
         file = self.folder / state_file(self.rank)
         try:
             print(f"zeromatrix: {message}", file=sys.__stderr__, flush=True)

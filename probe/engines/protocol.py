@@ -11,6 +11,7 @@ import torch
 from zeromatrix.protocol.jobs import ModuleJob, ScriptJob
 
 from ..base.patching import Patches
+from ..base.split import Split
 from .layout import Layout, Weight
 from .weights import NamedWeights
 
@@ -168,7 +169,7 @@ class Adapter(Protocol):
     def keep_engines(self, is_needed: Callable[[Any], bool], patches: Patches) -> None:
         """Keeps a script from destroying those of its native engines that are still needed."""
 
-    def vary(self, job: ScriptJob, patches: Patches, remark: Callable[[str], None]) -> None:
+    def vary(self, job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str], None]) -> None:
         """Gives the engines that a script starts the job's stage and variation."""
 
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Callable, NamedTuple
 from zeromatrix.protocol.jobs import ScriptJob
 
 from ..base.reporter import Reporter
+from ..base.split import Split
 from ..engines.deepspeed import guards as deepspeed_guards
 from ..sandbox.guards import Guards
-from . import accelerate, deepspeed, hub, peft, trackers, trainer
+from . import accelerate, deepspeed, hub, lightning, peft, trackers, trainer
 
 if TYPE_CHECKING:
     from ..handover.restart import Restart
@@ -26,7 +27,7 @@ class Framework(NamedTuple):
     # Saves and resumes for a restart, or tells when the script has saved.
     follow_restart: Callable[[Restart], None] | None = None
     # Gives it the job's stage and split before it builds the model.
-    vary: Callable[[ScriptJob, Recorder, Reporter], None] | None = None
+    vary: Callable[[ScriptJob, Split, Recorder, Reporter], None] | None = None
 
 
 FRAMEWORKS = {
@@ -36,6 +37,9 @@ FRAMEWORKS = {
     ),
     "accelerate": Framework(
         accelerate.guard, accelerate.require_engine, accelerate.lift_cpu_refusals, vary=accelerate.vary
+    ),
+    "Lightning": Framework(
+        lightning.guard, lightning.require_engine, lightning.lift_cpu_refusals, lightning.follow_restart, lightning.vary
     ),
     "peft": Framework(peft.guard),
     "the hub": Framework(hub.guard),
@@ -62,7 +66,7 @@ def follow_restart(restart: Restart) -> None:
             framework.follow_restart(restart)
 
 
-def vary(job: ScriptJob, recorder: Recorder, reporter: Reporter) -> None:
+def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -> None:
     for framework in FRAMEWORKS.values():
         if framework.vary:
-            framework.vary(job, recorder, reporter)
+            framework.vary(job, split, recorder, reporter)

@@ -10,6 +10,7 @@ from zeromatrix.protocol.variation import stage_of, with_stage
 
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
+from ..base.split import Split
 from ..sandbox.guards import Guards
 from ..stack.placement import start_distributed
 
@@ -67,12 +68,12 @@ def lift_cpu_refusals(reporter: Reporter) -> None:
     when_imported("accelerate.state", state_module)
 
 
-def vary(job: ScriptJob, recorder: Recorder, reporter: Reporter) -> None:
+def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -> None:
     """Trainer reads its config through the same class, and asks it whether to build the model in shards."""
 
     def reading(read: Any, holder: Any) -> None:
         own = holder.config
-        own.update(job.variation.of_config(own))
+        own.update(split.of_frameworks_config(own))
         if job.sets_stage and stage_of(own) != job.stage:
             reporter.remark(f"the script's ZeRO stage of {stage_of(own)} was set to {job.stage}")
             own.update(with_stage(own, job.stage))

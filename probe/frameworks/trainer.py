@@ -11,6 +11,7 @@ from zeromatrix.protocol.trace import TrainerPlan
 
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
+from ..base.split import Split
 from ..sandbox.guards import Guards
 
 if TYPE_CHECKING:
@@ -133,16 +134,15 @@ def _length(data: Any) -> int:
         return 0
 
 
-def vary(job: ScriptJob, recorder: Recorder, reporter: Reporter) -> None:
+def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -> None:
     variation = job.variation
-    changes = {
-        "per_device_train_batch_size": variation.micro_batch,
-        "gradient_accumulation_steps": variation.accumulation,
-        "max_steps": variation.last_step,
-    }
 
     def change(arguments: Any) -> None:
-        vars(arguments).update({name: value for name, value in changes.items() if value})
+        vars(arguments).update(
+            per_device_train_batch_size=split.micro_batch(arguments.per_device_train_batch_size),
+            gradient_accumulation_steps=split.accumulation(arguments.gradient_accumulation_steps),
+            max_steps=variation.last_step or arguments.max_steps,
+        )
 
     def after_init(original: Any, arguments: Any, /, *args: Any, **kwargs: Any) -> None:
         change(arguments)
@@ -163,7 +163,7 @@ def vary(job: ScriptJob, recorder: Recorder, reporter: Reporter) -> None:
         wrap(module.Trainer, "__init__", starting)
         wrap(module.Trainer, "train", training)
 
-    if job.for_parity or any(changes.values()):
+    if job.for_parity or split.changes_anything:
         when_imported(
             "transformers.training_args", lambda module: wrap(module.TrainingArguments, "__post_init__", after_init)
         )

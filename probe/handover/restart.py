@@ -7,7 +7,7 @@ from typing import Callable
 
 from zeromatrix.protocol.jobs import ScriptJob
 from zeromatrix.protocol.trace import MOST_STEPS_TO_A_CHECKPOINT, RESUMED, TraceHeader, TrainerPlan, restart_steps
-from zeromatrix.protocol.variation import needs_shorter_epochs, stop_step
+from zeromatrix.protocol.variation import first_epochs_end, needs_shorter_epochs, stop_step
 
 from ..audit.audit import Audit
 from ..base.reporter import Reporter
@@ -33,18 +33,20 @@ class Restart:
         """The folder in which OLD's framework has saved, if this run's is to resume from it."""
         return self._folder if RESUMED in self._job.ways and not self._job.own_saves else None
 
-    def plans(self, steps: int, plan: TrainerPlan) -> None:
-        """The framework means to take that many optimizer steps from here on."""
-        self._header.planned_steps = self._header.planned_steps or steps
+    def plans(self, steps: int, plan: TrainerPlan | None) -> None:
+        """The framework means to take that many optimizer steps from here on; 0 if it knows no end."""
+        self._header.planned_steps = self._header.planned_steps or steps or None
         self._header.trainer = self._header.trainer or plan
 
     @property
     def _due(self) -> int | None:
         job, header = self._job, self._header
         planned = header.planned_steps or job.steps
-        if not (job.for_parity and header.trainer):
+        if not header.trainer or (header.trainer.resumes_inside_epochs and not job.for_parity):
             return min(job.steps, planned) // 2
-        reach = job.steps, planned, header.trainer.epoch_steps
+        reach = job.steps, planned, header.trainer
+        if not job.for_parity:
+            return first_epochs_end(*reach)
         return None if needs_shorter_epochs(*reach) and not job.variation.epoch_steps else stop_step(*reach)
 
     def may_save(self, save: Callable[[str], None]) -> None:

@@ -41,7 +41,8 @@ class Guards:
                 "a newer zeromatrix may know the release"
             )
 
-    def on_import(self, name: str, guard: Callable[[Any], None]) -> None:
+    def on_import(self, name: str, guard: Callable[[Any], None], required: bool = True) -> None:
+        """If `required`, a release of the package that lacks the module ends the run."""
         package, *inner = name.split(".")
 
         def is_still_there(module: Any) -> None:
@@ -56,7 +57,7 @@ class Guards:
             with self.fitting(name):
                 guard(module)
 
-        if inner:
+        if inner and required:
             when_imported(package, is_still_there)
         when_imported(name, guarding)
 

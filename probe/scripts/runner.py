@@ -8,12 +8,15 @@ import sys
 import traceback
 from pathlib import Path
 
+from zeromatrix.protocol.launching import LOCAL_RANK
+
 from ..base.stops import CouldNotTell, StackFault, describe, is_the_machine
 from ..compiling.breaks import Places, locate
 
 
-def run_script(command: list[str], places: Places) -> None:
+def run_script(words: list[str], places: Places) -> None:
     """Returns if the script ends well."""
+    command = [word.replace(LOCAL_RANK, os.environ["LOCAL_RANK"]) for word in words]
     try:
         if command[0] == "-m":
             sys.argv = command[1:]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import statistics
 from pathlib import Path
 from typing import Any, Callable, NoReturn
@@ -16,8 +17,10 @@ from zeromatrix.protocol.trace import is_uncompiled
 from .. import engines, frameworks
 from ..audit.audit import Audit
 from ..audit.watcher import Watcher
+from ..base.imports import is_the_users
 from ..base.patching import Patches
 from ..base.reporter import Reporter
+from ..base.split import Split
 from ..base.stops import CouldNotTell
 from ..checks._subject import Finished
 from ..compiling.breaks import Places, locate
@@ -27,6 +30,7 @@ from ..features.driving import Driving
 from ..features.twin import twin_of
 from ..handover.copier import Copier
 from ..handover.restart import Restart
+from ..launching.descendants import TRAINING
 from ..sandbox.guards import Guards
 from ..stack.placement import prove_placement
 from ..stack.report import DsReport
@@ -64,7 +68,9 @@ class ScriptWatch:
     ) -> None:
         self._job, self._reporter, self._guards, self._report = job, reporter, guards, report
         root = Path(job.root)
-        self._places = Places(root, root / "script" if job.command[0] == "-m" else (root / job.command[0]).resolve())
+        script = Path(job.folder, job.command[0]).resolve()
+        self._places = Places(root, script if job.command[0] != "-m" and is_the_users(str(script)) else root / "script")
+        self._split = Split(job)
         self._compiling = CompileWatch(self._places)
         self._recorder = Recorder(job, reporter.rank)
         self._observer = observe(
@@ -72,13 +78,13 @@ class ScriptWatch:
         )
         self._restart = Restart(job, reporter, self._recorder.header, copier)
         frameworks.follow_restart(self._restart)
-        frameworks.vary(job, self._recorder, reporter)
+        frameworks.vary(job, self._split, self._recorder, reporter)
         self._lead: Audit | None = None
         self._driving: dict[int, Driving] = {}
         self._backend = ""
         self._patches = Patches()
         self._patches.wrap(torch, "compile", self._compile)
-        engines.adapter().vary(job, self._patches, reporter.remark)
+        engines.adapter().vary(job, self._split, self._patches, reporter.remark)
         # A script that ends by itself must leave its engine and its ranks for the checks.
         engines.adapter().keep_engines(self._has_stepped, self._patches)
         for module in (torch.distributed, torch.distributed.distributed_c10d):
@@ -130,6 +136,7 @@ class ScriptWatch:
 
     def _engine_started(self, engine: Engine) -> None:
         self._guards.training = True
+        os.environ[TRAINING] = "1"
         self._driving[id(engine)] = Driving(engine.native)
         self._steady_the_collector()
 
@@ -173,6 +180,7 @@ class ScriptWatch:
                 f"from the environment, or set the workload's `ranks` to {ranks}"
             )
         prove_placement(job, self._reporter, engine)
+        self._reporter.remark(*filter(None, [self._split.remark()]))
 
     def _finish(self) -> NoReturn:
         """Never returns to the script, whose own ending may save or publish."""

@@ -10,6 +10,7 @@ from zeromatrix.protocol.jobs import ScriptJob
 from .. import frameworks
 from ..base.reporter import Reporter
 from ..handover.copier import Copier
+from ..launching import descendants, following
 from ..sandbox.entry import sandboxed
 from ..stack.importing import ready_to_train
 
@@ -21,6 +22,11 @@ def run(job: ScriptJob, reporter: Reporter) -> None:
     with ready_to_train(job, reporter) as report, sandboxed(job.sandbox, reporter) as guards:
         from ..scripts.watch import ScriptWatch
 
+        os.chdir(job.folder)  # the command may have made it, and then it is only in the sandbox
+        reporter.remark(*job.remarks)
         frameworks.guard(guards)
         frameworks.prepare_for_script(guards, reporter, on_cpu=job.accelerator.device_type == "cpu")
-        ScriptWatch(job, reporter, guards, report, copier).run()
+        watch = ScriptWatch(job, reporter, guards, report, copier)
+        os.environ.update(following.variables_for_descendants(reporter, guards.diverts))
+        descendants.follow_from_a_rank(job, reporter, guards)  # last, so that it sees what the script itself passes
+        watch.run()

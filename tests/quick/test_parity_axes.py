@@ -15,7 +15,7 @@ from zeromatrix.parity.axes import judge
 from zeromatrix.parity.runs import OWN, Runs
 from zeromatrix.parity.variants import Own, Setup
 from zeromatrix.protocol.trace import NUDGED, RESUMED, TrainerPlan
-from zeromatrix.protocol.variation import has_later_epochs, stop_step
+from zeromatrix.protocol.variation import stop_step
 
 MICRO, ACCUMULATION = 2, 4
 SETUP = Setup(True, {"micro_batch": MICRO, "accumulation": ACCUMULATION}, True, True, 1800)
@@ -136,7 +136,7 @@ def test_a_long_first_epoch_is_shortened_for_the_restart():
     def change(run, training):
         epoch = run.variation.epoch_steps or 20
         plan = TrainerPlan(MICRO, ACCUMULATION, 40, epoch)
-        header = {"trainer": plan, "planned_steps": 40, "saved_after": stop_step(STEPS, 40, epoch)}
+        header = {"trainer": plan, "planned_steps": 40, "saved_after": stop_step(STEPS, 40, plan)}
         first = header["saved_after"] + 1 if RESUMED in run.ways else 1
         return replace(training, header=header, steps=range(first, STEPS + 1))
 
@@ -146,8 +146,8 @@ def test_a_long_first_epoch_is_shortened_for_the_restart():
 
 @given(st.integers(4, 40), st.integers(4, 100), st.integers(0, 60))
 def test_a_restart_stops_inside_an_epoch_with_a_step_to_follow(steps, planned, epoch):
-    stop = stop_step(steps, planned, epoch)
+    stop = stop_step(steps, planned, TrainerPlan(MICRO, ACCUMULATION, planned, epoch))
     assert 0 < stop < planned
     assert epoch < 2 or stop % epoch
-    if has_later_epochs(planned, epoch) and epoch <= 3:
+    if 1 < epoch <= 3 and planned > epoch + 1:
         assert stop > epoch

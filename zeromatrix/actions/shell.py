@@ -14,6 +14,7 @@ from zeromatrix.base.log import Log
 from zeromatrix.cells.project import Project
 from zeromatrix.environment import cache
 from zeromatrix.environment.recipe import find_site, make_recipe
+from zeromatrix.kinds.script import ScriptTask
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.probing.nodes import ThisNode, read_state
@@ -26,7 +27,7 @@ from zeromatrix.tasks.task import Session, Task
 @dataclass(frozen=True)
 class Inside:
     variables: dict[str, str]
-    # Runs the row under the probe once more, and stores nothing. Empty for a suite.
+    # Runs the row under the probe once more, and stores nothing. Empty for a suite, and for a command with a launcher.
     repeat: list[str]
     # What the last such run comes to.
     outcome: Callable[[], Exit]
@@ -65,7 +66,7 @@ def _outcome(folder: Path, ranks: int) -> Exit:
 
 
 def _repeat(rig: Rig, task: TrainingTask) -> list[str]:
-    if task.nodes > 1:
+    if task.nodes > 1 or (isinstance(task, ScriptTask) and not task.command.is_python):
         return []
     (rig.scratch / "job.json").write_text(task.job(rig).dumps(), encoding="utf-8")
     python, *probe = probe_command(rig.environment, rig.scratch)

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from zeromatrix.base import interrupts, locks
@@ -14,7 +16,7 @@ from zeromatrix.base.text import displayed_line, one_line, some
 from zeromatrix.cells import inputs
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
-from zeromatrix.devices import leases
+from zeromatrix.devices import leases, room
 from zeromatrix.devices.report import machine_report
 from zeromatrix.environment import bytecode, cache, compatibility
 from zeromatrix.environment.recipe import find_site, make_recipe
@@ -26,6 +28,7 @@ from zeromatrix.probing.nodes import Node, ThisNode
 from zeromatrix.probing.rig import Rig
 from zeromatrix.probing.supervise import NodeLost
 from zeromatrix.tasks.sources import file_inputs
+from zeromatrix.tasks.task import Launched, LauncherFound
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class TaskRun:
             result = Result(Row.of(task.key, "error", phase=self._phase, error=displayed_line(cause)))
         if result.row.status != "skipped":
             result = result.with_row(seconds=round(time.monotonic() - start, 1))
-        result = described(result, task, self._definitions)
+        result = described(result, self._task, self._definitions)
         self._log.write(f"=== {task.key}: {result.row.status} {result.row.error}".rstrip())
         return result
 
@@ -124,11 +127,29 @@ class TaskRun:
         self._phase = "import"
         bytecode.share(environment)
         scratch = held.enter_context(locks.scratch_folder())
+        rig = Rig(task, environment, nodes, scratch, log, self._progress, prepared, self.report)
         with ExitStack() as leased:
-            # Node by node in one order, so that two tasks can't each hold a half.
-            devices = [leased.enter_context(node.lease(self._progress)) for node in nodes]
-            self.report["devices_used"] = devices[0]
-            return task.run(Rig(task, environment, nodes, scratch, log, self._progress, prepared, self.report))
+            self._lease(nodes, leased)
+            try:
+                return task.run(rig)
+            except LauncherFound as found:
+                asked = found.asked
+            is_open = asked and task.settings.ranks is None and isinstance(nodes[0], ThisNode)
+            own = task.own_ranks
+            launched = Launched(
+                asked, room.fitted(asked, room.room(task.stack.accelerator, variables)) if is_open else own
+            )
+            self._task, task = replace(self._task, launched=launched), replace(task, launched=launched)
+            if launched.ranks != own:
+                leased.close()
+                nodes[0].survey(leases.Needs.of(task), variables, settings)
+                self._lease(nodes, leased)
+            return task.run(replace(rig, task=task, scratch=Path(mkdtemp(dir=scratch))))
+
+    def _lease(self, nodes: Sequence[Node], leased: ExitStack) -> None:
+        """Node by node in one order, so that two tasks can't each hold a half."""
+        devices = [leased.enter_context(node.lease(self._progress)) for node in nodes]
+        self.report["devices_used"] = devices[0]
 
     def _nodes(self, held: ExitStack) -> Sequence[Node]:
         task = self._task

@@ -36,7 +36,9 @@ def shell(
     task, terminal = planned.tasks[0], open_terminal(to_stderr=True)
     with shell.inside(project, task, terminal) as inside:
         if repeat and not inside.repeat:
-            raise UsageError(f"only a cell on one node can be repeated by hand, and {task.key} is none")
+            raise UsageError(
+                f"only a module or a plain Python script on one node can be repeated, and {task.key} is none"
+            )
         if not command:
             terminal.say(f"This is the environment of {task.key}: {inside.variables['VIRTUAL_ENV']}/bin/python")
         if inside.repeat and not command:

@@ -9,16 +9,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell, Unavailable
 from zeromatrix.base.files import cache_folder
 from zeromatrix.devices import occupancy, turns
+from zeromatrix.devices.room import rank_cores
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.tasks.task import Task
 
-MEMORY_PER_RANK = 2 << 30
 # A driver frees the memory of a job that has ended within this time.
 EMPTYING_SECONDS = 15
 
@@ -56,9 +54,7 @@ def lease(needs: Needs, devices: Sequence[str], progress: Callable[[str], None])
     # Slurm gives each job its own share of a node, and numbers each job's devices from 0.
     machine = f"{os.environ.get('SLURMD_NODENAME') or socket.gethostname()}-{os.environ.get('SLURM_JOB_ID', '')}"
     device_folder = Path(tempfile.gettempdir(), f"zeromatrix-devices-{os.getuid()}", machine, needs.accelerator)
-    cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
-    # As many ranks at once as there are cores and memory for; a task that needs more runs alone.
-    slots = cores[: max(1, psutil.virtual_memory().total // MEMORY_PER_RANK)]
+    slots = rank_cores()  # a task that needs more runs alone
     with ExitStack() as held:
         mine = _take_devices(device_folder, needs, list(devices), held, lambda: progress("waiting for a device"))
         turns.take(

@@ -36,6 +36,11 @@ class Environment:
     def python(self) -> Path:
         return self.folder / "bin" / "python"
 
+    @property
+    def program_folders(self) -> list[Path]:
+        host = self.site.host
+        return [self.folder / "bin", *([host.python.path.parent] if host else [])]
+
     @contextlib.contextmanager
     def build_cache(self, purpose: str) -> Iterator["BuildCache"]:
         """A folder for compilers, ours alone. One whose last user was killed may hold locks and half files."""

@@ -1,6 +1,7 @@
 """The environment variables that a stack's processes get."""
 
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from zeromatrix.base.git import repository
 from zeromatrix.base.process import last_line
 from zeromatrix.base.secrets import expand, remember_variables
 from zeromatrix.environment.pythons import image_advice
+from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.tasks.stack import Stack
 
 # These change what is measured, so they count only where matrix.yaml sets them.
@@ -21,6 +23,11 @@ NEVER_PASSED = {
 }
 # Under srun or mpirun these give zeromatrix's own place, which every rank would take for its own.
 LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "PALS_", "TORCHELASTIC_")
+# Of what a command sets on its way to the launcher, these belong to its shell, or are the cell's to set.
+NOT_FOR_RANKS = re.compile(
+    r"_|SHLVL|(OLD)?PWD|PS1|BASH_\w+.*|TMPDIR|CONDA_\w+|VIRTUAL_ENV\w*|(GROUP|NODE|CROSS)_RANK|LOCAL_WORLD_SIZE"
+    r"|TORCH_EXTENSIONS_DIR|TRITON_CACHE_DIR|TORCHINDUCTOR_CACHE_DIR|PYTHONPYCACHEPREFIX"
+)
 # Before each command, prints the file that it stands in, as an entry without a name.
 LIST_SOURCED = r"""exec 9>&1; set -T; trap '{ printf "=%s\0" "${BASH_SOURCE[0]-}" >&9; } 2>/dev/null || :' DEBUG"""
 
@@ -37,6 +44,13 @@ def host_variables(stack: Stack, root: Path, to_run: bool = True) -> tuple[dict[
     }
     own = [file for file in files if file.is_relative_to(repository(root))]
     return kept if stack.inherit is not None else {**kept, "PYTHONNOUSERSITE": "1"}, own
+
+
+def is_for_ranks(name: str) -> bool:
+    """Whether the ranks get a variable that their command has set. Their devices are those that the cell has leased."""
+    chooses_devices = any(name in each.visibility_names for each in ACCELERATORS.values())
+    is_ours = name in NEVER_PASSED or name.startswith(LAUNCHER_PREFIXES) or NOT_FOR_RANKS.fullmatch(name)
+    return not (chooses_devices or is_ours)
 
 
 def _sourced(stack: Stack, script: Path) -> tuple[dict[str, str], list[Path]]:

@@ -14,6 +14,8 @@ from zeromatrix.protocol.state import RankState
 GIVER, CHECKPOINT, CHECKPOINT_DETAIL = "giver", "checkpoint", "checkpoint detail"
 # The script names its own `restart` arguments, so it must save a checkpoint.
 RESTART_ASKED = "restart"
+# How many ranks the command names.
+LAUNCHER_RANKS = "launcher ranks"
 # The setting that is there even where the run stopped because of it.
 STAGE = "zero_optimization.stage"
 
@@ -32,12 +34,13 @@ class Handover:
 NO_HANDOVER = Handover()
 
 
-def read(workload: str, states: Sequence[RankState], handover: Handover) -> list[Condition]:
+def read(workload: str, states: Sequence[RankState], handover: Handover, launcher_ranks: int) -> list[Condition]:
     first = states[0]
     settings = first.trained.settings if first.trained else {}
     found = [("setting", key, one_line(value)) for key, value in settings.items()]
     found += [("setting", STAGE, str(first.other_stage))] if first.other_stage is not None else []
     found += [("handover", name, value) for name, value in _of_handover(states, handover) if value]
+    found += [("handover", LAUNCHER_RANKS, str(launcher_ranks))] if launcher_ranks else []
     return [
         Condition.model_validate({"workload": workload, "kind": kind, "name": name, "value": value})
         for kind, name, value in found

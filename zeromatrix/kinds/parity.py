@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from zeromatrix.base.text import printable
 from zeromatrix.kinds.checks import WORST_FIRST
-from zeromatrix.kinds.conditions import STAGE
+from zeromatrix.kinds.conditions import LAUNCHER_RANKS, STAGE
 from zeromatrix.kinds.module import ModuleTask
 from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.kinds.script import ScriptTask
@@ -73,7 +73,8 @@ class ParityTask(Suite):
     @classmethod
     def of(cls, cell: TrainingTask, **fields: Any) -> "ParityTask":
         session = Session(cell.stack, None, cls.kind)
-        return cls(cell.matrix, session, cell.key.parity.workload, keeps_stage=cell.keeps_stage, **fields)
+        fields |= {"keeps_stage": cell.keeps_stage, "usual_ranks": cell.usual_ranks}
+        return cls(cell.matrix, session, cell.key.parity.workload, **fields)
 
     @cached_property
     def cell(self) -> TrainingTask:
@@ -81,9 +82,12 @@ class ParityTask(Suite):
         key = self.key.cell
         kind = ScriptTask if self.matrix.workloads[key.workload].script else ModuleTask
         session = Session(self.stack, key.stage)
-        return kind(
-            self.matrix, session, key.workload, spared=self.spared, keeps_stage=self.keeps_stage, for_parity=True
-        )
+        shared = {name: getattr(self, name) for name in ("spared", "keeps_stage", "usual_ranks", "launched")}
+        return kind(self.matrix, session, key.workload, for_parity=True, **shared)
+
+    @property
+    def env(self) -> dict[str, str | None]:
+        return self.cell.env
 
     @property
     def section(self) -> schema.Workload:
@@ -135,7 +139,9 @@ class ParityTask(Suite):
             checks.append(Check(workload=self.name, name=LATER_STEPS, status="skipped", detail=why))
         row = result.row.changed(**self.key._asdict(), **dict.fromkeys(COMPILE_COLUMNS), compile_error="")
         inputs = [each.changed(workload=self.name) for each in result.inputs]
-        conditions = [each.changed(workload=self.name) for each in result.conditions if each.name == STAGE]
+        conditions = [
+            each.changed(workload=self.name) for each in result.conditions if each.name in (STAGE, LAUNCHER_RANKS)
+        ]
         return Result(row, items=items, checks=checks, inputs=inputs, conditions=conditions)
 
     def _item(self, axis: Axis, outcome: "Outcome") -> Item:

@@ -3,25 +3,29 @@
 import json
 import os
 import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zeromatrix.base.errors import CouldNotTell
+from zeromatrix.base.files import cache_folder
 from zeromatrix.base.secrets import VARIABLE, expand, remember_arguments, without_credentials
 from zeromatrix.kinds import accelerate_launch
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config, script
-from zeromatrix.model.records import Result
+from zeromatrix.matrix.named_files import named_files
+from zeromatrix.model.records import Result, Row
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
 from zeromatrix.protocol.trace import RESUMED
-from zeromatrix.protocol.variation import ACCUMULATION, MICRO_BATCH, with_stage
+from zeromatrix.protocol.variation import ACCUMULATION, AS_IT_IS, MICRO_BATCH, Variation, with_stage
 from zeromatrix.tasks.sources import Contents, file_digest, file_inputs
+from zeromatrix.tasks.task import Launched, LauncherFound
 
 if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
 
-LARGEST_NAMED_FILE = 64 << 20
 # For {micro_batch} and {accumulation} where nothing gives a value: the least that leaves something to join or split.
 USUAL_SPLIT = 2
 
@@ -33,8 +37,27 @@ class ScriptTask(TrainingTask):
     @cached_property
     def words(self) -> list[str]:
         assert self.section.script is not None
-        resumes = RESUMED in self.ways and self.section.restart
-        return script.parse(self.section.script) + (script.restart_words(resumes) if resumes else [])
+        return script.parse(self.section.script)
+
+    @property
+    def _restart_words(self) -> list[str]:
+        return script.restart_words(self.section.restart) if RESUMED in self.ways and self.section.restart else []
+
+    @cached_property
+    def command(self) -> script.Command:
+        return script.command(self.words, self.matrix.root)
+
+    @property
+    def env(self) -> dict[str, str | None]:
+        """With the variables in front of the command, so that they also choose its devices."""
+        typed = {name: value for name, value in self.command.variables.items() if not script.PLACEHOLDER.search(value)}
+        return {**super().env, **typed}
+
+    @property
+    def _accumulation_factor(self) -> int:
+        """What keeps the global batch on fewer ranks than the launcher's."""
+        asked, world = self.launched.asked if self.launched else 0, self.own_ranks * (self.settings.nodes or 1)
+        return asked // world if asked and asked % world == 0 else 1
 
     @property
     def backend(self) -> str:
@@ -52,12 +75,18 @@ class ScriptTask(TrainingTask):
         """The values of those that its command has."""
         config = ds_config.whole_numbers(self.matrix.ds_configs[self.name])
         stated = {"micro_batch": config.get(MICRO_BATCH), "accumulation": config.get(ACCUMULATION)}
-        return {
-            name: getattr(self.variation, name)
-            or written
-            or (stated[name] if isinstance(stated[name], int) else USUAL_SPLIT)
+        own = {
+            name: written or (stated[name] if isinstance(stated[name], int) else USUAL_SPLIT)
             for name, written in script.split_placeholders(self.words).items()
         }
+        factors = {"micro_batch": 1, "accumulation": self._accumulation_factor}
+        return {name: getattr(self.variation, name) or value * factors[name] for name, value in own.items()}
+
+    @property
+    def _variation(self) -> Variation:
+        """A script that is told its raised accumulation must find the same in its config."""
+        told = self.split_placeholders.get("accumulation")
+        return replace(self.variation, accumulation=told) if told and self._accumulation_factor > 1 else self.variation
 
     @property
     def accelerates_own(self) -> dict[str, str]:
@@ -66,17 +95,20 @@ class ScriptTask(TrainingTask):
         return launcher.variables if launcher else {}
 
     def code(self, contents: Contents) -> set[Path]:
-        root = self.matrix.root
-        if self.words[0] != "-m":
-            return contents.imported_by((root / self.words[0]).resolve())
-        module = root.joinpath(*self.words[1].split("."))
+        root, words = self.matrix.root, self.command.words
+        if not self.command.is_python:
+            scripts = [(root / word).resolve() for word in words if word.endswith(script.SCRIPT_SUFFIXES)]
+            return {file for each in scripts for file in contents.imported_by(each)}
+        if words[0] != "-m":
+            return contents.imported_by((root / words[0]).resolve())
+        module = root.joinpath(*words[1].split("."))
         return contents.imported_by(module.with_name(f"{module.name}.py"), root) | contents.imported_by(
             module / "__main__.py", root
         )
 
     def facts(self, contents: Contents) -> dict[str, Any]:
         return {
-            "script": list(map(without_credentials, self.words)),
+            "script": list(map(without_credentials, self.words + self._restart_words)),
             "backend": self.backend,
             "dtype": self.section.dtype,
             "steps": self.measured_steps,
@@ -89,25 +121,41 @@ class ScriptTask(TrainingTask):
         }
 
     def templates(self) -> list[str]:
-        return self.words
+        return self.words + self._restart_words
+
+    def _filled(self, words: Sequence[str], rig: "Rig") -> list[str]:
+        scratch = rig.scratch
+        values = {"ds_config": scratch / "ds_config.json", "stage": self.stage, "output": scratch / "output"}
+        texts = {name: str(value) for name, value in {**values, **self.split_placeholders}.items()}
+        filled = [expand(word, rig.variables(scratch)) for word in script.filled(words, texts)]
+        remember_arguments(filled)
+        # What a shell is given as its code may use variables of its own.
+        own = [word for before, word in zip(["", *filled], filled, strict=False) if before != "-c"]
+        if unset := VARIABLE.search(" ".join(own)):
+            raise CouldNotTell(f"the script needs the environment variable {unset[1]}, which is not set")
+        return filled
+
+    def _accelerate_variables(self, config: Path, given: Mapping[str, str | None]) -> dict[str, str]:
+        """Those of `accelerate launch`, unless the command itself has had it turn DeepSpeed on."""
+        if self.ds_config is None and str(given.get("ACCELERATE_USE_DEEPSPEED")).lower() == "true":
+            return {}
+        named = None if self.ds_config is None else config
+        dtype = (named and ds_config.stated_dtype(self.matrix.ds_configs[self.name])) or self.section.dtype
+        launched = accelerate_launch.variables(named, self.stage, dtype, self.accelerates_own)
+        return {name: value for name, value in launched.items() if name not in self.env}
 
     def job(self, rig: "Rig") -> ScriptJob:
-        scratch = rig.scratch
-        (scratch / "output").mkdir()
-        config = scratch / "ds_config.json"
+        """With the command as it is written."""
+        output, config = rig.scratch / "output", rig.scratch / "ds_config.json"
+        output.mkdir()
         if self.ds_config is not None:
             config.write_text(json.dumps(self.ds_config, indent=1), encoding="utf-8")
-        values = {"ds_config": str(config), "stage": str(self.stage), "output": str(scratch / "output")}
-        values |= {name: str(value) for name, value in self.split_placeholders.items()}
-        command = [expand(word, rig.variables(scratch)) for word in script.filled(self.words, values)]
-        remember_arguments(command)
-        if unset := VARIABLE.search(" ".join(command)):
-            raise CouldNotTell(f"the script needs the environment variable {unset[1]}, which is not set")
-        dtype = ds_config.stated_dtype(self.matrix.ds_configs[self.name]) or self.section.dtype
-        named = None if self.ds_config is None else config
-        launched = accelerate_launch.variables(named, self.stage, dtype, self.accelerates_own)
+        own = script.command(self._filled(self.words, rig), self.matrix.root)
+        restart = self._filled(self._restart_words, rig)
+        variables = {name: value for name, value in own.variables.items() if name not in self.env}
+        is_followed = self.launched or not own.is_python
         fields = self.job_fields(rig)
-        own_saves = {"output": values["output"], "diverted": fields["sandbox"].upper} if self.section.restart else {}
+        own_saves = {"output": str(output), "diverted": fields["sandbox"].upper} if self.section.restart else {}
         if RESUMED in self.ways and self.handover.restart_in:
             for name, folder in own_saves.items():
                 shutil.copytree(self.handover.restart_in / name, folder, symlinks=True, dirs_exist_ok=True)
@@ -115,32 +163,46 @@ class ScriptTask(TrainingTask):
             **fields,
             own_saves=own_saves,
             sets_stage=not self.keeps_stage or self.variation.stage is not None,
-            variation=self.variation,
+            variation=self._variation,
             backend=self.backend,
-            command=command,
-            variables={name: value for name, value in launched.items() if name not in self.env},
+            command=["python"] * own.is_python + own.words if is_followed else own.words + restart,
+            folder=str(self.matrix.root),
+            variables=variables if is_followed else variables | self._accelerate_variables(config, self.env),
+            launcher_ranks=self.launched.asked if self.launched else 0 if is_followed else None,
+            accumulation_factor=self._accumulation_factor,
+            remarks=[],
         )
 
     def run(self, rig: "Rig") -> Result:
         job = self.job(rig)
-        named = {path: file_digest(path) for path in self._named_files(job.command, rig.scratch)}
+        files = named_files([*job.command, *self.command.variables.values()], self.matrix.root)
+        if job.launcher_ranks is None:
+            return self._with_inputs(rig, job, files)
+        from zeromatrix.kinds import commands  # it needs the rig, which listing the sessions doesn't
+
+        found = commands.follow(rig, job, self.timeout)
+        if isinstance(found, Row):
+            return Result(found)
+        is_variant = self.for_parity and (self.ways or self.variation != AS_IT_IS)
+        if not (self.launched or is_variant or found.ranks in (0, self.own_ranks * (self.settings.nodes or 1))):
+            raise LauncherFound(found.ranks)
+        job = commands.for_its_ranks(job, found, self._filled(self._restart_words, rig))
+        variables = self._accelerate_variables(rig.scratch / "ds_config.json", {**self.env, **found.variables})
+        files += [
+            *map(Path, found.files),
+            *named_files([*found.words, *filter(None, found.variables.values())], Path(found.folder)),
+        ]
+        task = self if self.launched else replace(self, launched=Launched(found.ranks, self.own_ranks))
+        return task._with_inputs(
+            replace(rig, command_variables=found.variables), replace(job, variables=variables), files
+        )
+
+    def _with_inputs(self, rig: "Rig", job: ScriptJob, files: Sequence[Path]) -> Result:
+        """`files` are those that its command names, such as a second config or the data."""
+        ours = cache_folder().resolve()
+        named = {path: file_digest(path) for path in files if not path.is_relative_to(ours)}
         result = self.train(rig, job)
         written = {path for path in named if os.path.lexists(f"{job.sandbox.upper}{path}")}  # such as its own log
         read = {path: digest for path, digest in named.items() if path not in written and file_digest(path) == digest}
-        return result._replace(inputs=[*result.inputs, *file_inputs(self.name, self.matrix.root, read)])
-
-    def _named_files(self, command: list[str], scratch: Path) -> set[Path]:
-        """Files that its arguments name, such as a second config or the data. Larger ones belong under `files`."""
-        found = set()
-        for word in command[1:]:
-            try:
-                path = (self.matrix.root / word.rpartition("=")[2]).resolve()
-                if (
-                    path.is_file()
-                    and path.stat().st_size <= LARGEST_NAMED_FILE
-                    and not path.is_relative_to(scratch.resolve())
-                ):
-                    found.add(path)
-            except (OSError, ValueError):  # not a path at all
-                continue
-        return found
+        inputs = {each.name: each for each in [*file_inputs(self.name, self.matrix.root, read), *result.inputs]}
+        return result._replace(inputs=list(inputs.values()))

@@ -17,12 +17,13 @@ from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.records import Input, Result, Row
 from zeromatrix.protocol.checks import CHECKS
 from zeromatrix.protocol.jobs import NO_BACKEND, Device, TrainingJob
+from zeromatrix.protocol.launching import Followed
 from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.protocol.trace import RESUMED, is_short, is_uncompiled, restart_steps
 from zeromatrix.protocol.variation import AS_IT_IS, Variation
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack
-from zeromatrix.tasks.task import PresentInput, Session, noted
+from zeromatrix.tasks.task import LauncherFound, PresentInput, Session, noted
 
 if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
@@ -78,7 +79,7 @@ class TrainingTask(RunnableTask):
 
     @property
     def ranks(self) -> int:
-        return min(super().ranks, self.variation.ranks or super().ranks)
+        return min(self.own_ranks, self.variation.ranks or self.own_ranks)
 
     @property
     def nodes(self) -> int:
@@ -163,9 +164,13 @@ class TrainingTask(RunnableTask):
 
         job = replace(job, backend=NO_BACKEND) if is_uncompiled(self.ways) or self.variation.uncompiled else job
         ending = rig.run(job, "cell", self.timeout, distributed=True)
+        if (followed := Followed.read(ending.folder)) and not self.launched:  # a script has started a launcher
+            raise LauncherFound(followed.found.ranks if followed.found else 0)
         result = figures.read(rig.row(ending), ending.states)._replace(
             inputs=rig.imported(ending),
-            conditions=conditions.read(self.name, ending.states, self.handover),
+            conditions=conditions.read(
+                self.name, ending.states, self.handover, self.launched.asked if self.launched else 0
+            ),
             trace=traces.read(ending.folder, ending.states),
         )
         if result.row.optimizer_steps is None or result.row.phase == "import":

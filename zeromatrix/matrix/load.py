@@ -120,7 +120,7 @@ def _check_workload(document: Document, root: Path, name: str, workload: Workloa
         )
     if "{ds_config}" in " ".join(words) and not workload.ds_config:
         raise document.error((*here, "script"), "it has {ds_config}, but the workload has no `ds_config`")
-    main = words[0] if words and words[0] != "-m" and "${" not in words[0] else None
+    main = script.missing_file(words, root) if words else None
     for key, file in (("module", workload.module), ("script", main), ("ds_config", workload.ds_config)):
         if file and not (root / file).is_file():
             beside = [

@@ -417,7 +417,7 @@ class Workload(RunSettings):
     module: Text | None = Field(None, description="Defines model() and batch(); relative to this file.")
     script: Annotated[str, AfterValidator(_script)] | None = Field(
         None,
-        description="A command line for the cell's Python; places such as {ds_config} and {output} are filled in.",
+        description="The command that starts the training; places such as {ds_config} and {output} are filled in.",
     )
     restart: Annotated[str, AfterValidator(_restart)] | None = Field(
         None, description="Arguments, added to `script`, with which it resumes from {output}."

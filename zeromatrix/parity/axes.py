@@ -124,7 +124,7 @@ def _restart(runs: Runs, own: Own) -> Outcome:
     unbroken = OWN
     if header.trainer and not setup.has_restart_arguments:
         plan = header.trainer
-        if needs_shorter_epochs(own.row.steps or 0, header.planned_steps or 0, plan.epoch_steps):
+        if needs_shorter_epochs(own.row.steps or 0, header.planned_steps or own.row.steps or 0, plan):
             unbroken = OWN.varied(last_step=plan.last_step, epoch_steps=SHORT_EPOCH)
             if found := unfit(runs.result(unbroken), "the run with shorter epochs"):
                 return _outcome("restart", "", variant, found)

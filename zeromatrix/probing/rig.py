@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +21,8 @@ from zeromatrix.probing.nodes import Launch, Node, Rank, ThisNode
 from zeromatrix.probing.sandbox import new_sandbox
 from zeromatrix.probing.supervise import Ending, RunningJob, supervise
 from zeromatrix.protocol.blame import OUT_OF_MEMORY
-from zeromatrix.protocol.jobs import NO_BACKEND, Device, ForkServerJob, Job, TrainingJob
+from zeromatrix.protocol.jobs import NO_BACKEND, CommandJob, Device, ForkServerJob, Job, TrainingJob
+from zeromatrix.protocol.launching import RankCommand
 from zeromatrix.protocol.sandbox import Sandbox
 from zeromatrix.protocol.state import DS_REPORT, state_file
 from zeromatrix.tasks.sources import file_inputs
@@ -41,6 +42,10 @@ class Rig:
     # What the task's `prepare` gave.
     prepared: Path | None = None
     report: dict[str, Any] = field(default_factory=dict)
+    # Each command that has been followed for this row, with the folder that keeps what it wrote.
+    followed: dict[str, tuple[RankCommand, Path]] = field(default_factory=dict)
+    # Those that such a command has set or unset for its ranks.
+    command_variables: Mapping[str, str | None] = field(default_factory=dict)
 
     @property
     def device(self) -> Device:
@@ -54,7 +59,7 @@ class Rig:
         environment = self.environment
         base = environment.site.variables
         ours = {
-            "PATH": f"{environment.folder / 'bin'}{os.pathsep}{base.get('PATH', os.defpath)}",
+            "PATH": os.pathsep.join(map(str, [*environment.program_folders, base.get("PATH", os.defpath)])),
             "VIRTUAL_ENV": str(environment.folder),
             "DS_ACCELERATOR": self.device.device_type,
             "LOCAL_SIZE": str(self.task.ranks),
@@ -75,7 +80,10 @@ class Rig:
         }
         if environment.site.host:  # no bytecode may be written into the host's packages
             ours["PYTHONPYCACHEPREFIX"] = str(environment.folder / "pycache")
-        return libraries.own_first(environment.folder, with_settings({**base, **ours}, self.task.env))
+        merged = {**with_settings({**base, **ours}, self.task.env), **self.command_variables}
+        return libraries.own_first(
+            environment.folder, {name: each for name, each in merged.items() if each is not None}
+        )
 
     def sandbox(self, writes: Sequence[str], *ours: Path | None) -> Sandbox:
         """`ours` are further folders of zeromatrix's own that the job writes into."""
@@ -114,7 +122,7 @@ class Rig:
                 str(folder / state_file(rank)),
                 task.stack.settings.open_files,
                 f"[rank {rank}] " if len(places) > 1 else "",
-                job.sandbox.local if isinstance(job, TrainingJob) else "",
+                job.sandbox.local if isinstance(job, (TrainingJob, CommandJob)) else "",
             )
             for rank, (_, place) in enumerate(places)
         ]

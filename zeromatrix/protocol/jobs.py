@@ -77,8 +77,15 @@ class ModuleJob(TrainingJob):
 class ScriptJob(TrainingJob):
     """Its `backend` is used only if the script doesn't compile."""
 
+    # The words after `python`, and the folder that they run in.
     command: list[str]
+    folder: str
     variables: dict[str, str]
+    # As many as the user's command would start, or 0 if it leaves that open; None if it has not been followed.
+    launcher_ranks: int | None
+    # What keeps the global batch on fewer.
+    accumulation_factor: int
+    remarks: list[str]
     # For a script that resumes by its own arguments: the folders that it saves into, by their name under `restart_in`.
     own_saves: dict[str, str]
     # If not, a script whose engine has another stage than `stage` is ended.
@@ -88,6 +95,17 @@ class ScriptJob(TrainingJob):
     @property
     def saves_for_restart(self) -> bool:
         return bool(self.restart_in) and RESUMED not in self.ways
+
+
+@dataclass(frozen=True)
+class CommandJob(Job):
+    command: list[str]
+    variables: dict[str, str]
+    sandbox: Sandbox
+    # Those that hold the stack's own programs, the foremost first.
+    program_folders: list[str]
+    # It outlives the job, as the ranks may read what the command has left there.
+    temporary: str
 
 
 @dataclass(frozen=True)

@@ -109,9 +109,11 @@ class TrainerPlan:
 
     micro_batch: int
     accumulation: int
+    # 0 where no split moves it.
     last_step: int
     # 0 where the data has no length.
     epoch_steps: int
+    resumes_inside_epochs: bool = True
 
 
 @dataclass

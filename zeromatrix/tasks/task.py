@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -59,6 +59,22 @@ class PresentInput(NamedTuple):
     required: bool = True
 
 
+class Launched(NamedTuple):
+    """What following a workload's command has shown."""
+
+    # The ranks that its launcher would start on all nodes; 0 if it leaves that open.
+    asked: int
+    # Those that each node gets.
+    ranks: int
+
+
+class LauncherFound(Exception):
+    """A task's command names its ranks, so the task must be started again on those that fit."""
+
+    def __init__(self, asked: int) -> None:
+        self.asked = asked
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     kind: ClassVar[str]
@@ -72,6 +88,10 @@ class Task(ABC):
     matrix: Matrix
     session: Session
     name: str
+    _: KW_ONLY
+    # Where neither matrix.yaml nor a launcher names a number.
+    usual_ranks: int = 1
+    launched: Launched | None = None
 
     # Which tasks there are
 
@@ -113,7 +133,12 @@ class Task(ABC):
     @property
     def ranks(self) -> int:
         """The ranks on each node."""
-        return self.settings.ranks or 1
+        return self.own_ranks
+
+    @property
+    def own_ranks(self) -> int:
+        """As `ranks`, but before any variation."""
+        return self.launched.ranks if self.launched else self.settings.ranks or self.usual_ranks
 
     @property
     def nodes(self) -> int:

@@ -32,8 +32,13 @@ def findings(pair: Pair, old: Result, new: Result, unbroken: Comparison) -> Iter
         )
     elif header and header.why_unsaved:
         yield Finding("could-not-tell", pair.key, f"{WHAT} was not tried: {header.why_unsaved}", part="checkpoints")
-    elif header and header.planned_steps and RESTART_ASKED not in old.conditions_of("handover"):
-        yield Unchecked(pair.key, WHAT, "it needs a run of at least two steps")
+    elif header and header.trainer and RESTART_ASKED not in old.conditions_of("handover"):
+        later = (
+            "only the engine's state was tried, as Lightning saves between epochs, and none ended in half of the steps"
+        )
+        yield Unchecked(
+            pair.key, WHAT, "it needs a run of at least two steps" if header.trainer.resumes_inside_epochs else later
+        )
     elif RESTART_ASKED in old.conditions_of("handover"):
         text = f"OLD saved no checkpoint in {len(old.steps)} steps, or none that a step followed; have it save sooner"
         yield Finding("could-not-tell", pair.key, f"{WHAT} was not tried: {text}", part="checkpoints")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable
 from zeromatrix.protocol.jobs import ModuleJob, ScriptJob
 
 from ...base.patching import Patches, wrap
+from ...base.split import Split
 from . import on_cpu
 
 if TYPE_CHECKING:
@@ -53,10 +54,10 @@ class DeepSpeedAdapter:
         if hasattr(kind := self.import_library().DeepSpeedEngine, "destroy"):
             patches.wrap(kind, "destroy", destroying)
 
-    def vary(self, job: ScriptJob, patches: Patches, remark: Callable[[str], None]) -> None:
+    def vary(self, job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str], None]) -> None:
         from .varying import vary
 
-        vary(job, patches, remark)
+        vary(job, split, patches, remark)
 
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:
         def zero_init(start: Any, context: Any, *args: Any, **kwargs: Any) -> None:

@@ -12,9 +12,10 @@ from zeromatrix.protocol.jobs import ScriptJob
 from zeromatrix.protocol.variation import stage_of, with_stage
 
 from ...base.patching import Patches
+from ...base.split import Split
 
 
-def vary(job: ScriptJob, patches: Patches, remark: Callable[[str], None]) -> None:
+def vary(job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str], None]) -> None:
     # The arguments of the `initialize` that is running.
     starting: dict[str, Any] = {}
 
@@ -26,7 +27,7 @@ def vary(job: ScriptJob, patches: Patches, remark: Callable[[str], None]) -> Non
             starting.clear()
 
     def reading(read: Any, config: Any, own: dict[str, Any]) -> None:
-        varied = job.variation.of_config(own)
+        varied = split.of_engines_config(own)
         if job.sets_stage and starting.get("model") is not None:
             varied = _at_its_stage(varied, starting, job.stage, remark)
         if varied != own:

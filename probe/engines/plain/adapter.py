@@ -9,6 +9,7 @@ from zeromatrix.protocol.jobs import NO_BACKEND, ModuleJob, ScriptJob
 
 from ... import device
 from ...base.patching import Patches
+from ...base.split import Split
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +45,7 @@ class PlainAdapter:
     def keep_engines(self, is_needed: Callable[[Any], bool], patches: Patches) -> None:
         """A script has no way to destroy one."""
 
-    def vary(self, job: ScriptJob, patches: Patches, remark: Callable[[str], None]) -> None:
+    def vary(self, job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str], None]) -> None:
         """It has no config: the script or its framework splits the batch."""
 
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:

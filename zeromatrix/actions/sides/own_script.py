@@ -8,6 +8,7 @@ from pathlib import Path
 from zeromatrix.base.errors import UsageError
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.matrix.load import Matrix
+from zeromatrix.matrix.named_files import stage_named_by
 from zeromatrix.matrix.schema import Workload
 
 
@@ -17,27 +18,30 @@ def with_script(matrix: Matrix, typed: Sequence[str]) -> Matrix:
         words = script.parse(shlex.join(typed))
     except ValueError as error:
         raise UsageError(f"after --: {error}") from None
-    if words[0] != "-m" and not (matrix.root / words[0]).is_file():
-        raise UsageError(f"after --: no file {words[0]!r}")
+    if missing := script.missing_file(words, matrix.root):
+        raise UsageError(f"after --: no file {missing!r}")
+    if "{ds_config}" in " ".join(words):
+        raise UsageError("after --: write the path of the config in place of {ds_config}")
     config = None
-    if (at := _config_position(words, matrix.root)) is not None:
+    # Any other command stays as it is written, since its launcher may read the file too.
+    if script.command(words, matrix.root).is_python and (at := _config_position(words, matrix.root)) is not None:
         option, equals, config = words[at].rpartition("=")
         words[at] = f"{option}{equals}{{ds_config}}"
-    elif "{ds_config}" in " ".join(words):
-        raise UsageError("after --: write the path of the config in place of {ds_config}")
     name = script.workload_name(words)
     workload = Workload(script=shlex.join(words), ds_config=config)
     own = ds_config.read(matrix.root / config, for_script=True) if config else {}
     return replace(matrix, workloads={name: workload}, ds_configs={name: own}, launchers={})
 
 
-def own_stage(matrix: Matrix) -> int | None:
-    """The ZeRO stage in the script's config, or None where only a run can tell."""
+def likely_stage(matrix: Matrix) -> int | None:
+    """The ZeRO stage in the script's config, or the first that its command seems to name. Only a run can be sure."""
     ((name, workload),) = matrix.workloads.items()
     stage = matrix.ds_configs[name].get("zero_optimization", {}).get("stage", 0)
-    if workload.ds_config and stage not in (0, 1, 2, 3, "auto"):
+    if not workload.ds_config:
+        return stage_named_by(script.parse(workload.script or ""), matrix.root)
+    if stage not in (0, 1, 2, 3, "auto"):
         raise UsageError(f"{workload.ds_config}: {stage!r} is not a ZeRO stage; choose from 0, 1, 2, 3")
-    return int(stage) if workload.ds_config and stage != "auto" else None
+    return None if stage == "auto" else int(stage)
 
 
 def _config_position(words: Sequence[str], root: Path) -> int | None:

@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 
 from zeromatrix.actions.sides import ranks
 from zeromatrix.actions.sides.naming import Request, Side
-from zeromatrix.actions.sides.own_script import own_stage
+from zeromatrix.actions.sides.own_script import likely_stage
 from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.base.errors import UsageError
-from zeromatrix.kinds.conditions import STAGE
+from zeromatrix.kinds.conditions import LAUNCHER_RANKS, STAGE
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.model.records import Result
 from zeromatrix.pages.terminal import Terminal
@@ -17,6 +17,7 @@ from zeromatrix.verdict.facts import Unchecked
 
 # accelerate's default, and the first guess for a script whose stage is in no file.
 USUAL_STAGE = 2
+HINT = "try --ranks 2"
 T = TypeVar("T")
 
 
@@ -39,14 +40,14 @@ class Planner(Generic[T]):
             cells = TrainingTask.sessions(last.stack, True)
             planned = self._at(self.request.stages or [each.stage for each in cells if each.stage is not None])
         else:
-            guess = USUAL_STAGE if (stated := own_stage(last.project.matrix)) is None else stated
+            guess = USUAL_STAGE if (stated := likely_stage(last.project.matrix)) is None else stated
             planned = self._at([guess], keeps_stage=True)
             if (stage := self._engines_stage(planned[0][0], guess)) != guess:
                 planned = self._at([stage], keeps_stage=True)
         limits = [
-            Unchecked(task.key, "several ranks", f"one rank only, so no fault between ranks can show; {why}")
-            for _, task, why in planned
-            if task.world == 1
+            Unchecked(task.key, "several ranks", f"one rank only, so no fault between ranks can show; {why or HINT}")
+            for record, task, why in planned
+            if (self.first_result(record).row.ranks or task.world) == 1
         ]
         return [record for record, *_ in planned], limits
 
@@ -71,17 +72,15 @@ class Planner(Generic[T]):
     def _with_ranks(self, subjects: Sequence[Subject]) -> tuple[T, TrainingTask, str]:
         """The record, the last side's task, and why that doesn't have two ranks."""
         tasks = [each.task for each in subjects]
-        why = (
-            "try --ranks 2"
-            if any(map(ranks.is_stated, tasks))
-            else next(filter(None, map(ranks.why_not_two, tasks)), "")
-        )
+        why = HINT if any(map(ranks.is_stated, tasks)) else next(filter(None, map(ranks.why_not_two, tasks)), "")
         if not why:
             on_two = list(map(ranks.on_two_ranks, subjects))
             record, stage = self.begin(on_two), tasks[0].stage
             row = self.first_result(record).row
             # The script may have its batch sizes in code, or be written for one rank.
-            if row.optimizer_steps or row.phase not in ("init", "train") or self._engines_stage(record, stage) != stage:
+            may_need_one = not row.optimizer_steps and row.phase in ("init", "train") and row.torch
+            is_launchers = LAUNCHER_RANKS in self.first_result(record).conditions_of("handover")
+            if not may_need_one or is_launchers or self._engines_stage(record, stage) != stage:
                 return record, on_two[-1].task, ""
             self.terminal.say(f"{self.name} doesn't train on two ranks, so it is tried on one", "bold")
             why = f"on two, {self.name} doesn't train: {row.error}"

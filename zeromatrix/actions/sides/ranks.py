@@ -7,6 +7,7 @@ from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.base.errors import Unavailable
 from zeromatrix.devices import leases
 from zeromatrix.environment.variables import with_settings
+from zeromatrix.kinds.script import ScriptTask
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config
 
@@ -38,8 +39,7 @@ def why_not_two(task: TrainingTask) -> str:
 
 
 def on_two_ranks(subject: Subject) -> Subject:
-    task, matrix = subject.task, subject.project.matrix
-    workload = task.section.model_copy(update={"ranks": RANKS})
-    matrix = replace(matrix, workloads={**matrix.workloads, task.name: workload})
-    stack = task.stack.variant(f"{task.stack.name}+ranks-{RANKS}")
-    return Subject(replace(subject.project, matrix=matrix), replace(task.on(stack), matrix=matrix))
+    task = subject.task
+    may_be_launched = isinstance(task, ScriptTask) and not task.command.is_python
+    stack = task.stack.variant(f"{task.stack.name}+{'launched' if may_be_launched else f'ranks-{RANKS}'}")
+    return Subject(subject.project, replace(task.on(stack), usual_ranks=RANKS))

@@ -1,0 +1,65 @@
+"""The micro-batch and the accumulation that a script's run is given, wherever the script has its own from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.variation import ACCUMULATION, MICRO_BATCH, WHOLE_BATCH
+
+
+class Split:
+    """A variation states them. Without one, the accumulation makes up for ranks that the launcher would have had."""
+
+    def __init__(self, job: ScriptJob) -> None:
+        self._job, self._variation = job, job.variation
+        self._factor = 1 if job.variation.accumulation else job.accumulation_factor
+        # Each accumulation that was raised, with the script's own. A framework passes it on, and it must stay then.
+        self._raised: dict[int, int] = {}
+        self._is_left_to_a_framework = False
+        self._kept_batch = self._engines_accumulation = 0
+
+    @property
+    def changes_anything(self) -> bool:
+        return bool(self._variation.micro_batch or self._variation.accumulation or self._factor > 1)
+
+    def micro_batch(self, own: int) -> int:
+        return self._variation.micro_batch or own
+
+    def accumulation(self, own: int) -> int:
+        if self._factor == 1 or own in self._raised:
+            return self._variation.accumulation or own
+        self._raised[own * self._factor] = own
+        return own * self._factor
+
+    def of_frameworks_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """One that may still have "auto". A framework then ends each step itself, so the engine's must stay its own."""
+        found, own = self._variation.of_config(config), config.get(ACCUMULATION)
+        self._is_left_to_a_framework |= own == "auto"
+        return {**found, ACCUMULATION: self.accumulation(own)} if isinstance(own, int) else found
+
+    def of_engines_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        found = self._variation.of_config(config)
+        whole, micro, own = map(config.get, (WHOLE_BATCH, MICRO_BATCH, ACCUMULATION))
+        if self._factor > 1 and not self._is_left_to_a_framework:
+            one_each = (micro or 1) * self._job.ranks
+            if whole and not own and (not micro or whole % (one_each * self._factor) == 0):
+                self._kept_batch = whole  # the engine works out the rest
+                return found
+            found[ACCUMULATION] = self.accumulation(own or (whole // one_each if whole else 1))
+        if found != config and found.get(MICRO_BATCH) and found.get(ACCUMULATION):
+            found.pop(WHOLE_BATCH, None)  # the script may have worked it out from the ranks that it finds
+        self._engines_accumulation = found.get(ACCUMULATION, 0)
+        return found
+
+    def remark(self) -> str:
+        job, accumulation = self._job, self._engines_accumulation
+        if job.launcher_ranks in (None, 0, job.ranks) or job.variation.ranks:
+            return ""
+        if accumulation in self._raised:
+            batch = f"the accumulation was raised from {self._raised[accumulation]} to {accumulation}, which keeps"
+        elif job.accumulation_factor > 1 and self._variation.accumulation:
+            batch = f"an accumulation of {accumulation} keeps"
+        else:
+            batch = f"the config's {WHOLE_BATCH} of {self._kept_batch} gives" if self._kept_batch else "that changes"
+        return f"the command's rank count of {job.launcher_ranks} was set to {job.ranks}; {batch} the global batch"

@@ -1,0 +1,93 @@
+"""What each Python that a workload starts does first: it takes on the guards, and looks out for the ranks' start."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from zeromatrix.protocol.jobs import CommandJob, Job, ScriptJob
+from zeromatrix.protocol.launching import Followed
+
+from .. import frameworks
+from ..base.patching import when_imported, wrap
+from ..base.reporter import Reporter
+from ..base.stops import describe
+from ..sandbox.guards import Guards
+from ..sandbox.places import Places
+from . import following, launchers, programs
+from .following import Follower
+
+# Set once an engine has started: what a script launches after that, such as an evaluation, is its own affair.
+TRAINING = "ZEROMATRIX_TRAINING"
+SECOND_LAUNCHER = "the ranks start a launcher themselves; start the training with only one"
+# Run as __main__, these would be another copy than the one that is patched.
+LAUNCHER_MAINS = ("torch.distributed.run", "deepspeed.launcher.runner", "accelerate.commands.launch")
+# A program that gets to one of these with no launcher before it is the training itself.
+SIGNS_OF_TRAINING = (
+    ("torch.distributed.distributed_c10d", "", "init_process_group"),
+    ("torch._tensor", "Tensor", "backward"),
+    ("deepspeed.comm.comm", "", "init_distributed"),
+    ("transformers.training_args", "TrainingArguments", "__post_init__"),
+    ("accelerate.accelerator", "Accelerator", "__init__"),
+)
+
+
+class _OfACommand(Reporter):
+    def abort(self, message: str) -> NoReturn:
+        following.tell(self.folder, Followed(stop=message))
+        following.wait_to_be_killed()
+
+
+def follow_from_a_rank(job: ScriptJob, reporter: Reporter, guards: Guards) -> None:
+    """A script that turns out to launch its ranks itself is ended, and the orchestrator follows it from its start."""
+    follower = Follower(reporter.folder, lambda: reporter.abort(SECOND_LAUNCHER))
+    launchers.follow(follower, guards, lambda: TRAINING not in os.environ)
+    launchers.follow_lightning(follower, lambda ranks: job.launcher_ranks is None and ranks not in (0, job.ranks))
+
+
+def start() -> None:
+    own = json.loads(os.environ[following.VARIABLE])
+    folder = Path(own["folder"])
+    if not (folder / "job.json").exists():  # on a host of the script's own
+        return
+    job = Job.loads((folder / "job.json").read_text("utf-8"))
+    assert isinstance(job, (CommandJob, ScriptJob))
+    reporter = (_OfACommand if isinstance(job, CommandJob) else Reporter)(folder, own["rank"], own["process"])
+    guards = Guards(Places(job.sandbox), Path(job.sandbox.redirected), own["diverts"], reporter)
+    frameworks.guard(guards)
+    wrap(runpy, "_run_module_as_main", functools.partial(_running, folder if isinstance(job, CommandJob) else None))
+    if isinstance(job, ScriptJob):
+        follow_from_a_rank(job, reporter, guards)
+    else:
+        _follow_from_a_command(folder, guards)
+
+
+def _follow_from_a_command(folder: Path, guards: Guards) -> None:
+    def noting(show: Any, kind: Any, error: BaseException, frames: Any) -> None:
+        """A shell script may send the output to a log of its own."""
+        (folder / following.EXCEPTION).write_text(describe(error), encoding="utf-8", errors="replace")
+        show(kind, error, frames)
+
+    def watch(owner: str, name: str, module: Any) -> None:
+        wrap(getattr(module, owner) if owner else module, name, lambda *_, **__: follower.trains_itself())
+
+    follower = Follower(folder, following.wait_to_be_killed)
+    launchers.follow(follower, guards, lambda: True)
+    launchers.follow_lightning(follower, lambda ranks: True)
+    for module, owner, name in SIGNS_OF_TRAINING:
+        when_imported(module, functools.partial(watch, owner, name))
+    wrap(sys, "excepthook", noting)
+
+
+def _running(command_folder: Path | None, run: Any, name: str, *args: Any) -> Any:
+    if name in LAUNCHER_MAINS:
+        sys.exit(importlib.import_module(name).main())
+    if command_folder and name in programs.INSTALLERS and programs.skips_install(command_folder, name, sys.argv[1:]):
+        sys.exit()
+    return run(name, *args)

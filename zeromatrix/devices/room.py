@@ -1,0 +1,26 @@
+"""How many ranks a command gets whose launcher names a number."""
+
+import os
+from collections.abc import Mapping
+
+import psutil
+
+from zeromatrix.model.accelerators import Accelerator
+
+MEMORY_PER_RANK = 2 << 30
+
+
+def rank_cores() -> list[str]:
+    """A core for each rank that there is memory for."""
+    cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
+    return cores[: max(1, psutil.virtual_memory().total // MEMORY_PER_RANK)]
+
+
+def room(accelerator: Accelerator, variables: Mapping[str, str]) -> int:
+    return len(accelerator.devices(variables) if accelerator.find else rank_cores())
+
+
+def fitted(asked: int, most: int) -> int:
+    """A divisor lets the accumulation keep the global batch, but isn't worth going without a second rank."""
+    most = min(asked, most)
+    return next((count for count in range(most, 1, -1) if asked % count == 0), most)
