@@ -69,7 +69,7 @@ def test_a_mistake_is_named(work, keys, said):
     ("words", "said"),
     [
         (["--only", "stag"], "did you mean 'stage'"),
-        (["train.py"], "put -- before the script"),
+        (["train.py"], "put -- before the command"),
         (["two"], "is no stack"),
         (["--", "missing.py"], "no file 'missing.py'"),
     ],

@@ -40,6 +40,7 @@ class Definitions:
             "python": stack.settings.python,
             "setup_script": stack.settings.setup_script,
             "open_files": stack.settings.open_files,
+            **({"environment": written} if (written := stack.levels[0].environment) else {}),
             **({"nodes": task.nodes} if task.nodes > 1 else {}),
             **({"setup_script_content": self.contents.of(script)} if script else {}),
             **({"pip_options": options} if options else {}),

@@ -17,6 +17,7 @@ from zeromatrix.base.secrets import remember_arguments, remember_variables
 from zeromatrix.base.text import printable
 from zeromatrix.cli import parity, running, setup, shell, upgrading, verdicts
 from zeromatrix.cli.common import Paths, complain
+from zeromatrix.cli.training_options import WithCommand
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -37,7 +38,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "clean": setup.clean,
 }
 for name, command in COMMANDS.items():
-    app.command(name, cls=parity.WithOptionalSide if name == "parity" else None)(command)
+    app.command(name, cls=WithCommand if name in ("upgrade", "parity", "init") else None)(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,28 +1,26 @@
 """The `parity` command."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import shown
 from zeromatrix.cli.answers import Allowed, checked_allowances
 from zeromatrix.cli.common import Json, Stages, Workloads, complain, load_project, open_terminal, print_json
-from zeromatrix.cli.training_options import Python, Ranks, Restart, Script, Steps, Writes, check_options
+from zeromatrix.cli.training_options import (
+    AFTER_DASHES,
+    SIDE,
+    Python,
+    Ranks,
+    Restart,
+    Script,
+    Steps,
+    Writes,
+    check_options,
+)
 from zeromatrix.model.axes import AXES, checked_axis
-
-AFTER_DASHES = "zeromatrix.script"
-
-
-class WithOptionalSide(TyperCommand):
-    """The parser drops the `--`, and would take the script for a SIDE that was left out."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        at = args.index("--") if "--" in args else len(args)
-        ctx.meta[AFTER_DASHES] = args[at + 1 :]
-        return super().parse_args(ctx, args[:at])
 
 
 def parity(
@@ -31,13 +29,15 @@ def parity(
         str | None,
         typer.Argument(
             metavar="[SIDE]",
-            help="A stack, a requirements or lock file, or REF:PATH. By default the matrix's default stacks, or else "
-            "the Python on PATH.",
+            help=f"{SIDE} By default the matrix's default stacks, or else the Python on PATH.",
         ),
     ] = None,
     stray: Script = None,
     only: Annotated[
         list[str] | None, typer.Option("--only", metavar="AXIS", help=f"One of {', '.join(AXES)}; repeatable.")
+    ] = None,
+    added: Annotated[
+        list[str] | None, typer.Option("--with", metavar="REQUIREMENT", help="Add or replace a package; repeatable.")
     ] = None,
     stages: Stages = None,
     workloads: Workloads = None,
@@ -61,8 +61,8 @@ def parity(
     from zeromatrix.pages.publish import publish
 
     script = context.meta[AFTER_DASHES]
-    if stray or (side and side.endswith(".py")):
-        raise UsageError("put -- before the script, as in: zeromatrix parity requirements.txt -- train.py ARGUMENTS")
+    if stray or (side and side.endswith(".py") and not side.endswith("setup.py")):
+        raise UsageError("put -- before the command, as in: zeromatrix parity requirements.txt -- train.py ARGUMENTS")
     check_options(script, python, restart)
     try:
         axes = list(dict.fromkeys(checked_axis(name) for each in only or [] for name in each.split(",")))
@@ -81,6 +81,7 @@ def parity(
         writes or [],
         checked_allowances(allowed),
         restart,
+        added or [],
     )
     project, shown_before = present_project(request), {}
     with interrupts.deferred():

@@ -1,17 +1,36 @@
 """The options with which `upgrade` and `parity` are told what to train."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from zeromatrix.base.errors import UsageError
 from zeromatrix.matrix.schema import MOST_RANKS, python_specifier
 from zeromatrix.matrix.script import restart_words
 
+AFTER_DASHES = "zeromatrix.script"
+SIDE = "A stack, a requirements, project or lock file, REF:PATH, or an environment."
+
+
+class WithCommand(TyperCommand):
+    """The parser drops the `--`, and would take what follows it for an argument that was left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        ctx.meta[AFTER_DASHES] = args[at + 1 :]
+        return super().parse_args(ctx, args[:at])
+
+
 Script = Annotated[
-    list[str] | None, typer.Argument(metavar="[-- SCRIPT [ARGUMENT]...]", help="By default the matrix's workloads.")
+    list[str] | None,
+    typer.Argument(
+        metavar="[-- COMMAND]", help="The line that starts your training; by default the matrix's workloads."
+    ),
 ]
-Ranks = Annotated[int | None, typer.Option(metavar="N", min=1, max=MOST_RANKS, help="The ranks; 2 if they fit.")]
+Ranks = Annotated[
+    int | None, typer.Option(metavar="N", min=1, max=MOST_RANKS, help="The ranks; by default the launcher's, or 2.")
+]
 Steps = Annotated[int | None, typer.Option(metavar="N", min=1, help="The steps of each run.")]
 Python = Annotated[str | None, typer.Option(metavar="V", help="The version of Python.")]
 Writes = Annotated[

@@ -5,22 +5,34 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from zeromatrix.base import interrupts
-from zeromatrix.base.errors import Interrupted
+from zeromatrix.base.errors import Interrupted, UsageError
 from zeromatrix.cli.answers import Allowed, checked_allowances, give_answer, give_early_answer
 from zeromatrix.cli.common import Json, Stages, Workloads, load_project, open_terminal
-from zeromatrix.cli.training_options import Python, Ranks, Restart, Script, Steps, Writes, check_options
+from zeromatrix.cli.training_options import (
+    AFTER_DASHES,
+    SIDE,
+    Python,
+    Ranks,
+    Restart,
+    Script,
+    Steps,
+    Writes,
+    check_options,
+)
 
 if TYPE_CHECKING:
     from zeromatrix.verdict.answer import Answer
 
-SideArgument = Annotated[str, typer.Argument(help="A stack, a requirements or lock file, or REF:PATH.")]
-
 
 def upgrade(
     context: typer.Context,
-    old: SideArgument,
-    new: SideArgument,
-    script: Script = None,
+    old: Annotated[str, typer.Argument(help=SIDE)],
+    new: Annotated[str | None, typer.Argument(help="Likewise; with --with, by default OLD.")] = None,
+    stray: Script = None,
+    added: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="REQUIREMENT", help="Add or replace a package in NEW; repeatable."),
+    ] = None,
     stages: Stages = None,
     workloads: Workloads = None,
     ranks: Ranks = None,
@@ -41,12 +53,15 @@ def upgrade(
     from zeromatrix.actions.upgrade import command
     from zeromatrix.pages.publish import publish
 
+    if not (new or added):
+        raise UsageError("name NEW, or the bump to try, as in: --with transformers==5.27.1")
+    script = [*(stray or []), *context.meta[AFTER_DASHES]]
     check_options(script, python, restart)
     paths = context.obj
     request = command.UpgradeRequest(
         paths.matrix,
         paths.results,
-        script or [],
+        script,
         stages or [],
         workloads or [],
         ranks,
@@ -55,6 +70,7 @@ def upgrade(
         writes or [],
         checked_allowances(allowed),
         restart,
+        added or [],
         old=old,
         new=new,
         search=not no_search,

@@ -17,7 +17,7 @@ from zeromatrix.base.secrets import VARIABLE, expand_address, remember_address, 
 from zeromatrix.base.text import one_line
 from zeromatrix.environment import pip_config
 from zeromatrix.matrix.load import Matrix
-from zeromatrix.matrix.packages import NO_OPTIONS, PipOptions
+from zeromatrix.matrix.packages import FIRST_INDEX, NO_OPTIONS, PipOptions
 from zeromatrix.matrix.pip_internals import public_index
 
 PIP = [sys.executable, "-m", "pip"]
@@ -65,6 +65,8 @@ def _pip_settings(own: PipOptions) -> dict[str, list[str]]:
     settings = {key: configured.get(key, "").split() for key in keys}
     if own.index_url:
         settings |= {"index-url": [own.index_url[-1]], "extra-index-url": []}
+    if FIRST_INDEX in own.flags:  # they would hide the default index's releases
+        settings["extra-index-url"] = []
     settings["extra-index-url"] += own.extra_index_url
     settings["find-links"] += own.find_links
     settings["trusted-host"] += own.trusted_host

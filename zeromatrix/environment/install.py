@@ -12,9 +12,10 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from zeromatrix.base.errors import CouldNotTell, StackFault
+from zeromatrix.base.files import digest
 from zeromatrix.base.git import git
 from zeromatrix.base.log import Log
-from zeromatrix.environment import flavours, indexes, pythons, uv
+from zeromatrix.environment import flavours, indexes, priorities, pythons, torch_builds, uv
 from zeromatrix.environment.compatibility import IPEX, needs_pkg_resources
 from zeromatrix.environment.recipe import InstallRecipe
 from zeromatrix.environment.ties import Ties
@@ -24,6 +25,7 @@ from zeromatrix.tasks import sources
 
 # DeepSpeed imports setuptools without declaring it.
 UNDECLARED = Package(requirements.parse("setuptools"))
+TORCH = Package(requirements.parse("torch"))
 WITH_PKG_RESOURCES = Package(requirements.parse("setuptools<81"))
 
 
@@ -46,7 +48,9 @@ class Builder:
         self._python = folder / "bin" / "python"
         self._held: dict[str, str] = {}
         self._ranges: list[str] = []
-        self._copies = 0
+        self._overrides: list[str] = []
+        self._copies: dict[Path, Path] = {}
+        self._torch_builds = torch_builds.TorchBuilds(scratch, recipe.for_cpu)
         # Filled in place of installing, while `is_outdated` asks.
         self._newest: dict[str, str] | None = None
 
@@ -84,7 +88,8 @@ class Builder:
 
     def _install_steps(self, *options: str) -> dict[str, pythons.Installed] | None:
         recipe, installed = self._recipe, None
-        self._ranges += [self._line(package) for step in recipe.install_steps for package in step if package.constraint]
+        for limit in (package for step in recipe.install_steps for package in step if package.constraint):
+            (self._overrides if limit.override else self._ranges).append(self._line(limit))
         steps = [[package for package in step if not package.constraint] for step in recipe.install_steps] or [[]]
         if any(package.requirement.package(recipe.root) == "deepspeed" for step in steps for package in step):
             steps[-1].append(UNDECLARED)
@@ -101,7 +106,10 @@ class Builder:
         if host is None:
             yield
             return
-        kept = {"torch", *(need.name for need in self._recipe.inherit)} & host.versions.keys()
+        inherited = {need.name for need in self._recipe.inherit} | (
+            set() if self._recipe.may_replace_torch else {"torch"}
+        )
+        kept = inherited & host.versions.keys()
         self._held |= {name: host.versions[name] for name in kept}
         tied = {package.requirement.name for step in self._recipe.install_steps for package in step if package.index}
         stand_ins = []
@@ -125,11 +133,43 @@ class Builder:
         lines = [f"import site; site.addsitedir({site!a})\n" for site in host.sites]
         (site_packages(self._folder) / "zeromatrix-host.pth").write_text("".join(lines))
 
-    def _install(self, packages: Sequence[Package], *options: str) -> None:
-        if not packages:
-            return
+    def _install(self, packages: Sequence[Package], *options: str, without: Sequence[str] = ()) -> None:
+        """A package that imports torch to build waits until the rest has brought torch."""
+        builds, root = self._torch_builds, self._recipe.root
+        while packages:
+            try:
+                return self._install_once(packages, options, without)
+            except StackFault as fault:
+                failed = torch_builds.failed_build(fault)[0]
+                located = (each for each in packages if each.requirement.location and failed in self._line(each))
+                guesses = (each.requirement.package(root) for each in located if failed)
+                name = torch_builds.name_of(failed) or next(guesses, "")
+                builds.learn_from(fault, name)
+            if not (builds.torch or self._find_torch()):
+                rest = [each for each in packages if each.requirement.package(root) != name]
+                self._install(rest, *options, without=[*without, name])
+            if not (builds.torch or self._find_torch()):
+                self._install([TORCH])
+                self._find_torch()
+        return None
+
+    def _find_torch(self) -> bool:
+        """From then on it is held, as what is built against it loads beside no other."""
+        site, found = self._recipe.site, pythons.installed(self._python, self._recipe.site.variables).get("torch")
+        if found:
+            self._held["torch"] = found.version
+            sites = [str(site_packages(self._folder)), *(site.host.sites if site.host else ())]
+            # Two builds may have one version, but not the same files.
+            records = (record for each in sites for record in Path(each).glob("torch-*.dist-info/RECORD"))
+            files = [sorted(re.findall(r"(?m)^torch/.*sha256.*", record.read_text("utf-8"))) for record in records]
+            identity = [found.version, digest(files)]
+            self._torch_builds.torch = torch_builds.Torch(found.version, sites, self._folder / "bin", identity)
+        return bool(found)
+
+    def _install_once(self, packages: Sequence[Package], options: Sequence[str], without: Sequence[str]) -> None:
         ties = Ties([package for package in packages if package.index], self._recipe.indexes)
-        variables = {**self._recipe.site.variables, **ties.credentials()}
+        base, builds = self._recipe.site.variables, self._torch_builds
+        variables = {**base, **ties.credentials(), **builds.variables(base)}
         # A held package is declared free of dependencies: a later step may need other versions of them.
         held = [{"name": name, "version": version} for name, version in self._held.items()]
         # A tied package's line only adds its hashes.
@@ -143,6 +183,9 @@ class Builder:
             "pyproject.toml": tomli_w.dumps(ties.pyproject()),
             "requirements.txt": "\n".join(lines),
             "constraints.txt": "\n".join(constraints),
+            "overrides.txt": "\n".join(self._overrides),
+            "excludes.txt": "\n".join(without),
+            "build-constraints.txt": builds.constraint(),
         }
         for name, text in files.items():
             (self._scratch / name).write_text(f"{text}\n", encoding="utf-8")
@@ -151,20 +194,32 @@ class Builder:
         self._log.write(f"{doing} {', '.join(each.text for each in wanted)}")
         inputs = [name for name in ("pyproject.toml", "requirements.txt") if files[name]]
         arguments = [f"--python={self._python}", "--constraints=constraints.txt", *options]
+        arguments += [
+            f"--{name}={name}.txt" for name in ("overrides", "excludes", "build-constraints") if files[f"{name}.txt"]
+        ]
         arguments += ["--refresh"] if self._refresh else []
         names = [each.name for each in wanted if each.name] + list(self._held)
         # uv names a refusing index only if it stands in its settings too.
-        settings = {"dependency-metadata": held, "index": ties.tables()}
+        settings = {"dependency-metadata": held, "index": ties.tables(), **builds.settings()}
         urls = [each.url for each in wanted if each.url]
         origins = uv.Sources(names, ties.index_of(), urls, self._recipe.options, settings)
 
         def run(command: str, *more: str) -> None:
             uv.run(["pip", command, *arguments, *more], variables, self._log, self._scratch, origins)
 
-        def resolve(preferred: Mapping[str, str]) -> dict[str, str]:
-            return self._resolved(preferred, lambda *more: run("compile", *inputs, *more))
+        def resolve(preferred: Mapping[str, str], *own: str) -> dict[str, str]:
+            return self._resolved(preferred, lambda *more: run("compile", *inputs, *own, *more))
+
+        def at_least(floors: Sequence[str]) -> dict[str, str]:
+            (self._scratch / "floors.txt").write_text("\n".join(floors), encoding="utf-8")
+            return resolve({}, "--constraints=floors.txt")
 
         pins = resolve(self._recipe.held) if self._recipe.held else {}
+        loose = [each.name for each in wanted if not (each.pin or each.location or each is UNDECLARED.requirement)]
+        if loose and not (pins or "--no-deps" in options or self._recipe.site.host):
+            pins = resolve({})
+            if pins.keys() - set(loose):
+                pins = priorities.named_first(list(dict.fromkeys(loose)), pins, resolve({}, "--no-deps"), at_least)
         if self._recipe.for_cpu and "torch" not in self._held and any(map(flavours.leaves_the_choice, packages)):
             pins = flavours.cpu_builds(pins or resolve({}), resolve) or pins
         if self._newest is not None:
@@ -196,14 +251,16 @@ class Builder:
         # uv takes a path with a fragment only after a name, which for a bare one is a guess.
         rest = [part for part in wanted.fragment.split("&") if not part.startswith(("sha256=", "egg="))]
         wanted = replace(wanted, fragment="&".join(rest))
-        return wanted.at(url, wanted.package(root) if wanted.extras or wanted.fragment else "")
+        needs_name = wanted.extras or wanted.fragment or wanted.package(root) in self._torch_builds.packages
+        return wanted.at(url, wanted.package(root) if needs_name else "")
 
     def _copied(self, checkout: Path) -> Path:
         """A build writes into its source tree, and uv would reuse a wheel of the same path."""
         if not checkout.is_dir():
             return checkout
-        self._copies += 1
-        copy = self._scratch / f"checkout{self._copies}" / checkout.name
+        if checkout in self._copies:
+            return self._copies[checkout]
+        copy = self._copies[checkout] = self._scratch / f"checkout{len(self._copies)}" / checkout.name
         copy.mkdir(parents=True)
         for name in sources.checkout_files(checkout, self._recipe.not_source):
             source, target = checkout / name, copy / name
@@ -235,9 +292,10 @@ class Builder:
         wanted = [
             package.requirement for step in self._recipe.install_steps for package in step if not package.constraint
         ]
+        overridden = {each.requirement.name for step in self._recipe.install_steps for each in step if each.override}
         for need in (*wanted, *self._recipe.inherit):
             found = versions.get(need.name)
-            if need.name and not need.marker and not (found and need.allows(found)):
+            if need.name and need.name not in overridden and not need.marker and not (found and need.allows(found)):
                 raise StackFault(f"the stack asks for {need.text}, but {found or 'none'} is installed")
 
 

@@ -138,12 +138,15 @@ def find(wanted: str | None) -> Python:
     return max(fitting, key=lambda python: Version(python.version))
 
 
-def find_host(stack: Stack, variables: Mapping[str, str]) -> Host:
-    """The first Python of this machine that has what an inheriting stack states."""
-    chosen = os.environ.get(HOST_VARIABLE)
+def find_host(stack: Stack, root: Path, variables: Mapping[str, str]) -> Host:
+    """The stack's `environment`, or the first Python of this machine that has what the stack inherits."""
+    named = stack.environments_python(root)
+    if named and not named.exists():
+        raise Unavailable(f"the environment {stack.levels[0].environment} is missing: there is no {named}")
+    chosen = named or os.environ.get(HOST_VARIABLE)
     # Links stay unresolved, as a virtual environment's python leads to one with other packages.
     paths = [Path(chosen).absolute()] if chosen else [*_on_path(variables), Path(sys.executable), _running().path]
-    wanted, stated = stack.settings.python, stack.inherit or []
+    wanted, stated = stack.levels[0].python if named else stack.settings.python, stack.inherit or []
     objections: list[tuple[bool, str]] = []
     for path in {(path.parent.resolve(), path.resolve()): path for path in paths}.values():
         python = _python_at(path)
@@ -159,6 +162,10 @@ def find_host(stack: Stack, variables: Mapping[str, str]) -> Host:
             objections.append((False, f"Python {python.version}, not {wanted}"))
         else:
             return Host(python, sites, {name: package.version for name, package in packages.items()})
+    if named:
+        raise CouldNotTell(
+            f"{named} has {min(objections)[1]}" if objections else f"{named} is no Python {OLDEST} or later"
+        )
     cause = min(objections)[1] if objections else f"no usable Python{f' at {HOST_VARIABLE}' if chosen else ''}"
     raise Unavailable(f"the host has {cause}; {image_advice(stack)}")
 

@@ -45,6 +45,8 @@ class InstallRecipe:
     options: PipOptions
     held: dict[str, str]
     for_cpu: bool
+    # An image's torch is built for its devices, but one may try another beside an environment's.
+    may_replace_torch: bool = False
 
     @property
     def key(self) -> str:
@@ -63,7 +65,7 @@ def find_site(task: Task, to_run: bool = True) -> Site:
     variables, sourced = host_variables(task.stack, task.matrix.root, to_run)
     if task.stack.inherit is None:
         return Site(variables, pythons.find(task.stack.settings.python), None, sourced)
-    host = pythons.find_host(task.stack, variables)
+    host = pythons.find_host(task.stack, task.matrix.root, variables)
     return Site(variables, host.python, host, sourced)
 
 
@@ -95,6 +97,7 @@ def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: boo
         options=indexes.on_this_machine(options_of(steps), matrix.root),
         held=dict(task.stack.held),
         for_cpu=task.stack.accelerator.name == "cpu",
+        may_replace_torch=bool(task.stack.levels[0].environment and task.stack.find("torch", matrix.root)),
     )
 
 

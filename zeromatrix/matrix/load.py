@@ -190,8 +190,8 @@ def _check_references(document: Document, file: MatrixFile, workloads: dict[str,
     for accelerator, section in file.accelerators.items():
         for name, stack in section.stacks.items():
             here = ("accelerators", accelerator, "stacks", name)
-            if not stack.install and stack.inherit is None:
-                raise document.error(here, "a stack needs `install` or `inherit`")
+            if not (stack.install or stack.environment) and stack.inherit is None:
+                raise document.error(here, "a stack needs `install`, `environment` or `inherit`")
             _check_named(document, (*here, "inherit"), stack.inherit or [], "inherited")
             chosen = [level.stages for level in (stack, section, file) if level.stages is not None]
             cells += len(set(chosen[0] if chosen else DEFAULT_STAGES))

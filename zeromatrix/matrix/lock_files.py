@@ -40,16 +40,16 @@ def read(path: Path, root: Path) -> tuple[Package, ...]:
     return tuple(replace(package, no_deps=True, locked=True) for package in packages)
 
 
-def _from_root(location: str, folder: Path, root: Path) -> str:
-    """A lock file's paths start at its own folder."""
+def from_root(location: str, folder: Path, root: Path) -> str:
+    """A lock or project file's paths start at its own folder."""
     if location.startswith("file://"):
         location = unquote(urlsplit(location).path)
     return location if "://" in location else f"./{os.path.relpath(folder / location, root)}"
 
 
-def _from_index(package: Package, index: str, folder: Path, root: Path) -> Package:
+def from_index(package: Package, index: str, folder: Path, root: Path) -> Package:
     """A package of the public index comes from the user's own default one, which may be a mirror of it."""
-    location = _from_root(index, folder, root)
+    location = from_root(index, folder, root)
     if "://" in location:
         return package if location.rstrip("/") == public_index().url else replace(package, index=location)
     if (root / location / package.requirement.name / "index.html").exists():
@@ -73,10 +73,10 @@ def _uv_lock(text: str, document: dict[str, Any], path: Path, root: Path) -> lis
         wanted = package.requirement
         if wanted.path:
             package = replace(
-                package, requirement=requirements.parse(wanted.at(_from_root(wanted.path, path.parent, root)))
+                package, requirement=requirements.parse(wanted.at(from_root(wanted.path, path.parent, root)))
             )
         elif index := indexes.get((wanted.name, wanted.pin)):
-            package = _from_index(package, index, path.parent, root)
+            package = from_index(package, index, path.parent, root)
         packages.append(package)
     return packages
 
@@ -89,13 +89,13 @@ def _pylock(document: dict[str, Any], path: Path, root: Path) -> list[Package]:
 def _locked(entry: pylock.Package, groups: Sequence[str], folder: Path, root: Path) -> Package:
     files = [each for each in (entry.archive, entry.sdist, *(entry.wheels or ())) if each]
     hashes = tuple(f"sha256:{each.hashes['sha256']}" for each in files if "sha256" in each.hashes)
-    places = [_from_root(each.url or each.path or "", folder, root) for each in files]
+    places = [from_root(each.url or each.path or "", folder, root) for each in files]
     source = entry.vcs or entry.directory or entry.archive
     if entry.vcs:
         repository = entry.vcs.url or (folder / (entry.vcs.path or "")).resolve().as_uri()
         text = f"{entry.name} @ {entry.vcs.type}+{repository}@{entry.vcs.commit_id}"
     elif entry.directory:
-        text = f"{entry.name} @ {_from_root(entry.directory.path, folder, root)}"
+        text = f"{entry.name} @ {from_root(entry.directory.path, folder, root)}"
     elif (
         source
         or not entry.version
@@ -108,7 +108,7 @@ def _locked(entry: pylock.Package, groups: Sequence[str], folder: Path, root: Pa
     text += f" ; {_for_default_groups(str(entry.marker), groups)}" if entry.marker else ""
     package = Package(requirements.parse(text), hashes=hashes)
     index = entry.index or (str(root / places[0] / "..") if places and "://" not in places[0] else "")
-    return _from_index(package, index, folder, root) if index and not package.requirement.location else package
+    return from_index(package, index, folder, root) if index and not package.requirement.location else package
 
 
 def _for_default_groups(marker: str, groups: Sequence[str]) -> str:

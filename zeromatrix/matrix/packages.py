@@ -7,6 +7,9 @@ from zeromatrix.base.files import digest
 from zeromatrix.base.secrets import without_credentials
 from zeromatrix.matrix.requirements import Requirement
 
+# uv's own way: a package comes from the first index that has it, where pip takes the best version of all.
+FIRST_INDEX = "--index-strategy=first-index"
+
 
 @dataclass(frozen=True)
 class PipOptions:
@@ -16,7 +19,7 @@ class PipOptions:
     extra_index_url: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
     trusted_host: tuple[str, ...] = ()
-    # As pip spells them: --no-index, --pre, --no-binary=NAME and --only-binary=NAME.
+    # As pip spells them: --no-index, --pre, --no-binary=NAME and --only-binary=NAME. And FIRST_INDEX.
     flags: tuple[str, ...] = ()
 
     @classmethod
@@ -48,6 +51,8 @@ class Package:
     no_deps: bool = False
     # It limits the version of a package, and installs none.
     constraint: bool = False
+    # A constraint that holds in place of what other packages ask for.
+    override: bool = False
     # A lock file has its dependencies too.
     locked: bool = False
     hashes: tuple[str, ...] = ()
@@ -58,7 +63,7 @@ class Package:
         wanted = self.requirement
         where = (content if wanted.path else without_credentials(wanted.url)) + wanted.fragment
         # Only a requirements or lock file can say these. Left out where unset, they keep older hashes valid.
-        more = {"constraint": self.constraint, "hashes": sorted(self.hashes)}
+        more = {"constraint": self.constraint, "hashes": sorted(self.hashes), "override": self.override}
         parts = [wanted.name, wanted.extras, wanted.specifier, wanted.marker, where, index, self.no_deps]
         return digest([*parts, *([name, value] for name, value in more.items() if value)])
 

@@ -21,7 +21,8 @@ MOST_ENTRIES, MOST_OPTION_LINES, LONGEST_ENTRY = 20_000, 2_000, 100_000
 HASH = re.compile(r"--hash=sha(256|384|512):\w+")
 OPTION = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(\S.*)")
 LOCK_FILE = re.compile(r"(.*[./_-])?(pylock([._-][^/]*)?\.toml|uv([._-][^/]*)?\.lock)")
-OTHER_TOOLS = ("poetry.lock", "pdm.lock", "Pipfile", "Pipfile.lock", "pyproject.toml", "environment.yml", "setup.py")
+OTHER_TOOLS = ("poetry.lock", "pdm.lock", "Pipfile", "Pipfile.lock", "environment.yml")
+PROJECT_FILE = re.compile(r"((?:.*/)?(?:pyproject(?:[._-][^/]*)?\.toml|setup\.py|setup\.cfg))\s*(?:\[([^\]]*)\])?")
 
 _read: set[str] = set()
 
@@ -29,6 +30,8 @@ _read: set[str] = set()
 class Reference(NamedTuple):
     path: str
     constraint: bool = False
+    # A project file's extras and groups.
+    extras: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,30 @@ def reference(entry: str) -> Reference | None:
     """The file that an entry of `install` names, if it names one."""
     entry = entry.strip()
     if option := OPTION.fullmatch(entry):
-        return Reference(option[2].strip("'\""), option[1] in ("-c", "--constraint"))
-    is_file = LOCK_FILE.fullmatch(entry) or entry.endswith(".txt")
-    return Reference(entry) if is_file and not re.search(r"://|\s@", entry) else None
+        return named_file(option[2].strip("'\""))._replace(constraint=option[1] in ("-c", "--constraint"))
+    is_file = LOCK_FILE.fullmatch(entry) or PROJECT_FILE.fullmatch(entry) or entry.endswith(".txt")
+    return named_file(entry) if is_file and not re.search(r"://|\s@", entry) else None
+
+
+def named_file(text: str) -> Reference:
+    project = PROJECT_FILE.fullmatch(text)
+    return Reference(project[1], extras=tuple(re.findall(r"[^,\s]+", project[2] or ""))) if project else Reference(text)
 
 
 def read(named: Reference, root: Path) -> Listing:
     """Paths in the result are relative to `root`, which is where pip would be run."""
     path = _located(named.path, root, "")
     if path.name in OTHER_TOOLS:
-        raise UsageError(f"{named.path}: only requirements.txt, pylock.toml and uv.lock are read; export it to one")
-    if LOCK_FILE.fullmatch(path.name):
+        known = "requirements.txt, pyproject.toml, setup.py, pylock.toml and uv.lock"
+        raise UsageError(f"{named.path}: only {known} are read; export it to one, or name the environment itself")
+    if PROJECT_FILE.fullmatch(path.name):
+        from zeromatrix.matrix import pyproject_files  # it imports this module
+
+        if path.suffix == ".toml":
+            listing = Listing(pyproject_files.read(path, named.extras, root), (path,))
+        else:
+            listing = Listing((pyproject_files.own_project(path.parent, named.extras, root),), (path,))
+    elif LOCK_FILE.fullmatch(path.name):
         from zeromatrix.matrix import lock_files  # it reads uv's export as a requirements file
 
         listing = Listing(lock_files.read(path, root), (path,))

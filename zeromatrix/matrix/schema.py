@@ -443,6 +443,7 @@ class Workload(RunSettings):
 class Stack(Shared):
     install: Many[Entry] = []
     inherit: Many[RequirementText] | None = Field(None, description="Use the host's packages; it must have these.")
+    environment: Text | None = Field(None, description="A virtual or conda environment, or a Python; used as it is.")
     default: bool = Field(False, description="Whether a bare `nox` runs it.")
     ci: Runner | None = None
 

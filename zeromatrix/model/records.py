@@ -262,7 +262,9 @@ class Condition(Part):
 class Input(Part):
     """What a run depended on that is not the same on every machine, or is known only once it has run."""
 
-    kind: Literal["variable", "secret", "ignored files", "project file", "local file", "branch", "tag", "setting"]
+    kind: Literal[
+        "variable", "secret", "ignored files", "project file", "local file", "environment", "branch", "tag", "setting"
+    ]
     name: str
     digest: str = ""
 

@@ -134,12 +134,12 @@ class Rig:
         ]
 
     def _fork_server(self, job: Job, variables: dict[str, str], timeout: float) -> forking.ForkServer | None:
-        """A server, if this is a CPU stack on this machine whose imports all come from its own environment."""
+        """A server, if this is a CPU stack on this machine whose imports all come from one environment."""
         task, environment = self.task, self.environment
         obstacles = {
             "it runs on an accelerator": task.devices,
             "it runs on the nodes of an allocation": not isinstance(self.nodes[0], ThisNode),
-            "the stack inherits the host's packages": environment.site.host,
+            "the stack inherits the host's packages": environment.site.host and not task.stack.levels[0].environment,
             "PYTHONPATH is set": "PYTHONPATH" in variables,
             "the stack has no DeepSpeed": "deepspeed" not in environment.versions,
         }

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -62,8 +63,20 @@ class Stack:
 
     @property
     def inherit(self) -> list[Requirement] | None:
-        stated = self.levels[0].inherit
-        return None if stated is None else [requirements.parse(text) for text in stated]
+        """What the host must have; None for a stack that has an environment of its own."""
+        own = self.levels[0]
+        return None if own.inherit is None and not own.environment else list(map(requirements.parse, own.inherit or []))
+
+    def environments_python(self, root: Path) -> Path | None:
+        """`environment` names a folder, or its Python. Links stay, as they lead to a Python with other packages."""
+        if not (written := self.levels[0].environment):
+            return None
+        path = Path(os.path.normpath(root / Path(expand(written)).expanduser()))
+        if path.is_dir():
+            return next(
+                (each for each in (path / "bin/python", path / "bin/python3") if each.exists()), path / "bin/python"
+            )
+        return path if path.exists() or "/" in written else Path(shutil.which(written) or path)
 
     @property
     def id(self) -> StackId:
@@ -110,7 +123,7 @@ class Stack:
             ]
             for step, at in places:
                 index = None if swap.location else step[at].index
-                step[at] = replace(step[at], requirement=swap, index=index, constraint=False, hashes=())
+                step[at] = replace(step[at], requirement=swap, index=index, constraint=False, override=False, hashes=())
             if not places:
                 steps[-1].append(Package(swap))
         names = self.swapped_names | {swap.package(root) for swap in swaps}

@@ -1,19 +1,22 @@
-"""What a side stands for: a stack, a requirements or lock file, such a file at a git ref, or the Python on PATH."""
+"""What a side stands for: a stack, a file of requirements, such a file at a git ref, or an environment as it is."""
 
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from zeromatrix.actions.sides import additions
 from zeromatrix.actions.sides.checkout import check_out
 from zeromatrix.actions.sides.own_script import with_script
-from zeromatrix.base.errors import UsageError, suggest
+from zeromatrix.base.errors import Unavailable, UsageError, suggest
 from zeromatrix.base.git import top_level
 from zeromatrix.cells.project import Project
+from zeromatrix.environment import pythons
 from zeromatrix.kinds.training import TrainingTask
-from zeromatrix.matrix import requirement_files, schema
+from zeromatrix.matrix import requirement_files, schema, script
 from zeromatrix.matrix.load import Matrix, load
 from zeromatrix.matrix.packages import Steps
 from zeromatrix.matrix.requirement_files import Reference
@@ -35,6 +38,8 @@ class Request:
     writes: Sequence[str] = ()
     allowed: Sequence[str] = ()
     restart: str | None = None
+    # Added to the last side.
+    added: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class File(NamedTuple):
     # From the project's root.
     path: str
     ref: str = ""
+    extras: tuple[str, ...] = ()
 
 
 def present_project(request: Request) -> Project:
@@ -77,18 +83,23 @@ def _project(request: Request, path: Path, results: Path | None) -> Project:
 
 def sides(request: Request, names: Sequence[str], project: Project, scratch: Path) -> list[Side]:
     """One side, or OLD and NEW."""
-    named = [_named(text, project) for text in names]
+    words = [additions.words_of(text) for text in names]
+    words[-1] += request.added
+    named = [_named(each[0], project) for each in words]
     files = [each for each in named if isinstance(each, File)]
-    model = next((each for each in named if isinstance(each, Stack)), None) or _stack_that_reads(project, files)
+    model = next(
+        (each for each in named if isinstance(each, Stack) and not each.levels[0].environment), None
+    ) or _stack_that_reads(project, files)
     found = []
-    for role, each in zip(("old", "new"), named, strict=False):
+    for role, each, (_, *more) in zip(("old", "new"), named, words, strict=False):
         if isinstance(each, Stack):
             side = Side(project, each)
         elif each.ref:
             side = _at_ref(request, project, model, each, files, scratch / role)
         else:
             side = _from_file(project, model, each, files)
-        found.append(replace(side, stack=_as_asked(request, side.stack)))
+        stack = additions.added(side.stack, more, project.root, side.project.root)
+        found.append(replace(side, stack=_as_asked(request, stack)))
     if len(found) == 1:
         return found
     old, new = found
@@ -103,8 +114,30 @@ def default_sides(request: Request, project: Project) -> list[Side]:
     """The matrix's default stacks that have a device here, or else the Python on PATH, with nothing added to it."""
     stacks = list({each.stack.id: each.stack for each in project.sessions if each.default}.values())
     here = [each for each in stacks if each.accelerator.name in ("cpu", accelerator_here())] or stacks
-    on_path = _bare_stack(project.matrix, "python", (), schema.Stack(inherit=["torch", "deepspeed"]))
-    return [Side(project, _as_asked(request, each)) for each in here or [on_path]]
+    chosen = [
+        additions.added(each, request.added, project.root, project.root) for each in here or [_in_use(request, project)]
+    ]
+    return [Side(project, _as_asked(request, each)) for each in chosen]
+
+
+def _in_use(request: Request, project: Project) -> Stack:
+    """The environment whose program the command names by its path, or else the first on PATH that can train."""
+    program = Path(next((word for word in request.script if not script.ASSIGNMENT.fullmatch(word)), ""))
+    if program.parent.name == "bin" and (program.parent / "python").exists():
+        return _environment(str(program.parents[1]), project)
+    try:
+        wanted = _bare_stack(project.matrix, "python", (), schema.Stack(inherit=["torch", "deepspeed"]))
+        python = pythons.find_host(wanted, project.root, os.environ).python.path
+    except Unavailable:
+        advice = "activate the environment that you train in, or name it or a requirements file as SIDE"
+        raise UsageError(f"no Python on PATH has torch and DeepSpeed; {advice}") from None
+    return _bare_stack(project.matrix, "python", (), schema.Stack(environment=str(python)))
+
+
+def _environment(path: str, project: Project) -> Stack:
+    relative = os.path.relpath(os.path.abspath(path), project.root)
+    written = os.path.abspath(path) if relative.startswith("..") else f"./{relative}"
+    return _bare_stack(project.matrix, written, (), schema.Stack(environment=written))
 
 
 def _as_asked(request: Request, stack: Stack) -> Stack:
@@ -124,17 +157,29 @@ def _named(text: str, project: Project) -> Stack | File:
         raise UsageError(f"{text!r} is ambiguous; write {' or '.join(str(stack.id) for stack in stacks)}")
     if stacks:
         return stacks[0]
-    if Path(text).is_file():
-        return File(os.path.relpath(Path(text).absolute().parent.resolve() / Path(text).name, project.root))
+    typed, _, extras = requirement_files.named_file(text)
+    place = Path(typed)
+    if any((place / "bin" / name).exists() for name in ("python", "python3")) or _is_python(place):
+        return _environment(text, project)
+    if place.is_file():
+        return File(os.path.relpath(place.absolute().parent.resolve() / place.name, project.root), extras=extras)
     ref, colon, path = text.partition(":")
+    path, _, extras = requirement_files.named_file(path)
     if not (ref and colon and path):
-        near = [*(stack.name for stack in project.stacks), *map(str, Path(text).parent.glob("*.txt"))]
-        raise UsageError(f"{text!r} is no stack, no file and no REF:PATH{suggest(text, near) if near else ''}")
+        if place.is_dir():
+            raise UsageError(f"the folder {text!r} is no environment; name a requirements file or pyproject.toml in it")
+        near = [*(stack.name for stack in project.stacks), *map(str, place.parent.glob("*.txt"))]
+        kinds = "no stack, no file, no environment and no REF:PATH"
+        raise UsageError(f"{text!r} is {kinds}{suggest(text, near) if near else ''}")
     repository = top_level(project.root)
     if repository is None:
         raise UsageError(f"{text!r} names a git ref, but {project.root} is in no repository")
     start = Path.cwd() if path.startswith(("./", "../")) else repository  # as git reads it
-    return File(os.path.relpath(start / path, project.root), ref)
+    return File(os.path.relpath(start / path, project.root), ref, extras)
+
+
+def _is_python(path: Path) -> bool:
+    return bool(re.fullmatch(r"python[\d.]*", path.name)) and path.is_file()
 
 
 def _entry_for(project: Project, stack: Stack, file: File) -> str | None:
@@ -151,15 +196,19 @@ def _stack_that_reads(project: Project, files: Sequence[File]) -> Stack | None:
 
 
 def _from_file(project: Project, model: Stack | None, file: File, files: Sequence[File]) -> Side:
-    name = f"{file.ref}:{file.path}" if file.ref else f"./{file.path}"
-    if model and _entry_for(project, model, file):
+    name = (f"{file.ref}:{file.path}" if file.ref else f"./{file.path}") + f"[{','.join(file.extras)}]" * bool(
+        file.extras
+    )
+    if model and _entry_for(project, model, file) and not file.extras:
         return Side(project, model.variant(name) if file.ref else model)
     matrix = project.matrix
     # This file takes the place of the other side's, if the stack lists that; or else of its whole `install`.
     entry = next(filter(None, (model and _entry_for(project, model, other) for other in files)), None)
     entry = entry or next(file_entries(model.levels[0].install if model else []), None)
     stated = requirement_files.reference(entry) if entry else None
-    listing = requirement_files.read(Reference(file.path, bool(stated and stated.constraint)), project.root)
+    listing = requirement_files.read(
+        Reference(file.path, bool(stated and stated.constraint), file.extras), project.root
+    )
     steps = steps_of(
         model.levels[0].install if model and entry else [name], {**matrix.listings, entry or name: listing}
     )

@@ -1,6 +1,7 @@
 """Runs both sides, judges them, and searches on no-go."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
@@ -10,11 +11,13 @@ from zeromatrix.actions.sides.naming import Request, sides
 from zeromatrix.actions.sides.planning import Planner
 from zeromatrix.actions.sides.subject import Measured, Subject
 from zeromatrix.actions.upgrade import remedy
-from zeromatrix.actions.upgrade.mixing import Resolved
+from zeromatrix.actions.upgrade.mixing import Resolved, build
 from zeromatrix.actions.upgrade.pairing import Pairing, Reuse
 from zeromatrix.actions.upgrade.search import search
 from zeromatrix.base import locks
+from zeromatrix.base.errors import CouldNotTell, StackFault, Unavailable
 from zeromatrix.base.files import write_whole
+from zeromatrix.base.secrets import without_credentials
 from zeromatrix.base.text import counted
 from zeromatrix.cells.project import Project
 from zeromatrix.matrix.schema import Gates
@@ -32,7 +35,8 @@ DEFAULT_GATES = Gates(breaks="user", memory=1.1)
 @dataclass(frozen=True, kw_only=True)
 class UpgradeRequest(Request):
     old: str
-    new: str
+    # None for OLD with what is added, and all else as it is there.
+    new: str | None
     search: bool = True
     resume: bool = False
 
@@ -42,7 +46,7 @@ def upgrade(
 ) -> Answer:
     """`before_search` gets the verdict as soon as there is one, if a search for the culprit follows."""
     with locks.scratch_folder() as scratch:
-        both = sides(request, (request.old, request.new), project, scratch)
+        both = sides(request, (request.old, request.new or request.old), project, scratch)
         if not project.results.exists():
             write_whole(project.results / ".gitignore", RESULTS_IGNORE)
         upgrade_page.withdraw(project.results)
@@ -50,6 +54,7 @@ def upgrade(
 
         def pairing_of(subjects: Sequence[Subject]) -> Pairing:
             old, new = subjects
+            new = new if request.new else _holding_versions_of(old, new, terminal)
             gates = new.task.gates(DEFAULT_GATES).allowing(request.allowed)
             return Pairing(old, new, Path(mkdtemp(dir=scratch)), terminal, reuse, gates)
 
@@ -65,13 +70,23 @@ def upgrade(
             for change in changes(old.labels, Resolved(new, new.packages).labels)
         }
         limits += [*_unpinned(olds), *_reused(pairings, news)]
+        new_name = " with ".join([request.new or request.old, *request.added])
         answer = Answer(
-            request.old, request.new, replace(verdict, unchecked=[*verdict.unchecked, *limits]), sorted(packages)
+            request.old,
+            without_credentials(new_name),
+            replace(verdict, unchecked=[*verdict.unchecked, *limits]),
+            sorted(packages),
         )
         if not (request.search and verdict.outcome == "no-go"):
             return answer
         before_search(answer)
         return replace(answer, search=search(pairings, news, verdict, terminal))
+
+
+def _holding_versions_of(old: Subject, new: Subject, terminal: Terminal) -> Subject:
+    with suppress(StackFault, CouldNotTell, Unavailable), terminal.progress(str(old.task.stack.id)) as progress:
+        return Subject(new.project, new.task.holding(build(old, progress).versions))
+    return new  # OLD's own run says why
 
 
 def _explained(verdict: Verdict, pairings: Sequence[Pairing], news: Sequence[Measured], terminal: Terminal) -> Verdict:

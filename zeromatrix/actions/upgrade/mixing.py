@@ -15,7 +15,7 @@ from zeromatrix.environment import cache
 from zeromatrix.environment.dependencies import needed_by_others
 from zeromatrix.environment.recipe import find_site, make_recipe
 from zeromatrix.matrix import requirements
-from zeromatrix.matrix.packages import Package, PipOptions, options_of
+from zeromatrix.matrix.packages import FIRST_INDEX, Package, PipOptions, options_of
 from zeromatrix.tasks.stack import version_label
 
 # They go first in a search, as they are the culprit most often.
@@ -131,6 +131,7 @@ class Mixer:
             if name in side.versions and (on_both or self._stands_alone(name)):
                 number, package = self._entry(name, side, pins.get(name), context)
                 steps[number].append(package)
+        steps[0] += [each for each in self._overrides if each.requirement.name not in pins]
         steps[0] += [Package(requirements.parse(text), constraint=True) for text in self._limits(pins)]
         labels = [f"{name}-{label.partition(' ')[0] or 'absent'}" for name, label in pins.items()]
         more = [f"{len(labels) - NAMED_PINS}-more"] if len(labels) > NAMED_PINS else []
@@ -143,6 +144,10 @@ class Mixer:
             held=held,
         )
         return Subject(context.project, context.task.on(stack))
+
+    @property
+    def _overrides(self) -> list[Package]:
+        return [each for step in self.new.subject.task.install_steps for each in step if each.override]
 
     def _entry(self, name: str, side: Resolved, pin: str | None, context: Subject) -> tuple[int, Package]:
         number, listed = side.listed.get(name) or self.new.listed.get(name) or self.old.listed[name]
@@ -185,7 +190,7 @@ class Mixer:
         task = proven.subject.task
         tied = [task.matrix.index(each.index) for _, each in proven.listed.values() if each.index]
         options = [f"--{'find-links' if index.flat else 'extra-index-url'} {index.url}" for index in tied]
-        lines = list(dict.fromkeys([*self.options.lines(), *options]))
+        lines = [line for line in dict.fromkeys([*self.options.lines(), *options]) if line != FIRST_INDEX]
         for name, version in proven.versions.items():
             extras = proven.listed[name][1].requirement.extras if name in proven.listed else ""
             if proven.located(name):
