@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from zeromatrix.actions.init import json_schema
+from zeromatrix.actions.init.writing import json_schema
 from zeromatrix.base.files import write_whole
 from zeromatrix.cells.project import Project
 from zeromatrix.ci.github import GitHub

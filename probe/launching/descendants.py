@@ -18,6 +18,7 @@ from .. import frameworks
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
 from ..base.stops import describe
+from ..frameworks import trainer
 from ..sandbox.guards import Guards
 from ..sandbox.places import Places
 from . import following, launchers, programs
@@ -33,7 +34,7 @@ SIGNS_OF_TRAINING = (
     ("torch.distributed.distributed_c10d", "", "init_process_group"),
     ("torch._tensor", "Tensor", "backward"),
     ("deepspeed.comm.comm", "", "init_distributed"),
-    ("transformers.training_args", "TrainingArguments", "__post_init__"),
+    ("transformers.trainer", "Trainer", "__init__"),
     ("accelerate.accelerator", "Accelerator", "__init__"),
 )
 
@@ -66,6 +67,8 @@ def start() -> None:
         follow_from_a_rank(job, reporter, guards)
     else:
         _follow_from_a_command(folder, guards)
+        if job.accelerator.device_type == "cpu":  # a program may check Trainer's arguments before it launches
+            trainer.lift_cpu_refusals(reporter)
 
 
 def _follow_from_a_command(folder: Path, guards: Guards) -> None:
@@ -77,11 +80,17 @@ def _follow_from_a_command(folder: Path, guards: Guards) -> None:
     def watch(owner: str, name: str, module: Any) -> None:
         wrap(getattr(module, owner) if owner else module, name, lambda *_, **__: follower.trains_itself())
 
+    def parsing(parse: Any, /, *args: Any, **kwargs: Any) -> None:
+        """A launcher reads Trainer's arguments too, and a download loads a model too. Only a training does both."""
+        parse(*args, **kwargs)
+        when_imported("transformers.modeling_utils", functools.partial(watch, "PreTrainedModel", "from_pretrained"))
+
     follower = Follower(folder, following.wait_to_be_killed)
     launchers.follow(follower, guards, lambda: True)
     launchers.follow_lightning(follower, lambda ranks: True)
     for module, owner, name in SIGNS_OF_TRAINING:
         when_imported(module, functools.partial(watch, owner, name))
+    when_imported("transformers.training_args", lambda module: wrap(module.TrainingArguments, "__post_init__", parsing))
     wrap(sys, "excepthook", noting)
 
 

@@ -42,7 +42,8 @@ def team(work):
 @pytest.mark.parametrize(("source", "arguments"), SCRIPTS.values(), ids=SCRIPTS)
 def test_it_finds_the_three_files_and_how_the_script_takes_its_config(team, source, arguments):
     team.write("train.py", source)
-    assert "It uses train.py, conf/ds.json, requirements.txt." in team.run("init").out
+    out = team.run("init").out
+    assert "It guessed the training from train.py and conf/ds.json" in out and "It installs requirements.txt." in out
     (session,) = team.project.select([])
     (task,) = team.project.tasks(session)
     assert (str(task.key), task.section.ds_config) == ("cpu-zero3(current) train", "conf/ds.json")
@@ -64,7 +65,7 @@ def test_it_says_what_it_left_and_what_only_the_user_knows(team):
 def test_an_accelerate_file_is_a_config_too(work):
     work.write("train.py", SCRIPTS["accelerate"][0])
     work.write("default.yaml", "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 1")
-    assert "add what the script needs" in work.run("init").out
+    assert "add what the training needs" in work.run("init").out
     assert [session.name for session in work.project.select([])] == ["cpu-zero1(torch2.13)"]
     assert work.project.matrix.workloads["train"].ds_config == "default.yaml"
 
@@ -75,3 +76,41 @@ def test_what_it_writes_fits_the_schema(team, script):
     team.run("init")
     schema = json.loads((team.folder / "matrix.schema.json").read_text())
     jsonschema.validate(yaml.safe_load((team.folder / "matrix.yaml").read_text()), schema)
+
+
+def test_it_takes_the_command_and_keeps_its_secrets_out(team):
+    token = "hf_" + "aB3" * 12
+    team.write("train.sh", "torchrun train.py --deepspeed conf/ds.json")
+    team.run("init", "--", f"HF_TOKEN={token}", "bash", "train.sh", "a: #b", "--hub_token", token)
+    (task,) = team.project.tasks(team.project.select([])[0])
+    assert str(task.key) == "cpu-zero3(current) train"
+    assert task.words == ["HF_TOKEN=${HF_TOKEN}", "bash", "train.sh", "a: #b", "--hub_token", "${HUB_TOKEN}"]
+    before = (team.folder / "matrix.yaml").read_text()
+    assert "script: trl sft" in team.run("init", "--", "trl", "sft").out
+    assert (team.folder / "matrix.yaml").read_text() == before
+
+
+PROJECT = """
+    [project]
+    name = "tuner"
+    dependencies = ["transformers"]
+    [project.scripts]
+    tuner-cli = "tuner:main"
+"""
+
+
+def test_a_project_with_a_program_gets_proposals_and_no_guess(work):
+    work.write("pyproject.toml", PROJECT)
+    work.write("requirements/awq.txt", "deepspeed==0.9")
+    work.write("requirements/deepspeed.txt", "deepspeed>=0.10")
+    work.write("scripts/bench_llama.py", SCRIPTS["trainer"][0])
+    work.write("README.md", "```\nFORCE=1 tuner-cli train \\\n  sft.yaml\ntuner-cli chat\n```")
+    out = " ".join(work.run("init").out.split())
+    assert "no training that it can be sure of" in out and "`FORCE=1 tuner-cli train sft.yaml`" in out
+    assert "It installs pyproject.toml, requirements/deepspeed.txt." in out
+    assert list(work.project.default_workloads) == ["mlp"]
+
+
+def test_the_extra_that_has_deepspeed_is_taken(work):
+    work.write("pyproject.toml", PROJECT + '    [project.optional-dependencies]\n    deepspeed = ["deepspeed"]')
+    assert "It installs pyproject.toml[deepspeed]." in work.run("init").out

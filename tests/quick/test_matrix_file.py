@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.workspace import ROOT
-from zeromatrix.actions.init import json_schema
+from zeromatrix.actions.init.writing import json_schema
 from zeromatrix.base.errors import UsageError
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project

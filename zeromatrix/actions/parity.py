@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from zeromatrix.actions.init import RESULTS_IGNORE
+from zeromatrix.actions.init.writing import RESULTS_IGNORE
 from zeromatrix.actions.sides.naming import Request, Side, default_sides, sides
 from zeromatrix.actions.sides.planning import Planner
 from zeromatrix.actions.sides.subject import Subject, measure

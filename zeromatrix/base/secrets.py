@@ -154,6 +154,18 @@ def with_variables_for_secrets(text: str, prefix: str) -> str:
     return replace_tokens(USER_INFO.sub(login, text), variable)
 
 
+def with_variables_for_arguments(words: Sequence[str]) -> list[str]:
+    """For a file that is committed: a secret in a command becomes a variable that is named after its option."""
+    found = []
+    for before, word in zip(["", *words], words, strict=False):
+        name, equals, value = word.partition("=") if "=" in word else (before * before.startswith("-"), "", word)
+        if re.fullmatch(r"[\w.+-]+", name) and holds_a_secret(name, value) and not value.startswith(("--", "${")):
+            variable = re.sub(r"\W", "_", name.lstrip("-")).upper()
+            word = f"{name * bool(equals)}{equals}${{{variable}}}"
+        found.append(with_variables_for_secrets(word, "TOKEN"))
+    return found
+
+
 def mask(text: str) -> str:
     """Hides the known secrets. Use it on free text alone, as a secret may also be the name of a stack or a file."""
     for secret in sorted(_known, key=len, reverse=True):

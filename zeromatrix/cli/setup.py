@@ -1,6 +1,7 @@
 """The commands `doctor`, `ci`, `init`, `schema` and `clean`."""
 
 import os
+import textwrap
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +14,7 @@ from zeromatrix.base.git import repository
 from zeromatrix.base.text import counted, one_line
 from zeromatrix.cells.project import Project
 from zeromatrix.cli.common import Json, Names, load_project, open_terminal, print_json
+from zeromatrix.cli.training_options import AFTER_DASHES
 
 if TYPE_CHECKING:
     from zeromatrix.ci.provider import Provider
@@ -96,20 +98,27 @@ def _write_workflow(project: Project, kind: "type[Provider]", as_json: bool) -> 
         print_json({"workflow": str(path)})
 
 
-def init(context: typer.Context) -> None:
+def init(
+    context: typer.Context,
+    stray: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND]", help="The line that starts your training.")
+    ] = None,
+) -> None:
     """Write a matrix.yaml for the training that is here, and a noxfile. Files that exist are left alone.
 
-    Example: zeromatrix init && nox
+    Example: zeromatrix init -- torchrun --nproc-per-node 8 train.py --deepspeed ds.json
     """
-    from zeromatrix.actions.discover import discover
-    from zeromatrix.actions.init import init, remarks
+    from zeromatrix.actions.init.training import discover
+    from zeromatrix.actions.init.writing import as_workload, init, remarks
 
     terminal, matrix = open_terminal(), context.obj.matrix
-    found = discover(matrix.parent.resolve())
+    found = discover(matrix.parent.resolve(), [*(stray or []), *context.meta[AFTER_DASHES]])
     for path, written in init(matrix, found).items():
         terminal.say(f"Wrote {path}" if written else f"Kept {path}, which exists")
         for line in remarks(found) if written and path == matrix else ():
             terminal.say(f"  {line}")
+        if not written and path == matrix and found.training and not found.training.script:
+            terminal.say(f"  Add to it:\n{textwrap.indent(as_workload(found.training), '    ')}")
         if not written and path.name == "noxfile.py" and path.is_file() and b"zeromatrix" not in path.read_bytes():
             terminal.say("  Add to it:\n    from zeromatrix.sessions import register\n    register(__file__)")
     terminal.say("Next: `zeromatrix doctor` says what can run here, and `nox` runs it.")
@@ -120,7 +129,7 @@ def schema() -> None:
 
     Example: zeromatrix schema > matrix.schema.json
     """
-    from zeromatrix.actions.init import json_schema
+    from zeromatrix.actions.init.writing import json_schema
 
     print(json_schema(), end="")
 

@@ -43,6 +43,11 @@ class Matrix:
     # For each workload whose `ds_config` is an accelerate file.
     launchers: dict[str, Launcher] = field(default_factory=dict)
 
+    @classmethod
+    def bare(cls, path: Path) -> "Matrix":
+        """For a folder that has no such file."""
+        return cls(path.absolute().parent.resolve() / path.name, MatrixFile(accelerators={}), {}, {}, {})
+
     @property
     def root(self) -> Path:
         return self.path.parent

@@ -69,8 +69,7 @@ def present_project(request: Request) -> Project:
 
 
 def _project(request: Request, path: Path, results: Path | None) -> Project:
-    bare = Matrix(path.absolute().parent.resolve() / path.name, schema.MatrixFile(accelerators={}), {}, {}, {})
-    matrix = load(path) if path.exists() else bare
+    matrix = load(path) if path.exists() else Matrix.bare(path)
     matrix = with_script(matrix, request.script) if request.script else matrix
     chosen = {name: value for name in ("ranks", "steps", "restart") if (value := getattr(request, name))}
     typed = [os.path.abspath(os.path.expanduser(place)) for place in request.writes]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
 
-from zeromatrix.actions.init import RESULTS_IGNORE
+from zeromatrix.actions.init.writing import RESULTS_IGNORE
 from zeromatrix.actions.sides.naming import Request, sides
 from zeromatrix.actions.sides.planning import Planner
 from zeromatrix.actions.sides.subject import Measured, Subject

@@ -1,4 +1,4 @@
-"""Finds a repository's training script, its DeepSpeed config and its requirements, without running any of them."""
+"""Finds a repository's training script and its DeepSpeed config, without running anything."""
 
 import ast
 import contextlib
@@ -8,14 +8,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from zeromatrix.actions.init import requirements
+from zeromatrix.actions.sides.own_script import likely_stage, with_script
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import read_user_text
-from zeromatrix.matrix import accelerate_config, ds_config, requirement_files, script
+from zeromatrix.base.secrets import with_variables_for_arguments
+from zeromatrix.matrix import accelerate_config, ds_config, script
+from zeromatrix.matrix.load import Matrix
 from zeromatrix.tasks.sources import checkout_files
 
 DEEPEST, MAX_MB = 4, 16
 STARTS_TRAINING = re.compile(r"deepspeed\.initialize|initialize|(\w+\.)*(\w*Trainer|Accelerator)")
 TAKES_TRAINING_ARGUMENTS = re.compile(r"(\w+\.)*(HfArgumentParser|TrlParser)")
+NO_TRAINING = re.compile(r"bench|example|demo|tutorial|(^|[/_])(docs?/|eval|infer|test)", re.IGNORECASE)
 ACCELERATE_FILE = re.compile(r"^distributed_type:\s*['\"]?DEEPSPEED", re.MULTILINE | re.IGNORECASE)
 
 
@@ -46,43 +51,65 @@ class Script:
 @dataclass(frozen=True)
 class FoundTraining:
     name: str
-    script: str
     command: str
     config: str | None
     stage: int | None
+    # The file from which the command was guessed; empty for one that the user has typed.
+    script: str = ""
     # Required options for which only the user knows a value.
-    unfilled: list[str]
+    unfilled: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Found:
     training: FoundTraining | None
-    requirements: str | None
-    # The scripts and configs that were not taken.
+    install: list[str]
+    # The commands, scripts and configs that were not taken.
     others: list[str]
 
 
-def discover(root: Path) -> Found:
+def discover(root: Path, typed: Sequence[str]) -> Found:
     names = [name for name in checkout_files(root) if _is_near(PurePosixPath(name))] if root.is_dir() else []
     names.sort(key=lambda name: (name.count("/"), "train" not in name.lower(), name))
-    scripts = list(_scripts(root, names))
+    install = requirements.entries(root, names)
+    if typed:
+        return Found(_typed(root, typed), install, [])
+    scripts, programs = list(_scripts(root, names)), _programs(root)
     configs = [name for name in names if _is_config(root / name)]
-    requirements = next((name for name in sorted(names, key=_is_no_lock) if _pins_deepspeed(root, name)), None)
-    training = _training(root, scripts[0], configs) if scripts else None
-    others = [
-        *(each.path for each in scripts[1:]),
-        *(name for name in configs if not training or name != training.config),
-    ]
-    return Found(training, requirements, others)
+    likely = [each for each in scripts if not NO_TRAINING.search(each.path)]
+    likely = [each for each in likely if "train" in PurePosixPath(each.path).name.lower()] or likely
+    # A project with a program of its own is started through that.
+    if len(likely) != 1 or programs:
+        return Found(None, install, _in_the_readme(root, programs) or [each.path for each in likely or scripts])
+    training = _training(root, likely[0], configs)
+    others = [*(each.path for each in scripts), *configs]
+    return Found(training, install, [name for name in others if name not in (training.script, training.config)])
+
+
+def _typed(root: Path, typed: Sequence[str]) -> FoundTraining:
+    matrix = with_script(Matrix.bare(root / "matrix.yaml"), typed)
+    ((name, workload),) = matrix.workloads.items()
+    words = with_variables_for_arguments(script.parse(workload.script or ""))
+    command = " ".join(word if re.fullmatch(r"[\w=$-]*\{\w+\}", word) else shlex.quote(word) for word in words)
+    return FoundTraining(name, command, workload.ds_config, likely_stage(matrix))
+
+
+def _programs(root: Path) -> list[str]:
+    """The console scripts of the project that lies here."""
+    table = re.search(r"(?ms)^\[project\.scripts\](.*?)(^\[|\Z)", _text(root / "pyproject.toml"))
+    entries = re.findall(r"(?m)^[\"']?([\w.-]+)[\"']?\s*=", table[1]) if table else []
+    return entries + re.findall(r"[\"']([\w.-]+)\s*=\s*[\w.]+:\w+[\"']", _text(root / "setup.py"))
+
+
+def _in_the_readme(root: Path, programs: Sequence[str]) -> list[str]:
+    starts = "|".join(map(re.escape, [*programs, "torchrun", "deepspeed", "accelerate launch"]))
+    lines = re.findall(rf"(?m)^(?:\w+=\S+ +)*(?:{starts}) .*", re.sub(r"\s*\\\n\s*", " ", _text(root / "README.md")))
+    return [f"`{line.strip()}`" for line in lines if re.search(r"\b(train|sft|\w+\.py)\b", line)][:2]
 
 
 def _is_near(path: PurePosixPath) -> bool:
     aside = any(part.startswith(".") or part in ("tests", "test", "site-packages") for part in path.parts)
     return len(path.parts) <= DEEPEST and not aside
-
-
-def _is_no_lock(name: str) -> tuple[int, bool, bool]:
-    return name.count("/"), not requirement_files.LOCK_FILE.fullmatch(name), name != "requirements.txt"
 
 
 def _text(path: Path) -> str:
@@ -107,16 +134,6 @@ def _is_config(path: Path) -> bool:
     if path.suffix.lower() in accelerate_config.SUFFIXES:
         return bool(ACCELERATE_FILE.search(_text(path)))
     return path.suffix.lower() in ds_config.SUFFIXES and ds_config.is_one(path)
-
-
-def _pins_deepspeed(root: Path, name: str) -> bool:
-    if not (requirement_files.LOCK_FILE.fullmatch(name) or re.fullmatch(r".*requirements.*\.txt", name)):
-        return False
-    # Its own text counts too, so that a file with a fault is taken and the fault is then named.
-    with contextlib.suppress(UsageError):
-        listed = requirement_files.read(requirement_files.Reference(name), root).packages
-        return any("deepspeed" in each.requirement.text.lower() for each in listed)
-    return "deepspeed" in _text(root / name).lower()
 
 
 def _training(root: Path, found: Script, configs: Sequence[str]) -> FoundTraining:
@@ -144,9 +161,9 @@ def _training(root: Path, found: Script, configs: Sequence[str]) -> FoundTrainin
         words.append("{ds_config}")
     return FoundTraining(
         script.workload_name([found.path]),
-        found.path,
         " ".join(words),
         config,
+        script=found.path,
         stage=_stage(root / config) if config else None,
         unfilled=[name for name, required in options.items() if required and name not in values],
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 from jinja2 import Environment, StrictUndefined
 
-from zeromatrix.actions.discover import Found
+from zeromatrix.actions.init.training import Found, FoundTraining
 from zeromatrix.base.files import write_whole
 from zeromatrix.base.secrets import with_variables_for_secrets
 from zeromatrix.base.text import some
@@ -38,24 +38,37 @@ def _matrix_text(template: str, found: Found) -> str:
     return jinja.from_string(template).render(
         training=training,
         stages=str([2, 3] if training is None or training.stage is None else [training.stage]),
-        requirements=found.requirements,
+        install=found.install,
         # The pins that stand in for missing requirements are for the CPU.
-        accelerator=accelerator_here() if found.requirements else "cpu",
+        accelerator=accelerator_here() if found.install else "cpu",
     )
 
 
 def remarks(found: Found) -> list[str]:
     """What was taken into matrix.yaml, and what the user must still add."""
-    training = found.training
-    taken = [*([training.script, training.config] if training else []), found.requirements]
-    lines = [f"It uses {', '.join(filter(None, taken))}."] if any(taken) else []
-    if training and training.unfilled:
-        lines.append(f"Add values for {', '.join(training.unfilled)} to its `script` line.")
-    if training and not found.requirements:
-        lines.append("No requirements file here names DeepSpeed, so add what the script needs to `install`.")
-    if found.others:
-        lines.append(f"Found too, and left out: {some(found.others)}.")
+    training, lines = found.training, []
+    if training is None:
+        lines.append("It found no training that it can be sure of, so the built-in model `mlp` stands in for yours.")
+        lines += [f"Perhaps one of these starts yours: {some(found.others)}."] * bool(found.others)
+    elif training.script:
+        files = " and ".join(filter(None, [training.script, training.config]))
+        lines.append(f"It guessed the training from {files}; check its `script` line.")
+        lines += [f"Add values for {', '.join(training.unfilled)} to that line."] * bool(training.unfilled)
+        lines += [f"Found too, and left out: {some(found.others)}."] * bool(found.others)
+    else:
+        lines.append(f"It trains with: {training.command}")
+    if training is None or training.script:
+        lines.append("To name your own, paste the line that starts it as `script`, or after `zeromatrix init --`.")
+    if found.install:
+        lines.append(f"It installs {', '.join(entry.removeprefix('-r ') for entry in found.install)}.")
+    elif training:
+        lines.append("No file here lists the requirements, so add what the training needs to `install`.")
     return lines
+
+
+def as_workload(training: FoundTraining) -> str:
+    keys = {"script": training.command, **({"ds_config": training.config} if training.config else {})}
+    return yaml.safe_dump({"workloads": {training.name: keys}}, width=math.inf, allow_unicode=True, sort_keys=False)
 
 
 def init(matrix: Path, found: Found) -> dict[Path, bool]:
