@@ -49,9 +49,8 @@ def test_other_braces_stay():
     ("line", "keys", "cause"),
     [
         ("trian.py", {}, "no file 'trian.py'; did you mean 'train.py'"),
-        ("deepspeed --num_gpus 2 train.py", {}, "not with a launcher"),
-        ("python -m torch.distributed.run train.py", {}, "not with a launcher"),
-        ("A=1 train.py", {}, "A belongs under `env`"),
+        ("A=1 bash trian.sh", {}, "no file 'trian.sh'"),
+        ("A=1", {}, "names no script"),
         ("train.py | tee log", {}, "needs a shell"),
         ("train.py 'open", {}, "no closing quotation"),
         ("train.py {ds-config}", {}, "did you mean 'ds_config'"),

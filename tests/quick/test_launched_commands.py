@@ -1,0 +1,145 @@
+"""A workload's command on its way to a launcher, with a made-up torch that can't train."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.stored import store
+from zeromatrix.devices.room import fitted
+from zeromatrix.matrix import script
+from zeromatrix.matrix.named_files import named_files, stage_named_by
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "words", "is_python"),
+    [
+        ("env A=1 B='x y' python3 -u train.py --n=2", {"A": "1", "B": "x y"}, ["train.py", "--n=2"], True),
+        ("python -m torch.distributed.run train.py", {}, ["python", "-m", "torch.distributed.run", "train.py"], False),
+        ("python -X dev train.py", {}, ["python", "-X", "dev", "train.py"], False),
+        ("trl sft", {}, ["trl", "sft"], False),
+        ("bare.sh 1", {}, ["bash", "bare.sh", "1"], False),
+        ("./start", {}, ["/usr/bin/env", "zsh", "./start"], False),
+        ("python no-suffix", {}, ["no-suffix"], True),
+    ],
+)
+def test_what_a_line_stands_for(work, line, variables, words, is_python):
+    for name, text in {"bare.sh": "true", "start": "#!/usr/bin/env zsh\r\n", "no-suffix": "pass"}.items():
+        work.write(name, text)
+    assert script.command(script.parse(line), work.folder) == (variables, words, is_python)
+
+
+@pytest.mark.parametrize(
+    ("asked", "most", "ranks"), [(8, 2, 2), (8, 6, 4), (2, 64, 2), (1, 8, 1), (3, 2, 2), (8, 1, 1)]
+)
+def test_the_ranks_divide_the_launchers_where_they_can(asked, most, ranks):
+    assert fitted(asked, most) == ranks
+
+
+def test_a_recipe_names_files_and_a_stage(work):
+    work.write("sft.yaml", "deepspeed: conf/a.json  # or conf/b.json")
+    for name, stage in (("a", 3), ("b", 1)):
+        work.write(f"conf/{name}.json", json.dumps({"zero_optimization": {"stage": stage}}))
+    assert [each.name for each in named_files(["tuner", "--config=sft.yaml"], work.folder)] == ["sft.yaml", "a.json"]
+    assert stage_named_by(["tuner", "sft.yaml"], work.folder) == 3
+    assert stage_named_by(["swift", "--deepspeed", "zero1"], work.folder) == 1
+
+
+def ended(work, index, text, expect=3):
+    index.add("torch", "1.0")
+    work.write("train.sh", text)
+    work.matrix({"one": ["torch==1.0"]}, workloads={"it": {"script": "bash train.sh"}})
+    work.run("run", expect=expect)
+    return work.row()["error"]
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "said"),
+    [
+        ("echo all done", 3, "ended without starting a launcher or a training; its last words: all done"),
+        ("trainer-cli go", 3, "exit code 127: train.sh: line 1: trainer-cli: command not found"),
+        ("python -c 'import gone' &> log.txt; true", 1, "ModuleNotFoundError: No module named 'gone'"),
+        ("sbatch job.sh", 3, "stopped before `sbatch`"),
+        ("srun --mem 4G uv run --frozen python -c 'raise KeyError(7)'", 1, "KeyError: 7"),
+    ],
+)
+def test_a_command_that_starts_no_ranks_says_why(work, index, text, code, said):
+    assert said in ended(work, index, text, code)
+
+
+def test_it_changes_no_file_and_installs_nothing(work, index):
+    index.add("extra", "1.0")
+    kept = work.write("out/best.pt", "precious")
+    installs = "pip install extra; python -m pip install extra; uv pip install extra"
+    steps = f"set -e; rm -rf out; {installs}; python -c 'import extra'"
+    assert "No module named 'extra'" in ended(work, index, steps, 1)
+    assert kept.read_text() == "precious" and "extra" not in index.asked_for()
+
+
+@pytest.fixture
+def venv(work, index):
+    """The team's own, with a torch that says which one it is, and a program."""
+    folder = work.folder / ".venv"
+    for version in ("1.0", "2.0"):
+        index.add("torch", version, code="import models\nraise ImportError(f'{__version__} {models.__version__}')")
+        index.add("models", version)
+    uv = [Path(sys.executable).with_name("uv"), "--quiet", "--no-cache"]
+    subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
+    install = [*uv, "pip", "install", "--python", folder, "--default-index", index.url]
+    subprocess.run([*install, "torch==1.0", "models==1.0"], check=True)
+    work.write("train.py", "")
+    return folder, install
+
+
+def test_an_environment_is_a_side_and_is_never_written_to(work, venv):
+    def state():
+        return {path: path.lstat().st_mtime_ns for path in venv[0].rglob("*")}
+
+    before = state()
+    for bump, said in (("models==2.0", "1.0 2.0"), ("torch==2.0", "2.0 1.0")):
+        answer = work.run("upgrade", ".venv", "--with", bump, "--json", "--no-search", "--", "train.py", expect=1).json
+        (row,) = answer["rows"]
+        assert row["old"]["error"].endswith("ImportError: 1.0 1.0") and row["new"]["error"].endswith(said)
+        assert len(answer["packages"]) == 1
+    assert "ImportError: 1.0 1.0" in work.run("parity", "--", ".venv/bin/python", "-c", "import torch", expect=1).out
+    assert state() == before
+
+
+def test_a_row_goes_out_of_date_with_its_environment(work, venv):
+    work.matrix({"here": {"environment": ".venv"}})
+    store(work, "cpu-zero2(here)")
+    work.run("report")
+    subprocess.run([*venv[1], "models==2.0"], check=True)
+    assert "a package in .venv" in work.run("report", expect=3).text
+
+
+def test_with_keeps_the_other_versions_of_old(work, index):
+    index.add("torch", "1.0", code="raise ImportError('tiny')")
+    index.add("models", "1.0")
+    index.add("models", "2.0")
+    index.add("loose", "1.0")
+    work.write("train.py", "")
+    work.write("a b.txt", "torch==1.0\nloose")
+    work.write("more.txt", "models==1.0")
+    old = "'a b.txt' more.txt"
+    work.run("parity", old, "--", "train.py", expect=1)
+    index.add("loose", "2.0")
+    answer = work.run("upgrade", old, "--with=models==2.0", "--json", "--no-search", "--", "train.py", expect=1).json
+    assert ["models" in str(each) for each in answer["packages"]] == [True]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["upgrade", "r.txt", "--", "train.py"], "name NEW, or the bump"),
+        (["parity", ".", "--", "train.py"], "is no environment"),
+        (["parity", "r.txt", "--with", "torch=2", "--", "train.py"], "did you mean 'torch==2'"),
+        (["parity", "r.txt", "--", "bash", "gone.sh"], "no file 'gone.sh'"),
+    ],
+)
+def test_a_wrong_command_is_named(work, words, said):
+    work.write("r.txt", "torch")
+    work.write("train.py", "")
+    assert said in work.run(*words, expect=2).err

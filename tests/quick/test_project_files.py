@@ -1,0 +1,154 @@
+"""pyproject.toml as a stack's requirements, loose requirements, and packages that build against torch."""
+
+import inspect
+import io
+import tarfile
+
+import pytest
+
+from tests.support.index import Index, source_tree, wheel
+from zeromatrix.base.errors import UsageError
+from zeromatrix.matrix import requirement_files
+
+PROJECT = """
+    [project]
+    name = "Team_Tools"
+    version = "1"
+    dependencies = ["torch"]
+    [project.optional-dependencies]
+    Fast = ["kernels>=1"]
+    all = ["team-tools[fast]", "absent; python_version < '3'"]
+    [dependency-groups]
+    base = ["tracker"]
+    train = [{include-group = "base"}]
+"""
+
+
+def listed(work, entry):
+    listing = requirement_files.read(requirement_files.reference(entry), work.folder)
+    return [each.requirement.text for each in listing.packages]
+
+
+def installed(work, stack, code="pass"):
+    """The versions in that stack, and what `code` prints there."""
+    names = "print(*sorted(f'{each.name}=={each.version}' for each in metadata.distributions()))"
+    ask = f"from importlib import metadata\n{names}\n{code}"
+    versions, *said = work.run("shell", stack, "--", "python", "-c", ask).out.splitlines()
+    return versions.split(), *said
+
+
+def test_extras_and_groups_are_chosen_by_name(work):
+    work.write("pyproject.toml", PROJECT)
+    assert listed(work, "pyproject.toml") == ["torch"]
+    assert set(listed(work, "./pyproject.toml [all, train]")) == {
+        "torch",
+        "tracker",
+        "kernels>=1",
+        "absent; python_version < '3'",
+    }
+
+
+@pytest.mark.parametrize(
+    ("entry", "more", "said"),
+    [
+        ("pyproject.toml[fsat]", "", "no extra or group 'fsat'; did you mean 'fast'"),
+        ("pyproject.toml[loop]", 'loop = [{include-group = "loop"}]', "[Cc]yclic"),
+        ("pyproject.toml", "[oops", "pyproject.toml: Expected"),
+        ("pyproject.toml", '[tool.uv.sources]\ntorch = {index = "gone"}', "the index 'gone'"),
+        ("pyproject.toml", "[tool.uv]\nindex = 3", "wrong form"),
+    ],
+)
+def test_a_mistake_is_named(work, entry, more, said):
+    work.write("pyproject.toml", inspect.cleandoc(PROJECT) + f"\n{more}")
+    with pytest.raises(UsageError, match=said):
+        listed(work, entry)
+
+
+def test_it_installs_the_project_itself_and_follows_tool_uv(work, index):
+    for name in ("torch", "kernels", "tracker", "inner"):
+        index.add(name, "9.0", ["inner>=9"] * (name == "torch"))
+    source_tree(work.folder, "team-tools", "1", ["torch"], code="WHO = 'the team'")
+    source_tree(work.folder / "libs/tracker", "tracker", "0.3")
+    file, data = wheel("inner", "2.0")
+    (work.folder / "wheels").mkdir()
+    (work.folder / "wheels" / file).write_bytes(data)
+    with Index() as vendor, Index() as private:
+        vendor.add("torch", "2.0", ["inner>=9"])
+        private.add("kernels", "1.5")
+        tables = f"""
+            [tool.uv]
+            find-links = ["wheels"]
+            override-dependencies = ["inner==2.0"]
+            index = [{{name = "vendor", url = "{vendor.url}", explicit = true}}, {{url = "{private.url}"}}]
+            [tool.uv.sources]
+            torch = [
+                {{path = "gone", marker = "sys_platform == 'darwin'"}},
+                {{index = "vendor", marker = "sys_platform == 'linux'"}},
+            ]
+            tracker = {{path = "libs/tracker", editable = true}}
+        """
+        backend = (work.folder / "pyproject.toml").read_text()
+        work.write("pyproject.toml", "\n".join(map(inspect.cleandoc, [backend, PROJECT, tables])))
+        work.matrix({"one": ["pyproject.toml[fast,train]"]})
+        found = installed(work, "one", "import team_tools; print(team_tools.WHO)")
+    # The public index has a later `kernels`, which uv would not take either.
+    assert found == (["inner==2.0", "kernels==1.5", "team-tools==1", "torch==2.0", "tracker==0.3"], "the team")
+
+
+def test_a_named_package_is_not_set_back_for_a_newer_dependency(work, index):
+    index.add("torch", "1.0", ["files"])
+    for version in ("1.0", "2.0"):
+        index.add("files", version)
+    index.add("data", "1.0", ["files"])
+    for version in range(2, 5):
+        index.add("data", f"{version}.0", ["files<2"])
+    index.add("data", "5.0", ["torch>=7"])
+    work.write("requirements.txt", "torch==1.0\ndata>=1")
+    work.matrix({"one": ["requirements.txt"]})
+    assert installed(work, "one") == (["data==4.0", "files==1.0", "torch==1.0"],)
+
+
+def extension(folder, name, declares=False, first=""):
+    """A source tree whose build imports torch, and writes that torch's version into the package."""
+    source_tree(folder, name, "1.0", ["torch"])
+    built = f"import torch\n{first}\nopen('code.py', 'w').write(f'BUILT_FOR = {{torch.__version__!r}}')\n"
+    (folder / "backend.py").write_text(built + (folder / "backend.py").read_text())
+    (folder / "code.py").unlink()  # it would hide the standard library's
+    project = (folder / "pyproject.toml").read_text()
+    (folder / "pyproject.toml").write_text(project.replace("[]", '["torch>=1"]') if declares else project)
+    return folder
+
+
+def publish(index, folder, name):
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w:gz") as archive:
+        archive.add(folder, f"{name}-1.0")
+    index.files[f"{name}-1.0.tar.gz"] = data.getvalue()
+
+
+def test_each_torch_gets_its_own_build(work, index, tmp_path):
+    for version in ("1.0", "2.0", "3.0"):
+        index.add("torch", version)
+    index.add("wrapper", "1.0", ["declaring"])
+    publish(index, extension(tmp_path / "a", "silent"), "silent")
+    publish(index, extension(tmp_path / "b", "declaring", declares=True), "declaring")
+    extension(work.folder / "local", "local")
+    work.matrix({f"t{each}": ["silent", "wrapper", "./local", f"torch=={each}.0"] for each in (1, 2)})
+    code = "import silent, declaring, local; print(silent.BUILT_FOR, declaring.BUILT_FOR, local.BUILT_FOR)"
+    assert [installed(work, stack, code)[1] for stack in ("t1", "t2")] == ["1.0 1.0 1.0", "2.0 2.0 2.0"]
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "status", "said"),
+    [
+        ("flash_attn", "", "error", "flash-attn needs a GPU, and this is a CPU cell; run this stack"),
+        ("fused", "raise OSError('CUDA_HOME is not set')", "error", "fused needs a device's toolkit to build"),
+        ("broken", "torch.gone", "failed", "no attribute 'gone'"),
+    ],
+)
+def test_a_build_that_needs_a_device_is_not_the_stacks_fault(work, index, tmp_path, name, first, status, said):
+    index.add("torch", "1.0")
+    publish(index, extension(tmp_path / "source", name, first=first), name)
+    work.matrix({"one": ["torch==1.0", name]})
+    work.run("run", expect=3 if status == "error" else 1)
+    assert work.row()["status"] == status and said in work.row()["error"]

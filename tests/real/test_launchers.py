@@ -1,0 +1,162 @@
+"""The commands that teams start their training with, on real launchers."""
+
+import json
+
+import pytest
+
+from tests.support.parity import axes_of, first_difference, statuses
+from tests.support.scripts import CONFIG, NO_SLOW_CHECKS, STACKS, fine_tune, scripts, two_sides
+
+pytestmark = pytest.mark.real
+full = pytest.mark.full
+# It notes how each rank was started, and then trains.
+NOTING = """
+    import json, os, runpy, sys
+    told = {"arguments": sys.argv[1:], "folder": os.path.basename(os.getcwd()), "variables": dict(os.environ)}
+    json.dump(told, open(f"{os.path.dirname(__file__)}/seen/{os.environ['RANK']}.json", "w"))
+    sys.argv = ["loop.py", os.environ.get("CONFIG", "ds.json")]
+    runpy.run_path(f"{os.path.dirname(__file__)}/loop.py", run_name="__main__")
+"""
+
+
+def started(real, line, expect=0, **keys):
+    """The row, and what each rank was told."""
+    real.write("noting.py", NOTING)
+    real.write("ds.json", json.dumps(CONFIG))
+    (real.folder / "seen").mkdir()
+    scripts(real, {"it": {"script": line, "writes": ["seen"], "checks": NO_SLOW_CHECKS, "steps": 2, **keys}})
+    real.run("run", expect=expect)
+    return real.row(), [json.loads(file.read_text()) for file in sorted((real.folder / "seen").iterdir())]
+
+
+def test_a_shell_script_is_followed_to_its_launcher_and_no_further(real):
+    real.write("hosts", "one.invalid slots=4\ntwo.invalid slots=4")
+    real.write("settings.sh", "export API_TOKEN=s3cretvalue9 PYTHONPATH=lib PATH=/usr/bin:/bin RANK=5")
+    real.write(
+        "train.sh",
+        """
+        set -ex
+        source settings.sh
+        mkdir work && cd work && cp ../ds.json made.json
+        CONFIG=made.json deepspeed --hostfile ../hosts ../noting.py --name "$1" 2>&1 | tee log.txt
+        touch ../seen/after
+        """,
+    )
+    row, ranks = started(real, "FRONT=1 bash train.sh 'a b'")
+    assert (row["status"], row["ranks"]) == ("passed", "2")
+    assert "rank count of 8 was set to 2; the accumulation was raised from 3 to 12" in row["note"]
+    assert [each["arguments"] for each in ranks] == [[f"--local_rank={rank}", "--name", "a b"] for rank in (0, 1)]
+    assert {(each["folder"], each["variables"]["FRONT"], each["variables"]["API_TOKEN"]) for each in ranks} == {
+        ("work", "1", "s3cretvalue9")
+    }
+    assert not (real.folder / "work").exists()
+    assert not [path for path, content in real.stored_bytes().items() if b"s3cretvalue9" in content]
+    real.write("settings.sh", "export CHANGED=1")
+    assert "settings.sh" in real.run("report", expect=3).text
+
+
+SELF_STARTING = """
+    import subprocess, sys
+    subprocess.run([sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "noting.py"], check=True)
+    open("seen/after", "w")
+"""
+
+
+@full
+@pytest.mark.parametrize(
+    ("line", "keys", "arguments"),
+    [
+        ("torchrun --nproc-per-node 1 noting.py x", {}, [["x"]]),
+        ("torchrun --nproc-per-node gpu -m noting", {"ranks": 2}, [[], []]),
+        ("torchrun --nproc-per-node 8 noting.py", {"ranks": 1}, [[]]),
+        (
+            "python -m torch.distributed.launch --nproc_per_node 2 noting.py",
+            {},
+            [["--local-rank=0"], ["--local-rank=1"]],
+        ),
+        ("python -m deepspeed.launcher.runner --include localhost:0,1 --no_local_rank noting.py", {}, [[], []]),
+        ("torchrun --nproc-per-node 2 --no-python sh -c 'python noting.py y'", {}, [["y"], ["y"]]),
+        ("sh -c 'nohup deepspeed --num_gpus 1 --module noting > log.txt &'", {}, [["--local_rank=0"]]),
+        ("mpirun -np 2 -H one.invalid,two.invalid python -W ignore noting.py", {}, [[], []]),
+        ("python start.py", {}, [[], []]),
+    ],
+)
+def test_each_launcher_gives_its_ranks_and_arguments(real, line, keys, arguments):
+    real.write("start.py", SELF_STARTING)
+    row, ranks = started(real, line, **keys)
+    assert (row["status"], int(row["ranks"])) == ("passed", len(arguments))
+    assert [each["arguments"] for each in ranks] == arguments
+
+
+@full
+def test_accelerate_launch_gives_its_config_and_trainer_keeps_the_global_batch(real):
+    real.write(
+        "zero.yaml",
+        """
+        distributed_type: DEEPSPEED
+        num_processes: 8
+        mixed_precision: bf16
+        deepspeed_config: {zero_stage: 3, zero3_init_flag: true}
+        """,
+    )
+    arguments = fine_tune()["script"].replace("--deepspeed {ds_config}", "--bf16")
+    workload = {"script": f"accelerate launch --config_file zero.yaml {arguments}", "checks": NO_SLOW_CHECKS}
+    scripts(real, {"it": workload}, "new")
+    real.run("run")
+    row = real.row()
+    assert (row["status"], row["ranks"], row["dtype"]) == ("passed", "2", "bf16")
+    assert "stage of 3 was set to 2" in row["note"] and "raised from 4 to 16" in row["note"]
+
+
+def lightning(real, workloads, **top):
+    workloads = {name: {"script": f"lit.py {more}"} for name, more in workloads.items()}
+    two_sides(real, workloads, {"lit": [*STACKS["torch2.13"], "lightning==2.6.6"]}, steps=6, **top)
+
+
+@full
+def test_lightning_passes_four_axes_on_a_cpu_and_leaves_the_users_checkpoints(real):
+    kept = real.write("checkpoints/last.ckpt", "precious")
+    lightning(real, {"it": ""}, stages=[3])
+    answer = real.run("parity", "--json").json
+    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")
+    assert "raised from 2 to 4" in answer["rows"][0]["note"]
+    assert list(kept.parent.iterdir()) == [kept] and not (real.folder / "lightning_logs").exists()
+
+
+@full
+def test_lightning_fails_where_it_should(real):
+    workloads = {"mean": "--mean_of_means", "inside": "--save_every 50", "ddp": "--strategy ddp"}
+    lightning(real, workloads, ranks=1, checks={"settings": False, "export": False})
+    answer = real.run("parity", "--json", "--only=accumulation,restart", expect=1).json
+    assert statuses(answer, "mean") == {"accumulation": "failed", "restart": "passed"}
+    assert first_difference(answer, "restart", "inside")[0] == "data"
+    assert axes_of(answer, "ddp") == {} and "no DeepSpeed strategy" in answer["rows"][2]["error"]
+
+
+EXTENSION = """
+    import setuptools
+    from torch.utils.cpp_extension import BuildExtension, CppExtension
+    modules = [CppExtension("built_for", ["built_for.cpp"], extra_compile_args=["-O0"])]
+    setuptools.setup(name="built-for", version="1", ext_modules=modules, cmdclass={"build_ext": BuildExtension})
+"""
+SOURCE = """
+    #include <Python.h>
+    #include <c10/core/ScalarType.h>
+    #include <torch/version.h>
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "built_for"};
+    PyMODINIT_FUNC PyInit_built_for() {
+      PyObject* module = PyModule_Create(&definition);
+      PyModule_AddIntConstant(module, "minor", TORCH_VERSION_MINOR);
+      PyModule_AddIntConstant(module, "size", c10::elementSize(c10::ScalarType::Float));
+      return module;
+    }
+"""
+
+
+@full
+def test_an_extension_is_compiled_against_each_stacks_own_torch(real):
+    real.write("extension/setup.py", EXTENSION)
+    real.write("extension/built_for.cpp", SOURCE)
+    real.matrix({name: [*STACKS[name], "./extension"] for name in ("torch2.8", "torch2.13")})
+    ask = ["python", "-c", "import torch, built_for; print(built_for.minor, built_for.size)"]
+    assert [real.run("shell", name, "--", *ask).out.strip() for name in ("torch2.8", "torch2.13")] == ["8 4", "13 4"]
