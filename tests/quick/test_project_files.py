@@ -2,13 +2,15 @@
 
 import inspect
 import io
+import itertools
 import tarfile
 
 import pytest
 
 from tests.support.index import Index, source_tree, wheel
-from zeromatrix.base.errors import UsageError
-from zeromatrix.matrix import requirement_files
+from zeromatrix.base.errors import StackFault, UsageError
+from zeromatrix.environment.priorities import in_pips_order
+from zeromatrix.matrix import requirement_files, requirements
 
 PROJECT = """
     [project]
@@ -95,17 +97,20 @@ def test_it_installs_the_project_itself_and_follows_tool_uv(work, index):
     assert found == (["inner==2.0", "kernels==1.5", "team-tools==1", "torch==2.0", "tracker==0.3"], "the team")
 
 
-def test_a_named_package_is_not_set_back_for_a_newer_dependency(work, index):
-    index.add("torch", "1.0", ["files"])
-    for version in ("1.0", "2.0"):
-        index.add("files", version)
-    index.add("data", "1.0", ["files"])
-    for version in range(2, 5):
-        index.add("data", f"{version}.0", ["files<2"])
-    index.add("data", "5.0", ["torch>=7"])
-    work.write("requirements.txt", "torch==1.0\ndata>=1")
-    work.matrix({"one": ["requirements.txt"]})
-    assert installed(work, "one") == (["data==4.0", "files==1.0", "torch==1.0"],)
+@pytest.mark.parametrize(("lines", "wanted"), [(["data", "models"], ("28", "1")), (["data", "models<99"], ("1", "29"))])
+def test_of_two_loose_requirements_the_earlier_or_capped_one_wins_as_with_pip(lines, wanted):
+    """Only the first release of either goes with a later one of the other, and the newest `data` with none."""
+
+    def resolve(constraints):
+        limits = list(map(requirements.parse, constraints))
+        for models, data in itertools.product(range(29, 0, -1), range(28, 0, -1)):
+            pins = {"data": str(data), "models": str(models)}
+            if 1 in (data, models) and all(each.allows(pins[each.name]) for each in limits):
+                return pins
+        raise StackFault("no solution")
+
+    found = in_pips_order(list(map(requirements.parse, lines)), resolve([]), {"data": "29", "models": "29"}, resolve)
+    assert (found["data"], found["models"]) == wanted
 
 
 def extension(folder, name, declares=False, first=""):

@@ -212,14 +212,13 @@ class Builder:
 
         def at_least(floors: Sequence[str]) -> dict[str, str]:
             (self._scratch / "floors.txt").write_text("\n".join(floors), encoding="utf-8")
-            return resolve({}, "--constraints=floors.txt")
+            command = ["pip", "compile", *arguments, *inputs, "--constraints=floors.txt"]
+            return self._resolved({}, lambda *more: uv.attempt([*command, *more], variables, self._scratch, origins))
 
         pins = resolve(self._recipe.held) if self._recipe.held else {}
-        loose = [each.name for each in wanted if not (each.pin or each.location or each is UNDECLARED.requirement)]
+        loose = [each for each in wanted if not (each.pin or each.location or each is UNDECLARED.requirement)]
         if loose and not (pins or "--no-deps" in options or self._recipe.site.host):
-            pins = resolve({})
-            if pins.keys() - set(loose):
-                pins = priorities.named_first(list(dict.fromkeys(loose)), pins, resolve({}, "--no-deps"), at_least)
+            pins = priorities.in_pips_order(loose, resolve({}), resolve({}, "--no-deps"), at_least)
         if self._recipe.for_cpu and "torch" not in self._held and any(map(flavours.leaves_the_choice, packages)):
             pins = flavours.cpu_builds(pins or resolve({}), resolve) or pins
         if self._newest is not None:

@@ -1,6 +1,6 @@
-"""Resolves loose requirements as pip would: one that the user names gets its newest release before any dependency does.
+"""Resolves loose requirements as pip would: where not all can have their newest release, the earlier line wins.
 
-To have the newest release of a dependency, uv may go back years in a package that caps it.
+uv may instead go back years in an earlier package, to a release that had no cap yet on what the two share.
 """
 
 import contextlib
@@ -8,35 +8,35 @@ from collections.abc import Callable, Mapping, Sequence
 
 from packaging.version import Version
 
-from zeromatrix.base.errors import StackFault
+from zeromatrix.base.errors import CouldNotTell, StackFault
+from zeromatrix.matrix.requirements import Requirement
 
 MOST_TRIES = 6
 
 
-def named_first(
-    names: Sequence[str],
+def in_pips_order(
+    loose: Sequence[Requirement],
     pins: Mapping[str, str],
     newest: Mapping[str, str],
     resolve: Callable[[Sequence[str]], dict[str, str]],
 ) -> dict[str, str]:
-    """`newest` is what each would get alone. `resolve` takes constraints. No named package goes back for another."""
+    """`pins` is uv's own answer, and `newest` what each would get alone. `resolve` takes constraints."""
     found = dict(pins)
-    known = [name for name in names if name in found and name in newest]
+    floors: list[str] = []
 
-    def raised(name: str, floor: str) -> dict[str, str]:
-        with contextlib.suppress(StackFault):
-            return resolve([f"{name}{floor}", *(f"{each}>={_release(found[each])}" for each in known)])
+    def raised(floor: str) -> dict[str, str]:
+        with contextlib.suppress(StackFault, CouldNotTell):
+            return resolve([*floors, floor])
         return {}
 
-    for name in known:
-        if _release(found[name]) < _release(newest[name]):
-            found = raised(name, f">={_release(newest[name])}") or found
-        for _ in range(MOST_TRIES):
-            if _release(found[name]) >= _release(newest[name]) or not (
-                later := raised(name, f">{_release(found[name])}")
-            ):
+    capped_first = sorted(loose, key=lambda each: "<" not in each.specifier and "~" not in each.specifier)
+    for name in dict.fromkeys(each.name for each in capped_first if each.name in pins and each.name in newest):
+        best = _release(newest[name])
+        for tries in range(MOST_TRIES):
+            if _release(found[name]) >= best or not (later := raised(f"{name}>{_release(found[name])}")):
                 break
-            found = later
+            found = later if tries or _release(later[name]) >= best else raised(f"{name}>={best}") or later
+        floors.append(f"{name}>={_release(found[name])}")
     return found
 
 

@@ -92,6 +92,13 @@ def run(
     raise CouldNotTell(cause or f"uv ended with code {code}")
 
 
+def attempt(arguments: Sequence[str | Path], base: Mapping[str, str], folder: Path, sources: Sources) -> None:
+    """For a question whose answer may well be no: nothing is tried again, and no cause is looked for."""
+    code, output = _Call(arguments, base, Log(), folder, sources).attempt()
+    if code:
+        raise StackFault(_cause(_report(output)))
+
+
 class _Call:
     def __init__(
         self, arguments: Sequence[str | Path], base: Mapping[str, str], log: Log, folder: Path, sources: Sources
