@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable, NoReturn
 
@@ -30,6 +31,14 @@ def variables_for_descendants(reporter: Reporter, diverts: bool) -> dict[str, st
     own = {"folder": str(reporter.folder), "rank": reporter.rank, "process": os.getpid(), "diverts": diverts}
     path = filter(None, [STARTUP, os.environ.get("PYTHONPATH")])
     return {VARIABLE: json.dumps(own), "PYTHONPATH": os.pathsep.join(path)}
+
+
+def descendants(mark: str) -> Iterator[tuple[Path, bytes]]:
+    """Each process whose VARIABLE has that value, with all its variables."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.fsencode(mark) in (variables := (process / "environ").read_bytes()):
+                yield process, variables
 
 
 def tell(folder: Path, followed: Followed) -> None:

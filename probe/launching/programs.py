@@ -1,7 +1,7 @@
 """The programs that a followed command finds first on PATH.
 
-The stack's own take the place of any other environment's. Those that would install, or would start the training where
-the probe can't follow, have a stand-in: `python -m` this module, with the program's name and arguments.
+The stack's own take the place of any other environment's. Those that would install, end other jobs, or start the
+training where the probe can't follow, have a stand-in.
 """
 
 from __future__ import annotations
@@ -21,7 +21,12 @@ from . import following
 SPREADERS = ("srun", "mpirun", "mpiexec")
 INSTALLERS = ("pip", "pip3", "uv", "poetry", "pdm", "conda", "mamba", "micromamba")
 INSTALLING = {"install", "uninstall", "sync", "add", "remove", "create", "update", "venv", "activate", "deactivate"}
-REMOTE = ("ssh", "pdsh", "sbatch", "salloc", "docker", "podman", "apptainer", "singularity", "kubectl", "ray", "sky")
+REMOTE = (
+    *("ssh", "scp", "pdsh", "sbatch", "salloc", "ray", "sky"),
+    *("docker", "podman", "apptainer", "singularity", "kubectl"),
+)
+# A script may begin by ending an earlier job, and that may be the user's real one.
+KILLERS = ("kill", "pkill", "killall", "fuser", "scancel")
 # In the job's folder.
 PROGRAMS, SOURCED = "programs", "sourced"
 # Before each of bash's commands: undoes what `activate` or `export PYTHONPATH=` has done to ours, and notes the file.
@@ -32,6 +37,7 @@ zeromatrix_keep() {{
   [ "$1" = "${{zeromatrix_file-}}" ] || printf '%s\0' "$PWD" "$1" >> {sourced}
   zeromatrix_file=$1
 }}
+enable -n kill
 set -T
 trap '{{ zeromatrix_keep "${{BASH_SOURCE[0]-}}" "$_"; }} 2>/dev/null || :' DEBUG
 """
@@ -56,7 +62,10 @@ def provide(folder: Path, stacks_own: Sequence[str]) -> dict[str, str]:
     scripts = (file for each in reversed(stacks_own) for file in Path(each).glob("*") if is_python_script(file))
     arguments = {file.name: [str(file)] for file in scripts}
     arguments |= {name: [] for name in ("python", "python3", "python{}.{}".format(*sys.version_info))}
-    arguments |= {name: ["-m", __name__, name] for name in (*SPREADERS, *INSTALLERS, *REMOTE)}
+    arguments |= {
+        name: ["-c", f"import {__name__} as it; it.stand_in()", name]
+        for name in (*SPREADERS, *INSTALLERS, *KILLERS, *REMOTE)
+    }
     for name, words in arguments.items():
         text = f'#!/bin/sh\n{KEEP_PYTHON_PATH}\nexec {shlex.join([sys.executable, *words])} "$@"\n'
         (programs / name).write_bytes(os.fsencode(text))
@@ -80,10 +89,23 @@ def skips_install(folder: Path, name: str, arguments: Sequence[str]) -> bool:
     verbs = [word for word in arguments if not word.startswith("-")][:2]
     if not INSTALLING.intersection(verbs):
         return False
-    with (folder / following.REMARKS).open("a", encoding="utf-8") as remarks:
-        verb = next(word for word in verbs if word in INSTALLING)
-        print(f"the command's `{name} {verb}` was skipped, as the stack says what is installed", file=remarks)
+    verb = next(word for word in verbs if word in INSTALLING)
+    _remark(folder, f"the command's `{name} {verb}` was skipped, as the stack says what is installed")
     return True
+
+
+def _remark(folder: Path, text: str) -> None:
+    with (folder / following.REMARKS).open("a", encoding="utf-8") as remarks:
+        print(text, file=remarks)
+
+
+def _kill(folder: Path, name: str, arguments: Sequence[str]) -> None:
+    """Only `kill` is carried out, and only on the command's own processes."""
+    own = {process.name for process, _ in following.descendants(os.environ[following.VARIABLE])}
+    options, targets = (arguments[:1], arguments[1:]) if "".join(arguments[:1]).startswith("-") else ([], arguments)
+    if name == "kill" and (options == ["-0"] or own.issuperset(targets)):
+        os.execv("/bin/sh", ["sh", "-c", 'kill "$@"', "sh", *arguments])
+    _remark(folder, f"the command's `{name}` was skipped, as it may end another job")
 
 
 def _run_here(name: str, arguments: Sequence[str]) -> None:
@@ -93,15 +115,20 @@ def _run_here(name: str, arguments: Sequence[str]) -> None:
     for at, word in enumerate(arguments):
         if word.endswith(".py") or shutil.which(word):
             words = ["python"] * word.endswith(".py") + list(arguments[at:])
-            is_many = name in SPREADERS and ranks.isdigit() and ranks != "1"
-            os.execvpe(words[0], words, {**os.environ, **({"WORLD_SIZE": ranks} if is_many else {})})
+            place = dict.fromkeys(("RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0")
+            place |= {"WORLD_SIZE": ranks} if ranks.isdigit() and ranks != "1" else {}
+            os.execvpe(words[0], words, {**os.environ, **(place if name in SPREADERS else {})})
 
 
-def _stand_in(name: str, arguments: list[str]) -> None:
+def stand_in() -> None:
+    _, name, *arguments = sys.argv
     folder = Path(json.loads(os.environ[following.VARIABLE])["folder"])
     if name in SPREADERS or (name in INSTALLERS and arguments[:1] == ["run"]):
         _run_here(name, arguments[name in INSTALLERS :])
         message = f"no program was found among the arguments of `{name}`; name the command that it runs"
+    elif name in KILLERS:
+        _kill(folder, name, arguments)
+        return
     elif name in INSTALLERS:
         others = [each for each in os.get_exec_path() if each != str(folder / PROGRAMS)]
         if not skips_install(folder, name, arguments) and (real := shutil.which(name, path=os.pathsep.join(others))):
@@ -111,7 +138,3 @@ def _stand_in(name: str, arguments: list[str]) -> None:
         message = f"stopped before `{name}`, which would run elsewhere, unguarded; name the command that it would start"
     following.tell(folder, Followed(stop=message))
     following.wait_to_be_killed()
-
-
-if __name__ == "__main__":
-    _stand_in(sys.argv[1], sys.argv[2:])

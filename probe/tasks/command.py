@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -60,7 +59,7 @@ def _started(job: CommandJob, variables: dict[str, str], folder: Path) -> subpro
 def _outcome(command: subprocess.Popen[bytes], folder: Path, mark: str) -> Followed:
     """A script may leave its launcher running in the background, and end."""
     while True:
-        code, running = command.poll(), dict(_descendants(mark))
+        code, running = command.poll(), dict(following.descendants(mark))
         if followed := Followed.read(folder):
             return followed
         if python := next(filter(None, (_unfollowed_python(*each) for each in running.items())), ""):
@@ -70,14 +69,6 @@ def _outcome(command: subprocess.Popen[bytes], folder: Path, mark: str) -> Follo
             raised = folder / following.EXCEPTION
             return Followed(exit_code=code, exception=raised.read_text("utf-8") if raised.exists() else "")
         time.sleep(POLL_SECONDS)
-
-
-def _descendants(mark: str) -> Iterator[tuple[Path, bytes]]:
-    """Each with its variables."""
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if os.fsencode(mark) in (variables := (process / "environ").read_bytes()):
-                yield process, variables
 
 
 def _unfollowed_python(process: Path, variables: bytes) -> str:
@@ -92,6 +83,7 @@ def _for_the_ranks(found: RankCommand, folder: Path) -> RankCommand:
     theirs = dict(found.variables)
     for name, ours in (("PYTHONPATH", following.STARTUP), ("PATH", str(folder / programs.PROGRAMS))):
         entries = [each for each in (theirs.get(name) or "").split(os.pathsep) if each and each != ours]
+        entries = [each for each in entries if not each.rstrip("/").endswith("-packages")]  # another environment's
         theirs[name] = os.pathsep.join(os.path.join(found.folder, each) for each in entries) or None
     changed = {name: theirs.get(name) for name in {*theirs, *os.environ} if theirs.get(name) != os.environ.get(name)}
     noted = folder / following.REMARKS

@@ -78,6 +78,17 @@ def test_it_changes_no_file_and_installs_nothing(work, index):
     assert kept.read_text() == "precious" and "extra" not in index.asked_for()
 
 
+def test_it_ends_its_own_processes_and_no_other_job(work, index):
+    with subprocess.Popen(["sleep", "600"]) as job:
+        work.write("pid", str(job.pid))
+        try:
+            others = f"kill -9 {job.pid}; echo {job.pid} | xargs kill; pkill -F pid"
+            assert "last words: 143" in ended(work, index, f"{others}; sleep 600 & kill $!; wait $!; echo $?")
+            assert job.poll() is None
+        finally:
+            job.kill()
+
+
 @pytest.fixture
 def venv(work, index):
     """The team's own, with a torch that says which one it is, and a program."""

@@ -10,10 +10,11 @@ from zeromatrix.actions.sides.subject import Subject, measure
 from zeromatrix.base import locks
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import write_whole
+from zeromatrix.base.secrets import without_credentials
 from zeromatrix.cells.project import Project
 from zeromatrix.kinds.parity import ParityTask
 from zeromatrix.model.axes import Axis
-from zeromatrix.model.records import Result
+from zeromatrix.model.records import Key, Result
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.verdict.parity import ParityAnswer
 
@@ -31,6 +32,7 @@ def parity(
         return measure(subject.project, task, terminal)[0]
 
     results, limits = [], []
+    names: dict[Key, str] = {}
     with locks.scratch_folder() as scratch:
         chosen = sides(request, [side], project, scratch) if side else default_sides(request, project)
         if not project.results.exists():
@@ -40,7 +42,9 @@ def parity(
             found, unchecked = Planner(asked, [each], "your run", run, lambda result: result, terminal).plan()
             results += found
             limits += unchecked
-    return ParityAnswer(results, limits)
+            name = " with ".join([side or each.stack.name.partition("+")[0], *request.added])
+            names |= dict.fromkeys((result.row.key for result in found), without_credentials(name))
+    return ParityAnswer(results, limits, names)
 
 
 def _workloads(side: Side) -> list[str]:

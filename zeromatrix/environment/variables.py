@@ -26,7 +26,7 @@ LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "PA
 # Of what a command sets on its way to the launcher, these belong to its shell, or are the cell's to set.
 NOT_FOR_RANKS = re.compile(
     r"_|SHLVL|(OLD)?PWD|PS1|BASH_\w+.*|TMPDIR|CONDA_\w+|VIRTUAL_ENV\w*|(GROUP|NODE|CROSS)_RANK|LOCAL_WORLD_SIZE"
-    r"|TORCH_EXTENSIONS_DIR|TRITON_CACHE_DIR|TORCHINDUCTOR_CACHE_DIR|PYTHONPYCACHEPREFIX"
+    r"|TORCH_EXTENSIONS_DIR|TRITON_CACHE_DIR|TORCHINDUCTOR_CACHE_DIR|PYTHONPYCACHEPREFIX|SLURM_\w+"
 )
 # Before each command, prints the file that it stands in, as an entry without a name.
 LIST_SOURCED = r"""exec 9>&1; set -T; trap '{ printf "=%s\0" "${BASH_SOURCE[0]-}" >&9; } 2>/dev/null || :' DEBUG"""

@@ -12,10 +12,10 @@ from zeromatrix.verdict.facts import Unchecked
 from zeromatrix.verdict.parity import ParityAnswer
 
 
-def _name(row: Row) -> str:
+def _name(answer: ParityAnswer, row: Row) -> str:
     cell = row.key.cell
     ranks = f", {row.ranks} ranks" if (row.ranks or 1) > 1 else ""
-    return f"{cell.workload} on {row.base_stack or row.stack}, {cell.column}{ranks}"
+    return f"{cell.workload} on {answer.sides.get(row.key, row.stack)}, {cell.column}{ranks}"
 
 
 def reason(answer: ParityAnswer) -> str:
@@ -29,8 +29,8 @@ def reason(answer: ParityAnswer) -> str:
             bad = [item.name for item in result.items if item.status == status]
             if bad and not result.row.phase and status in ("failed", "error"):
                 how = "it is not the same training on" if status == "failed" else "there is no answer for"
-                return f"{_name(result.row)}: {how} {some(bad, 6)}."
-            return f"{_name(result.row)}: {result.row.error}"
+                return f"{_name(answer, result.row)}: {how} {some(bad, 6)}."
+            return f"{_name(answer, result.row)}: {result.row.error}"
     return "Nothing ran."
 
 
@@ -56,14 +56,17 @@ def not_checked(answer: ParityAnswer) -> list[Unchecked]:
 
 
 def _not_checked_lines(answer: ParityAnswer) -> list[str]:
-    return list(dict.fromkeys(f"{each.what}: {each.reason}" for each in not_checked(answer)))
+    by_reason: dict[str, dict[str, None]] = {}
+    for each in not_checked(answer):
+        by_reason.setdefault(each.reason, {})[each.what] = None
+    return [f"{', '.join(what)}: {reason}" for reason, what in by_reason.items()]
 
 
 def show(terminal: Terminal, answer: ParityAnswer) -> None:
     terminal.say(f"\nVerdict: {answer.outcome}", answer.outcome)
     terminal.say(reason(answer))
     for result in answer.results:
-        terminal.say(f"\n{_name(result.row)}", "bold")
+        terminal.say(f"\n{_name(answer, result.row)}", "bold")
         for status, subject, detail in _lines(result):
             terminal.say(f"  {status}: {subject}: {detail}", status)
         for warning in summary.warnings(result.row):
@@ -75,7 +78,7 @@ def show(terminal: Terminal, answer: ParityAnswer) -> None:
 def as_markdown(answer: ParityAnswer) -> str:
     lines = [f"## Verdict of parity: {answer.outcome}", "", markdown(reason(answer), whole=True), ""]
     for result in answer.results:
-        lines += [f"### {markdown(_name(result.row))}", ""]
+        lines += [f"### {markdown(_name(answer, result.row))}", ""]
         lines += [f"- **{status}:** {markdown(': '.join(said), whole=True)}" for status, *said in _lines(result)]
         lines.append("")
     if unchecked := _not_checked_lines(answer):

@@ -1,10 +1,10 @@
 """The verdict of `parity`, which follows from its rows."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from zeromatrix.base.errors import Exit
-from zeromatrix.model.records import Item, Result, Row
+from zeromatrix.model.records import Item, Key, Result, Row
 from zeromatrix.verdict.facts import Unchecked
 
 
@@ -13,6 +13,8 @@ class ParityAnswer:
     results: Sequence[Result]
     # Beyond the checks and the axes that the rows themselves skipped.
     unchecked: Sequence[Unchecked] = ()
+    # Each row's side, as the user knows it.
+    sides: Mapping[Key, str] = field(default_factory=dict)
 
     @property
     def axes(self) -> Iterator[tuple[Row, Item]]:
