@@ -32,6 +32,11 @@ class Split:
         self._raised[own * self._factor] = own
         return own * self._factor
 
+    def never_raised_from_one(self, own: int) -> int:
+        """For a framework under which a run with accumulation is another training than one without."""
+        self._is_left_to_a_framework = True
+        return self.accumulation(own) if own > 1 else self._variation.accumulation or own
+
     def of_frameworks_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """One that may still have "auto". A framework then ends each step itself, so the engine's must stay its own."""
         found, own = self._variation.of_config(config), config.get(ACCUMULATION)

@@ -59,7 +59,7 @@ def guard(guards: Guards) -> None:
         guards.change(pl.Trainer, "save_checkpoint", filepath=local)
         guards.change(pl.Trainer, "fit", ckpt_path=lambda given: None if given in ("last", "hpc") else given)
         # At the signal that shows where a rank hangs, it would have Slurm start the user's job again.
-        guards.change(pl.plugins.environments.SLURMEnvironment, "__init__", auto_requeue=lambda _: False)
+        guards.change(_part(pl, "plugins.environments").SLURMEnvironment, "__init__", auto_requeue=lambda _: False)
 
     for name in PACKAGES:
         guards.on_import(name, package, required=False)
@@ -104,7 +104,8 @@ def _batch_sampler(loader: Any) -> Any:
 def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -> None:
     def starting(start: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         places = {"devices": job.ranks // node_count(), "num_nodes": node_count()}
-        accumulation = split.accumulation(kwargs.get("accumulate_grad_batches") or 1)
+        # Both it and DeepSpeed divide the loss by the accumulation.
+        accumulation = split.never_raised_from_one(kwargs.get("accumulate_grad_batches") or 1)
         start(trainer, *args, **{**kwargs, **places, "accumulate_grad_batches": accumulation})
         if job.variation.epoch_steps and trainer.max_epochs == 1:
             trainer.fit_loop.max_epochs = 2

@@ -88,6 +88,15 @@ def test_a_batch_that_does_not_fit_is_split_the_other_way():
     assert [(each.micro_batch, each.accumulation) for each in variations] == [(8, 1), (4, 2), (1, 8)]
 
 
+def test_a_fault_that_grows_with_the_accumulation_is_not_blamed_on_the_ranks():
+    def change(run, training):
+        steps = run.variation.accumulation or ACCUMULATION
+        return replace(training, gradient=lambda name, step, values: values / steps)
+
+    assert [judged(axis, change, ranks=2)[0].status for axis in ("accumulation", "ranks")] == ["failed", "passed"]
+    assert judged("ranks", wrong_where(lambda way: not way.ranks), ranks=2)[0].status == "failed"
+
+
 def other_tokens(name, step, values):
     return values + 1
 

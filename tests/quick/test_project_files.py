@@ -137,7 +137,7 @@ def test_each_torch_gets_its_own_build(work, index, tmp_path):
     index.add("wrapper", "1.0", ["declaring"])
     publish(index, extension(tmp_path / "a", "silent"), "silent")
     publish(index, extension(tmp_path / "b", "declaring", declares=True), "declaring")
-    extension(work.folder / "local", "local")
+    (extension(work.folder / "local", "local") / "setup.cfg").unlink()  # uv can't even ask it for its name
     work.matrix({f"t{each}": ["silent", "wrapper", "./local", f"torch=={each}.0"] for each in (1, 2)})
     code = "import silent, declaring, local; print(silent.BUILT_FOR, declaring.BUILT_FOR, local.BUILT_FOR)"
     assert [installed(work, stack, code)[1] for stack in ("t1", "t2")] == ["1.0 1.0 1.0", "2.0 2.0 2.0"]

@@ -114,21 +114,22 @@ def lightning(real, workloads, **top):
 
 
 @full
-def test_lightning_passes_four_axes_on_a_cpu_and_leaves_the_users_checkpoints(real):
+def test_lightning_passes_on_a_cpu_and_leaves_the_users_checkpoints(real):
     kept = real.write("checkpoints/last.ckpt", "precious")
     lightning(real, {"it": ""}, stages=[3])
     answer = real.run("parity", "--json").json
-    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")
-    assert "raised from 2 to 4" in answer["rows"][0]["note"]
+    assert statuses(answer) == dict.fromkeys(["stage", "ranks", "restart"], "passed")
+    assert "rank count of 4 was set to 2; that changes the global batch" in answer["rows"][0]["note"]
     assert list(kept.parent.iterdir()) == [kept] and not (real.folder / "lightning_logs").exists()
 
 
 @full
 def test_lightning_fails_where_it_should(real):
-    workloads = {"mean": "--mean_of_means", "inside": "--save_every 50", "ddp": "--strategy ddp"}
+    workloads = {"twice": "--accumulation 2", "inside": "--save_every 50", "ddp": "--strategy ddp"}
     lightning(real, workloads, ranks=1, checks={"settings": False, "export": False})
     answer = real.run("parity", "--json", "--only=accumulation,restart", expect=1).json
-    assert statuses(answer, "mean") == {"accumulation": "failed", "restart": "passed"}
+    assert statuses(answer, "twice") == {"accumulation": "failed", "restart": "passed"}
+    assert "a steady factor of 8" in axes_of(answer, "twice")["accumulation"]["detail"]
     assert first_difference(answer, "restart", "inside")[0] == "data"
     assert axes_of(answer, "ddp") == {} and "no DeepSpeed strategy" in answer["rows"][2]["error"]
 

@@ -7,7 +7,7 @@ import torch
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--strategy", default="deepspeed_stage_2")
-parser.add_argument("--mean_of_means", action="store_true")
+parser.add_argument("--accumulation", type=int, default=1)
 parser.add_argument("--save_every", type=int, help="steps; without it, at each epoch's end")
 options = parser.parse_args()
 
@@ -18,9 +18,8 @@ class Model(lightning.LightningModule):
         self.layers = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 1))
 
     def training_step(self, batch, index):
-        values, targets, weights = batch
-        losses = (self.layers(values)[:, 0] - targets).square() * weights
-        loss = losses.sum() / (weights.sum() if options.mean_of_means else len(losses))
+        values, targets = batch
+        loss = (self.layers(values)[:, 0] - targets).square().mean()
         self.log("loss", loss)
         return loss
 
@@ -32,12 +31,12 @@ class Model(lightning.LightningModule):
 
 lightning.seed_everything(0)
 values = torch.randn(1024, 16)
-samples = torch.utils.data.TensorDataset(values, values.sum(1), torch.rand(1024) ** 3)
+samples = torch.utils.data.TensorDataset(values, values.sum(1))
 lightning.Trainer(
     accelerator="gpu",
     devices=4,
     strategy=options.strategy,
-    accumulate_grad_batches=2,
+    accumulate_grad_batches=options.accumulation,
     gradient_clip_val=1.0,
     max_epochs=3,
     callbacks=[lightning.pytorch.callbacks.ModelCheckpoint("checkpoints", every_n_train_steps=options.save_every)],

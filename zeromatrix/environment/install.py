@@ -140,10 +140,7 @@ class Builder:
             try:
                 return self._install_once(packages, options, without)
             except StackFault as fault:
-                failed = torch_builds.failed_build(fault)[0]
-                located = (each for each in packages if each.requirement.location and failed in self._line(each))
-                guesses = (each.requirement.package(root) for each in located if failed)
-                name = torch_builds.name_of(failed) or next(guesses, "")
+                name = self._name_of(torch_builds.failed_build(fault)[0], packages)
                 builds.learn_from(fault, name)
             if not (builds.torch or self._find_torch()):
                 rest = [each for each in packages if each.requirement.package(root) != name]
@@ -152,6 +149,13 @@ class Builder:
                 self._install([TORCH])
                 self._find_torch()
         return None
+
+    def _name_of(self, failed: str, packages: Sequence[Package]) -> str:
+        """Of the package whose build has failed. Where uv doesn't say, each that it knows no name of gets its turn."""
+        root, tried = self._recipe.root, self._torch_builds.packages
+        unnamed = [each for each in packages if each.requirement.location and not each.requirement.name]
+        guesses = (each.requirement.package(root) for each in unnamed if failed in self._line(each))
+        return torch_builds.name_of(failed) or next((name for name in guesses if name not in tried), "")
 
     def _find_torch(self) -> bool:
         """From then on it is held, as what is built against it loads beside no other."""

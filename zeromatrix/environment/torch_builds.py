@@ -17,7 +17,7 @@ from zeromatrix.base.errors import CouldNotTell, StackFault
 from zeromatrix.base.files import digest
 from zeromatrix.base.text import one_line
 
-FAILED_BUILD = re.compile(r"Failed to (?:download and )?build `([^`]+)`(.*)")
+FAILED_BUILD = re.compile(r"Failed to (?:download and )?build (?:`([^`]+)`|a source)(.*)")
 MENTIONS_TORCH = re.compile(r"\b(py)?torch\b", re.IGNORECASE)
 # Builds that were written for `--no-build-isolation` import these without declaring them.
 UNDECLARED_TOOL = re.compile(r"No module named '(wheel|packaging|ninja|psutil|numpy|setuptools|pybind11)\b")
@@ -37,9 +37,9 @@ class Torch:
 
 
 def failed_build(fault: StackFault) -> tuple[str, str]:
-    """The requirement as uv names it, and the rest of the message; empty if no build has failed."""
+    """The requirement as uv names it, and the rest of the message. It has no name for a source that it can't ask."""
     found = FAILED_BUILD.search(str(fault))
-    return (found[1], found[2]) if found else ("", "")
+    return (found[1] or "", found[2]) if found else ("", "")
 
 
 def name_of(requirement: str) -> str:

@@ -175,5 +175,6 @@ def _cause(report: str) -> str:
     cause = " ".join(re.sub(r"[×╰├│─▶]|^\s*(error|cause|Caused by):", " ", report, flags=re.MULTILINE).split())
     if "build backend" in cause:  # its cause ends a long traceback
         raised = re.findall(r"^\s*(\w*(?:Error|Exception)\b.*|error: .*)$", report, re.MULTILINE)
-        cause = f"{cause.partition('The build backend')[0].strip()}: {raised[-1] if raised else 'see the log'}"
+        what = cause.partition("The build backend")[0].strip() or "Failed to build a source that names no package"
+        cause = f"{what}: {raised[-1] if raised else 'see the log'}"
     return cause

@@ -89,7 +89,13 @@ def _accumulation(runs: Runs, own: Own) -> Outcome:
 
 
 def _ranks(runs: Runs, own: Own) -> Outcome:
-    variant, found = _decided(variants.ranks(own), _against_own(runs, own, splits=True))
+    every, tried = variants.ranks(own), _against_own(runs, own, splits=True)
+    variant, found = _decided(every, tried)
+    if found.status == "failed" and variant.variation.accumulation != own.accumulation:
+        joined = next((each for each in every if each.variation.accumulation == own.accumulation), None)
+        if joined and (second := tried(joined)).status == "passed":
+            why = "that was in larger micro-batches; more of them make a difference, which is the axis `accumulation`"
+            variant, found = joined, second.remarking(why)
     return _outcome("ranks", f"On {own.row.ranks} ranks", variant, found, variant.why_right)
 
 

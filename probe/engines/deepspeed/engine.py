@@ -32,10 +32,16 @@ class ZeroEngine:
         self.optimizer = getattr(native, "basic_optimizer", None)
         self.stage = int(native.zero_optimization_stage())
         self.weights: NamedWeights = ZeroWeights(native.module, blueprint.is_split)
-        self.checkpoints: Checkpoints = ZeroCheckpoints(native, lambda: ZeroEngine(blueprint.start(), blueprint))
+        self.checkpoints: Checkpoints = ZeroCheckpoints(native, self._started_anew)
         self._blueprint = blueprint
         self._layout: Layout | None = None
         self._destroyed = False
+
+    def _started_anew(self) -> ZeroEngine:
+        native = self._blueprint.start()
+        if self.native.lr_scheduler is None:  # Lightning takes it from the engine, to step and save it itself
+            native.lr_scheduler = None
+        return ZeroEngine(native, self._blueprint)
 
     @property
     def scheduler(self) -> Any:

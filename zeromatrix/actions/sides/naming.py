@@ -206,7 +206,8 @@ def _from_file(project: Project, model: Stack | None, file: File, files: Sequenc
     entry = entry or next(file_entries(model.levels[0].install if model else []), None)
     stated = requirement_files.reference(entry) if entry else None
     listing = requirement_files.read(
-        Reference(file.path, bool(stated and stated.constraint), file.extras), project.root
+        Reference(file.path, bool(stated and stated.constraint), file.extras or (stated.extras if stated else ())),
+        project.root,
     )
     steps = steps_of(
         model.levels[0].install if model and entry else [name], {**matrix.listings, entry or name: listing}
