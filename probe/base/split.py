@@ -37,6 +37,17 @@ class Split:
         self._is_left_to_a_framework = True
         return self.accumulation(own) if own > 1 else self._variation.accumulation or own
 
+    def of_arguments(self, words: list[str]) -> tuple[list[str], bool]:
+        """A script's own loop often takes Trainer's two options. Also gives whether both are there."""
+        changes = {"per_device_train_batch_size": self.micro_batch, "gradient_accumulation_steps": self.accumulation}
+        found, seen = list(words), set()
+        for at, word in enumerate(words[1:], 1):
+            option, equals, value = word.partition("=") if word.startswith("--") else (words[at - 1], "", word)
+            if value.isdigit() and (name := option[2:].replace("-", "_")) in changes:
+                found[at] = f"{option * bool(equals)}{equals}{changes[name](int(value))}"
+                seen.add(name)
+        return found, seen == changes.keys()
+
     def of_frameworks_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """One that may still have "auto". A framework then ends each step itself, so the engine's must stay its own."""
         found, own = self._variation.of_config(config), config.get(ACCUMULATION)
@@ -48,7 +59,8 @@ class Split:
         whole, micro, own = map(config.get, (WHOLE_BATCH, MICRO_BATCH, ACCUMULATION))
         if self._factor > 1 and not self._is_left_to_a_framework:
             one_each = (micro or 1) * self._job.ranks
-            if whole and not own and (not micro or whole % (one_each * self._factor) == 0):
+            is_told = whole and whole // one_each in self._raised  # through its arguments
+            if whole and not (own or is_told) and (not micro or whole % (one_each * self._factor) == 0):
                 self._kept_batch = whole  # the engine works out the rest
                 return found
             found[ACCUMULATION] = self.accumulation(own or (whole // one_each if whole else 1))

@@ -95,7 +95,8 @@ class ScriptWatch:
         gc.enable()
         self._reporter.publish(doing="starting the script")
         seed_script(self._reporter.rank)
-        run_script(self._job.command, self._places)
+        command, self._recorder.header.takes_the_split = self._split.of_arguments(self._job.command)
+        run_script(command, self._places)
         if not self._observer.audits:
             raise CouldNotTell(
                 "the script ended without starting a DeepSpeed engine that has an optimizer; "

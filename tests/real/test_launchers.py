@@ -108,6 +108,16 @@ def test_accelerate_launch_gives_its_config_and_trainer_keeps_the_global_batch(r
     assert "stage of 3 was set to 2" in row["note"] and "raised from 4 to 16" in row["note"]
 
 
+@full
+def test_a_loop_with_trainers_two_options_needs_no_placeholder(real):
+    real.write("train.sh", "torchrun --nproc-per-node 4 splittable.py --mean batch $SPLIT")
+    split = "SPLIT='--per_device_train_batch_size 2 --gradient-accumulation-steps=3'"
+    scripts(real, {"it": {"script": f"{split} bash train.sh", "checks": NO_SLOW_CHECKS}})
+    answer = real.run("parity", "--json", "--only=accumulation,ranks", expect=1).json
+    assert statuses(answer) == {"accumulation": "failed", "ranks": "passed"}
+    assert axes_of(answer)["accumulation"]["detail"].startswith("With accumulation 6")
+
+
 def lightning(real, workloads, **top):
     workloads = {name: {"script": f"lit.py {more}"} for name, more in workloads.items()}
     two_sides(real, workloads, {"lit": [*STACKS["torch2.13"], "lightning==2.6.6"]}, steps=6, **top)

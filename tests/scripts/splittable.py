@@ -8,8 +8,8 @@ import deepspeed
 import torch
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--micro", type=int, default=2)
-parser.add_argument("--accumulation", type=int, default=2)
+parser.add_argument("--micro", "--per_device_train_batch_size", type=int, default=2)
+parser.add_argument("--accumulation", "--gradient-accumulation-steps", type=int, default=2)
 parser.add_argument("--stage", type=int, default=2)
 parser.add_argument("--dtype", default="float32")
 parser.add_argument("--mean", default="step", help="over the tokens of a `step`, a `rank` or a `batch`")

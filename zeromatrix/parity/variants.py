@@ -44,7 +44,12 @@ class Own:
     @property
     def has_handle(self) -> bool:
         """Whether it is meant to train on the same samples in another split."""
-        return bool(self.trace.header.trainer) or len(self.setup.placeholders) == 2 or not self.setup.is_script
+        header = self.trace.header
+        return (
+            bool(header.trainer or header.takes_the_split)
+            or len(self.setup.placeholders) == 2
+            or not self.setup.is_script
+        )
 
     def split(self, micro_batch: int, accumulation: int, ranks: int = 0) -> Variation:
         trainer = self.trace.header.trainer

@@ -127,6 +127,8 @@ class TraceHeader:
     saved_after: int | None = None
     why_unsaved: str = ""
     trainer: TrainerPlan | None = None
+    # Whether the script has options for its micro-batch and accumulation that the probe knows.
+    takes_the_split: bool = False
 
 
 def paired_in_order(old: Mapping[str, Sequence[int]], new: Mapping[str, Sequence[int]]) -> dict[str, str]:
