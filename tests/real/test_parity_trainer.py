@@ -78,15 +78,30 @@ def test_a_right_fine_tuning_passes_four_axes_in_bf16(real):
 
 ARCHITECTURES = (
     "apertus1p5_text axk2 beam cohere2_moe deepseek_v32 dory flint gemma4_unified_text granitemoe_swa hrm_text hy_v4 "
-    "kolibri1 laguna lara_mini lfm3 minicpm5_moe qwen4_moe_text"
+    "kolibri1 lfm3 minicpm5_moe qwen4_moe_text"
 )
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES.split())
-def test_a_new_architecture(real, name):
+def architecture(real, name):
     shutil.copy(ROOT / "tests/scripts/tiny_model.py", real.folder)
     real.matrix({"maker": STACKS["new"]})
     real.run("shell", "maker", "--", "python", "tiny_model.py", name)
     stacks(real, fine_tune(f"--model {name}", stages=[3], ranks=2, **RESTARTED), new=STACKS["new"])
-    answer = parity(real)
-    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")
+
+
+def test_a_frozen_weight_that_loading_thaws_below_stage_3(real):
+    architecture(real, "laguna")
+    answer = parity(real, "--only=stage", expect=1)
+    assert first_difference(answer, "stage") == ("start", "model.layers.1.mlp.gate.e_score_correction_bias")
+    assert "affected only if later steps" in axes_of(answer)["stage"]["detail"]
+
+
+def test_a_model_that_zero_3_cannot_load(real):
+    architecture(real, "lara_mini")
+    assert "Failed to apply weight conversion" in parity(real, expect=1)["reason"]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES.split())
+def test_a_new_architecture(real, name):
+    architecture(real, name)
+    assert statuses(parity(real)) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")

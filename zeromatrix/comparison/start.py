@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zeromatrix.base.text import counted, some
-from zeromatrix.comparison.matching import joined_marks, marks_distance, matched, size_of
+from zeromatrix.comparison.matching import joined_marks, marks_distance, matched, size_of, trained_rows
 from zeromatrix.comparison.statements import BEGINNING, Difference, Doubt, NotCompared, Remark, Statement
 from zeromatrix.comparison.trace import Array, EngineTrace, Trace, percent, rounding
 from zeromatrix.protocol.trace import SKETCH_WIDTH
@@ -19,6 +19,8 @@ STANDARD_ERRORS, FEWEST = 6, 16
 SHAPE_ERROR = math.sqrt(2 * (1 - 3 / math.pi))
 # Another seed must move a drawn tensor by at least this share of what lies between the two sides.
 LEAST_REDRAWN = 0.3
+# It is a difference all the same, as later samples may reach the tensor.
+UNMOVED = "; in these steps that made no difference, as no gradient came there"
 
 
 class Unequal(NamedTuple):
@@ -44,7 +46,9 @@ def structure(old: EngineTrace, new: EngineTrace) -> Iterator[Statement]:
     flipped = [each for each in found.matches if was[each.old[0]].trained != now[each.new[0]].trained]
     if flipped := [each for each in flipped if size_of(now[each.new[0]])]:
         how = "trained by NEW, and not by OLD" if now[flipped[0].new[0]].trained else "trained by OLD, and not by NEW"
-        yield Difference("start", flipped[0].name, BEGINNING, f"{flipped[0].name} is {how}{_more(len(flipped))}")
+        has_moved = any(_has_moved(old, each.old) or _has_moved(new, each.new) for each in flipped)
+        text = f"{flipped[0].name} is {how}{_more(len(flipped))}{'' if has_moved else UNMOVED}"
+        yield Difference("start", flipped[0].name, BEGINNING, text)
     only = [[side[at] for at in own] for side, own in ((was, found.only_old), (now, found.only_new))]
     trained = [[each for each in own if each.trained] for own in only]
     sizes = [sum(map(size_of, own)) for own in trained]
@@ -63,6 +67,13 @@ def structure(old: EngineTrace, new: EngineTrace) -> Iterator[Statement]:
     if cast := [each for each in found.matches if was[each.old[0]].dtype != now[each.new[0]].dtype]:
         dtypes = f"{was[cast[0].old[0]].dtype} to {now[cast[0].new[0]].dtype}"
         yield Remark(f"{cast[0].name} went from {dtypes}{_more(len(cast), 'of another dtype')}")
+
+
+def _has_moved(trace: EngineTrace, tensors: Sequence[int]) -> bool:
+    rows = [row for at, row in trained_rows(trace).items() if at in tensors]
+    return any(
+        table not in trace.tables or trace.tables[table][:, rows].any() for table in ("gradient_norms", "update_norms")
+    )
 
 
 def _more(count: int, what: str = "like it") -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from zeromatrix.comparison.start import UNMOVED
 from zeromatrix.comparison.statements import Difference
 from zeromatrix.comparison.trace import percent
 from zeromatrix.model.axes import Axis
@@ -71,6 +72,8 @@ def _consequence(first: Difference, found: Attempt) -> str:
     gradient, update = map(found.comparison.gaps.get, ("gradient", "update"))
     if found.is_only_logged:
         return "only the log is affected, as the gradients and the updates agree"
+    if first.text.endswith(UNMOVED):
+        return "the weights are affected only if later steps bring one"
     if first.kind not in COMPUTED_KINDS or update is None:
         return "the weights are affected"
     if update.differs:
