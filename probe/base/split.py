@@ -79,4 +79,4 @@ class Split:
             batch = f"an accumulation of {accumulation} keeps"
         else:
             batch = f"the config's {WHOLE_BATCH} of {self._kept_batch} gives" if self._kept_batch else "that changes"
-        return f"the command's rank count of {job.launcher_ranks} was set to {job.ranks}; {batch} the global batch"
+        return f"the command's rank count of {job.launcher_ranks} was set to {job.ranks}, and {batch} the global batch"

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.stored import store
+from zeromatrix.actions.sides.additions import words_of
 from zeromatrix.devices.room import fitted
 from zeromatrix.matrix import script
 from zeromatrix.matrix.named_files import named_files, stage_named_by
@@ -45,6 +46,15 @@ def test_a_recipe_names_files_and_a_stage(work):
     assert [each.name for each in named_files(["tuner", "--config=sft.yaml"], work.folder)] == ["sft.yaml", "a.json"]
     assert stage_named_by(["tuner", "sft.yaml"], work.folder) == 3
     assert stage_named_by(["swift", "--deepspeed", "zero1"], work.folder) == 1
+
+
+def test_a_side_may_list_several_files_and_requirements(work, monkeypatch):
+    monkeypatch.chdir(work.folder)
+    for name in ("pyproject.toml", "a b.txt"):
+        work.write(name, "")
+    assert words_of("pyproject.toml[x] -r 'a b.txt' torch==2") == ["pyproject.toml[x]", "a b.txt", "torch==2"]
+    assert [words_of(side) for side in ("a b.txt", "main:c d.txt")] == [["a b.txt"], ["main:c d.txt"]]
+    assert words_of("pyproject.toml[x, y]") == ["pyproject.toml[x, y]"]
 
 
 def ended(work, index, text, expect=3):

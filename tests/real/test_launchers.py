@@ -44,7 +44,7 @@ def test_a_shell_script_is_followed_to_its_launcher_and_no_further(real):
     )
     row, ranks = started(real, "FRONT=1 bash train.sh 'a b'")
     assert (row["status"], row["ranks"]) == ("passed", "2")
-    assert "rank count of 8 was set to 2; the accumulation was raised from 3 to 12" in row["note"]
+    assert "rank count of 8 was set to 2, and the accumulation was raised from 3 to 12" in row["note"]
     assert [each["arguments"] for each in ranks] == [[f"--local_rank={rank}", "--name", "a b"] for rank in (0, 1)]
     assert {(each["folder"], each["variables"]["FRONT"], each["variables"]["API_TOKEN"]) for each in ranks} == {
         ("work", "1", "s3cretvalue9")
@@ -129,7 +129,7 @@ def test_lightning_passes_on_a_cpu_and_leaves_the_users_checkpoints(real):
     lightning(real, {"it": ""}, stages=[3])
     answer = real.run("parity", "--json").json
     assert statuses(answer) == dict.fromkeys(["stage", "ranks", "restart"], "passed")
-    assert "rank count of 4 was set to 2; that changes the global batch" in answer["rows"][0]["note"]
+    assert "rank count of 4 was set to 2, and that changes the global batch" in answer["rows"][0]["note"]
     assert list(kept.parent.iterdir()) == [kept] and not (real.folder / "lightning_logs").exists()
 
 

@@ -18,7 +18,7 @@ def words_of(side: str) -> list[str]:
     except ValueError:
         return [side]
     files = [named.path for word in words[1:] if (named := requirement_files.reference(word))]
-    is_one = os.path.exists(side.partition("[")[0]) or not words or not all(map(os.path.isfile, files))
+    is_one = os.path.exists(requirement_files.named_file(side).path) or not words or not all(map(os.path.isfile, files))
     return [side] if is_one else words
 
 

@@ -69,7 +69,7 @@ def upgrade(
             if old.versions and new.packages
             for change in changes(old.labels, Resolved(new, new.packages).labels)
         }
-        limits += [*_unpinned(olds), *_reused(pairings, news)]
+        limits += [*_unpinned(olds), *_reused(pairings, news), *_of_the_command(news)]
         new_name = " with ".join([request.new or request.old, *request.added])
         answer = Answer(
             request.old,
@@ -108,6 +108,13 @@ def _reused(pairings: Sequence[Pairing], news: Sequence[Measured]) -> Iterator[U
     if dates := [row.started[:10] for pairing, row in rows if row.run in pairing.reuse.earlier]:
         reason = f"--resume reused {counted(len(dates), 'stored run')}, the oldest of {min(dates)}"
         yield Unchecked(None, "newer releases, and data or variables that have changed since", reason)
+
+
+def _of_the_command(news: Sequence[Measured]) -> Iterator[Unchecked]:
+    """How it was cut short, and what its ranks were."""
+    for row in (new.result.row for new in news):
+        if said := [remark for remark in row.remarks.split("; ") if remark.startswith("the command")]:
+            yield Unchecked(row.key, "the command as you run it", "; ".join(said))
 
 
 def _unpinned(olds: Sequence[Resolved]) -> Iterator[Unchecked]:
