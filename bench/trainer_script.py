@@ -1,6 +1,7 @@
-"""Fine-tunes a small Llama with Trainer in bf16 for 8 optimizer steps, and ends."""
+"""Fine-tunes a small Llama with Trainer in bf16 for the first 8 of 1,000 optimizer steps, and ends."""
 
 import sys
+from typing import Any
 
 import deepspeed
 import torch
@@ -13,7 +14,7 @@ arguments = transformers.TrainingArguments(
     "out",
     deepspeed=sys.argv[1],
     bf16=True,
-    max_steps=8,
+    max_steps=1000,
     per_device_train_batch_size=2,
     gradient_accumulation_steps=4,
     save_strategy="no",
@@ -27,4 +28,11 @@ for _, weight in sorted(model.named_parameters()):
     weight.data = torch.normal(1.0 if weight.dim() == 1 else 0.0, 0.02, weight.shape, generator=loaded)
 texts = torch.randint(256, (256, 32), generator=loaded)
 samples = [{"input_ids": text, "labels": text.masked_fill(torch.arange(32) < 4, -100)} for text in texts]
-transformers.Trainer(model=model, args=arguments, train_dataset=samples).train()
+
+
+class EndingEarly(transformers.TrainerCallback):
+    def on_step_end(self, args: object, state: Any, control: Any, **_: object) -> None:
+        control.should_training_stop = state.global_step >= 8
+
+
+transformers.Trainer(model=model, args=arguments, train_dataset=samples, callbacks=[EndingEarly()]).train()

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
-from zeromatrix.protocol.jobs import LONGEST_MESSAGE, NO_BACKEND, ForkServerJob
+from zeromatrix.protocol.jobs import LONGEST_MESSAGE, ForkServerJob
 
 from ..base.imports import is_the_users
 from ..base.reporter import Reporter
@@ -36,9 +36,8 @@ def run(job: ForkServerJob, reporter: Reporter) -> None:
     with _without_triton_workers():
         import_stack(job, reporter)
         importlib.import_module("torch._dynamo")
-        if job.backend != NO_BACKEND:
-            reporter.publish(doing="importing the compiler")
-            _load_compiler(job.backend)
+        reporter.publish(doing="importing the compiler")
+        _load_compiler(job.backend)
     if obstacle := _why_not_to_fork(started):
         raise CouldNotTell(obstacle)
     channel = socket.socket(fileno=job.channel)
@@ -78,7 +77,7 @@ def _without_triton_workers() -> Iterator[None]:
 
 
 def _load_compiler(backend: str) -> None:
-    """What every row would load before it traces anything. Newer torch loads Inductor whatever the backend."""
+    """What every row would load before it traces anything. Newer DeepSpeed loads Inductor even with no backend."""
     if backend != "inductor":
         importlib.import_module("torch._inductor.compile_fx")
         return

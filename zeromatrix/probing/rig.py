@@ -28,6 +28,7 @@ from zeromatrix.protocol.state import DS_REPORT, state_file
 from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
 
+LOCAL_SIZES = ("LOCAL_SIZE", "LOCAL_WORLD_SIZE")
 PACKAGES = {"torch": "torch", "deepspeed": "deepspeed", "ipex": "intel-extension-for-pytorch"}
 
 
@@ -62,8 +63,7 @@ class Rig:
             "PATH": os.pathsep.join(map(str, [*environment.program_folders, base.get("PATH", os.defpath)])),
             "VIRTUAL_ENV": str(environment.folder),
             "DS_ACCELERATOR": self.device.device_type,
-            "LOCAL_SIZE": str(self.task.ranks),
-            "LOCAL_WORLD_SIZE": str(self.task.ranks),
+            **dict.fromkeys(LOCAL_SIZES, str(self.task.ranks)),
             **libraries.variables_of(environment.folder),
             "PYTHONUNBUFFERED": "1",
             "PYTHONHASHSEED": "0",
@@ -149,7 +149,7 @@ class Rig:
         folder = Path(mkdtemp(dir=self.scratch))
         launch = Launch(
             probe_command(environment, folder),
-            variables,
+            variables | dict.fromkeys(LOCAL_SIZES, "1"),  # so that it serves any number of ranks
             str(task.matrix.root),
             str(folder / state_file(0)),
             task.stack.settings.open_files,
@@ -165,6 +165,7 @@ class Rig:
             node, local = divmod(rank, task.ranks)
             place = {"RANK": rank, "LOCAL_RANK": local, "WORLD_SIZE": task.world, "MASTER_PORT": port}
             place |= {"GROUP_RANK": node, "CROSS_RANK": node, "CROSS_SIZE": task.nodes}
+            place |= dict.fromkeys(LOCAL_SIZES, task.ranks)
             if in_slurm:
                 place |= {"SLURM_PROCID": rank, "SLURM_LOCALID": local, "SLURM_NTASKS": task.world}
                 place |= {"SLURM_NODEID": node, "SLURM_NNODES": task.nodes}
@@ -177,7 +178,7 @@ class Rig:
         facts = ending.states[0].facts
         row = Row.of(self.task.key, ending.status, phase=ending.phase, error=ending.error, **facts)
         row = row.changed(
-            remarks=one_line("; ".join(dict.fromkeys(each for state in ending.states for each in state.remarks)))
+            remarks="; ".join(dict.fromkeys(one_line(each) for state in ending.states for each in state.remarks))
         )
         if mend := libraries.mend(row, self.environment.folder, self.variables(self.scratch)):
             return row.changed(status="error", error=one_line(f"{mend}. It said: {row.error}"))
