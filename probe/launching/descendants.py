@@ -49,7 +49,8 @@ def follow_from_a_rank(job: ScriptJob, reporter: Reporter, guards: Guards) -> No
     """A script that turns out to launch its ranks itself is ended, and the orchestrator follows it from its start."""
     follower = Follower(reporter.folder, lambda: reporter.abort(SECOND_LAUNCHER))
     launchers.follow(follower, guards, lambda: TRAINING not in os.environ)
-    launchers.follow_lightning(follower, lambda ranks: job.launcher_ranks is None and ranks not in (0, job.ranks))
+    if job.launcher_ranks is None:
+        launchers.follow_lightning(follower, lambda ranks: ranks not in (0, job.ranks) and TRAINING not in os.environ)
 
 
 def start() -> None:

@@ -125,6 +125,10 @@ def test_an_environment_is_a_side_and_is_never_written_to(work, venv):
         assert row["old"]["error"].endswith("ImportError: 1.0 1.0") and row["new"]["error"].endswith(said)
         assert len(answer["packages"]) == 1
     assert "ImportError: 1.0 1.0" in work.run("parity", "--", ".venv/bin/python", "-c", "import torch", expect=1).out
+    assert (
+        "has models 1.0; name the version"
+        in work.run("upgrade", ".venv", "--with=models", "--", "train.py", expect=2).err
+    )
     assert state() == before
 
 

@@ -10,7 +10,7 @@ from zeromatrix.actions.sides.subject import Subject, measure
 from zeromatrix.base import locks
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import write_whole
-from zeromatrix.base.secrets import without_credentials
+from zeromatrix.base.secrets import mask_addresses
 from zeromatrix.cells.project import Project
 from zeromatrix.kinds.parity import ParityTask
 from zeromatrix.model.axes import Axis
@@ -43,7 +43,7 @@ def parity(
             results += found
             limits += unchecked
             name = " with ".join([side or each.stack.name.partition("+")[0], *request.added])
-            names |= dict.fromkeys((result.row.key for result in found), without_credentials(name))
+            names |= dict.fromkeys((result.row.key for result in found), mask_addresses(name))
     return ParityAnswer(results, limits, names)
 
 

@@ -1,27 +1,22 @@
 """Builds one environment from its recipe, step by step."""
 
 import re
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import tomli_w
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
 
-from zeromatrix.base.errors import CouldNotTell, StackFault
+from zeromatrix.base.errors import StackFault
 from zeromatrix.base.files import digest
-from zeromatrix.base.git import git
 from zeromatrix.base.log import Log
-from zeromatrix.environment import flavours, indexes, priorities, pythons, torch_builds, uv
+from zeromatrix.environment import flavours, host, priorities, pythons, torch_builds, uv
 from zeromatrix.environment.compatibility import IPEX, needs_pkg_resources
+from zeromatrix.environment.lines import Lines
 from zeromatrix.environment.recipe import InstallRecipe
 from zeromatrix.environment.ties import Ties
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.packages import Package
-from zeromatrix.tasks import sources
 
 # DeepSpeed imports setuptools without declaring it.
 UNDECLARED = Package(requirements.parse("setuptools"))
@@ -35,6 +30,8 @@ def site_packages(folder: Path) -> Path:
 
 def undeclared(recipe: InstallRecipe, versions: Mapping[str, str]) -> Package | None:
     """The setuptools that these packages need and lack. One that the stack names is left as it is."""
+    if recipe.is_environment:
+        return None
     named = any(package.requirement.name == "setuptools" for step in recipe.install_steps for package in step)
     old_ipex = IPEX in versions and needs_pkg_resources(versions[IPEX])
     needed = WITH_PKG_RESOURCES if old_ipex and not named else UNDECLARED
@@ -49,8 +46,8 @@ class Builder:
         self._held: dict[str, str] = {}
         self._ranges: list[str] = []
         self._overrides: list[str] = []
-        self._copies: dict[Path, Path] = {}
         self._torch_builds = torch_builds.TorchBuilds(scratch, recipe.for_cpu)
+        self._lines = Lines(recipe, scratch, self._torch_builds.packages)
         # Filled in place of installing, while `is_outdated` asks.
         self._newest: dict[str, str] | None = None
 
@@ -63,7 +60,8 @@ class Builder:
             self._log,
             self._scratch,
         )
-        with self._host_packages():
+        self._held |= host.kept_versions(recipe)
+        with host.shown_to_uv(recipe, site_packages(self._folder)):
             installed = self._install_steps()
             if installed and (lacking := undeclared(recipe, {name: each.version for name, each in installed.items()})):
                 self._install([lacking])
@@ -89,7 +87,7 @@ class Builder:
     def _install_steps(self, *options: str) -> dict[str, pythons.Installed] | None:
         recipe, installed = self._recipe, None
         for limit in (package for step in recipe.install_steps for package in step if package.constraint):
-            (self._overrides if limit.override else self._ranges).append(self._line(limit))
+            (self._overrides if limit.override else self._ranges).append(self._lines.of(limit))
         steps = [[package for package in step if not package.constraint] for step in recipe.install_steps] or [[]]
         if any(package.requirement.package(recipe.root) == "deepspeed" for step in steps for package in step):
             steps[-1].append(UNDECLARED)
@@ -98,40 +96,6 @@ class Builder:
             self._install([package for package in step if package.no_deps], "--no-deps", *options)
             installed = self._hold(step)
         return installed
-
-    @contextmanager
-    def _host_packages(self) -> Iterator[None]:
-        """uv doesn't see a host's packages and would install its own torch, so it is shown empty stand-ins."""
-        host = self._recipe.site.host
-        if host is None:
-            yield
-            return
-        inherited = {need.name for need in self._recipe.inherit} | (
-            set() if self._recipe.may_replace_torch else {"torch"}
-        )
-        kept = inherited & host.versions.keys()
-        self._held |= {name: host.versions[name] for name in kept}
-        tied = {package.requirement.name for step in self._recipe.install_steps for package in step if package.index}
-        stand_ins = []
-        for name, version in host.versions.items():
-            if _is_version(version) and (name in kept or name not in tied):
-                info = site_packages(self._folder) / f"{name.replace('-', '_')}-{Version(version)}.dist-info"
-                info.mkdir()
-                (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-                (info / "STAND_IN").touch()
-                (info / "RECORD").write_text(
-                    "".join(f"{info.name}/{file},,\n" for file in ("METADATA", "STAND_IN", "RECORD"))
-                )
-                stand_ins.append((name, info))
-        yield
-        for name, info in stand_ins:
-            if (info / "STAND_IN").exists():
-                shutil.rmtree(info)
-            elif name in kept:
-                raise StackFault(f"{name} comes from the host, and the stack's requirements would replace it")
-        # A .pth file reaches the host's packages also where the host is a virtual environment itself.
-        lines = [f"import site; site.addsitedir({site!a})\n" for site in host.sites]
-        (site_packages(self._folder) / "zeromatrix-host.pth").write_text("".join(lines))
 
     def _install(self, packages: Sequence[Package], *options: str, without: Sequence[str] = ()) -> None:
         """A package that imports torch to build waits until the rest has brought torch."""
@@ -154,7 +118,7 @@ class Builder:
         """Of the package whose build has failed. Where uv doesn't say, each that it knows no name of gets its turn."""
         root, tried = self._recipe.root, self._torch_builds.packages
         unnamed = [each for each in packages if each.requirement.location and not each.requirement.name]
-        guesses = (each.requirement.package(root) for each in unnamed if failed in self._line(each))
+        guesses = (each.requirement.package(root) for each in unnamed if failed in self._lines.of(each))
         return torch_builds.name_of(failed) or next((name for name in guesses if name not in tried), "")
 
     def _find_torch(self) -> bool:
@@ -178,7 +142,7 @@ class Builder:
         held = [{"name": name, "version": version} for name, version in self._held.items()]
         # A tied package's line only adds its hashes.
         lines = [
-            " --hash=".join([self._line(package), *package.hashes])
+            " --hash=".join([self._lines.of(package), *package.hashes])
             for package in packages
             if package.hashes or not package.index
         ]
@@ -236,47 +200,13 @@ class Builder:
 
     def _resolved(self, preferred: Mapping[str, str], compile_with: Callable[..., None]) -> dict[str, str]:
         """uv keeps the versions that it finds in its output file, wherever the rest allows."""
-        host, resolved = self._recipe.site.host, self._scratch / "resolved.txt"
-        present = [*self._held, *(host.versions if host else ())]
+        site, resolved = self._recipe.site, self._scratch / "resolved.txt"
+        present = [*self._held, *(site.host.versions if site.host else ())]
         (self._scratch / "present.txt").write_text("".join(f"{name}\n" for name in present), encoding="utf-8")
-        lines = [f"{name}=={version}\n" for name, version in preferred.items() if _is_version(version)]
+        lines = [f"{name}=={version}\n" for name, version in preferred.items() if host.is_version(version)]
         resolved.write_text("".join(lines), encoding="utf-8")
         compile_with("--quiet", "--excludes=present.txt", "--output-file=resolved.txt")
         return dict(re.findall(r"(?m)^([\w.-]+)==([^\s;]+)", resolved.read_text("utf-8")))
-
-    def _line(self, package: Package) -> str:
-        wanted, root = package.requirement, self._recipe.root
-        if not wanted.location:
-            return wanted.text
-        url = indexes.complete(wanted.url, wanted.text) if wanted.url else self._copied(wanted.local(root)).as_uri()
-        if wanted.path and wanted.sha256:
-            _check_sha256(wanted.local(root), wanted.sha256)
-        # uv takes a path with a fragment only after a name, which for a bare one is a guess.
-        rest = [part for part in wanted.fragment.split("&") if not part.startswith(("sha256=", "egg="))]
-        wanted = replace(wanted, fragment="&".join(rest))
-        needs_name = wanted.extras or wanted.fragment or wanted.package(root) in self._torch_builds.packages
-        return wanted.at(url, wanted.package(root) if needs_name else "")
-
-    def _copied(self, checkout: Path) -> Path:
-        """A build writes into its source tree, and uv would reuse a wheel of the same path."""
-        if not checkout.is_dir():
-            return checkout
-        if checkout in self._copies:
-            return self._copies[checkout]
-        copy = self._copies[checkout] = self._scratch / f"checkout{len(self._copies)}" / checkout.name
-        copy.mkdir(parents=True)
-        for name in sources.checkout_files(checkout, self._recipe.not_source):
-            source, target = checkout / name, copy / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if source.is_symlink() and not source.resolve().is_relative_to(checkout):
-                target.symlink_to(source.resolve())
-            else:
-                shutil.copy(source, target, follow_symlinks=False)
-        if (checkout / ".git").exists():  # for builds that take their version from git
-            (copy / ".git").write_text(
-                f"gitdir: {git(checkout, 'rev-parse', '--absolute-git-dir')}\n", encoding="utf-8"
-            )
-        return copy
 
     def _hold(self, step: Sequence[Package]) -> dict[str, pythons.Installed]:
         """Keeps later steps from replacing what this one pinned; gives all that is installed now."""
@@ -300,18 +230,3 @@ class Builder:
             found = versions.get(need.name)
             if need.name and need.name not in overridden and not need.marker and not (found and need.allows(found)):
                 raise StackFault(f"the stack asks for {need.text}, but {found or 'none'} is installed")
-
-
-def _check_sha256(file: Path, stated: str) -> None:
-    if file.is_dir():
-        raise CouldNotTell(f"{file} is a folder, so its sha256 can't be checked")
-    if (found := sources.file_digest(file)) != stated.lower():
-        raise CouldNotTell(f"Hash mismatch for {file.name}: its sha256 is {found}, not {stated}")
-
-
-def _is_version(text: str) -> bool:
-    try:
-        Version(text)
-    except (InvalidVersion, TypeError):
-        return False
-    return True

@@ -45,8 +45,8 @@ class InstallRecipe:
     options: PipOptions
     held: dict[str, str]
     for_cpu: bool
-    # An image's torch is built for its devices, but one may try another beside an environment's.
-    may_replace_torch: bool = False
+    # Its host is the user's own environment, and not an image.
+    is_environment: bool = False
 
     @property
     def key(self) -> str:
@@ -97,7 +97,7 @@ def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: boo
         options=indexes.on_this_machine(options_of(steps), matrix.root),
         held=dict(task.stack.held),
         for_cpu=task.stack.accelerator.name == "cpu",
-        may_replace_torch=bool(task.stack.levels[0].environment and task.stack.find("torch", matrix.root)),
+        is_environment=bool(task.stack.levels[0].environment),
     )
 
 

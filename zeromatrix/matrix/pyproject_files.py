@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from packaging.dependency_groups import resolve_dependency_groups
+from packaging.errors import ExceptionGroup
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
@@ -22,7 +23,6 @@ if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
-    from exceptiongroup import ExceptionGroup
 
 Table = Mapping[str, Any]
 

@@ -15,9 +15,9 @@ from zeromatrix.actions.upgrade.mixing import Resolved, build
 from zeromatrix.actions.upgrade.pairing import Pairing, Reuse
 from zeromatrix.actions.upgrade.search import search
 from zeromatrix.base import locks
-from zeromatrix.base.errors import CouldNotTell, StackFault, Unavailable
+from zeromatrix.base.errors import CouldNotTell, StackFault, Unavailable, UsageError
 from zeromatrix.base.files import write_whole
-from zeromatrix.base.secrets import without_credentials
+from zeromatrix.base.secrets import mask_addresses
 from zeromatrix.base.text import counted
 from zeromatrix.cells.project import Project
 from zeromatrix.matrix.schema import Gates
@@ -72,8 +72,8 @@ def upgrade(
         limits += [*_unpinned(olds), *_reused(pairings, news), *_of_the_command(news)]
         new_name = " with ".join([request.new or request.old, *request.added])
         answer = Answer(
-            request.old,
-            without_credentials(new_name),
+            mask_addresses(request.old),
+            mask_addresses(new_name),
             replace(verdict, unchecked=[*verdict.unchecked, *limits]),
             sorted(packages),
         )
@@ -85,7 +85,13 @@ def upgrade(
 
 def _holding_versions_of(old: Subject, new: Subject, terminal: Terminal) -> Subject:
     with suppress(StackFault, CouldNotTell, Unavailable), terminal.progress(str(old.task.stack.id)) as progress:
-        return Subject(new.project, new.task.holding(build(old, progress).versions))
+        versions, stack = build(old, progress).versions, new.task.stack
+        bumps = [each.requirement for step in stack.install_steps for each in step]
+        is_met = (not each.location and each.name in versions and each.allows(versions[each.name]) for each in bumps)
+        if stack.levels[0].environment and all(is_met):  # as with pip, nothing would be installed
+            has = f"{bumps[-1].name} {versions[bumps[-1].name]}"
+            raise UsageError(f"--with changes nothing, as the environment has {has}; name the version to try")
+        return Subject(new.project, new.task.holding(versions))
     return new  # OLD's own run says why
 
 
