@@ -100,9 +100,14 @@ def _path(event: str, given: Any, folder: int | None) -> str:
     return os.path.normpath(os.path.join(os.path.realpath(parent), name))
 
 
+def landlock_version() -> int:
+    """0 for the first too, as it refuses every move between two folders, which compilers and caches need."""
+    version = int(libc.syscall(CREATE_RULESET, None, 0, ASK_VERSION))
+    return version if version >= 2 else 0
+
+
 def _landlock(places: Places) -> str:
-    version = libc.syscall(CREATE_RULESET, None, 0, ASK_VERSION)
-    if version < 2:  # the first refuses every move between two folders, which compilers and caches need
+    if not (version := landlock_version()):
         return "writes by native code and by child processes were not guarded"
     on_files = WRITE_FILE | (TRUNCATE if version >= 3 else 0)
     rights = on_files | REMOVE_AND_MAKE | REFER

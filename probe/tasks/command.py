@@ -19,6 +19,7 @@ from ..base.reporter import Reporter
 from ..base.stops import CouldNotTell
 from ..launching import following, programs
 from ..sandbox.entry import sandboxed
+from ..sandbox.refusing import landlock_version
 
 POLL_SECONDS = 0.1
 
@@ -31,6 +32,10 @@ def run(job: CommandJob, reporter: Reporter) -> None:
         del os.environ["RANK"]
         ours = {**following.variables_for_descendants(reporter, guards.diverts), "TMPDIR": job.temporary}
         ours |= programs.provide(folder, job.program_folders)
+        is_python = (folder / programs.PROGRAMS / Path(job.command[0]).name).exists()
+        if not (guards.diverts or landlock_version() or is_python):
+            advice = "name the line that starts the launcher in its place"
+            raise CouldNotTell(f"this machine can't keep {job.command[0]} from changing your files; {advice}")
         command = _started(job, {**os.environ, **job.variables, **ours}, folder)
         followed = _outcome(command, folder, ours[following.VARIABLE])
         with contextlib.suppress(ProcessLookupError):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.sandbox import LANDLOCK, PTRACE, without_calls
 from tests.support.stored import store
 from zeromatrix.actions.sides.additions import words_of
 from zeromatrix.devices.room import fitted
@@ -57,11 +58,11 @@ def test_a_side_may_list_several_files_and_requirements(work, monkeypatch):
     assert words_of("pyproject.toml[x, y]") == ["pyproject.toml[x, y]"]
 
 
-def ended(work, index, text, expect=3):
+def ended(work, index, text, expect=3, **options):
     index.add("torch", "1.0")
     work.write("train.sh", text)
     work.matrix({"one": ["torch==1.0"]}, workloads={"it": {"script": "bash train.sh"}})
-    work.run("run", expect=expect)
+    work.run("run", expect=expect, **options)
     return work.row()["error"]
 
 
@@ -86,6 +87,13 @@ def test_it_changes_no_file_and_installs_nothing(work, index):
     steps = f"set -e; rm -rf out; {installs}; python -c 'import extra'"
     assert "No module named 'extra'" in ended(work, index, steps, 1)
     assert kept.read_text() == "precious" and "extra" not in index.asked_for()
+
+
+@pytest.mark.parametrize("blocked", [PTRACE, PTRACE + LANDLOCK], ids=["refusing", "neither"])
+def test_where_writes_cannot_be_diverted_a_shell_script_loses_no_file(work, index, blocked):
+    kept = work.write("out/best.pt", "precious")
+    said = ended(work, index, "set -e; rm -rf out", preexec_fn=without_calls(*blocked))
+    assert kept.exists() and ("under `writes`" in said or "can't keep bash from changing your files" in said)
 
 
 def test_it_ends_its_own_processes_and_no_other_job(work, index):

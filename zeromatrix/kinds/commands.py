@@ -20,6 +20,7 @@ from zeromatrix.protocol.launching import Followed, RankCommand
 
 # A shell's codes for a program that is missing or can't be run.
 NO_PROGRAM = (126, 127)
+OF_TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_MAX_RESTARTS": "0"}
 
 
 def follow(rig: Rig, job: ScriptJob, timeout: float) -> RankCommand | Row:
@@ -38,7 +39,7 @@ def follow(rig: Rig, job: ScriptJob, timeout: float) -> RankCommand | Row:
         return rig.row(ending).changed(status="error")
     if followed.found is None:
         return _row_without_ranks(rig.row(ending), followed, ending.output)
-    found = replace(followed.found, variables=_for_ranks(followed.found.variables, rig))
+    found = replace(followed.found, variables=_for_ranks(followed.found.variables, followed.found.launcher, rig))
     remember_arguments(found.words)
     rig.log.write(f"{found.launcher or 'the command'} would start: python {shlex.join(found.words)}")
     shutil.copytree(job.sandbox.upper, written, symlinks=True, dirs_exist_ok=True)
@@ -46,9 +47,10 @@ def follow(rig: Rig, job: ScriptJob, timeout: float) -> RankCommand | Row:
     return found
 
 
-def _for_ranks(changed: Mapping[str, str | None], rig: Rig) -> dict[str, str | None]:
+def _for_ranks(changed: Mapping[str, str | None], launcher: str, rig: Rig) -> dict[str, str | None]:
     remember_variables({name: value for name, value in changed.items() if value})
     kept = {name: value for name, value in changed.items() if is_for_ranks(name)}
+    kept |= OF_TORCHRUN if launcher == "torchrun" else {}
     if kept.get("PATH"):
         kept["PATH"] = os.pathsep.join(map(str, [*rig.environment.program_folders, kept["PATH"]]))
     return kept
@@ -56,6 +58,9 @@ def _for_ranks(changed: Mapping[str, str | None], rig: Rig) -> dict[str, str | N
 
 def _row_without_ranks(row: Row, followed: Followed, output: str) -> Row:
     said = followed.exception or last_line(output)
+    if "can't be diverted" in row.remarks and "Permission denied" in output and not followed.stop:
+        advice = "name the place under `writes` (or --writes) if a run may change it"
+        followed = Followed(stop=f"a write of the command was refused; {advice}. It said: {said}")
     if followed.stop or not (followed.exit_code or followed.exception):
         error = followed.stop or f"the command ended without starting a launcher or a training; its last words: {said}"
         return row.changed(status="error", phase="init", error=one_line(error))

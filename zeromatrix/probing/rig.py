@@ -165,6 +165,7 @@ class Rig:
             node, local = divmod(rank, task.ranks)
             place = {"RANK": rank, "LOCAL_RANK": local, "WORLD_SIZE": task.world, "MASTER_PORT": port}
             place |= {"GROUP_RANK": node, "CROSS_RANK": node, "CROSS_SIZE": task.nodes}
+            place |= {"GROUP_WORLD_SIZE": task.nodes, "ROLE_RANK": rank, "ROLE_WORLD_SIZE": task.world}
             place |= dict.fromkeys(LOCAL_SIZES, task.ranks)
             if in_slurm:
                 place |= {"SLURM_PROCID": rank, "SLURM_LOCALID": local, "SLURM_NTASKS": task.world}
