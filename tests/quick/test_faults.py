@@ -110,7 +110,8 @@ def test_a_closed_pipe_loses_no_result(tiny):
     ids=["thread", "device", "user's file"],
 )
 def test_a_stack_whose_import_would_not_survive_a_fork_starts_afresh(work, index, code, obstacle):
-    index.add("torch", "1.0", code="import sys, types\nsys.modules['torch._dynamo'] = types.ModuleType('stand-in')")
+    compiler = ["torch._dynamo", "torch._inductor.compile_fx"]
+    index.add("torch", "1.0", code=f"import sys\nsys.modules.update(dict.fromkeys({compiler}, sys))")
     index.add("deepspeed", "1.0", code=code)
     index.add("setuptools", "1.0")
     work.write("mine.py", "")

@@ -52,7 +52,7 @@ def definitions(work):
         ("torch==2.3.1", "{index: intel-xp, packages: [a]}", 11, ["'intel-xp'", "did you mean 'intel-xpu'"]),
         ("torch==2.3.1", "{then: [{index: nope, packages: a}]}", 11, ["install[0].then[0].index", "'nope'"]),
         ("torch==2.3.1", "{index: intel-xpu, packages: [./here]}", 11, ["can't be tied"]),
-        ("[torch==2.3.1]", "[]", 9, ["needs `install` or `inherit`"]),
+        ("[torch==2.3.1]", "[]", 9, ["needs `install`, `environment` or `inherit`"]),
         ("version: 1", "version: 2", 1, ["version 2"]),
         ("version: 1", "workloads: {mpl: {}}", 1, ["did you mean 'mlp'"]),
         ("version: 1", "workloads: {mine: {module: gone.py}}", 1, ["no file 'gone.py'"]),

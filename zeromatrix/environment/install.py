@@ -46,6 +46,7 @@ class Builder:
         self._held: dict[str, str] = {}
         self._ranges: list[str] = []
         self._overrides: list[str] = []
+        self._steps_done = 0
         self._torch_builds = torch_builds.TorchBuilds(scratch, recipe.for_cpu)
         self._lines = Lines(recipe, scratch, self._torch_builds.packages)
         # Filled in place of installing, while `is_outdated` asks.
@@ -95,6 +96,7 @@ class Builder:
             self._install([package for package in step if not package.no_deps], *options)
             self._install([package for package in step if package.no_deps], "--no-deps", *options)
             installed = self._hold(step)
+            self._steps_done += 1
         return installed
 
     def _install(self, packages: Sequence[Package], *options: str, without: Sequence[str] = ()) -> None:
@@ -185,7 +187,8 @@ class Builder:
 
         pins = resolve(self._recipe.held) if self._recipe.held else {}
         loose = [each for each in wanted if not (each.pin or each.location or each is UNDECLARED.requirement)]
-        if loose and not (pins or "--no-deps" in options or self._recipe.site.host):
+        is_first = not (self._held or self._steps_done or self._recipe.site.host)  # else what is there comes first
+        if loose and is_first and not (pins or "--no-deps" in options):
             pins = priorities.in_pips_order(loose, resolve({}), resolve({}, "--no-deps"), at_least)
         if self._recipe.for_cpu and "torch" not in self._held and any(map(flavours.leaves_the_choice, packages)):
             pins = flavours.cpu_builds(pins or resolve({}), resolve) or pins
