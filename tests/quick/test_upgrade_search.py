@@ -12,7 +12,7 @@ from tests.quick.test_ci import actionlint
 from tests.support.workspace import commit, git
 from zeromatrix.actions.halving import smallest_set
 from zeromatrix.actions.sides.naming import Request, present_project, sides
-from zeromatrix.actions.sides.own_script import own_stage
+from zeromatrix.actions.sides.own_script import likely_stage
 from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build
 from zeromatrix.actions.upgrade.trials import needless_checks
@@ -77,7 +77,7 @@ def test_a_ref_has_its_own_files_and_the_data_that_git_ignores(repository, tmp_p
     assert [(side.project.root / "train.py").read_text()[7:-3] for side in (old, new)] == ["before", "after"]
     assert (old.project.root / "data/rows.json").read_text() == "[1]"
     assert new.task(3, "train").words == [word.replace("ds.json", "{ds_config}") for word in words]
-    assert own_stage(new.project.matrix) == 3
+    assert likely_stage(new.project.matrix) == 3
     assert git(repository.folder, "status", "--porcelain") == before
 
 
