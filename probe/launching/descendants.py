@@ -7,7 +7,9 @@ import importlib
 import json
 import os
 import runpy
+import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,6 +39,7 @@ SIGNS_OF_TRAINING = (
     ("transformers.trainer", "Trainer", "__init__"),
     ("accelerate.accelerator", "Accelerator", "__init__"),
 )
+_MARK = os.environ.get(following.VARIABLE, "")
 
 
 class _OfACommand(Reporter):
@@ -93,6 +96,19 @@ def _follow_from_a_command(folder: Path, guards: Guards) -> None:
         when_imported(module, functools.partial(watch, owner, name))
     when_imported("transformers.training_args", lambda module: wrap(module.TrainingArguments, "__post_init__", parsing))
     wrap(sys, "excepthook", noting)
+    wrap(subprocess.Popen, "__init__", _starting)
+    wrap(os, "execve", lambda execute, path, argv, env: execute(path, argv, _followed(env)))
+
+
+def _starting(start: Any, /, *args: Any, env: Any = None, **kwargs: Any) -> None:
+    start(*args, env=_followed(os.environ if env is None else env), **kwargs)
+
+
+def _followed(variables: Mapping[Any, Any]) -> dict[str, str]:
+    """A program may give its child a PYTHONPATH of its own, as torch does its compile workers."""
+    own = {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
+    path = dict.fromkeys(filter(None, [following.STARTUP, *own.get("PYTHONPATH", "").split(os.pathsep)]))
+    return {**own, "PYTHONPATH": os.pathsep.join(path), following.VARIABLE: _MARK}
 
 
 def _running(command_folder: Path | None, run: Any, name: str, *args: Any) -> Any:

@@ -66,12 +66,16 @@ def ended(work, index, text, expect=3, **options):
     return work.row()["error"]
 
 
+CHILD = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'raise KeyError(8)'], env={'PYTHONPATH': 'x'})"
+
+
 @pytest.mark.parametrize(
     ("text", "code", "said"),
     [
         ("echo all done", 3, "ended without starting a launcher or a training; its last words: all done"),
         ("trainer-cli go", 3, "exit code 127: train.sh: line 1: trainer-cli: command not found"),
         ("python -c 'import gone' &> log.txt; true", 1, "ModuleNotFoundError: No module named 'gone'"),
+        (f'python -c "{CHILD}" &> log.txt; true', 1, "KeyError: 8"),
         ("sbatch job.sh", 3, "stopped before `sbatch`"),
         ("srun --mem 4G uv run --frozen python -c 'raise KeyError(7)'", 1, "KeyError: 7"),
     ],

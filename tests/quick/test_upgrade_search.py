@@ -102,7 +102,7 @@ def test_a_file_takes_the_place_of_its_stacks_file(repository, tmp_path, monkeyp
         ("main:other.txt requirements.txt -- train.py", "at main: no file 'other.txt'"),
         ("requirements.txt requirements.txt -- trian.py", "no file 'trian.py'"),
         ("requirements.txt requirements.txt -- train.py --deepspeed sd.json", "no file 'sd.json'"),
-        ("requirements.txt requirements.txt -- torchrun train.py", "not with a launcher"),
+        ("requirements.txt requirements.txt -- bash gone.sh", "no file 'gone.sh'"),
         ("requirements.txt requirements.txt --python three -- train.py", "--python: 'three'"),
         ("requirements.txt requirements.txt --workload other -- train.py", "no workload 'other'"),
     ],
