@@ -150,6 +150,7 @@ def _variables(base: Mapping[str, str], pip_variables: Mapping[str, str]) -> dic
         },
         **pip_variables,
         "DS_BUILD_OPS": "0",
+        "PYTHONDONTWRITEBYTECODE": "1",  # a build would write into the standard library of the user's environment
         "UV_PYTHON_DOWNLOADS": "never",
         "GIT_OPTIONAL_LOCKS": "0",
         "GIT_TERMINAL_PROMPT": "0",
