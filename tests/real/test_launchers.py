@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.parity import axes_of, first_difference, statuses
 from tests.support.scripts import CONFIG, NO_SLOW_CHECKS, STACKS, fine_tune, scripts, two_sides
+from tests.support.stand_in import on_the_stand_in
 
 pytestmark = pytest.mark.real
 full = pytest.mark.full
@@ -118,6 +119,25 @@ def test_a_loop_with_trainers_two_options_needs_no_placeholder(real):
     assert axes_of(answer)["accumulation"]["detail"].startswith("With accumulation 6")
 
 
+@full
+def test_on_devices_it_takes_those_that_there_are_whatever_the_script_names(real):
+    real.write(
+        "train.sh", "CUDA_VISIBLE_DEVICES=4,5,6,7 HABANA_VISIBLE_MODULES=7 deepspeed --no_local_rank splittable.py"
+    )
+    on_the_stand_in(real, {"it": {"script": "bash train.sh", "checks": NO_SLOW_CHECKS}})
+    real.run("run")
+    assert [real.row()[name] for name in ("status", "device", "ranks")] == ["passed", "hpu", "2"]
+
+
+@full
+def test_a_shell_script_that_passes_no_argument_on_is_restarted(real):
+    real.write("train.sh", "mkdir -p out; torchrun --nproc-per-node 1 splittable.py --save out $MORE &> out/log.txt")
+    scripts(real, {"it": {"script": "bash train.sh", "restart": "--resume out"}})
+    assert statuses(real.run("parity", "--json", "--only=restart").json) == {"restart": "passed"}
+    forgetful = real.run("parity", "--json", "--only=restart", expect=1, env={"MORE": "--forgetful"}).json
+    assert first_difference(forgetful, "restart")[0] == "data" and not (real.folder / "out").exists()
+
+
 def lightning(real, workloads, **top):
     workloads = {name: {"script": f"lit.py {more}"} for name, more in workloads.items()}
     two_sides(real, workloads, {"lit": [*STACKS["torch2.13"], "lightning==2.6.6"]}, steps=6, **top)
@@ -142,6 +162,13 @@ def test_lightning_fails_where_it_should(real):
     assert "a steady factor of 8" in axes_of(answer, "twice")["accumulation"]["detail"]
     assert first_difference(answer, "restart", "inside")[0] == "data"
     assert axes_of(answer, "ddp") == {} and "no DeepSpeed strategy" in answer["rows"][2]["error"]
+
+
+@full
+def test_an_upgrade_of_lightning_is_go_and_says_that_no_epoch_ended(real):
+    lightning(real, {"it": ""}, ranks=1)
+    answer = real.run("upgrade", "lit", "--with=lightning==2.5.5", "--json").json
+    assert any("Lightning saves between epochs" in each["reason"] for each in answer["not_checked"])
 
 
 EXTENSION = """

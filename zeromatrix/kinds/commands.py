@@ -17,6 +17,7 @@ from zeromatrix.probing.rig import Rig
 from zeromatrix.protocol.blame import NOT_THE_STACK
 from zeromatrix.protocol.jobs import CommandJob, ScriptJob
 from zeromatrix.protocol.launching import Followed, RankCommand
+from zeromatrix.protocol.trace import RESUMED
 
 # A shell's codes for a program that is missing or can't be run.
 NO_PROGRAM = (126, 127)
@@ -25,8 +26,9 @@ OF_TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0",
 
 def follow(rig: Rig, job: ScriptJob, timeout: float) -> RankCommand | Row:
     """Gives the row if the command doesn't get that far. What it has written is in the job's sandbox afterwards."""
-    key = repr([job.command, job.variables, job.own_saves and job.restart_in])
-    if key in rig.followed:
+    finds_its_saves = job.own_saves and RESUMED in job.ways  # and may do something else for that
+    key = repr([job.command, job.variables, bool(finds_its_saves)])
+    if key in rig.followed and not finds_its_saves:
         found, written = rig.followed[key]
         shutil.copytree(written, job.sandbox.upper, symlinks=True, dirs_exist_ok=True)
         return found
