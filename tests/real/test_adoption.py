@@ -21,7 +21,8 @@ def sh(folder, *command):
     return done.stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_init_and_nox_run_a_real_cell_in_an_empty_folder_and_in_one_with_a_training(tmp_path, origin):
     source, empty, programs = tmp_path / "source", tmp_path / "mon projé", tmp_path / "venv/bin"
     for name in ("zeromatrix", "probe"):

@@ -132,7 +132,7 @@ def test_moved_dynamo_internals_are_an_error_never_zero_breaks(real, moved):
     [
         ("ctypes.string_at(0)", "rank 1: crashed with SIGSEGV"),
         ("os._exit(0)", "rank 1: exited with code 0"),
-        ("1 / 0", "rank 1: ZeroDivisionError"),
+        pytest.param("1 / 0", "rank 1: ZeroDivisionError", marks=full),
     ],
 )
 def test_one_of_two_ranks_dying(real, fault, words):

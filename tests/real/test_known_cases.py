@@ -237,6 +237,7 @@ def raising(graph, inputs):
 """
 
 
+@full
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_model_that_is_not_compiled_says_so_though_zeros_hooks_are(real, stack):
     real.write("disabled.py", module().replace("    def forward", "    @torch.compiler.disable\n    def forward"))

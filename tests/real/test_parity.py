@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from tests.support.index import wheel
 from tests.support.parity import axes_of, first_difference, splittable, statuses
 from tests.support.scripts import NO_SLOW_CHECKS, STACKS, loop, scripts, two_sides
 from tests.support.stand_in import on_the_stand_in
@@ -152,3 +153,16 @@ def test_an_axis_says_which_side_of_an_upgrade_is_right_and_excuses_nothing_else
     assert "gain: as OLD fails the axis `accumulation` and NEW doesn't, loss differs" in upgrade("faulty", "right", 0)
     assert "OLD is right: NEW fails the axis `accumulation`" in upgrade("right", "faulty", 1)
     assert re.search("no-go: where both run without .* loss still differs", upgrade("faulty", "other", 1))
+
+
+@pytest.mark.full
+def test_bisect_names_the_release_that_fails_an_axis(real):
+    (real.folder / "wheels").mkdir()
+    for version, mean in (("1", "step"), ("2", "step"), ("3", "batch"), ("4", "batch")):
+        file, data = wheel("zeromatrix-test-mean", version, code=f"MEAN = {mean!r}", module="lib")
+        (real.folder / "wheels" / file).write_bytes(data)
+    real.write("own.txt", "--find-links wheels\nzeromatrix-test-mean==1")
+    workload = splittable("--before", "import lib; options.mean = lib.MEAN", parity="accumulation")
+    two_sides(real, {"it": workload}, {"one": [*STACKS["torch2.13"], "own.txt"]})
+    answer = real.run("bisect", "cpu-parity(one)", "zeromatrix-test-mean", "1", "4", "--json").json
+    assert (answer["last_good"], answer["first_bad"]) == ("2", "3")

@@ -15,6 +15,7 @@ def slurm(monkeypatch):
 
 
 @pytest.mark.real
+@pytest.mark.full
 def test_real_cells_run_and_resume(real):
     real.matrix({"torch2.13": shipped_stack("torch2.13")}, stages=[1, 2], slurm={"partition": "main", "time": "20:00"})
     real.run("run", "--slurm", "--install-first", "cpu-zero1")

@@ -75,6 +75,16 @@ def test_where_nothing_can_be_diverted_a_write_is_an_error_and_the_row_says_what
     assert users_files(real) == before
 
 
+@pytest.mark.full
+def test_a_python_that_a_script_or_a_shell_starts_gets_only_reads_from_the_hub(real):
+    real.write("publishes.py", "import huggingface_hub as hub\nhub.delete_repo('a/b')\nprint('got past it')")
+    real.write("parent.py", "import subprocess, sys\nsubprocess.run([sys.executable, 'publishes.py'], check=True)")
+    scripts(real, {"child": {"script": "parent.py"}, "shell": {"script": "sh -c 'python publishes.py'"}}, "new")
+    with Index() as hub:
+        real.run("run", expect=3, env={"HF_ENDPOINT": hub.root, "HF_TOKEN": "made-up"})
+    assert hub.requests == [] and (real.runs()[0] / "log.txt").read_text().count("\ngot past it") == 2
+
+
 def test_the_hub_gets_only_reads_and_a_trainer_gets_no_engine_unasked(real):
     real.write(
         "publishes.py",
