@@ -27,12 +27,12 @@ OF_TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0",
 def follow(rig: Rig, job: ScriptJob, timeout: float) -> RankCommand | Row:
     """Gives the row if the command doesn't get that far. What it has written is in the job's sandbox afterwards."""
     finds_its_saves = job.own_saves and RESUMED in job.ways  # and may do something else for that
-    key = repr([job.command, job.variables, bool(finds_its_saves)])
+    key = repr([job.command, job.variables])
     if key in rig.followed and not finds_its_saves:
         found, written = rig.followed[key]
         shutil.copytree(written, job.sandbox.upper, symlinks=True, dirs_exist_ok=True)
         return found
-    temporary, written = mkdtemp(dir=rig.scratch), Path(mkdtemp(dir=rig.scratch))
+    temporary = mkdtemp(dir=rig.scratch)
     folders = list(map(str, rig.environment.program_folders))
     own = CommandJob("command", rig.device, 1, job.command, job.variables, job.sandbox, folders, temporary)
     ending = rig.run(own, "cell", timeout)
@@ -44,8 +44,10 @@ def follow(rig: Rig, job: ScriptJob, timeout: float) -> RankCommand | Row:
     found = replace(followed.found, variables=_for_ranks(followed.found.variables, followed.found.launcher, rig))
     remember_arguments(found.words)
     rig.log.write(f"{found.launcher or 'the command'} would start: python {shlex.join(found.words)}")
-    shutil.copytree(job.sandbox.upper, written, symlinks=True, dirs_exist_ok=True)
-    rig.followed[key] = found, written
+    if not finds_its_saves:
+        written = Path(mkdtemp(dir=rig.scratch))
+        shutil.copytree(job.sandbox.upper, written, symlinks=True, dirs_exist_ok=True)
+        rig.followed[key] = found, written
     return found
 
 
