@@ -32,7 +32,9 @@ def run(job: CommandJob, reporter: Reporter) -> None:
         del os.environ["RANK"]
         ours = {**following.variables_for_descendants(reporter, guards.diverts), "TMPDIR": job.temporary}
         ours |= programs.provide(folder, job.program_folders)
-        is_python = (folder / programs.PROGRAMS / Path(job.command[0]).name).exists()
+        name = Path(job.command[0]).name
+        runs_another = name in (*programs.SPREADERS, *programs.INSTALLERS)  # such as a shell
+        is_python = (folder / programs.PROGRAMS / name).exists() and not runs_another
         if not (guards.diverts or landlock_version() or is_python):
             advice = "name the line that starts the launcher in its place"
             raise CouldNotTell(f"this machine can't keep {job.command[0]} from changing your files; {advice}")

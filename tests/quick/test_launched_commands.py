@@ -100,6 +100,15 @@ def test_where_writes_cannot_be_diverted_a_shell_script_loses_no_file(work, inde
     assert kept.exists() and ("under `writes`" in said or "can't keep bash from changing your files" in said)
 
 
+def test_where_nothing_guards_its_writes_no_shell_script_runs_through_srun(work, index):
+    index.add("torch", "1.0")
+    kept = work.write("out/best.pt", "precious")
+    work.write("train.sh", "rm -rf out")
+    work.matrix({"one": ["torch==1.0"]}, workloads={"it": {"script": "srun bash train.sh"}})
+    work.run("run", expect=3, preexec_fn=without_calls(*PTRACE, *LANDLOCK))
+    assert kept.exists() and "can't keep srun from changing your files" in work.row()["error"]
+
+
 def test_it_ends_its_own_processes_and_no_other_job(work, index):
     with subprocess.Popen(["sleep", "600"]) as job:
         work.write("pid", str(job.pid))
