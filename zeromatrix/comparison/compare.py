@@ -9,6 +9,7 @@ from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.statements import (
     END,
     Agreement,
+    Compared,
     Difference,
     Distance,
     Doubt,
@@ -17,12 +18,13 @@ from zeromatrix.comparison.statements import (
     Need,
     NotCompared,
     Position,
+    Profile,
     Remark,
     Statement,
 )
 from zeromatrix.comparison.trace import Damaged
 from zeromatrix.comparison.traced import TraceBasis
-from zeromatrix.model.differences import COMPUTED_KINDS, KINDS, Restart, Witness
+from zeromatrix.model.differences import COMPUTED_KINDS, KINDS, DifferenceKind, Restart, Witness
 from zeromatrix.model.records import Result
 
 
@@ -52,6 +54,12 @@ class Comparison:
     distance: float | None = None
     # Where a computed difference was found: what it does to the gradient and to the update.
     gaps: dict[str, Gap] = field(default_factory=dict)
+    # The rest is only shown: both runs, the step after which NEW's begins, and what was seen of each kind.
+    runs: tuple[Result, Result] | None = None
+    resumed_after: int = 0
+    compared: set[DifferenceKind] = field(default_factory=set)
+    doubted: set[DifferenceKind] = field(default_factory=set)
+    profiles: list[Profile] = field(default_factory=list)
 
 
 def compare(
@@ -90,7 +98,7 @@ class _Walk:
     def __init__(self, old: Result, new: Result, excuses: Excuses, restart: Restart | None) -> None:
         self._first_step = 1 + (restart.after_step if restart else 0)
         self._old, self._new, self._excuses = old, new, excuses
-        self._found = Comparison()
+        self._found = Comparison(runs=(old, new), resumed_after=self._first_step - 1)
         # What lies at or after it follows from a difference, and says nothing by itself.
         self._horizon = END
         # Whether the two have stopped being about the same thing, as with other weights or data.
@@ -120,6 +128,7 @@ class _Walk:
                 self._sort(statement)
             case Doubt(kind, text, position):
                 self._horizon = min(self._horizon, position)
+                found.doubted |= {kind} if kind else set()
                 if kind and self._excuses.allows(kind):
                     self._unrelated = True
                     found.not_compared.append(NotCompared("the training", f"{text}; `{kind}` is allowed"))
@@ -139,6 +148,10 @@ class _Walk:
                     found.gaps[kind] = statement
             case Agreement(text):
                 found.evidence = text
+            case Compared(kind):
+                found.compared.add(kind)
+            case Profile():
+                found.profiles.append(statement)
 
     def _sort(self, difference: Difference) -> None:
         found, is_computed = self._found, difference.kind in COMPUTED_KINDS
@@ -152,6 +165,7 @@ class _Walk:
             found.evidence = "the two agree up to what is allowed" if is_computed else found.evidence
         elif is_computed and self._excuses.fixes and difference.step > self._first_step:
             checks = [fix.check for fix in self._excuses.fixes]
+            found.doubted.add(difference.kind)
             found.doubts.append(f"{difference.text}; that may follow from the fix of {' and '.join(checks)}, or not")
         else:
             found.differences.append(difference)

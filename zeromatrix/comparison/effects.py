@@ -9,7 +9,7 @@ from zeromatrix.base.text import counted
 from zeromatrix.comparison import gaps
 from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.gaps import FIRST_TENSOR, SIZE, WHOLE, Aligned, Measures
-from zeromatrix.comparison.statements import Difference, Gap, Link, Position, Remark
+from zeromatrix.comparison.statements import Compared, Difference, Gap, Link, Position, Profile, Remark
 from zeromatrix.comparison.trace import Array, EngineTrace, percent
 from zeromatrix.model.differences import DifferenceKind
 
@@ -33,6 +33,7 @@ class Effects:
     differences: list[Difference] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     measures: dict[Link, Measures] = field(default_factory=dict)
+    links: dict[Link, Aligned] = field(default_factory=dict)
 
     @property
     def nearest(self) -> float:
@@ -49,6 +50,18 @@ class Effects:
                 differing = _onsets(own).any(axis=1)
                 figure, noise = (float(each[differing.argmax(), WHOLE]) for each in (own.figures, own.noise))
                 yield Gap(KINDS[link][0], figure, noise, bool(differing.any()))
+
+    def profiles(self) -> Iterator[Compared | Profile]:
+        """At the step of the first difference, or else at the first step, which is the sharpest."""
+        step = self.differences[0].step if self.differences else 0
+        for link, own in self.links.items():
+            yield Compared(KINDS[link][0])
+            if link != Link.LOSS:
+                at, measures = max(int((own.steps <= step).sum()) - 1, 0), self.measures[link]
+                columns = (
+                    each[at, FIRST_TENSOR:].tolist() for each in (measures.figures, measures.noise, measures.limits)
+                )
+                yield Profile(Position(int(own.steps[at]), link), own.names, *columns)
 
     def summary(self) -> str:
         if not any(each.figures.any() for each in self.measures.values()):
@@ -84,6 +97,7 @@ def effects_of(
         found.remarks.append(Remark(f"a steady factor of {factor:.3g} in the loss and the gradients", round(factor, 3)))
         links = _without_factor(links, factor)
         found.measures = {link: _widened(gaps.measures(own, least_noise), link, factor) for link, own in links.items()}
+    found.links = links
     each_link = (_first(own, found.measures[link], old, new) for link, own in links.items())
     if first := min(filter(None, each_link), key=lambda each: each.position, default=None):
         found.differences = [first, *_beside_allowed(first, links[first.position.link], excuses, old, new)]

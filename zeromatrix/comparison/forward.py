@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zeromatrix.comparison.gaps import MARGIN
-from zeromatrix.comparison.statements import Difference, Link, Position
+from zeromatrix.comparison.statements import Difference, Link, Position, Profile
 from zeromatrix.comparison.trace import Array, EngineTrace, percent, rounding
 from zeromatrix.protocol.trace import ModuleCall, paired_in_order
 
@@ -69,6 +69,17 @@ def outputs_agree(old: EngineTrace, new: EngineTrace, nudged: EngineTrace) -> bo
     """Whether the model's own output was seen on both sides, and is the same."""
     calls = _calls(old, new, nudged)
     return bool(calls) and not calls[-1].output_differs
+
+
+def profile(old: EngineTrace, new: EngineTrace, nudged: EngineTrace) -> Profile:
+    calls = _calls(old, new, nudged)
+    return Profile(
+        Position(old.first_step, Link.FORWARD),
+        [call.new.name for call in calls],
+        [float(call.distances[1]) for call in calls],
+        [float(call.noise[1]) for call in calls],
+        [float(call.limits[1]) for call in calls],
+    )
 
 
 def first_module(old: EngineTrace, new: EngineTrace, nudged: EngineTrace) -> Difference | None:

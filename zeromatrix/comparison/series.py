@@ -10,6 +10,7 @@ from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.statements import (
     END,
     Agreement,
+    Compared,
     Difference,
     Doubt,
     Link,
@@ -152,6 +153,7 @@ class SeriesBasis:
         elif parted := [each for each in beyond_gate(old, new, gate, self.excuses) if each.position < horizon]:
             yield parted[0]
         else:
+            yield from (Compared(SERIES[each.name][0]) for each in every if each.points and horizon == END)
             yield from _steady(every) if horizon == END else ()
             yield Agreement(f"the loss and the norms of the gradient and the update stay within {gate:g} of OLD's")
 

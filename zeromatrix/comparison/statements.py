@@ -1,6 +1,7 @@
 """What a comparison can say."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -107,4 +108,23 @@ class Gap:
     differs: bool
 
 
-Statement = Gap | Distance | Difference | Doubt | Remark | NotCompared | Agreement | Need
+@dataclass(frozen=True)
+class Compared:
+    """Both runs show this kind, so it agrees unless a difference or a doubt says otherwise. It decides nothing."""
+
+    kind: DifferenceKind
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Each tensor's or module's relative distance at one link of one step, for a picture. It decides nothing."""
+
+    position: Position
+    names: Sequence[str]
+    figures: Sequence[float]
+    # Zeros, where no run has measured it.
+    noise: Sequence[float]
+    limits: Sequence[float]
+
+
+Statement = Gap | Distance | Difference | Doubt | Remark | NotCompared | Agreement | Need | Compared | Profile

@@ -13,6 +13,7 @@ from zeromatrix.comparison.reach import why_not_later
 from zeromatrix.comparison.statements import (
     END,
     Agreement,
+    Compared,
     Difference,
     Distance,
     Doubt,
@@ -106,6 +107,9 @@ class TraceBasis:
             found.append(self._of_other_input())
         if not all(samples.common_inputs(*pair) for pair in self._pairs):
             found.append(NotCompared("the samples", "no input that both sides give to the engine was seen"))
+        elif not self._other_input:
+            found.append(Compared("data"))
+        found += [Compared("settings"), Compared("schedule"), *[Compared("start")] * (not self._after)]
         if any(isinstance(each, Difference | Doubt) for each in found):
             try:
                 found = list(self._unless_unrepeatable(found))
@@ -180,6 +184,7 @@ class TraceBasis:
             yield from found
             if not any(isinstance(each, Difference | Doubt) for each in found):
                 yield Remark(f"the input {other.name} comes in another form, and the gradients agree")
+                yield Compared("data")
 
     def _blaming_the_input(self) -> Iterator[Statement]:
         try:
@@ -220,6 +225,7 @@ class TraceBasis:
             yield Doubt("forward", f"the model draws other random numbers, and not for dropout; {advice}")
         elif differences:
             yield from (gap for each in found for gap in each.gaps())
+            yield from (profile for each in found for profile in each.profiles())
             yield from self._placed(differences, pairs, ways, nudged) if places else differences
         elif noisy:
             yield _too_noisy(max(found, key=_first_limit))
@@ -240,6 +246,7 @@ class TraceBasis:
 
     def _agreement(self, found: Sequence[Effects], horizon: Position) -> Iterator[Statement]:
         yield from (remark for each in found for remark in each.remarks)
+        yield from (profile for each in found for profile in each.profiles())
         if all(each.gradient for each in found):
             yield Agreement(max(found, key=lambda each: each.nearest).summary())
         elif horizon != self._end:
@@ -262,12 +269,14 @@ class TraceBasis:
             yield from (Need(each, only_places=True) for each in lack.witnesses)
             return
         engines = list(zip(old.engines, new.engines, nudged.engines, strict=False))
+        yield from (forward.profile(*each) for each in engines)
         if module := next(filter(None, (forward.first_module(*each) for each in engines)), None):
             yield replace(module, text=f"{module.text}. As a result, {first.text}", factor=first.factor)
         else:
             agree = all(forward.outputs_agree(*each) for each in engines)
             if first.kind == "loss":  # a run that isn't compiled as the first was may not show the difference
                 agree = agree and _first_loss_gap([each[:2] for each in engines]) >= _first_loss_gap(pairs) / 2
+            yield from [Compared("forward")] * agree
             outputs = "The model's outputs agree" + ", and the loss doesn't" * (first.kind == "loss")
             yield replace(first, text=f"{first.text}. {outputs}") if agree else first
             yield from differences[1:]

@@ -1,8 +1,8 @@
 """The parity suite: a row for each workload and stage, which is that cell's run with an item for each axis."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.schema import KnownFailure
 from zeromatrix.model.axes import AXES, Axis
-from zeromatrix.model.records import PARITY, Check, Item, Result, Row
+from zeromatrix.model.records import PARITY, Check, Item, Key, Result, Row
 from zeromatrix.protocol.variation import AS_IT_IS
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack, merged
@@ -52,6 +52,8 @@ class ParityTask(Suite):
     # As in a TrainingTask, for the user's own run.
     spared: frozenset[str] = frozenset()
     keeps_stage: bool = False
+    # Is told each axis's whole outcome, of which a row keeps only the words.
+    on_outcome: Callable[[Key, Axis, "Outcome"], None] | None = field(default=None, compare=False)
 
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
@@ -133,7 +135,11 @@ class ParityTask(Suite):
         runner = Runner(self.cell, rig, restarts=may_restart and "restart" in self.axes)
         runs = Runs(runner.train, Excuses.of(self._gates.allow, self._gates.trajectory))
         result, own = runs.result(OWN), own_run(self.cell, runs, may_restart)
-        items = [self._item(axis, judge(axis, runs, own)) for axis in self.axes] if own else []
+        outcomes = {axis: judge(axis, runs, own) for axis in self.axes} if own else {}
+        items = [self._item(axis, outcome) for axis, outcome in outcomes.items()]
+        if self.on_outcome:
+            for axis, outcome in outcomes.items():
+                self.on_outcome(self.key, axis, outcome)
         checks = [each.changed(workload=self.name) for each in result.checks]
         if own and (why := why_not_later(result, own.trace)):
             checks.append(Check(workload=self.name, name=LATER_STEPS, status="skipped", detail=why))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from zeromatrix.comparison.compare import Comparison
 from zeromatrix.comparison.statements import Difference
 from zeromatrix.model.axes import Axis
 from zeromatrix.model.differences import Restart
@@ -23,6 +24,9 @@ class Outcome:
     difference: Difference | None = None
     # The variant that decided.
     against: Variation = AS_IT_IS
+    # For the answer's pictures, with the names of its two runs.
+    comparison: Comparison | None = None
+    sides: tuple[str, str] = ("", "")
 
 
 def judge(axis: Axis, runs: Runs, own: Own) -> Outcome:
@@ -34,7 +38,9 @@ def judge(axis: Axis, runs: Runs, own: Own) -> Outcome:
 
 def _outcome(axis: Axis, lead: str, variant: Variant, found: Attempt, odd_one: str = "") -> Outcome:
     detail = wording.detail(axis, lead, variant, found, odd_one)
-    return Outcome(found.status, detail, found.difference, variant.variation)
+    return Outcome(
+        found.status, detail, found.difference, variant.variation, found.comparison, wording.sides(axis, variant)
+    )
 
 
 def _decided(every: Iterator[Variant], tried: Callable[[Variant], Attempt]) -> tuple[Variant, Attempt]:

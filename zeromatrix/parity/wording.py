@@ -16,10 +16,18 @@ ROLES = re.compile(r"(?<![\w.])(OLD|NEW)(?!\w|\.\w)")
 YOURS = "your run"
 
 
+def sides(axis: Axis, variant: Variant) -> tuple[str, str]:
+    """What stands for OLD and for NEW on this axis."""
+    old, new = (variant.name, YOURS) if axis == "compile" else (YOURS, variant.name)
+    return variant.description if axis == "restart" else old, new
+
+
+def named(text: str, old: str, new: str) -> str:
+    return ROLES.sub(lambda role: old if role[1] == "OLD" else new, text)
+
+
 def detail(axis: Axis, lead: str, variant: Variant, found: Attempt, odd_one: str) -> str:
     """`lead` says what the user's run does on this axis, and `odd_one` why a difference is that run's fault."""
-    old, new = (variant.name, YOURS) if axis == "compile" else (YOURS, variant.name)
-    old = variant.description if axis == "restart" else old
     if found.status in ("error", "skipped"):
         text = found.reason
     else:
@@ -31,8 +39,8 @@ def detail(axis: Axis, lead: str, variant: Variant, found: Attempt, odd_one: str
         remarks = [each.text for each in found.comparison.remarks]
         remarks += [f"allowed: {each.kind} differs: in NEW, {each.text}" for each in found.comparison.allowed]
         text = " ".join(map(_sentence, [*said, *remarks]))
-    named = ROLES.sub(lambda role: old if role[1] == "OLD" else new, text)
-    return re.sub(r"(^|\. )(your|the) ", lambda start: f"{start[1]}{start[2].capitalize()} ", named)
+    text = named(text, *sides(axis, variant))
+    return re.sub(r"(^|\. )(your|the) ", lambda start: f"{start[1]}{start[2].capitalize()} ", text)
 
 
 def _sentence(text: str) -> str:
