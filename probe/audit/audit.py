@@ -174,7 +174,7 @@ class Audit:
             self.lose_gradients("the weights moved without a step of a torch optimizer, so its gradient was not seen")
         unseen = not self.gradients.hooks_called and not gradients.uncancelled_norms.any()  # on any rank
         if unseen and gradients.optimizer_norms.any():
-            self.lose_gradients("no gradient came from a backward pass that the probe can see")
+            self.lose_gradients("no gradient came from a backward pass that zeromatrix can see")
         step.gradients = None if self.gradients_unknown else gradients
         step.gradients_edited = self.gradients_edited
 

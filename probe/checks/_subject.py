@@ -45,5 +45,5 @@ class Training(Finished):
         if failed := next((outcome for outcome in outcomes if outcome.status == "failed"), None):
             return failed
         if unknown or not outcomes:
-            return Outcome("skipped", detail=unknown or "no step gave it anything to judge")
+            return Outcome("skipped", detail=unknown or "no optimizer step could be checked")
         return max(outcomes, key=lambda outcome: (outcome.status == "skipped", outcome.figure or 0))

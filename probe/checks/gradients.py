@@ -65,8 +65,8 @@ def judge_step(step: AuditedStep) -> Outcome | None:
         "failed",
         figure if math.isfinite(figure) else None,
         limit,
-        f"at step {step.number} the optimizer got a gradient of norm {found.optimizer_norms.norm():.3g}, and autograd "
-        f"made one of {norm:.3g}{clipped}; off by more than rounding explains are {some(wrong)}",
+        f"at step {step.number} the optimizer got a gradient of norm {found.optimizer_norms.norm():.3g}, but the "
+        f"backward pass computed {norm:.3g}{clipped}; the relative error is beyond rounding for {some(wrong)}",
     )
 
 
@@ -80,7 +80,7 @@ def _clipping(most: float, found: Gradients, judged: torch.Tensor) -> tuple[floa
         # The engine's norm is then not that of the whole gradient, so only one common factor can be asked for.
         autograd, optimizer = found.autograd_grad[judged].double(), found.optimizer_grad[judged].double()
         common = float((autograd * optimizer).sum() / autograd.square().sum()) if autograd.any() else 1.0
-        caveats = filter(None, [caveat, "the clipping's size was not checked"])
+        caveats = filter(None, [caveat, "the clipping factor was not checked"])
         return min(common, 1.0) if common > 0 else 1.0, ", and ".join(caveats)
     return min(1.0, most / (float(found.autograd_norms.norm()) + 1e-6)), ""
 

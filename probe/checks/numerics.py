@@ -130,7 +130,7 @@ def _without_compile(job: ModuleJob, reporter: Reporter, workload: Workload, pla
         uncompiled = _under_engine(job, reporter.rank, workload, plan, expected, NO_BACKEND)
     except Exception as error:
         return f"without compile: {describe(error)}"
-    return "also wrong without compile" if uncompiled.exceeds(job.tolerance) else "right without compile"
+    return "also wrong without compile" if uncompiled.exceeds(job.tolerance) else "correct without compile"
 
 
 def _noise(workload: Workload, plan: Plan, expected: Weights, found: Mismatch, tolerance: float) -> str:
@@ -144,7 +144,7 @@ def _noise(workload: Workload, plan: Plan, expected: Weights, found: Mismatch, t
             noise = _mismatch({name: gap(other.pop(name), value) for name, value in expected.items()}, expected, plan)
         except Exception as error:
             if reason := ran_out_of_memory(describe(error)):
-                return f"the update is off by {found.overall:.2g}, and that can't be held against the noise: {reason}"
+                return f"the update is off by {found.overall:.2g}, and the noise can't be measured: {reason}"
             print(f"no noise estimate with {how}: {describe(error)}", file=sys.stderr)
             continue
         overall_explained = found.overall <= max(tolerance, NOISE_MARGIN * noise.overall)
@@ -179,7 +179,9 @@ def _error_of(engine: Engine, name: str, dtype: torch.dtype, expected: torch.Ten
     try:  # the module's own weights are rounded too coarsely to show a small update
         master = engine.read_master(name)
     except UnknownLayout as reason:
-        raise CouldNotTell(f"the numerics can't be checked without the master of {name}: {reason}") from reason
+        raise CouldNotTell(
+            f"the numerics can't be checked without the fp32 master weight of {name}: {reason}"
+        ) from reason
     # The next forward pass uses the module's copy, which must be the master, rounded.
     return math.hypot(gap(master, expected), gap(engine.weights.read(name), master.to(dtype)))
 

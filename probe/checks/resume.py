@@ -63,11 +63,12 @@ def load(training: Training, folder: str, saved: dict[str, Any]) -> Outcome:
     if not wrong:
         return Outcome("passed", 0, 0)
     described = [
-        name if isinstance(saved[name], str) else f"{name} ({loaded.get(name)} in place of {saved[name]})"
+        name if isinstance(saved[name], str) else f"{name} ({loaded.get(name)} instead of {saved[name]})"
         for name in wrong
     ]
-    lead = "a new engine that loads the checkpoint" if found else "a new engine finds no checkpoint, and"
-    detail = f"{lead} of step {len(audit.trajectory)} differs in {len(wrong)} of {len(saved)} parts: {some(described)}"
+    lead = "a new engine that loads the checkpoint" if found else "a new engine that can't find the checkpoint"
+    count = f"{len(wrong)} of the {len(saved)} saved values (weights, buffers, optimizer state and counters)"
+    detail = f"{lead} of step {len(audit.trajectory)} doesn't restore {count}: {some(described)}"
     lost = [weight for weight in audit.layout.weights if f"the weight {weight.name}" in wrong]
     if reason := next(filter(None, map(audit.engine.checkpoints.why_unsaved, lost)), ""):
         detail += f"; {reason}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 import torch
@@ -45,7 +46,9 @@ def _train(twin: Twin, ranks: Ranks) -> Outcome:
         config = {key: value for key, value in twin.recipe.config.items() if key != "scheduler"}
         without, in_step = _attempt(replace(twin.recipe, scheduler="none", config=config), ranks)
         found = replace(found, error=f"{WRONG_SCHEDULE}: {found.error}") if without.status == "passed" else found
-    small = f"a small model with {twin.features}"
+    small = f"zeromatrix's own test model, trained with this config's features ({twin.features})"
+    # The user's model has no tensor of that name.
+    found = replace(found, error=re.sub(r" of \S+ is off by ", " of one of its weights is off by ", found.error))
     if found.raised and (reason := ran_out_of_memory(found.error)):
         if not in_step:
             raise Skip(reason)

@@ -36,11 +36,15 @@ def run(training: Training) -> Outcome:
 def judge_step(step: AuditedStep) -> Outcome:
     if step.copies and step.copies.frozen_moved:
         names = some([weight.name for weight in step.copies.frozen_moved])
-        return Outcome("failed", None, LIMIT, f"at step {step.number} frozen weights moved: {names}")
+        detail = (
+            f"at step {step.number} frozen weights moved: {names}. If the script changes them itself, as with an EMA "
+            "inside the model, turn this check off with `checks: {update: false}` in matrix.yaml"
+        )
+        return Outcome("failed", None, LIMIT, detail)
     if step.left_out:
         detail = (
             f"at step {step.number} the engine doesn't train {some([weight.name for weight in step.left_out])}, which "
-            "the optimizer was given and which have a gradient; DeepSpeed drops a weight that is frozen as it starts"
+            "the optimizer was given and which have a gradient; DeepSpeed ignores a weight that is frozen at start"
         )
         return Outcome("failed", None, LIMIT, detail)
     errors: list[Error] = []
@@ -119,7 +123,9 @@ def _stale(movement: Movement) -> Iterator[Error]:
     coarsest = max({piece.weight.parameter.dtype for piece in pieces}, key=lambda dtype: torch.finfo(dtype).eps)
     for copy in movement.in_module:
         gap = _beyond_rounding(copy, masters, coarsest, roundings=1)
-        yield from _errors(movement, "the module's weights are not the masters rounded", gap, movement.change, gap)
+        yield from _errors(
+            movement, "the model's weights don't match their fp32 master weights", gap, movement.change, gap
+        )
 
 
 def _beyond_rounding(

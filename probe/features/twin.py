@@ -10,7 +10,7 @@ from zeromatrix.protocol.axes import AXES, HALF, OPTIONS
 from zeromatrix.protocol.checks import Outcome
 
 from ..base.stops import as_stop
-from .cases import PLAIN, VALUES, Case, features_of, is_valid, merged, recipe_of, spelled
+from .cases import PLAIN, VALUES, Case, features_of, is_valid, merged, recipe_of
 from .driving import Driving
 from .recipe import Recipe
 
@@ -31,6 +31,22 @@ UNLIKE_TORCH = (
 )
 # A twin's tensors are tiny, so its sizes come from the case.
 SIZES = ("bucket_size", "threshold", "max_live_parameters", "max_reuse_distance", "sub_group_size")
+# A case's features as a user knows them from a config or a script. The key is a feature, or else its axis.
+WORDS = {
+    "stage": "ZeRO-{}",
+    "accumulation": "gradient accumulation",
+    "clipping": "gradient clipping",
+    "offload": "CPU offload of {}",
+    "offload=both": "CPU offload of optimizer and parameters",
+    "given": "the optimizer from the config",
+    "groups": "several parameter groups",
+    "scheduler": "a {} scheduler",
+    "buckets": "several reduce buckets",
+    "persistent": "non-persistent parameters",
+    "model": "{} weights",
+    "loss": "a loss term outside the model's output",
+    "driver": "stepped through {}",
+}
 
 
 @dataclass(frozen=True)
@@ -43,13 +59,19 @@ def twin_of(engine: Any, driving: Driving, ranks: int) -> Twin | Outcome:
     """The small training with this engine's features; where there can be none, the outcome of `settings`."""
     try:
         if engine.dp_world_size != ranks or engine.pipeline_parallelism or engine.sequence_parallel_size > 1:
-            return Outcome("skipped", detail="the script's model is split over the ranks, and the small model is not")
+            return Outcome(
+                "skipped", detail="the script's model is split over the ranks, and zeromatrix's test model is not"
+            )
         if key := _unlike_torch(engine._config._param_dict):
             return Outcome("skipped", detail=f"plain torch has nothing like the config's {key}")
         case = _case(engine, driving)
-        return Twin(spelled(features_of(case)), _recipe(engine, case, ranks))
+        return Twin(_in_words(features_of(case)), _recipe(engine, case, ranks))
     except Exception as error:  # the other checks have no need of a twin
         return Outcome("error", detail=str(as_stop(error)), crashed=True)
+
+
+def _in_words(features: Case) -> str:
+    return ", ".join(WORDS.get(f"{axis}={name}", WORDS.get(axis, "{}")).format(name) for axis, name in features.items())
 
 
 def _unlike_torch(config: dict[str, Any]) -> str:

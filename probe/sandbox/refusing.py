@@ -129,6 +129,6 @@ def _landlock(places: Places) -> str:
     os.close(ruleset)
     kinds = "modes, owners and times" if version >= 3 else "modes, owners, times and truncation"
     return (
-        f"writes by native code and by child processes were refused unseen; from those, {kinds} were not guarded, "
+        f"writes by native code and by child processes were refused silently; for those, {kinds} were not guarded, "
         f"nor files in {', '.join(exposed)}"
     )

@@ -71,7 +71,9 @@ def _outcome(command: subprocess.Popen[bytes], folder: Path, mark: str) -> Follo
             return followed
         if python := next(filter(None, (_unfollowed_python(*each) for each in running.items())), ""):
             advice = "call `python` or the launcher by its name alone"
-            return Followed(stop=f"the command starts {python} with a PYTHONPATH of its own, out of sight; {advice}")
+            return Followed(
+                stop=f"the command starts {python} with a PYTHONPATH of its own, which can't be followed; {advice}"
+            )
         if code or (code == 0 and not running):
             raised = folder / following.EXCEPTION
             return Followed(exit_code=code, exception=raised.read_text("utf-8") if raised.exists() else "")

@@ -74,7 +74,7 @@ class ScheduleWatch(Watcher):
         if scheduler is None:
             return None, "no scheduler was found, so a rate that the script sets itself is known only for those steps"
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) or not known:
-            return None, f"the probe can't play a {type(scheduler).__name__} ahead"
+            return None, f"zeromatrix can't simulate the later steps of a {type(scheduler).__name__}"
         # Under accelerate a scheduler is stepped once for each rank.
         stride = max(1, known[-1] - known[-2]) if len(known) > 1 else 1
         own_end = getattr(scheduler, "total_num_steps", None) or getattr(scheduler, "total_steps", None)
@@ -89,7 +89,7 @@ class ScheduleWatch(Watcher):
                 for step, own in zip(steps, rates):
                     rows.append([step, *own])
                     if time.monotonic() > deadline:
-                        cut = f"playing the scheduler took over {MOST_SECONDS} s"
+                        cut = f"simulating the scheduler took over {MOST_SECONDS} s"
                         break
         except Exception as error:  # past its end, a script's own rule need not work
             cut = f"the scheduler then raises {type(error).__name__}"

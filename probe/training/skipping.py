@@ -50,7 +50,7 @@ class Skipping:
 
     def _leave(self, check: str, reason: str) -> NoReturn:
         with self.lock:
-            later = f"not tried, as the ranks were out of step after `{check}`"
+            later = f"not tried, as the ranks were out of sync after `{check}`"
             left = [name for name in self._checks if name not in self._reporter.state.checks]
             outcomes = {name: Outcome("skipped", detail=reason if name == check else later) for name in left}
             self._reporter.publish(checks=outcomes, status="passed")

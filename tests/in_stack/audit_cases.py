@@ -181,7 +181,8 @@ def case_a_wrong_update_fails_update_and_names_the_weight():
 def case_a_frozen_weight_that_moves_fails_update():
     engine = plain()
     found = failures(train(engine, between=lambda number: engine.module.frozen.data.add_(number == 3)))
-    assert found == {"update": "at step 2 frozen weights moved: frozen"}
+    assert list(found) == ["update"] and found["update"].startswith("at step 2 frozen weights moved: frozen. ")
+    assert "an EMA" in found["update"] and "`checks: {update: false}`" in found["update"]
 
 
 def case_clipping_by_the_script_is_followed():

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.support.pairs import crashed, pair, result, verdict
 from tests.support.stored import a_check, store
 from tests.support.trajectories import conditions, steps
+from zeromatrix.comparison.series import SERIES_NAMES
 from zeromatrix.kinds.checks import TURNED_OFF
 from zeromatrix.verdict.rules import judge
 
@@ -21,7 +22,8 @@ def test_a_run_against_itself_has_no_finding():
 @pytest.mark.parametrize(("factor", "level"), [(0.25, "no-go"), (1.11, "no-go"), (1.03, "change"), (0.95, "change")])
 def test_a_steady_difference_has_its_factor(name, factor, level):
     (finding,) = verdict(result(steps(**{name: factor}))).findings
-    assert (finding.level, finding.factor, finding.part) == (level, factor, "training") and name in finding.text
+    assert (finding.level, finding.factor, finding.part) == (level, factor, "training")
+    assert SERIES_NAMES[name] in finding.text
 
 
 @given(st.lists(st.floats(0.995, 1.005), min_size=6, max_size=6))
@@ -51,8 +53,8 @@ def test_every_groups_rate_counts(lr, outcome, gate):
     ("changed", "why"),
     [
         ({"weights": "other"}, "different weights"),
-        ({"data": OTHER_DATA}, "input x has other data from step 3"),
-        ({"random": "1 9 3 4 5 6"}, "other random numbers from step 2"),
+        ({"data": OTHER_DATA}, "input x has different data from step 3"),
+        ({"random": "1 9 3 4 5 6"}, "different random numbers from step 2"),
     ],
 )
 def test_what_did_not_run_alike_is_never_go(changed, why, in_upgrade):

@@ -139,7 +139,7 @@ def test_without_a_nudged_run_the_distance_is_shown_and_not_judged():
 
 def test_other_samples_cannot_tell_and_another_form_is_left_to_the_gradients():
     verdict, _ = judged(Run(tokens=shuffled, gradient=off(1.0)))
-    assert verdict.outcome == "could-not-tell" and "shuffle" in verdict.ranked[0].text
+    assert verdict.outcome == "could-not-tell" and "shuffling" in verdict.ranked[0].text
     assert first(judged(replace(ROUNDED, tokens=padded))[0]) == ("change", None)
     assert first(judged(replace(ROUNDED, tokens=padded, gradient=off(0.3)))[0]) == ("no-go", ("data", "input_ids", 1))
 
@@ -336,4 +336,6 @@ def test_the_page_says_how_far_a_row_lies_from_the_cpu_row(work):
     work.run("report")
     page = (work.results / "index.html").read_text()
     assert re.findall(r"([\d.]+)% from cpu/one", page) == ["0", "1.3"]
-    assert "It trains like cpu-zero2(one)" in page and "was not judged" in page and "starts from other values" in page
+    assert (
+        "It trains like cpu-zero2(one)" in page and "was not judged" in page and "starts from different values" in page
+    )

@@ -72,7 +72,7 @@ CHILD = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'raise Ke
 @pytest.mark.parametrize(
     ("text", "code", "said"),
     [
-        ("echo all done", 3, "ended without starting a launcher or a training; its last words: all done"),
+        ("echo all done", 3, "ended without starting a launcher or a training; its last output: all done"),
         ("trainer-cli go", 3, "exit code 127: train.sh: line 1: trainer-cli: command not found"),
         ("python -c 'import gone' &> log.txt; true", 1, "ModuleNotFoundError: No module named 'gone'"),
         (f'python -c "{CHILD}" &> log.txt; true', 1, "KeyError: 8"),
@@ -114,7 +114,7 @@ def test_it_ends_its_own_processes_and_no_other_job(work, index):
         work.write("pid", str(job.pid))
         try:
             others = f"kill -9 {job.pid}; echo {job.pid} | xargs kill; pkill -F pid"
-            assert "last words: 143" in ended(work, index, f"{others}; sleep 600 & kill $!; wait $!; echo $?")
+            assert "last output: 143" in ended(work, index, f"{others}; sleep 600 & kill $!; wait $!; echo $?")
             assert job.poll() is None
         finally:
             job.kill()

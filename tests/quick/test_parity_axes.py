@@ -103,7 +103,7 @@ def other_tokens(name, step, values):
 
 def test_other_samples_are_never_compared_but_after_a_restart():
     split, _ = judged("accumulation", wrong_where(lambda way: way.accumulation, tokens=other_tokens, gradient=larger))
-    assert split.status == "error" and "other samples" in split.detail
+    assert split.status == "error" and "different samples" in split.detail
 
     def forgetful(run, training):
         return replace(training, tokens=other_tokens) if RESUMED in run.ways else training
@@ -129,7 +129,7 @@ def test_a_loss_that_is_only_logged_wrongly_says_so_and_may_be_allowed():
 @pytest.mark.parametrize(
     ("axis", "options", "words"),
     [
-        ("stage", {"stage": 0}, "plainest"),
+        ("stage", {"stage": 0}, "lowest stage"),
         ("ranks", {}, "--ranks 2"),
         ("compile", {}, "nothing is compiled"),
         ("device", {}, "needs an accelerator"),

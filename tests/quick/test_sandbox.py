@@ -211,7 +211,7 @@ def test_without_a_tracer_pythons_writes_end_the_run(place, blocked, code):
 
 def test_without_a_tracer_landlock_refuses_a_child(place):
     place.run("sh('echo x > data/new; rm best.pt')", "error", blocked=PTRACE, writes=["data"])
-    if "refused unseen" not in place.state()["remarks"][0]:
+    if "refused silently" not in place.state()["remarks"][0]:
         pytest.skip("this kernel has no Landlock")
     assert (place.project / "best.pt").exists() and (place.project / "data/new").exists()
     assert "`writes`" in place.state()["error"]

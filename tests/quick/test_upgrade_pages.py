@@ -37,7 +37,7 @@ def compared(work):
 def test_the_terminal_starts_with_the_verdict_and_its_reason_and_ends_with_the_packages(compared):
     lines = compared.out.splitlines()
     assert lines[0] == "Verdict: no-go from old to new"
-    assert "used_norm is 1.05 against OLD's 2.1 at step 1, a steady factor of 0.5" in lines[1]
+    assert "the gradient norm after clipping is 1.05 against OLD's 2.1 at step 1, a steady factor of 0.5" in lines[1]
     assert "gradient_clipping from 0.0 to 1.0" in compared.out and lines[-1].split() == ["six", "|", "1", "|", "2"]
 
 

@@ -36,7 +36,7 @@ FAULTS = {
     "sparse-rows-lost": (
         planted("after(Zero, 'unscale_and_clip_grads', lambda _, zero, grads, norm: grads[0][:48000].zero_())"),
         "gradients",
-        "are words.weight (",
+        "beyond rounding for words.weight (",
     ),
     "no-decay": (
         planted(
@@ -49,7 +49,7 @@ FAULTS = {
     "stale": (
         planted("old = model.head.weight.clone()\nafter(Engine, 'step', lambda *_: model.head.weight.data.copy_(old))"),
         "update",
-        "not the masters rounded, for head.weight",
+        "don't match their fp32 master weights, for head.weight",
     ),
     "thawed": (
         planted("after(Zero, 'step', lambda *_: model.frozen.bias.data.add_(0.01))"),

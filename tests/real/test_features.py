@@ -170,9 +170,11 @@ def test_settings_sees_a_gradient_that_autograd_made_wrongly(real):
     )
     real.run("run", expect=1)
     right, wrong = (real.row("checks.csv", workload=name, check="settings") for name in workloads)
-    assert right["detail"] == "a small model with stage=2 accumulation=3 optimizer=adamw loss=bypass driver=trainer"
+    assert right["detail"].endswith(
+        "(ZeRO-2, gradient accumulation, adamw, a loss term outside the model's output, stepped through trainer)"
+    )
     assert right["status"] == "passed"
     assert float(right["figure"]) < float(right["limit"]) / 5
     assert (wrong["status"], real.row(workload="planted")["phase"]) == ("failed", "numerics")
-    assert "loss=bypass" not in wrong["detail"]
+    assert "a loss term outside" not in wrong["detail"] and "of one of its weights is off by" in wrong["detail"]
     assert real.row("checks.csv", workload="planted", check="gradients")["status"] == "passed"

@@ -63,7 +63,7 @@ def with_tiny(text):
             "eager",
             "the update of tiny is off by 1",
         ),
-        (module(top=WRONG_BACKEND), "doubling", "right without compile"),
+        (module(top=WRONG_BACKEND), "doubling", "correct without compile"),
         (module(top=STALE_WEIGHTS), "eager", "the weight update is off"),
         (module(forward="x = x * float('nan')"), "eager", "the loss is nan"),
     ],

@@ -60,7 +60,7 @@ def test_each_planted_fault_fails_its_own_axis(real):
     assert statuses(answer, "crash") == {"restart": "failed"}
     assert first_difference(answer, "compile", "compile") == ("forward", "act")
     assert first_difference(answer, "accumulation", "mixing") == ("forward", "layer")
-    assert "may be meant" in axes_of(answer, "mixing")["accumulation"]["detail"]
+    assert "may be intended" in axes_of(answer, "mixing")["accumulation"]["detail"]
 
 
 @pytest.mark.full

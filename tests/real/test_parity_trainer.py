@@ -93,7 +93,7 @@ def test_a_frozen_weight_that_loading_thaws_below_stage_3(real):
     architecture(real, "laguna")
     answer = parity(real, "--only=stage", expect=1)
     assert first_difference(answer, "stage") == ("start", "model.layers.1.mlp.gate.e_score_correction_bias")
-    assert "affected only if later steps" in axes_of(answer)["stage"]["detail"]
+    assert "affected only if a later step" in axes_of(answer)["stage"]["detail"]
 
 
 def test_a_model_that_zero_3_cannot_load(real):

@@ -80,7 +80,7 @@ def compare(
     try:
         return walk.along(TraceBasis(old, new, excuses, witnesses, restart, split_until))
     except Damaged as why:
-        return walk.along(_NoBasis(f"a trace is of no use: {why}"))
+        return walk.along(_NoBasis(f"a trace can't be used: {why}"))
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class _Walk:
             for statement in basis.effects(self._horizon):
                 self._note(statement)
         elif not (found.differences or found.doubts or found.needs):
-            found.evidence = "all that was computed follows from a difference that is excused"
+            found.evidence = "everything that was computed follows from a fix or an allowed difference"
         if gate is not None and found.allowed and self._first_step == 1:
             self._hold_to_gate(gate)
         found.differences.sort(key=lambda each: (each.step, KINDS.index(each.kind)))
@@ -174,7 +174,9 @@ class _Walk:
         """What follows from an allowed difference can't be held to the noise, so it is held to the gate."""
         found = self._found
         if self._unrelated:
-            found.not_compared.append(NotCompared("what follows", "the two have other weights or other data"))
+            found.not_compared.append(
+                NotCompared("what follows", "the two runs have different weights or different data")
+            )
         elif not (found.differences or found.fixed):
             first = min(found.allowed, key=lambda each: each.position)
             for each in series.beyond_gate(self._old, self._new, gate, self._excuses)[:1]:

@@ -71,8 +71,8 @@ class Effects:
         figure, noise = self.gradient.figures[0, WHOLE], self.gradient.noise[0, WHOLE]
         explained = f"rounding explains {percent(noise)}" if noise else "that is within their dtype's rounding"
         return (
-            f"the first {what} differ by {percent(figure)}, and {explained}; the nearest that any loss, gradient or "
-            f"update came to its limit is {percent(self.nearest)} of it"
+            f"the first {what} differ by {percent(figure)}, and {explained}; no loss, gradient or update "
+            f"exceeds {percent(self.nearest)} of its limit"
         )
 
 
@@ -151,14 +151,16 @@ def _first(link: Aligned, measures: Measures, old: EngineTrace, new: EngineTrace
     ]
     sizes = [f"{norm:.3g}{_dtype(side, name)}" for norm, side in zip(norms, (new, old), strict=True)]
     subject = (
-        f"{what} of {name}" if column == tensor else f"{what}{'' if column == WHOLE else ' has another size, and'}"
+        f"{what} of {name}" if column == tensor else f"{what}{'' if column == WHOLE else ' has a different norm, and'}"
     )
     text = (
         f"at step {step} {subject} is off by {percent(figures[column])}, with a norm of about {sizes[0]} against OLD's "
         f"{sizes[1]}{steady}{_explained(noise[column])}"
     )
     if count > 1:
-        text += f". With {counted(count - 1, 'more tensor')}, the whole is off by {percent(figures[WHOLE])}"
+        text += (
+            f". In all, {counted(count, 'tensor')} differ, and the whole model's is off by {percent(figures[WHOLE])}"
+        )
     return Difference(kind, name, position, text, float(figures[column]), float(measures.limits[at, column]), rounded)
 
 

@@ -29,12 +29,12 @@ class OtherInput:
         return Position(self.step, Link.INPUT)
 
     def as_difference(self) -> Difference:
-        what = "other samples" if self.is_reordered else "other values for the same samples"
+        what = "different samples" if self.is_reordered else "different values for the same samples"
         return Difference("data", self.name, self.position, f"at step {self.step} the input {self.name} has {what}")
 
     def as_doubt(self) -> Doubt:
         text = (
-            f"from step {self.step} on the input {self.name} has other samples, as when the two shuffle otherwise; "
+            f"from step {self.step} on the input {self.name} has different samples, as when shuffling differs; "
             "give the sampler a generator of its own or turn shuffling off"
         )
         return Doubt("data", text, self.position)

@@ -28,6 +28,13 @@ SERIES: dict[str, tuple[DifferenceKind, Link]] = {
     "used_norm": ("gradient", Link.OPTIMIZER_GRAD),
     "update_norm": ("update", Link.UPDATE),
 }
+# What a user calls each column of steps.csv.
+SERIES_NAMES = {
+    "loss": "loss",
+    "grad_norm": "gradient norm",
+    "used_norm": "gradient norm after clipping",
+    "update_norm": "update norm",
+}
 # Near zero, a figure is judged against this share of its series' largest.
 FLOOR = 0.1
 # A factor nearer to 1 than this is rounding.
@@ -89,8 +96,8 @@ def beyond_gate(old: Result, new: Result, gate: float, excuses: Excuses) -> list
             point, distance = first
             steady = f", a steady factor of {each.factor:g}" if each.factor else ""
             text = (
-                f"{each.name} is {point.new:.3g} against OLD's {point.old:.3g} at step {point.step}{steady}; "
-                f"the gate is {gate:g}"
+                f"the {SERIES_NAMES[each.name]} is {point.new:.3g} against OLD's {point.old:.3g} at step {point.step}"
+                f"{steady}; the gate is {gate:g}"
             )
             figure = distance if math.isfinite(distance) else None
             found.append(Difference(kind, "", Position(point.step, link), text, figure, gate, each.factor))
@@ -113,19 +120,23 @@ class SeriesBasis:
     excuses: Excuses
 
     def causes(self) -> Iterator[Statement]:
-        yield NotCompared("tensor by tensor", "a row has no trace, so five figures of each step were compared")
+        yield NotCompared(
+            "tensor by tensor", "a row has no trace, so only losses, norms and learning rates were compared"
+        )
         yield from self._rates()
         yield from lengths(self.old, self.new)
         starts = [side.conditions_of("weights") for side in (self.old, self.new)]
         if not all(start or side.trace for start, side in zip(starts, (self.old, self.new), strict=True)):
-            yield Doubt("start", "a side has no trace, and its first weights were not seen")
+            yield Doubt("start", "a side has no trace, and its initial weights were not seen")
         elif all(starts) and starts[0] != starts[1]:
             yield Doubt("start", "they start from different weights; load the weights from a file, or seed them")
         was, now = self.old.conditions_of("data"), self.new.conditions_of("data")
         for name in (name for name in was if name in now):
             if step := _first_other_data(_numbers(was[name]), _numbers(now[name])):
                 yield Doubt(
-                    "data", f"the model's input {name} has other data from step {step} on", Position(step, Link.INPUT)
+                    "data",
+                    f"the model's input {name} has different data from step {step} on",
+                    Position(step, Link.INPUT),
                 )
                 break
 
@@ -147,11 +158,11 @@ class SeriesBasis:
         assert gate is not None
         every = _series(old, new)
         if lacking := [each.name for each in every if not each.points and self._was_asked_for(each.name)]:
-            yield Doubt(None, f"a side has no {lacking[0]}", END)
+            yield Doubt(None, f"one side did not record its {SERIES_NAMES[lacking[0]]}", END)
         if doubt := self._doubt(every):
             yield doubt
-        elif parted := [each for each in beyond_gate(old, new, gate, self.excuses) if each.position < horizon]:
-            yield parted[0]
+        elif diverged := [each for each in beyond_gate(old, new, gate, self.excuses) if each.position < horizon]:
+            yield diverged[0]
         else:
             yield from (Compared(SERIES[each.name][0]) for each in every if each.points and horizon == END)
             yield from _steady(every) if horizon == END else ()
@@ -165,7 +176,9 @@ class SeriesBasis:
     def _doubt(self, every: Sequence[Series]) -> Doubt | None:
         drawn = zip(*(side.conditions_of("random").get("", "").split() for side in (self.old, self.new)), strict=False)
         if step := next((at for at, marks in enumerate(drawn, 1) if "0" not in marks and marks[0] != marks[1]), None):
-            return Doubt("forward", f"the model draws other random numbers from step {step} on; run both sides again")
+            return Doubt(
+                "forward", f"the model draws different random numbers from step {step} on; run both sides again"
+            )
         first = next((distance for point, distance in every[0].distances() if point.step == 1), 0.0)
         if first <= FIRST_LOSS_TOLERANCES.get(self.old.row.dtype, 0):
             return None
@@ -182,7 +195,7 @@ def _steady(every: Sequence[Series]) -> Iterator[Remark]:
     for each in every:
         if factor := each.factor:
             near = next((other for other in shared if abs(other / factor - 1) < 0.015), factor)
-            shared.setdefault(near, []).append(each.name)
+            shared.setdefault(near, []).append(f"the {SERIES_NAMES[each.name]}")
     for factor, names in shared.items():
         yield Remark(f"a steady factor of {factor:g} in {' and '.join(names)}, which is within the gate", factor)
 

@@ -117,7 +117,7 @@ def schedule(old: EngineTrace, new: EngineTrace) -> Iterator[Statement]:
     is_played = ["schedule" in side.tables for side in (old, new)]
     cut = old.header.schedule_cut or new.header.schedule_cut
     if cut and is_played[0] != is_played[1] and np.ptp(_rates(old if is_played[0] else new, 0)[1]):
-        yield Doubt("schedule", f"only {'OLD' if is_played[0] else 'NEW'}'s schedule could be played ahead: {cut}", END)
+        yield Doubt("schedule", f"only {'OLD' if is_played[0] else 'NEW'}'s schedule could be simulated: {cut}", END)
     elif cut:
         yield NotCompared(f"the learning rate after step {min(last)}", cut)
 

@@ -20,7 +20,7 @@ SHAPE_ERROR = math.sqrt(2 * (1 - 3 / math.pi))
 # Another seed must move a drawn tensor by at least this share of what lies between the two sides.
 LEAST_REDRAWN = 0.3
 # It is a difference all the same, as later samples may reach the tensor.
-UNMOVED = "; in these steps that made no difference, as no gradient came there"
+UNMOVED = "; in these steps that made no difference, as it got no gradient"
 
 
 class Unequal(NamedTuple):
@@ -112,7 +112,7 @@ def _in_training(old: EngineTrace, new: EngineTrace) -> Iterator[Unequal]:
 def otherwise_distributed(tensors: Sequence[Unequal]) -> Difference | None:
     """Whether it was loaded or drawn, such a tensor is not the same start."""
     found = [each for each in tensors if each.size >= FEWEST and not _could_be_drawn_alike(each)]
-    return _difference(found, "has other values") if found else None
+    return _difference(found, "has different values") if found else None
 
 
 def _could_be_drawn_alike(tensor: Unequal) -> bool:
@@ -130,12 +130,12 @@ def _could_be_drawn_alike(tensor: Unequal) -> bool:
 def judged(tensors: Sequence[Unequal], sides: tuple[Trace, Trace], reseeded: tuple[Trace, Trace]) -> Statement:
     """`reseeded` are both sides once more, with other seeds."""
     if loaded := [each for each in tensors if not _is_drawn(each, sides, reseeded)]:
-        return _difference(loaded, "is not drawn at random on both sides, and has other values")
+        return _difference(loaded, "is not drawn at random on both sides, and has different values")
     names = some([each.name for each in tensors])
     if all(each.handed_over for each in tensors):
         return Remark(f"both draw {counted(len(tensors), 'tensor')} at random ({names}), so NEW was given OLD's")
-    advice = "only what is drawn before the engine starts can be handed over; or load the model from a folder"
-    return Doubt("start", f"they draw other first weights for {names}; {advice}")
+    advice = "initialize them before the engine starts, so that NEW can be given OLD's, or load them from a file"
+    return Doubt("start", f"they draw different initial weights for {names}; {advice}")
 
 
 def _is_drawn(tensor: Unequal, sides: tuple[Trace, Trace], reseeded: tuple[Trace, Trace]) -> bool:
@@ -164,7 +164,7 @@ def _difference(tensors: Sequence[Unequal], how: str) -> Difference:
 
     def values(marks: Array, dtype: str) -> str:
         mean, rms = marks[-3:-1]
-        return f"a mean of {mean:.3g} and a deviation of {np.sqrt(max(0.0, rms**2 - mean**2)):.3g} in {dtype}"
+        return f"a mean of {mean:.3g} and a std of {np.sqrt(max(0.0, rms**2 - mean**2)):.3g} in {dtype}"
 
     text = (
         f"{first.name} {how}: off by {percent(first.distance)}, with {values(first.new, first.dtypes[1])} against "

@@ -75,7 +75,7 @@ class TraceBasis:
             raise Damaged(result.row.error or "it has no trace")
         trace = opened(result.trace)
         if not (trace.engines and all("settings" in each.tables for each in trace.engines)):
-            raise Damaged("the probe doesn't know its layout, so its weights were not traced")
+            raise Damaged("zeromatrix doesn't know its layout, so its weights were not traced")
         if self._splits:
             return replace(trace, engines=[each.pooled() for each in trace.engines])
         shift = EngineTrace.resumed_after if is_resumed else EngineTrace.without_first
@@ -94,7 +94,7 @@ class TraceBasis:
             try:
                 found.append(self._opened(self._witnesses[each], RESUMED in each.ways))
             except Damaged as why:
-                raise Lacking([], f"{each.side.upper()}'s run {' and '.join(each.ways)} is of no use: {why}") from None
+                raise Lacking([], f"{each.side.upper()}'s run {' and '.join(each.ways)} can't be used: {why}") from None
         return found
 
     def causes(self) -> Iterator[Statement]:
@@ -146,7 +146,7 @@ class TraceBasis:
             old, new = self._traces(Witness("old", (RESEEDED,)), Witness("new", (RESEEDED,)))
         except Lacking as lack:
             why = lack.why or "`upgrade` tells whether both draw it at random, and then gives NEW the weights of OLD"
-            yield Doubt("start", f"{unequal[0].name} starts from other values; {why}")
+            yield Doubt("start", f"{unequal[0].name} starts from different values; {why}")
             yield from map(Need, lack.witnesses)
         else:
             yield start.judged(unequal, (self._old, self._new), (old, new))
@@ -183,7 +183,7 @@ class TraceBasis:
         else:
             yield from found
             if not any(isinstance(each, Difference | Doubt) for each in found):
-                yield Remark(f"the input {other.name} comes in another form, and the gradients agree")
+                yield Remark(f"the input {other.name} has a different shape or encoding, and the gradients agree")
                 yield Compared("data")
 
     def _blaming_the_input(self) -> Iterator[Statement]:
@@ -222,7 +222,7 @@ class TraceBasis:
             yield from self._without_dropout(horizon, places)
         elif differences and _draw_otherwise(pairs):
             advice = "draw them from a generator of the script's own, seeded by the step"
-            yield Doubt("forward", f"the model draws other random numbers, and not for dropout; {advice}")
+            yield Doubt("forward", f"the model draws different random numbers, and not for dropout; {advice}")
         elif differences:
             yield from (gap for each in found for gap in each.gaps())
             yield from (profile for each in found for profile in each.profiles())
@@ -240,7 +240,7 @@ class TraceBasis:
         if not is_compiled and (difference := settings.applied_dropout(*pairs[0])):
             yield difference
             return
-        yield Remark("dropout draws other numbers on the two sides, so they were compared without it")
+        yield Remark("dropout draws different masks on the two sides, so they were compared without it")
         bare = [effects_of(*pair, None, horizon, self._excuses) for pair in pairs]
         yield from self._computed(pairs, bare, ways, horizon, places)
 
@@ -294,9 +294,9 @@ class TraceBasis:
         if gated and gated[0].position < horizon:
             return gated[0]
         if has_other_draws:
-            seen, lacking = "dropout draws other numbers", "no run without it is stored"
+            seen, lacking = "dropout draws different masks", "no run without it is stored"
         else:
-            seen, lacking = f"the first gradients lie {percent(distance)} apart", "no run has measured the noise"
+            seen, lacking = f"the first gradients differ by {percent(distance)}", "no run has measured the noise"
         text = f"{seen}, and that was not judged, as {lacking}; `compare` of two stacks or cells makes such runs"
         return Doubt(None, text, first)
 
@@ -317,11 +317,11 @@ def _own_differences(pairs: Pairs) -> Iterator[Difference]:
     if other := _first_other_input(pairs):
         yield other.as_difference()
     for each in (each for pair in pairs for each in start.unequal_in_training(*pair)):
-        yield Difference("start", each.name, Position(1, Link.INPUT), f"{each.name} starts from other values")
+        yield Difference("start", each.name, Position(1, Link.INPUT), f"{each.name} starts from different values")
 
 
 def _unrepeatable(own: Difference) -> Doubt:
-    advice = "the probe seeds Python, NumPy and torch, so look for a clock, a generator without a seed, or a stream"
+    advice = "Python, NumPy and torch are seeded, so look for a clock, a generator without a seed, or streamed data"
     return Doubt(own.kind, f"a second run of OLD differs from the first: {own.text}; {advice}", own.position)
 
 
@@ -351,7 +351,7 @@ def _first_limit(found: Effects) -> float:
 def _too_noisy(found: Effects) -> Doubt:
     gradient = found.measures[Link.AUTOGRAD_GRAD]
     text = (
-        f"the first gradients lie {percent(gradient.figures[0, WHOLE])} apart, but rounding alone moves OLD's by "
+        f"the first gradients differ by {percent(gradient.figures[0, WHOLE])}, but rounding alone moves OLD's by "
         f"{percent(gradient.noise[0, WHOLE])}, which would hide most faults; train both sides in fp32, with a larger "
         "batch, or with deterministic kernels"
     )

@@ -66,7 +66,7 @@ def _row_without_ranks(row: Row, followed: Followed, output: str) -> Row:
         advice = "name the place under `writes` (or --writes) if a run may change it"
         followed = Followed(stop=f"a write of the command was refused; {advice}. It said: {said}")
     if followed.stop or not (followed.exit_code or followed.exception):
-        error = followed.stop or f"the command ended without starting a launcher or a training; its last words: {said}"
+        error = followed.stop or f"the command ended without starting a launcher or a training; its last output: {said}"
         return row.changed(status="error", phase="init", error=one_line(error))
     is_the_stack = followed.exit_code not in NO_PROGRAM and not NOT_THE_STACK.search(said)
     error = f"the command failed before its launcher, with exit code {followed.exit_code}: {said or 'it said nothing'}"

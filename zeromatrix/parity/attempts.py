@@ -82,15 +82,17 @@ def _attempt(runs: Runs, own: Own, pairing: Pairing, splits: bool) -> Attempt:
         return found
     if old.header.skipped[:steps] != new.header.skipped[:steps] and not pairing.old.variation.loss_scale:
         found = _attempt(runs, own, pairing.varied(loss_scale=STEADY_LOSS_SCALE), splits)
-        return found.remarking(f"both had a fixed loss scale of {STEADY_LOSS_SCALE}, as they overflowed at other steps")
+        return found.remarking(
+            f"both had a fixed loss scale of {STEADY_LOSS_SCALE}, as they overflowed at different steps"
+        )
     until = min(steps, same or steps) if splits else None
     found = judged(runs.compared(pairing, split_until=until), same is not None)
     if found.status == "failed" and splits and old.header.couplings and UNCOUPLED not in pairing.old.ways:
         parts = " and ".join(old.header.couplings)
         found = _attempt(runs, own, pairing.also(UNCOUPLED), splits)
-        return found.remarking(f"the model depends on the split by design, through {parts}, so that was turned off")
+        return found.remarking(f"the model depends on the batch split by design, so this was turned off: {parts}")
     if until and until < steps:
-        why = f"from step {until + 1} on the two splits have other samples, as at the end of an epoch"
+        why = f"from step {until + 1} on the two splits have different samples, as at the end of an epoch"
         found.comparison.not_compared.append(NotCompared("the later steps", why))
     return found if runs.excuses.allows("loss") else _with_logged_loss(found, old, new, until or steps)
 
@@ -108,24 +110,24 @@ def _without_the_split(
         return None
     if not own.has_handle:
         return Attempt(
-            "skipped", f"with another split in its config the script trains on other samples; {PLACEHOLDERS}"
+            "skipped", f"with another split in its config the script trains on different samples; {PLACEHOLDERS}"
         )
-    causes = "as when each rank draws its own, or they are grouped by length or packed; deal them out from one order"
-    return Attempt("error", f"the first step of NEW has other samples, {causes}", may_retry=False)
+    causes = "as when each rank draws its own, or they are grouped by length or packed; shard one global sample order"
+    return Attempt("error", f"the first step of NEW has different samples, {causes}", may_retry=False)
 
 
 def judged(found: Comparison, saw_samples: bool = True, is_restart: bool = False) -> Attempt:
     """Two runs with other samples say nothing of the training, unless one is the other resumed."""
     first = next(iter(found.differences), None)
     if first and first.kind == "data" and not is_restart:
-        return Attempt("error", f"the two have other data: in NEW, {first.text}", found, may_retry=False)
+        return Attempt("error", f"the two have different data: in NEW, {first.text}", found, may_retry=False)
     if first and not saw_samples and first.position.link != Link.INPUT and not is_restart:
-        why = f"in NEW, {first.text}; but no input passes through the engine, so the two may have had other samples"
+        why = f"in NEW, {first.text}; but no input passes through the engine, so the two may have had different samples"
         return Attempt("error", why, found, may_retry=False)
     if first:
         return Attempt("failed", comparison=found)
     if found.doubts or not found.evidence:
-        return Attempt("error", next(iter(found.doubts), "the comparison did not come to an end"), found, False)
+        return Attempt("error", next(iter(found.doubts), "the comparison did not finish"), found, False)
     return Attempt("passed", comparison=found)
 
 

@@ -15,7 +15,7 @@ from zeromatrix.protocol.variation import Variation
 BYTES_OF_A_WEIGHT, BYTES_OF_ITS_STATE = 4, 16
 # What one core does in a second, and what a weight costs for each token that is trained on.
 CORE_FLOPS, FLOPS_OF_A_WEIGHT = 3e10, 6
-PLACEHOLDERS = "pass the script {micro_batch} and {accumulation}, and have it deal out one order of samples by them"
+PLACEHOLDERS = "pass the script {micro_batch} and {accumulation}, and have it shard one global sample order by them"
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class NoVariant(Exception):
 
 def stage(own: Own) -> Iterator[Variant]:
     if not own.row.stage:
-        raise NoVariant("ZeRO-0 is the plainest stage")
+        raise NoVariant("ZeRO-0 is the lowest stage")
     for lower in reversed(range(own.row.stage)):
         yield Variant(Variation(stage=lower), f"the same run at ZeRO-{lower}", f"the ZeRO-{lower} run")
 
@@ -87,7 +87,9 @@ def _factors(number: int) -> list[int]:
 def accumulation(own: Own) -> Iterator[Variant]:
     micro, steps = own.micro_batch, own.accumulation
     if not own.setup.is_script:
-        raise NoVariant("a module's batches can't be joined; its `numerics` check holds accumulation to plain torch")
+        raise NoVariant(
+            "a module's batches can't be joined; its `numerics` check compares accumulation with plain torch"
+        )
     if steps == 1 and own.trace.engines[0].header.micro_steps > 1:
         raise NoVariant(f"the script accumulates by itself; {PLACEHOLDERS}")
     if steps == 1:

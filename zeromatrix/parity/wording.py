@@ -67,11 +67,11 @@ def _fault(axis: Axis, lead: str, variant: Variant, found: Attempt, odd_one: str
         yield f"{lead} your {what} {'differ' if what == 'samples' else 'differs'} from {variant.description}"
     yield f"the first difference is in `{first.kind}`: in NEW, {first.text}"
     odd = "the resumed run" if axis == "restart" else YOURS
-    yield f"{odd} is the odd one out, as {odd_one}" if odd_one else "no third run says which of the two is right"
+    yield f"{odd} is the odd one out, as {odd_one}" if odd_one else "no third run says which of the two is correct"
     yield _consequence(first, found)
     if axis in ("accumulation", "ranks") and not found.is_only_logged:
         yield (
-            "that may be meant, as with negatives that are taken from the batch, or a rate that follows the ranks; "
+            "that may be intended, as with in-batch negatives, or a learning rate that scales with the ranks; "
             f"to record it, add `{{axis: {axis}, reason: WHY}}` to `known_failures` in matrix.yaml"
         )
 
@@ -81,13 +81,15 @@ def _consequence(first: Difference, found: Attempt) -> str:
     if found.is_only_logged:
         return "only the log is affected, as the gradients and the updates agree"
     if first.text.endswith(UNMOVED):
-        return "the weights are affected only if later steps bring one"
+        return "the weights are affected only if a later step gives it a gradient"
     if first.kind not in COMPUTED_KINDS or update is None:
         return "the weights are affected"
     if update.differs:
         return f"the weights are affected: the update differs by {percent(update.figure)}"
     if gradient and gradient.differs:
-        return "the updates still agree in these steps, as the optimizer hides the difference, but they need not later"
+        return (
+            "the updates still agree in these steps, as the optimizer hides the difference, but they may diverge later"
+        )
     return "only the log is affected, as the gradients and the updates agree"
 
 
