@@ -46,7 +46,11 @@ def test_the_readme_links_to_every_page():
 
 def test_the_pages_that_the_source_names_exist():
     folders = ("zeromatrix", "probe", "bench", "releases")
-    files = [ROOT / "matrix.yaml", ROOT / "noxfile.py", *(each for name in folders for each in ROOT.glob(f"{name}/**/*.py"))]
+    files = [
+        ROOT / "matrix.yaml",
+        ROOT / "noxfile.py",
+        *(each for name in folders for each in ROOT.glob(f"{name}/**/*.py")),
+    ]
     named = {each for file in files for each in re.findall(r"\b(docs/[\w-]+\.md)(?:#([\w-]+))?", file.read_text())}
     assert named and [(path, anchor) for path, anchor in named if not is_there(ROOT / path, anchor)] == []
 

@@ -21,7 +21,7 @@ def test_it_leads_from_an_empty_folder_to_a_gated_pull_request(real, tmp_path):
     program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m zeromatrix "$@"\n')
     program.chmod(0o755)
     variables = {**os.environ, "PATH": f"{program.parent}:{os.environ['PATH']}"}
-    said = {}
+    said, pins, safe = {}, real.results / "upgrade-requirements.txt", set()
     for block in blocks(ROOT / "docs/tutorial.md", "sh", *FILES):
         if block.info in FILES:
             real.write(FILES[block.info], block.content)
@@ -29,10 +29,13 @@ def test_it_leads_from_an_empty_folder_to_a_gated_pull_request(real, tmp_path):
             done = subprocess.run(line, shell=True, cwd=real.folder, env=variables, capture_output=True, text=True)
             assert done.returncode == line.endswith("# exits 1"), line + done.stdout + done.stderr
             said[line.removesuffix("  # exits 1")] = done.stdout
+            safe.update(pins.read_text().split() if pins.exists() else ())  # a later `upgrade` replaces the file
     assert any("0.17.5" in output.splitlines() for output in said.values())
-    assert "deepspeed==0.17.5" in (real.results / "upgrade-requirements.txt").read_text()
+    assert "deepspeed==0.17.5" in safe
     jobs = yaml.safe_load((real.folder / GitHub.path).read_text())["jobs"]
     assert "upgrade cpu-current" in [job.get("name") for job in jobs.values()]
     quoted = quoted_output(ROOT / "README.md")
-    stale = [f"$ {command}\n{said[command]}" for command in quoted if not is_quoted_from(quoted[command], said[command])]
+    stale = [
+        f"$ {command}\n{said[command]}" for command in quoted if not is_quoted_from(quoted[command], said[command])
+    ]
     assert quoted and not stale, "README.md quotes other output than this:\n" + "\n".join(stale)
