@@ -64,7 +64,7 @@ def _trial_seconds(folder: Path) -> list[float]:
                 start, has_run = time.perf_counter(), False
             elif line.strip() in ("good", "bad") and has_run:
                 seconds.append(time.perf_counter() - start)
-            has_run |= "; not checked" in line or ": failed in " in line
+            has_run |= "; skipped checks" in line or ": failed in " in line
     if upgrade.returncode != 1 or not seconds:
         raise SystemExit(f"{command} ended with code {upgrade.returncode} after {len(seconds)} trials")
     return seconds

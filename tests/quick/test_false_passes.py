@@ -164,7 +164,8 @@ def test_a_check_that_the_baseline_passed_must_run(work):
     work.matrix({"one": ["torch"]}, checks={"numerics": False})
     store(work, CELL)
     done = work.run("check", "--json", expect=3)
-    assert "ran without the numerics check: turned off" in done.err and "not checked: numerics" in done.err
+    assert "ran without the numerics check: turned off" in done.err
+    assert "not checked: whether it trains as plain torch does (numerics)" in done.err
     assert [each["check"] for each in done.json["not_checked"]] == ["numerics", "trajectory and cost"]
 
 

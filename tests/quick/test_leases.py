@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import machine
-from zeromatrix.devices import leases
+from zeromatrix.actions import task_run
+from zeromatrix.base.log import Log
+from zeromatrix.devices import leases, turns
 
 WAITER = """
 import sys
@@ -53,7 +56,8 @@ def queue(request, work, two_cores):
         command = [sys.executable, "-c", WAITER, *devices]
         wide = running.enter_context(subprocess.Popen(command, cwd=work.folder, stdout=subprocess.PIPE, text=True))
         running.callback(wide.kill)
-        assert wide.stdout.readline().startswith("waiting for a")
+        said = wide.stdout.readline()
+        assert said.startswith("waiting for a") and f"held by {narrow.key} (process {os.getpid()})" in said
         yield first, wide, lambda: leases.lease(leases.Needs.of(narrow), devices, refuse_to_wait)
 
 
@@ -71,3 +75,23 @@ def test_a_dead_waiter_blocks_nobody(queue):
     wide.wait()
     with later() as devices:
         assert devices in ([], ["1"])
+
+
+def test_a_rows_time_leaves_the_wait_out_and_its_report_names_its_libraries(work, index, monkeypatch):
+    index.add("torch", "1.0", code="raise ImportError('ends the row')")
+    index.add("timm", "1.0")
+    index.add("six", "1.0")
+    work.write("mine.py", "import os, timm.layers\n")
+    work.matrix({"one": ["torch", "timm", "six"]}, workloads={"mine": {"module": "mine.py"}})
+    clock, take = SimpleNamespace(now=0.0), turns.take
+
+    def take_after_an_hour(folder, names, count, *more):
+        clock.now += 3600 * count
+        return take(folder, names, count, *more)
+
+    monkeypatch.setattr(turns, "take", take_after_an_hour)
+    monkeypatch.setattr(task_run, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    project = work.project
+    run = task_run.TaskRun(project, project.tasks(project.sessions[0])[0], task_run.Installing(), Log(), print)
+    row = run.run().row
+    assert (row.phase, row.seconds, clock.now, run.report["libraries"]) == ("import", 0, 3600, "timm")

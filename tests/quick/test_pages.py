@@ -7,7 +7,7 @@ from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
-from tests.support.stored import a_break, store
+from tests.support.stored import a_break, a_check, store
 from tests.support.workspace import tool
 from zeromatrix.pages import html
 from zeromatrix.store.merge import merge
@@ -201,3 +201,24 @@ def test_past_the_limit_only_a_row_that_needs_a_look_has_details(work, monkeypat
     first, second, third = re.findall(r'<td><a class="cell \w+" href="(.*?)"', page)
     assert re.findall(r'<section id="(.*?)"', page) == [first[1:], third[1:]]
     assert (work.results / second).is_file()
+
+
+def test_the_page_speaks_of_compiling_only_where_something_compiles(work):
+    work.matrix({"one": ["torch"], "two": ["torch"]})
+    plain = {"backend": "none", "graphs": None, "settled": None, "packages": {"transformers": "5.1", "six": "1"}}
+    for stack in ("one", "two"):
+        store(work, f"cpu-zero2({stack})", breaks=None, **plain)
+    out, page = work.run("report").out, (work.results / "index.html").read_text()
+    assert '<h1 id="matrix">mlp on 2 stacks: ZeRO-2</h1>' in page and "<small>transformers 5.1</small>" in page
+    assert "compile" not in out + page + (work.results / "matrix.md").read_text()
+    assert json.loads((work.results / "badges/cpu-one-zero2-mlp.json").read_text())["message"] == "not compiled"
+    store(work, "cpu-zero2(two)")
+    assert "passed, not compiled" in work.run("report").out
+    assert "ZeRO-2, with torch.compile</h1>" in (work.results / "index.html").read_text()
+
+
+def test_a_failed_check_goes_by_its_own_name(work):
+    work.matrix({"one": ["torch"]})
+    store(work, "cpu-zero2(one)", "failed", checks=[a_check("gradients", "failed")])
+    out = work.run("report", expect=1).out
+    assert "failed in the gradients check" in out and "in numerics" not in out

@@ -10,7 +10,7 @@ import pytest
 from tests.support.stored import store
 from tests.support.workspace import ROOT
 from zeromatrix.model.records import Item
-from zeromatrix.pages import upgrade_page
+from zeromatrix.pages.answers import files, upgrade
 from zeromatrix.verdict.answer import Culprit, SearchResult
 from zeromatrix.verdict.compare import compare
 
@@ -23,6 +23,13 @@ OWN = [
 ]
 
 
+RELEASED_HEADINGS = {
+    "index.html": ("<title>.*</title>", "<title>ZeRO + torch.compile matrix</title>"),
+    "matrix.md": ("## .*", "## ZeRO + torch.compile"),
+    "upgrade.md": ("#### training: ", "### Training: "),
+}
+
+
 @pytest.fixture(autouse=True)
 def project(work):
     work.matrix({"one": ["torch==1.0"], "two": ["torch==2.0"]}, features={})
@@ -33,13 +40,17 @@ def unsign(folder):
     for path in folder.rglob("*.*"):
         if path.is_file() and "runs" not in path.parts:
             path.write_text(re.sub(r"(?m)^.*Written by zeromatrix, checksum.*\n", "", path.read_text()))
+    for name, (present, released) in RELEASED_HEADINGS.items():
+        if (path := folder / name).exists():
+            path.write_text(re.sub(present, released, path.read_text(), count=1))
 
 
 def write_pins(work, text="torch==1.0\n"):
     found = SearchResult([Culprit("torch", "1.0", "2.0", "")], {"torch": "1.0"}, text)
     for stack in ("one", "two"):
         store(work, f"cpu-zero2({stack})")
-    upgrade_page.write(work.results, replace(compare("one", "two", lambda: work.project), search=found))
+    answer = replace(compare("one", "two", lambda: work.project), search=found)
+    files.write(work.results, upgrade.report(answer, work.results))
     return work.results / PINS
 
 

@@ -15,7 +15,7 @@ UNDER_INIT = "import deepspeed\nwith deepspeed.zero.Init():\n    return Model()"
 @pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.full), 3])
 def test_zero_init_inside_model_on_two_ranks_without_compiling(real, stage):
     plant(real, module(model=UNDER_INIT), stages=[stage], ranks=2, backend="none", timeout=600)
-    assert "passed, not compiled" in real.run("run").out
+    assert "compiled" not in real.run("run").out
     row = real.row()
     assert [row[name] for name in ("backend", "breaks", "graphs", "settled", "not_checked")] == ["none", "", "", "", ""]
     assert ("every weight is persistent" in row["note"]) == (stage == 3)

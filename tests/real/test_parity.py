@@ -151,7 +151,7 @@ def test_an_axis_says_which_side_of_an_upgrade_is_right_and_excuses_nothing_else
         return " ".join(f"{each['level']}: {each['text']}" for each in found)
 
     assert "gain: as OLD fails the axis `accumulation` and NEW doesn't, loss differs" in upgrade("faulty", "right", 0)
-    assert "OLD is right: NEW fails the axis `accumulation`" in upgrade("right", "faulty", 1)
+    assert "OLD is correct: NEW fails the axis `accumulation`" in upgrade("right", "faulty", 1)
     assert re.search("no-go: where both run without .* loss still differs", upgrade("faulty", "other", 1))
 
 

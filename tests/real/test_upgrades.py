@@ -56,7 +56,7 @@ def test_an_upgrade_to_a_wrong_release_is_no_go(real):
     last = real.run("run", cell, "--with", "deepspeed==0.17.6", expect=1).out.splitlines()[-1]
     assert last == "Compare: zeromatrix compare torch2.13 torch2.13+deepspeed-0.17.6 --stage=2"
     out = real.run(*shlex.split(last)[2:], expect=1).out
-    assert "newly fails in numerics" in out and "0.20.3" in out
+    assert "newly fails the `numerics` check" in out and "0.20.3" in out
     real.run("compare", "torch2.13", "torch2.13", "--stage=2")
 
 

@@ -58,8 +58,10 @@ def store(
     definitions = Definitions(project)
     chosen = definitions.trial(project.select([session])[0], [requirements.parse(text) for text in swaps])
     task = project.tasks(chosen, [workload] if workload else [])[0]
+
+    count, breaks = (None, ()) if breaks is None else (len(breaking_lines(breaks)), breaks)  # None: it doesn't compile
     if status == "passed" and not task.key.is_suite:
-        measured = {"breaks": len(breaking_lines(breaks)), "graphs": 1, "settled": True, "optimizer_steps": 8}
+        measured = {"breaks": count, "graphs": 1, "settled": True, "optimizer_steps": 8}
         fields = {**measured, "weight_error": 0.003, **fields}
         checks = (
             [a_check(name, workload=task.name) for name, on in task.checks.items() if on] if checks is None else checks

@@ -1,4 +1,4 @@
-"""Says what this machine can run and how to mend the rest. It downloads nothing."""
+"""Says what this machine can run and how to fix the rest. It downloads nothing."""
 
 import os
 import re

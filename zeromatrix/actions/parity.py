@@ -15,21 +15,31 @@ from zeromatrix.cells.project import Project
 from zeromatrix.kinds.parity import ParityTask
 from zeromatrix.model.axes import Axis
 from zeromatrix.model.records import Key, Result
+from zeromatrix.pages.answers import files
 from zeromatrix.pages.terminal import Terminal
+from zeromatrix.parity.axes import Outcome
 from zeromatrix.verdict.parity import ParityAnswer
 
 
 def parity(
     request: Request, side: str | None, only: Sequence[Axis], project: Project, terminal: Terminal
 ) -> ParityAnswer:
+    outcomes: dict[tuple[Key, str], Outcome] = {}
+    packages: set[tuple[str, str]] = set()
+
+    def keep(key: Key, axis: Axis, outcome: Outcome) -> None:
+        outcomes[key, axis] = outcome
+
     def run(subjects: Sequence[Subject]) -> Result:
         (subject,) = subjects
-        task = ParityTask.of(subject.task, only=tuple(only), allowed=tuple(request.allowed))
+        task = ParityTask.of(subject.task, only=tuple(only), allowed=tuple(request.allowed), on_outcome=keep)
         if only or request.allowed:  # such a row is not the matrix's own
             task = task.on(
                 task.stack.variant("+".join([task.stack.name, *only, *["allowing"] * bool(request.allowed)]))
             )
-        return measure(subject.project, task, terminal)[0]
+        result, installed = measure(subject.project, task, terminal)
+        packages.update(installed.items())
+        return result
 
     results, limits = [], []
     names: dict[Key, str] = {}
@@ -37,6 +47,7 @@ def parity(
         chosen = sides(request, [side], project, scratch) if side else default_sides(request, project)
         if not project.results.exists():
             write_whole(project.results / ".gitignore", RESULTS_IGNORE)
+        files.withdraw(project.results, files.PARITY)
         for each in chosen:
             asked = replace(request, workloads=request.workloads or _workloads(each))
             found, unchecked = Planner(asked, [each], "your run", run, lambda result: result, terminal).plan()
@@ -44,7 +55,7 @@ def parity(
             limits += unchecked
             name = " with ".join([side or each.stack.name.partition("+")[0], *request.added])
             names |= dict.fromkeys((result.row.key for result in found), mask_addresses(name))
-    return ParityAnswer(results, limits, names)
+    return ParityAnswer(results, limits, names, outcomes, packages)
 
 
 def _workloads(side: Side) -> list[str]:

@@ -17,6 +17,7 @@ from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import mask
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
+from zeromatrix.kinds.checks import TURNED_OFF
 from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.requirements import Requirement
@@ -27,6 +28,8 @@ from zeromatrix.store import losses, runs
 from zeromatrix.store.merge import Merged, merge
 from zeromatrix.tasks.task import Session
 
+# A skipped check's reason stands in a row's line up to this length. The summary has every reason.
+SHORT_REASON = 40
 NO_WORKLOAD = "no workload has this stage under its `stages`"
 
 
@@ -166,8 +169,12 @@ def say_result(terminal: Terminal, result: Result) -> None:
         return
     seconds = "" if row.seconds is None else f" ({row.seconds:.0f} s)"
     cause = row.error or (row.compile_error if row.compiled is False else "")
-    names = [check.name for check in summary.not_checked(result)]
-    unchecked = f"; not checked: {', '.join(names)}" if names else ""
+    skipped: dict[str, list[str]] = {}
+    # A trial turns off the checks that it doesn't need.
+    for check in (each for each in summary.not_checked(result) if not (row.trial and each.detail == TURNED_OFF)):
+        skipped.setdefault(check.detail if len(check.detail) <= SHORT_REASON else "", []).append(check.name)
+    listed = "; ".join(", ".join(own) + f" ({why})" * bool(why) for why, own in skipped.items())
+    unchecked = f"; skipped checks: {listed}" if skipped else ""
     terminal.say(
         f"{row.key}: {summary.cell_text(result)}{seconds}{f': {cause}' if cause else ''}{unchecked}", row.status
     )

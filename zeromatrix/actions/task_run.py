@@ -9,6 +9,8 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from zeromatrix.base import interrupts, locks
 from zeromatrix.base.errors import CouldNotTell, StackFault, Unavailable
 from zeromatrix.base.log import Log
@@ -27,7 +29,7 @@ from zeromatrix.probing import allocation, remote
 from zeromatrix.probing.nodes import Node, ThisNode
 from zeromatrix.probing.rig import Rig
 from zeromatrix.probing.supervise import NodeLost
-from zeromatrix.tasks.sources import file_inputs
+from zeromatrix.tasks.sources import file_inputs, imported_names
 from zeromatrix.tasks.task import Launched, LauncherFound
 
 
@@ -65,6 +67,8 @@ class TaskRun:
         self._definitions = Definitions(project)
         self._phase = "install"
         self._inputs: list[Input] = []
+        # Seconds spent waiting for cores and devices, which say nothing of the row.
+        self._waited = 0.0
         self.report: dict[str, Any] = {}
 
     def run(self) -> Result:
@@ -85,7 +89,7 @@ class TaskRun:
             cause = f"its files changed while it ran: {changed}"
             result = Result(Row.of(task.key, "error", phase=self._phase, error=displayed_line(cause)))
         if result.row.status != "skipped":
-            result = result.with_row(seconds=round(time.monotonic() - start, 1))
+            result = result.with_row(seconds=round(time.monotonic() - start - self._waited, 1))
         result = described(result, self._task, self._definitions)
         self._log.write(f"=== {task.key}: {result.row.status} {result.row.error}".rstrip())
         return result
@@ -121,6 +125,7 @@ class TaskRun:
         provided = cache.provide(recipe, log, self._progress, installing.refresh_since, installing.resolve)
         environment = held.enter_context(provided)
         self.report["packages"] = environment.versions
+        self.report["libraries"] = " ".join(sorted(self._libraries() & environment.versions.keys()))
         prepared = task.prepare(environment.versions, log, installing.reuse)
         if installing.only:
             return Result(Row.of(task.key, "skipped", error=Absence.INSTALLED.value, absence=Absence.INSTALLED))
@@ -146,9 +151,20 @@ class TaskRun:
                 self._lease(nodes, leased)
             return task.run(replace(rig, task=task, scratch=Path(mkdtemp(dir=scratch))))
 
+    def _libraries(self) -> set[str]:
+        """The names that the workload's code imports, and those that it adds to its stack."""
+        task = self._task
+        names = {name for file in task.code(self._definitions.contents) for name in imported_names(file)}
+        added = (each for step in task.install_steps[len(task.stack.install_steps) :] for each in step)
+        return {*map(canonicalize_name, names), *(each.requirement.package(task.matrix.root) for each in added)}
+
     def _lease(self, nodes: Sequence[Node], leased: ExitStack) -> None:
         """Node by node in one order, so that two tasks can't each hold a half."""
-        devices = [leased.enter_context(node.lease(self._progress)) for node in nodes]
+        start = time.monotonic()
+        try:
+            devices = [leased.enter_context(node.lease(self._progress)) for node in nodes]
+        finally:
+            self._waited += time.monotonic() - start
         self.report["devices_used"] = devices[0]
 
     def _nodes(self, held: ExitStack) -> Sequence[Node]:

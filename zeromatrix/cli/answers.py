@@ -1,5 +1,6 @@
 """How the commands that judge give their verdict: as text, as files, as JSON and as their exit code."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -11,13 +12,16 @@ from zeromatrix.cli.common import complain, open_terminal, print_json
 from zeromatrix.model.differences import checked_allowance
 
 if TYPE_CHECKING:
+    from zeromatrix.pages.answers.report import Report
     from zeromatrix.verdict.answer import Answer
     from zeromatrix.verdict.facts import Finding
     from zeromatrix.verdict.rules import Verdict
 
 Allowed = Annotated[
     list[str] | None,
-    typer.Option("--allow", metavar="KIND[:NAME]", help="A difference that is meant, as in `gates.allow`; repeatable."),
+    typer.Option(
+        "--allow", metavar="KIND[:NAME]", help="A difference that is intended, as in `gates.allow`; repeatable."
+    ),
 ]
 
 
@@ -62,11 +66,12 @@ def verdict_json(verdict: "Verdict") -> dict[str, Any]:
     }
 
 
-def _write_pages(answer: "Answer", results: Path) -> None:
-    from zeromatrix.pages import upgrade_page
+def write_pages(report: "Report", results: Path, beside: Sequence[Path] = ()) -> None:
+    """`beside` are further files that the command has written."""
+    from zeromatrix.pages.answers import files
 
     try:
-        written = upgrade_page.write(results.absolute(), answer)
+        written = [*files.write(results.absolute(), report), *beside]
         open_terminal(to_stderr=True).say(f"\nWrote {', '.join(map(shown, written))}")
     except OSError as error:  # the verdict stands without them
         complain(f"the answer's files could not be written: {error.filename}: {error.strerror}")
@@ -74,22 +79,24 @@ def _write_pages(answer: "Answer", results: Path) -> None:
 
 def give_early_answer(answer: "Answer", results: Path) -> None:
     """A search may take an hour, and the verdict doesn't depend on it."""
-    from zeromatrix.pages import answer as words
+    from zeromatrix.pages.answers import as_text, upgrade
 
-    terminal = open_terminal(to_stderr=True)
-    terminal.say(f"\n{words.headline(answer)}", answer.verdict.outcome)
-    terminal.say(words.reason(answer.verdict))
-    _write_pages(answer, results)
+    terminal, report = open_terminal(to_stderr=True), upgrade.report(answer, results.absolute())
+    terminal.say()
+    as_text.show_briefs(terminal, report)
+    write_pages(report, results)
     terminal.say("Looking for the release at fault; --no-search leaves that out.\n")
 
 
 def give_answer(answer: "Answer", results: Path, root: Path, as_json: bool) -> NoReturn:
-    from zeromatrix.pages import github, markdown, screens, upgrade_page
+    from zeromatrix.pages import github
+    from zeromatrix.pages.answers import as_markdown, as_text, upgrade
 
-    terminal, answer = open_terminal(as_json), upgrade_page.with_pins_named(results, answer)
-    screens.show_answer(terminal, answer)
-    github.show_verdict(terminal, answer.verdict, root, markdown.render_answer(answer))
-    _write_pages(answer, results)
+    report = upgrade.report(answer, results.absolute())
+    terminal = open_terminal(as_json)
+    as_text.show(terminal, report)
+    github.show_verdict(terminal, answer.verdict, root, as_markdown.render(report))
+    write_pages(report, results)
     if as_json:
         culprits = [
             {"package": each.package, "last_good": each.last_good or None, "first_bad": each.first_bad or None}

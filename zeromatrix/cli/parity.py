@@ -6,8 +6,7 @@ import typer
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import UsageError
-from zeromatrix.base.files import shown
-from zeromatrix.cli.answers import Allowed, checked_allowances
+from zeromatrix.cli.answers import Allowed, checked_allowances, write_pages
 from zeromatrix.cli.common import Json, Stages, Workloads, complain, load_project, open_terminal, print_json
 from zeromatrix.cli.training_options import (
     AFTER_DASHES,
@@ -49,14 +48,15 @@ def parity(
     restart: Restart = None,
     as_json: Json = False,
 ) -> None:
-    """Train once as you do, and again in plainer ways that should be the same training. Say where they first differ.
+    """Train once as you do, and again in simpler ways that should be the same training. Say where they diverge.
 
     Example: zeromatrix parity requirements.txt -- train.py --deepspeed ds.json
     """
     from zeromatrix.actions import parity as action
     from zeromatrix.actions.sides.naming import Request, present_project
     from zeromatrix.pages import github, tables
-    from zeromatrix.pages import parity as words
+    from zeromatrix.pages.answers import as_markdown, as_text
+    from zeromatrix.pages.answers import parity as words
     from zeromatrix.pages.output import Output
     from zeromatrix.pages.publish import publish
 
@@ -90,18 +90,19 @@ def parity(
         finally:
             if paths.matrix.exists() and project.results.exists():
                 shown_before = publish(load_project(context)).results
-    words.show(open_terminal(as_json), answer)
-    github.add_summary(lambda: words.as_markdown(answer))
+    report, written = words.report(answer, project.results.absolute()), []
+    as_text.show(open_terminal(as_json), report)
+    github.add_summary(lambda: as_markdown.render(report))
     try:
         # The matrix may not have this command's side or script.
         rows = {**shown_before, **{result.row.key: result for result in answer.results}}
         output = Output(project.results)
-        written = output.write(tables.PARITY_FILE, tables.parity(rows.values()))
+        written.append(output.write(tables.PARITY_FILE, tables.parity(rows.values())))
         output.warn()
-        logs = [project.results / "runs" / each.row.run / "log.txt" for each in answer.results if each.row.run]
-        open_terminal(to_stderr=True).say(f"\nWrote {', '.join(map(shown, [written, *logs]))}")
     except OSError as error:  # the verdict stands without it
         complain(f"{tables.PARITY_FILE} could not be written: {error.filename}: {error.strerror}")
+    logs = [project.results / "runs" / each.row.run / "log.txt" for each in answer.results if each.row.run]
+    write_pages(report, project.results, [*written, *logs])
     if as_json:
         print_json(words.as_json(answer))
     raise typer.Exit(answer.exit_code)

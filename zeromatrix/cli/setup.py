@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def doctor(context: typer.Context, names: Names = None, as_json: Json = False) -> None:
-    """Say what this machine can run and how to mend the rest, without downloading anything.
+    """Say what this machine can run and how to fix the rest, without downloading anything.
 
     Example: zeromatrix doctor xpu-zero3
     """

@@ -51,7 +51,7 @@ def compare(
 
 
 def check(context: typer.Context, names: Names = None, as_json: Json = False) -> None:
-    """Hold the results to results/baseline.csv; with names, only those sessions.
+    """Compare the results with results/baseline.csv; with names, only those sessions.
 
     Example: zeromatrix check cpu-zero3
     """
@@ -104,7 +104,7 @@ def bisect(
     package: Annotated[str, typer.Argument(help="A package, or the path of its checkout.")],
     good: Annotated[str, typer.Argument(help="A version or commit that is good.")],
     bad: Annotated[str, typer.Argument(help="A version or commit that is bad.")],
-    scan: Annotated[bool, typer.Option("--scan", help="Run every version, and print the ladder.")] = False,
+    scan: Annotated[bool, typer.Option("--scan", help="Run every version, and print each one's result.")] = False,
     repo: Annotated[Path | None, typer.Option(metavar="DIR", help="Walk the commits of this checkout.")] = None,
     workloads: Workloads = None,
     as_json: Json = False,

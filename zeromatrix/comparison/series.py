@@ -32,7 +32,7 @@ SERIES: dict[str, tuple[DifferenceKind, Link]] = {
 SERIES_NAMES = {
     "loss": "loss",
     "grad_norm": "gradient norm",
-    "used_norm": "gradient norm after clipping",
+    "used_norm": "gradient norm at the optimizer",
     "update_norm": "update norm",
 }
 # Near zero, a figure is judged against this share of its series' largest.

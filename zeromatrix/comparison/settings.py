@@ -104,13 +104,18 @@ def _rates(trace: EngineTrace, row: int) -> tuple[Array, Array]:
     return np.concatenate([steps, coming.astype(int)]), np.concatenate([rates, played[:, column]])
 
 
-def schedule(old: EngineTrace, new: EngineTrace) -> Iterator[Statement]:
-    """A rate that is off by one factor throughout is a setting, and any other is the schedule."""
+def rates_of_groups(old: EngineTrace, new: EngineTrace) -> list[tuple[str, tuple[Array, Array], tuple[Array, Array]]]:
+    """For each parameter group, one of its weights, and its steps and rates on both sides."""
     groups = {
         (old.tables["groups"][was], new.tables["groups"][now]): (name, was, now)
         for name, was, now in reversed(_weight_rows(old, new))
     }
-    found = [_rate_difference(name, _rates(old, was), _rates(new, now)) for name, was, now in groups.values()]
+    return [(name, _rates(old, was), _rates(new, now)) for name, was, now in groups.values()]
+
+
+def schedule(old: EngineTrace, new: EngineTrace) -> Iterator[Statement]:
+    """A rate that is off by one factor throughout is a setting, and any other is the schedule."""
+    found = [_rate_difference(*group) for group in rates_of_groups(old, new)]
     for kind in ("settings", "schedule"):
         yield from sorted((each for each in found if each and each.kind == kind), key=lambda each: each.step)[:1]
     last = [int(_rates(side, 0)[0][-1]) for side in (old, new)]

@@ -27,10 +27,12 @@ class Needs(NamedTuple):
     accelerator: str
     devices: int
     cores: int
+    # The task's name, for those that wait for it.
+    who: str = ""
 
     @classmethod
     def of(cls, task: Task) -> "Needs":
-        return cls(task.stack.accelerator.name, task.devices, task.ranks)
+        return cls(task.stack.accelerator.name, task.devices, task.ranks, str(task.key))
 
 
 def usable_devices(needs: Needs, variables: Mapping[str, str], at_least: int = 0) -> list[str]:
@@ -56,19 +58,22 @@ def lease(needs: Needs, devices: Sequence[str], progress: Callable[[str], None])
     device_folder = Path(tempfile.gettempdir(), f"zeromatrix-devices-{os.getuid()}", machine, needs.accelerator)
     slots = rank_cores()  # a task that needs more runs alone
     with ExitStack() as held:
-        mine = _take_devices(device_folder, needs, list(devices), held, lambda: progress("waiting for a device"))
+        mine = _take_devices(
+            device_folder, needs, list(devices), held, lambda why: progress(f"waiting for a device, {why}")
+        )
         turns.take(
             cache_folder() / "cores" / machine,
             slots,
             min(needs.cores, len(slots)),
             held,
-            lambda: progress("waiting for a core"),
+            needs.who,
+            lambda why: progress(f"waiting for a core, {why}"),
         )
         yield mine
 
 
 def _take_devices(
-    folder: Path, needs: Needs, devices: list[str], held: ExitStack, on_wait: Callable[[], None]
+    folder: Path, needs: Needs, devices: list[str], held: ExitStack, on_wait: Callable[[str], None]
 ) -> list[str]:
     """Shares a device with another job only where too few are free of one, and never takes one that is filled."""
 
@@ -84,7 +89,7 @@ def _take_devices(
         offered = emptiest[: max(needs.devices, len(devices) - len(others))]
         if len(offered) >= needs.devices:
             with ExitStack() as trying:
-                mine = turns.take(folder, offered, needs.devices, trying, on_wait)
+                mine = turns.take(folder, offered, needs.devices, trying, needs.who, on_wait)
                 if max(in_use(mine).values(), default=0) < occupancy.FILLED:  # or a job has come while we waited
                     held.enter_context(trying.pop_all())
                     return mine
@@ -92,5 +97,5 @@ def _take_devices(
         elif time.monotonic() > deadline:
             filled = occupancy.described(needs.accelerator, {each: others[each] for each in others if each not in fit})
             raise CouldNotTell(f"{filled}, which leaves {len(fit)} of the {needs.devices} needed; run it again later")
-        on_wait()
+        on_wait("held by a job outside zeromatrix")
         interrupts.pause(0.5)

@@ -42,8 +42,8 @@ def own_first(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
     return {**variables, SEARCH_PATH: os.pathsep.join(filter(None, [str(folder / "lib"), variables.get(SEARCH_PATH)]))}
 
 
-def mend(row: Row, folder: Path, variables: Mapping[str, str]) -> str:
-    """How to mend a failure that is the environment's and not the stack's; nothing for any other."""
+def fix_for(row: Row, folder: Path, variables: Mapping[str, str]) -> str:
+    """How to fix a failure that is the environment's and not the stack's; nothing for any other."""
     if row.status != "failed" and "sees no" not in row.error:
         return ""
     if WRONG_LIBRARY.search(row.error) and (found := next(_hiding(folder, variables), None)):

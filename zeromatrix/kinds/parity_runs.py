@@ -67,7 +67,8 @@ class Runner:
 
 def _label(run: Run) -> str:
     changed = [f"{name}={value}" for name, value in asdict(run.variation).items() if value != getattr(AS_IT_IS, name)]
-    return f"the run with {' '.join([*changed, *run.ways])}" if run != OWN else "your own run"
+    label = f"the run with {' '.join(changed)}" if changed else "your own run"
+    return label + f" again ({', '.join(run.ways)})" * bool(run.ways)
 
 
 def own_run(cell: TrainingTask, runs: Runs, may_restart: bool) -> Own | None:

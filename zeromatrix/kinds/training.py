@@ -206,7 +206,7 @@ class TrainingTask(RunnableTask):
     def summary(cls, result: Result) -> str:
         row = result.row
         if row.breaks is None:
-            return "not compiled" if row.backend == NO_BACKEND and row.optimizer_steps else ""
+            return ""
         breaks = counted(row.breaks, "break")
         if row.compiled is False:
             return f"nothing was compiled{f', {breaks}' if row.breaks else ''}"

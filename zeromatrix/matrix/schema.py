@@ -310,7 +310,7 @@ class Features(Section):
     nodes: Count | None = Field(None, description="By default the stack's nodes.")
     backend: Annotated[Text, BeforeValidator(_lower)] | None = Field(None, description="For the compiled cases.")
     only: Annotated[dict[str, Many[Scalar]], AfterValidator(_chosen_values)] = Field(
-        {}, description="For each axis named, the values to try beside its plainest."
+        {}, description="For each axis named, the values to try beside its simplest."
     )
     builds: bool = Field(True, description="Whether to try the optimizers that need a C++ build.")
     cases: Many[FeatureText] = Field([], description="Try just these cases, and don't shrink them.")
@@ -361,7 +361,7 @@ class Gates(Section):
         WithJsonSchema({"enum": ["all", "user", "off", False]}),
     ] = Field("all", description="Whose graph breaks decide.")
     allow: Many[Annotated[str, AfterValidator(checked_allowance)]] = Field(
-        [], description="Differences that are meant, each as KIND or KIND:NAME."
+        [], description="Differences that are intended, each as KIND or KIND:NAME."
     )
     trajectory: Gate = Field(0.1, description="How far a steady factor, or what follows an allowed difference, may go.")
     memory: Annotated[Gate, AfterValidator(_ratio)] = Field("off", description="The highest ratio of tensor memory.")

@@ -31,7 +31,7 @@ def _badge(result: Result) -> tuple[str, str, str]:
     if row.status != "passed":
         message = summary.status_word(row)
     elif row.breaks is None or row.compiled is False:
-        message = summary.detail(result)
+        message = summary.detail(result) or "not compiled"
     else:
         message = f"{row.breaks}{', never settles' if row.settled is False else ''}"
     return f"ZeRO-{row.stage} graph breaks", message, colour

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from zeromatrix.kinds import kind_of
 from zeromatrix.model.records import Row
+from zeromatrix.protocol.jobs import NO_BACKEND
 
 RUNS_SHOWN = 30
 WIDTH, LEFT, RIGHT, TOP, BOTTOM, UNMEASURED = 480, 44, 20, 34, 110, 128
@@ -36,6 +37,8 @@ def chart(history: Sequence[Row]) -> Chart:
     """A run without a figure, or that compiled nothing, stands below the axis, never at 0."""
     rows = history[-RUNS_SHOWN:]
     title = kind_of(rows[0]).charted
+    if title == "breaks" and all(row.backend == NO_BACKEND for row in rows):
+        title = "seconds"
     values: list[float | None] = [None if row.compiled is False else getattr(row, title) for row in rows]
     highest = max([value for value in values if value is not None] + [1])
     versions: dict[str, str] = {}

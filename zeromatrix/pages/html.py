@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from zeromatrix.model.records import Break, Result
-from zeromatrix.pages import answer, badges, chart, features, overview, summary, templates
+from zeromatrix.pages import badges, chart, features, names, overview, summary, templates
+from zeromatrix.pages.answers import findings, report
 from zeromatrix.store.merge import Merged
 from zeromatrix.verdict import reference
 from zeromatrix.verdict.rules import Verdict
@@ -70,7 +71,10 @@ def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
             likeness=reference.against_the_cpu(merged, detailed),
             detailed={result.row.key for result in detailed},
             verdict=verdict,
-            words=answer,
+            said=findings.said,
+            verdict_symbols=report.SYMBOLS,
+            merged=merged,
+            own_doing=names.own_doing,
             features=features.tables(results),
             not_checked=summary.not_checked_lines(results),
             unreadable=merged.unreadable,

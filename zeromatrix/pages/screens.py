@@ -1,20 +1,17 @@
-"""The matrix and a verdict, as the terminal shows them."""
+"""The matrix and the findings against a baseline, as the terminal shows them."""
 
-import itertools
 from collections.abc import Sequence
 
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
 from zeromatrix.model.records import Result
-from zeromatrix.pages import answer as words
-from zeromatrix.pages import summary
+from zeromatrix.pages import names, summary
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import Merged
-from zeromatrix.verdict.answer import Answer
 from zeromatrix.verdict.rules import Verdict
 
 TOP_BREAKS, ITEMS_SHOWN, REASON_WIDTH = 8, 20, 110
-STEPS_SHOWN, LINES_SHOWN = 8, 1000
+LINES_SHOWN = 1000
 
 
 def show_matrix(terminal: Terminal, merged: Merged, command: str, default_workloads: Sequence[str]) -> None:
@@ -28,7 +25,7 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
     terminal.say()
     terminal.table(
         ["stack", "workload", *grid.columns],
-        ([line.stack, line.workload, *(_cell(line.cells.get(name)) for name in grid.columns)] for line in lines),
+        ([line.stack, line.workload, *(_cell(grid, line.cells.get(name)) for name in grid.columns)] for line in lines),
     )
     if more := len(grid.lines) - len(lines):
         terminal.say(f"matrix.md has {counted(more, 'more line')}.", "skipped")
@@ -41,13 +38,18 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
         terminal.say("\n" + "\n".join(unchecked), "skipped")
     for result in (result for result in results if result.row.status in ("failed", "error")):
         row = result.row
-        terminal.say(f"\n{row.key}: {row.status}{f' in {row.phase}' if row.phase else ''}", row.status)
+        terminal.say(
+            f"\n{row.key}: {row.status}{f' {summary.where_it_stopped(result)}' if row.phase else ''}", row.status
+        )
         causes = [f"{item.cause or item.name}: {item.error}" for item in summary.faults(result.items)]
         causes = [row.error, *causes] if row.phase or not causes else causes
         if checks := [f"{each.name}: {each.detail}" for each in result.checks if each.status in ("failed", "error")]:
             causes = [*checks, *(f"{item.name}: {item.error}" for item in summary.faults(result.items))]
         for cause in causes[:ITEMS_SHOWN] + ([f"and {len(causes) - ITEMS_SHOWN} more"] if causes[ITEMS_SHOWN:] else []):
             terminal.say(f"  cause: {cause}")
+        for check in (each for each in result.checks if each.status == "failed" and row.kind == "script"):
+            if hint := names.own_doing(check.name, check.detail):
+                terminal.say(f"  hint:  {hint}")
         if log := merged.log(row):
             terminal.say(f"  log:   {shown(log)}")
         terminal.say(f"  rerun: {summary.rerun_command(merged, row, command, default_workloads)}")
@@ -56,10 +58,10 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
     terminal.say(f"\nResults: {shown(merged.files['matrix.csv'])}, {shown(merged.files['index.html'])}")
 
 
-def _cell(result: Result | None) -> tuple[str, str]:
+def _cell(grid: summary.Grid, result: Result | None) -> tuple[str, str]:
     if result is None:
         return "", ""
-    return summary.cell_text(result), "warning" if summary.is_doubtful(result.row) else result.row.status
+    return grid.text(result), "warning" if summary.is_doubtful(result.row) else result.row.status
 
 
 def _show_breaks(terminal: Terminal, results: Sequence[Result]) -> None:
@@ -82,40 +84,3 @@ def show_findings(terminal: Terminal, verdict: Verdict) -> None:
         terminal.say(f"{finding.level}: {f'{finding.key}: ' if finding.key else ''}{finding.text}", finding.level)
     for line in summary.not_checked_lines(verdict.results):
         terminal.say(line, "skipped")
-
-
-def show_answer(terminal: Terminal, answer: Answer) -> None:
-    verdict = answer.verdict
-    terminal.say(words.headline(answer), verdict.outcome)
-    terminal.say(words.reason(verdict))
-    for section in words.sections(verdict):
-        terminal.say(f"\n{section.part}: {section.outcome}", section.outcome)
-        for level, text in section.findings:
-            terminal.say(f"  {level}: {text}", level)
-        for text in section.figures:
-            terminal.say(f"  {text}", "dim")
-    if unchecked := words.not_checked(verdict):
-        terminal.say("\n" + "\n".join(unchecked), "skipped")
-    _show_trajectories(terminal, list(words.curves(verdict)))
-    if lines := words.culprit_lines(answer):
-        terminal.say("\n" + "\n".join(lines), "bold")
-    if answer.packages:
-        terminal.say()
-        terminal.table(
-            ["package", answer.old, answer.new], [[cell or "-" for cell in each] for each in answer.packages]
-        )
-
-
-def _show_trajectories(terminal: Terminal, curves: Sequence[words.Curve]) -> None:
-    for row, own in itertools.groupby(curves, lambda curve: curve.row):
-        lines = [
-            (f"{each.name}, {side}", dict(values))
-            for each in own
-            for side, values in (("OLD", each.old), ("NEW", each.new))
-        ]
-        steps = sorted({step for _, values in lines for step in values})[:STEPS_SHOWN]
-        terminal.say()
-        terminal.table(
-            [row, *(f"step {step}" for step in steps)],
-            ([name, *(f"{values[step]:.3g}" if step in values else "-" for step in steps)] for name, values in lines),
-        )

@@ -5,12 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from zeromatrix.base.text import counted
+from zeromatrix.base.text import counted, some
 from zeromatrix.kinds import kind_of
 from zeromatrix.kinds.features import causes_of
 from zeromatrix.model.records import PARITY, Break, Check, Item, Key, Result, Row, StackId
+from zeromatrix.pages import names
+from zeromatrix.protocol.jobs import NO_BACKEND
 from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.store.merge import Merged
+
+BUCKET = "zero_optimization.reduce_bucket_size"
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,27 @@ class Grid:
     columns: list[str]
     lines: list[Line]
     stacks_not_run: int
+    # The workloads that some row compiles.
+    compiling: frozenset[str]
+
+    @property
+    def title(self) -> str:
+        if not self.lines:
+            return "zeromatrix"
+        workloads = [name for name in dict.fromkeys(line.workload for line in self.lines) if name]
+        stacks = list(dict.fromkeys(line.stack for line in self.lines))
+        where = stacks[0] if len(stacks) == 1 else counted(len(stacks), "stack")
+        columns = some(self.columns, 4) + ", with torch.compile" * bool(self.compiling)
+        return f"{some(workloads)} on {where}: {columns}" if workloads else f"{columns} on {where}"
+
+    def detail(self, result: Result) -> str:
+        """That a row is not compiled is worth saying only beside rows that are."""
+        row = result.row
+        is_odd = row.backend == NO_BACKEND and row.status == "passed" and row.workload in self.compiling
+        return ", ".join(filter(None, ["not compiled" * is_odd, detail(result)]))
+
+    def text(self, result: Result) -> str:
+        return cell_text(result, self.detail(result))
 
 
 def shown_results(merged: Merged) -> list[Result]:
@@ -61,23 +86,34 @@ def grid(merged: Merged) -> Grid:
         key=lambda key: (key.is_suite, key.cell.slot),
     )
     idle = {key.stack_id for key, result in merged.results.items() if not result.row.trial} - ran_stacks
-    return Grid(list(dict.fromkeys(key.column for key in keys)), lines, len(idle))
+    compiling = frozenset(result.row.workload for result in ran if result.row.breaks is not None)
+    return Grid(list(dict.fromkeys(key.column for key in keys)), lines, len(idle), compiling)
 
 
 def status_word(row: Row) -> str:
     return "not run" if row.status == "skipped" else row.status
 
 
+def where_it_stopped(result: Result) -> str:
+    """A check goes by its own name: several share a phase, and one has a phase's name."""
+    row = result.row
+    if check := next(
+        (each.name for each in result.checks if (each.status, each.detail) == (row.status, row.error)), ""
+    ):
+        return f"in the {check} check"
+    return "with its training not checked" if (row.status, row.phase) == ("error", "numerics") else f"in {row.phase}"
+
+
 def detail(result: Result) -> str:
     row = result.row
     if row.absence:
         return row.absence.value
-    said = f"in {row.phase}" if row.phase else kind_of(row).summary(result)
+    said = where_it_stopped(result) if row.phase else kind_of(row).summary(result)
     return ", ".join(filter(None, [said, f"on {row.nodes} nodes" if (row.nodes or 1) > 1 else ""]))
 
 
-def cell_text(result: Result) -> str:
-    more = detail(result)
+def cell_text(result: Result, more: str = "") -> str:
+    more = more or detail(result)
     return status_word(result.row) + (f"{' ' if result.row.phase else ', '}{more}" if more else "")
 
 
@@ -91,7 +127,7 @@ def warnings(row: Row) -> list[str]:
     if row.compiled is False:
         found.append(f"nothing was compiled: {row.compile_error or 'Dynamo made no graph of the model'}")
     elif row.compile_error:
-        found.append(f"a part was not compiled: {row.compile_error}")
+        found.append(f"part of the model was not compiled: {row.compile_error}")
     if row.settled is False:
         found.append(f"never settles: Dynamo was still tracing in the last {SETTLED_STEPS} steps")
     if row.status == "passed" and "numerics" in row.not_checked.split():
@@ -130,15 +166,30 @@ def skipped(result: Result) -> list[Check]:
 
 
 def not_checked_lines(results: Sequence[Result]) -> list[str]:
-    """One line for the rows that lack the same checks for the same reason."""
+    return [f"not checked: {item}" for item in not_checked_items(results)]
+
+
+def not_checked_items(results: Sequence[Result]) -> list[str]:
+    """One item for the rows that lack the same checks for the same reason."""
     rows: dict[tuple[str, str], list[Key]] = defaultdict(list)
     for result in results:
-        names = defaultdict(list)
+        questions = defaultdict(list)
         for check in not_checked(result):
-            names[check.detail].append(check.name)
-        for reason, listed in names.items():
+            questions[check.detail].append(names.question(check.name))
+        for reason, listed in questions.items():
             rows[", ".join(listed), reason].append(result.row.key)
-    return [f"not checked: {names} in {some_rows(keys)}: {reason}" for (names, reason), keys in rows.items()]
+    return [f"{what} in {some_rows(keys)}: {reason}" for (what, reason), keys in rows.items()]
+
+
+def of_the_bucket(result: Result, peak_mib: float) -> str:
+    """DeepSpeed's default bucket takes a gigabyte or two, however small the model is."""
+    elements = float(result.conditions_of("setting").get(BUCKET) or 0)
+    size = elements * (4 if result.row.dtype == "fp32" else 2) / 2**20
+    if not peak_mib / 3 < size <= peak_mib + 1:
+        return ""
+
+    size = float(f"{size:.2g}")
+    return f" (about {size:.0f} MiB of the peak is DeepSpeed's reduce bucket: reduce_bucket_size is {elements:g})"
 
 
 def some_rows(keys: Sequence[Key]) -> str:
@@ -159,12 +210,18 @@ def breaking_lines(results: Iterable[Result]) -> list[tuple[Break, list[Key]]]:
     return [(found, list(keys)) for found, keys in lines.values()]
 
 
-def versions(line: Line) -> str:
-    """The versions that the line's rows imported. They differ only where a range has been resolved anew."""
+def versions(line: Line, merged: Merged) -> str:
+    """Those of the stack and of the workload's own libraries. They differ only where a range was resolved anew."""
     found = {
         label: dict.fromkeys(filter(None, (getattr(result.row, column) for result in line.cells.values())))
         for column, label in (("torch", "torch"), ("deepspeed", "DeepSpeed"), ("ipex", "IPEX"))
     }
+    for result in line.cells.values():
+        environment = merged.environment(result.row)
+        installed = environment.get("packages") or {}
+        for name in (*names.FRAMEWORKS, *environment.get("libraries", "").split()):
+            if name in installed and name not in names.STACK:
+                found.setdefault(name, {})[installed[name]] = None
     return ", ".join(f"{label} {' or '.join(own)}" for label, own in found.items() if own)
 
 

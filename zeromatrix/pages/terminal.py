@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import sys
+import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,8 @@ STYLES = {
     **dict.fromkeys(("error", "could-not-tell", "not judged"), "magenta"),
     **dict.fromkeys(("skipped", "change", "not checked"), "dim"),
 }
+# For a terminal that can't show Unicode.
+IN_ASCII = str.maketrans({"→": "->", **dict(zip("✓✗≈·–▁▂▅▆▇█", "=X~.-_.1234", strict=True))})
 WORKFLOW_COMMAND = re.compile(r"^\s*::|##\[", re.MULTILINE)
 # In a log, a step that says nothing new is mentioned again this often.
 QUIET_SECONDS = 60
@@ -51,6 +54,7 @@ class Terminal:
             emoji=False,
         )
         self._lock = threading.RLock()
+        self.lines_written = 0
         self._live = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
@@ -68,8 +72,10 @@ class Terminal:
 
     def raw(self, text: str, style: str = "") -> None:
         encoding = self._console.encoding
+        text = text if encoding.startswith("utf") else text.translate(IN_ASCII)
         text = text.encode(encoding, "backslashreplace").decode(encoding)
         with self._lock:
+            self.lines_written += sum(1 + len(line) // self._console.width for line in text.split("\n"))
             try:
                 if self.plain:
                     print(text, file=self._console.file, flush=True)
@@ -78,6 +84,20 @@ class Terminal:
             except OSError:  # a closed pipe or terminal must not cost a result
                 with open(os.devnull, "w") as nowhere:
                     os.dup2(nowhere.fileno(), self._console.file.fileno())
+
+    def hanging(self, lead: str, text: str) -> None:
+        """On a screen, what doesn't fit goes on under the text's start. A log keeps it on one line."""
+        room = self._console.width - len(lead) - 1
+        lines = (
+            [text]
+            if self.plain or room < 30
+            else textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+        )
+        self.say(lead + f"\n{' ' * len(lead)}".join(lines))
+
+    def has_scrolled_past(self, line: int) -> bool:
+        """Whether what followed that value of `lines_written` has left the screen."""
+        return not self.plain and self.lines_written - line + 3 > self._console.height
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str | tuple[str, str]]]) -> None:
         """A cell is text, or text and style."""
@@ -89,6 +109,7 @@ class Terminal:
             table.add_row(*(Text(displayed_line(text), STYLES.get(style, style)) for text, style in cells))
         if not self.plain:
             self._console.print(table)
+            self.lines_written += table.row_count + 2
             return
         table.box = box.MARKDOWN
         with self._console.capture() as captured:

@@ -27,6 +27,8 @@ class Outcome:
     # For the answer's pictures, with the names of its two runs.
     comparison: Comparison | None = None
     sides: tuple[str, str] = ("", "")
+    # Which of the two is wrong, if they differ.
+    at_fault: str = ""
 
 
 def judge(axis: Axis, runs: Runs, own: Own) -> Outcome:
@@ -38,9 +40,8 @@ def judge(axis: Axis, runs: Runs, own: Own) -> Outcome:
 
 def _outcome(axis: Axis, lead: str, variant: Variant, found: Attempt, odd_one: str = "") -> Outcome:
     detail = wording.detail(axis, lead, variant, found, odd_one)
-    return Outcome(
-        found.status, detail, found.difference, variant.variation, found.comparison, wording.sides(axis, variant)
-    )
+    sides, at_fault = wording.sides(axis, variant), wording.at_fault(axis, odd_one)
+    return Outcome(found.status, detail, found.difference, variant.variation, found.comparison, sides, at_fault)
 
 
 def _decided(every: Iterator[Variant], tried: Callable[[Variant], Attempt]) -> tuple[Variant, Attempt]:

@@ -14,6 +14,7 @@ from zeromatrix.parity.variants import Variant
 # A comparison calls its sides so. A tensor may have such a word inside its name.
 ROLES = re.compile(r"(?<![\w.])(OLD|NEW)(?!\w|\.\w)")
 YOURS = "your run"
+ONLY_THE_LOG = "only the log is affected, as the gradients and the updates agree"
 
 
 def sides(axis: Axis, variant: Variant) -> tuple[str, str]:
@@ -38,12 +39,12 @@ def detail(axis: Axis, lead: str, variant: Variant, found: Attempt, odd_one: str
         )
         remarks = [each.text for each in found.comparison.remarks]
         remarks += [f"allowed: {each.kind} differs: in NEW, {each.text}" for each in found.comparison.allowed]
-        text = " ".join(map(_sentence, [*said, *remarks]))
+        text = " ".join(map(sentence, [*said, *remarks]))
     text = named(text, *sides(axis, variant))
     return re.sub(r"(^|\. )(your|the) ", lambda start: f"{start[1]}{start[2].capitalize()} ", text)
 
 
-def _sentence(text: str) -> str:
+def sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:].rstrip('.')}."
 
 
@@ -66,8 +67,7 @@ def _fault(axis: Axis, lead: str, variant: Variant, found: Attempt, odd_one: str
         what = "logged loss" if found.is_only_logged else "samples" if first.kind == "data" else "run"
         yield f"{lead} your {what} {'differ' if what == 'samples' else 'differs'} from {variant.description}"
     yield f"the first difference is in `{first.kind}`: in NEW, {first.text}"
-    odd = "the resumed run" if axis == "restart" else YOURS
-    yield f"{odd} is the odd one out, as {odd_one}" if odd_one else "no third run says which of the two is correct"
+    yield at_fault(axis, odd_one)
     yield _consequence(first, found)
     if axis in ("accumulation", "ranks") and not found.is_only_logged:
         yield (
@@ -76,10 +76,15 @@ def _fault(axis: Axis, lead: str, variant: Variant, found: Attempt, odd_one: str
         )
 
 
+def at_fault(axis: Axis, odd_one: str) -> str:
+    odd = "the resumed run" if axis == "restart" else YOURS
+    return f"{odd} is the odd one out, as {odd_one}" if odd_one else "no third run says which of the two is correct"
+
+
 def _consequence(first: Difference, found: Attempt) -> str:
     gradient, update = map(found.comparison.gaps.get, ("gradient", "update"))
     if found.is_only_logged:
-        return "only the log is affected, as the gradients and the updates agree"
+        return ONLY_THE_LOG
     if first.text.endswith(UNMOVED):
         return "the weights are affected only if a later step gives it a gradient"
     if first.kind not in COMPUTED_KINDS or update is None:
@@ -90,7 +95,7 @@ def _consequence(first: Difference, found: Attempt) -> str:
         return (
             "the updates still agree in these steps, as the optimizer hides the difference, but they may diverge later"
         )
-    return "only the log is affected, as the gradients and the updates agree"
+    return ONLY_THE_LOG
 
 
 def place_in_epoch(step: int, epoch_steps: int, is_shortened: bool) -> str:

@@ -181,8 +181,8 @@ class Rig:
         row = row.changed(
             remarks="; ".join(dict.fromkeys(one_line(each) for state in ending.states for each in state.remarks))
         )
-        if mend := libraries.mend(row, self.environment.folder, self.variables(self.scratch)):
-            return row.changed(status="error", error=one_line(f"{mend}. It said: {row.error}"))
+        if fix := libraries.fix_for(row, self.environment.folder, self.variables(self.scratch)):
+            return row.changed(status="error", error=one_line(f"{fix}. It said: {row.error}"))
         starved = row.status == "failed" and OUT_OF_MEMORY.search(row.error)
         if starved and (others := "; ".join(filter(None, (node.other_jobs() for node in self.nodes)))):
             return row.changed(status="error", error=one_line(f"{others}. It said: {row.error}"))

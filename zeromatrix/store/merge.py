@@ -120,7 +120,7 @@ class _Chooser:
         ahead = rows[-1]
         if row.status == "passed" and row.run and ahead.run in self._merged.runs[row.run].after:
             return result
-        advice = "mend the clock of the machine that made it, and remove its folder"
+        advice = "fix the clock of the machine that made it, and remove its folder"
         return _error(
             row, f"the run {ahead.run} is dated in the future, so which run is the newest can't be told; {advice}"
         )

@@ -92,6 +92,11 @@ def imported_files(module: Path, folder: Path | None = None) -> set[Path]:
     return found
 
 
+def imported_names(file: Path) -> set[str]:
+    """The top-level names that `file` imports."""
+    return {each.name for each in _import_targets(file, file.parent) if each.parent == file.parent}
+
+
 def _import_targets(file: Path, folder: Path) -> Iterator[Path]:
     try:
         tree = ast.parse(file.read_bytes())

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from zeromatrix.verdict.rules import Verdict
 
@@ -42,8 +42,8 @@ class SearchResult:
     requirements: str = ""
     # Why something has no answer.
     notes: list[str] = field(default_factory=list)
-    # The name under which `requirements` is written, once that is known.
-    pins_file: str = ""
+    # `stored` is for a command that only judges stored rows, and never searches.
+    state: Literal["stored", "off", "running", "done"] = "stored"
 
 
 @dataclass(frozen=True)

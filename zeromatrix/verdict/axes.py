@@ -71,13 +71,17 @@ def beyond_the_fix(pair: Pair, plain: Comparison | None) -> Iterator[Finding]:
         yield Finding("could-not-tell", pair.key, f"{lead}, they can't be compared: {why}")
 
 
+def new_fails(pair: Pair) -> bool:
+    return any(_fails(now) for _, now in _by_axis(pair))
+
+
 def which_is_right(pair: Pair) -> str:
     every = list(_by_axis(pair))
     for was, now in every:
         if _fails(now) and was.status == "passed":
-            return f"OLD is right: NEW fails the axis `{now.name}` of `parity`, and OLD passes it"
+            return f"OLD is correct: NEW fails the axis `{now.name}` of `parity`, and OLD passes it"
     if both := [f"`{now.name}`" for was, now in every if _fails(was) and _fails(now)]:
-        return f"Neither is right: both fail {' and '.join(both)} in `parity`"
+        return f"Neither is correct: both fail {' and '.join(both)} in `parity`"
     if passed := [f"`{now.name}`" for was, now in every if was.status == now.status == "passed"]:
-        return f"Both pass {' and '.join(passed)} in `parity`, so that doesn't say which is right"
+        return f"Both pass {' and '.join(passed)} in `parity`, so that doesn't say which is correct"
     return ""

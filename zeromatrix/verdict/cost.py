@@ -46,7 +46,7 @@ def settled_seconds(result: Result) -> list[float]:
 
 def spread(seconds: Sequence[float]) -> str:
     if not seconds:
-        return "not settled"
+        return "an unknown time"
     return f"{statistics.median(seconds):.3g} s ({min(seconds):.3g} to {max(seconds):.3g})"
 
 
@@ -78,7 +78,9 @@ def _memory(pair: Pair, old: Result, new: Result) -> Iterator[Finding | Unchecke
         yield Finding("no-go", pair.key, f"peak {_rise(was, now)}; the gate is {limit:g}", MEMORY, part="cost")
     # DeepSpeed's default bucket takes a gigabyte, which would hide any rise in a small model.
     elif limit != "off" and kept and min(keeps - kept, now - was) > max((limit - 1) * kept, HEAP_STEP_MB):
-        yield Finding("no-go", pair.key, f"lasting {_rise(kept, keeps)}; the gate is {limit:g}", MEMORY, part="cost")
+        yield Finding(
+            "no-go", pair.key, f"between steps, {_rise(kept, keeps)}; the gate is {limit:g}", MEMORY, part="cost"
+        )
     elif abs(now / was - 1) > LEAST_CHANGE:
         yield Finding("change", pair.key, f"peak {_rise(was, now)}", part="cost")
 

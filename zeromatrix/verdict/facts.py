@@ -83,6 +83,8 @@ class Finding:
     # For a failure, the check in which it came, if any.
     check: str = ""
     difference: Difference | None = None
+    # A change with which a further run was free of it.
+    remedy: str = ""
 
 
 @dataclass(frozen=True)

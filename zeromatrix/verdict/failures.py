@@ -51,8 +51,8 @@ def findings(key: Key, old: Facts | None, new: Facts, old_name: str) -> Iterator
         for number, failure in enumerate(_failures(new)):
             already_there = bool(failure.symptom) and failure.symptom in [each.symptom for each in earlier]
             how = {"passed": "newly fails", "failed": "still fails"}.get(before or "", "fails")
-            where = f" in {failure.phase}" if failure.phase else ""
-            text = f"also fails the {failure.check} check" if number else f"{how}{where}"
+            where = f" the `{failure.check}` check" if failure.check else f" in {failure.phase}" * bool(failure.phase)
+            text = f"{'also fails' if number else how}{where}"
             text += f", a fault that is already there in {old_name}" if already_there else ""
             yield Finding(
                 "no-go",

@@ -1,10 +1,11 @@
 """The verdict of `parity`, which follows from its rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from zeromatrix.base.errors import Exit
 from zeromatrix.model.records import Item, Key, Result, Row
+from zeromatrix.parity.axes import Outcome
 from zeromatrix.verdict.facts import Unchecked
 
 
@@ -15,6 +16,10 @@ class ParityAnswer:
     unchecked: Sequence[Unchecked] = ()
     # Each row's side, as the user knows it.
     sides: Mapping[Key, str] = field(default_factory=dict)
+    # What each axis of each row saw, of which the row keeps only the words.
+    outcomes: Mapping[tuple[Key, str], Outcome] = field(default_factory=dict)
+    # Each name with its version.
+    packages: Collection[tuple[str, str]] = ()
 
     @property
     def axes(self) -> Iterator[tuple[Row, Item]]:

@@ -24,7 +24,7 @@ def findings(pair: Pair, old: Result, new: Result, unbroken: Comparison) -> Iter
     if any((each.name, each.detail) == ("resume", TURNED_OFF) for side in (old, new) for each in side.checks):
         yield Unchecked(pair.key, WHAT, "the `resume` check is turned off")
     elif unbroken.differences or unbroken.doubts or unbroken.needs:
-        yield Unchecked(pair.key, WHAT, "the unbroken runs are not the same training")
+        yield Unchecked(pair.key, WHAT, "the uninterrupted runs are not the same training")
     elif header and (step := header.saved_after):
         yield from (
             replace(each, part="checkpoints") if isinstance(each, Finding) else each
@@ -76,7 +76,7 @@ def _faults(pair: Pair, old: Result, unbroken: Result, restart: Restart) -> Iter
         found = compare(old, resumed, sameness.excuses_of(pair, old, unbroken), pair.witnesses, restart)
         yield from found.needs
         for each in found.differences[:1]:
-            text = f"{lead}, it doesn't train on as OLD did; {each.kind} differs: {each.text}"
+            text = f"{lead}, it doesn't continue as OLD did; {each.kind} differs: {each.text}"
             yield Finding("no-go", pair.key, text, (WHAT, "difference"), difference=each)
         doubts = found.doubts or ["the comparison did not come to an end"] * (
             not found.evidence and not found.differences

@@ -163,7 +163,7 @@ def _checks(key: Key, old: Facts, new: Facts, name: str, decides: bool) -> Itera
             yield Finding(
                 "no-go",
                 key,
-                f"newly fails the {check} check: {details.get(check)}",
+                f"newly fails the `{check}` check: {details.get(check)}",
                 ("check", check),
                 part=failures.part_of(check),
             )

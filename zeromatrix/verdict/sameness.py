@@ -42,7 +42,7 @@ def findings(pair: Pair, old: Result, new: Result, found: Comparison) -> Iterato
     yield from (of("change", each, "allowed: ") for each in found.allowed)
     yield from (Finding("change", key, each.text, factor=each.factor) for each in found.remarks)
     if changed := [f"{name} from {was} to {now}" for name, (was, now) in other_settings(old, new).items()]:
-        yield Finding("change", key, f"the engine's settings went: {some(changed, SETTINGS_SHOWN)}")
+        yield Finding("change", key, f"the engine's settings changed: {some(changed, SETTINGS_SHOWN)}")
     yield from (Unchecked(key, each.what, each.reason) for each in found.not_compared)
 
 

@@ -21,10 +21,10 @@ from zeromatrix.base.secrets import mask_addresses
 from zeromatrix.base.text import counted
 from zeromatrix.cells.project import Project
 from zeromatrix.matrix.schema import Gates
-from zeromatrix.pages import upgrade_page
+from zeromatrix.pages.answers import files
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store import runs
-from zeromatrix.verdict.answer import Answer, changes
+from zeromatrix.verdict.answer import Answer, SearchResult, changes
 from zeromatrix.verdict.facts import Unchecked
 from zeromatrix.verdict.rules import Verdict, judge
 from zeromatrix.verdict.sameness import DIFFERS
@@ -49,7 +49,7 @@ def upgrade(
         both = sides(request, (request.old, request.new or request.old), project, scratch)
         if not project.results.exists():
             write_whole(project.results / ".gitignore", RESULTS_IGNORE)
-        upgrade_page.withdraw(project.results)
+        files.withdraw(project.results, files.UPGRADE)
         reuse = Reuse(request.resume, frozenset(folder.name for folder in runs.folders(project.results)))
 
         def pairing_of(subjects: Sequence[Subject]) -> Pairing:
@@ -76,6 +76,7 @@ def upgrade(
             mask_addresses(new_name),
             replace(verdict, unchecked=[*verdict.unchecked, *limits]),
             sorted(packages),
+            SearchResult(state="running" if request.search else "off"),
         )
         if not (request.search and verdict.outcome == "no-go"):
             return answer
@@ -125,5 +126,5 @@ def _of_the_command(news: Sequence[Measured]) -> Iterator[Unchecked]:
 
 def _unpinned(olds: Sequence[Resolved]) -> Iterator[Unchecked]:
     if unpinned := list(dict.fromkeys(name for old in olds for name in old.unpinned())):
-        reason = f"OLD leaves these unpinned, so yours may differ: {', '.join(unpinned)}"
+        reason = f"OLD leaves {counted(len(unpinned), 'package')} unpinned, so yours may differ: {', '.join(unpinned)}"
         yield Unchecked(None, "your own versions of some packages", reason)

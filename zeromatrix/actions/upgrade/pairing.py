@@ -139,11 +139,11 @@ class Pairing:
         bearing = axes.bearing_on(comparison.differences[0]) if comparison and comparison.differences else ()
         if not bearing or any(side.result.row.phase == "numerics" for side in sides):
             return pair
-        self._terminal.say(f"Trying {', '.join(bearing)} on both sides, to see which is right", "bold")
+        self._terminal.say(f"Trying {', '.join(bearing)} on both sides, to see which is correct", "bold")
         pair = replace(pair, parity=(self._parity(self.old, bearing), self._parity(new, bearing)))
         if (variation := axes.plainer(pair)) is None:
             return pair
-        self._terminal.say("NEW has fixed an axis. Comparing the two where OLD is right too", "bold")
+        self._terminal.say("NEW has fixed an axis. Comparing the two where OLD is correct too", "bold")
         old, now = (Subject(side.project, _varied(side.task, variation)) for side in sides)
         plainer = Pairing(old, now, Path(mkdtemp(dir=self._folder)), self._terminal, self.reuse, self._gates)
         pair = replace(pair, plainer=plainer.pair(plainer.follow(now), timed=False))

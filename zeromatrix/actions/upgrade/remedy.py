@@ -1,4 +1,4 @@
-"""Finds the engine's setting that explains two trajectories' parting, by running NEW with OLD's value."""
+"""Finds the engine's setting that explains why two runs diverge, by running NEW with OLD's value."""
 
 import json
 import re
@@ -28,10 +28,10 @@ def explained(finding: Finding, pairing: Pairing, new: Measured, terminal: Termi
             shows(pairing.pair(pairing.follow(_with_setting(new, key, was)), timed=False, places=False), finding)
             == "good"
         ):
-            cause = (
-                f"{key} went from {was} to {now}; with {json.dumps(_set({}, key, json.loads(was)))[1:-1]} in {config}"
-            )
-            return replace(finding, text=f"{finding.text}. The cause: {cause}, NEW trains as OLD did")
+            setting = f"{json.dumps(_set({}, key, json.loads(was)))[1:-1]} in {config}"
+            cause = f"{key} went from {was} to {now}; with {setting}, NEW trains as OLD did"
+            remedy = f"Or keep NEW, and set {setting}: with that it trained as OLD did."
+            return replace(finding, text=f"{finding.text}. The cause: {cause}", remedy=remedy)
     return finding
 
 

@@ -26,7 +26,7 @@ TRIALS_FOR_A_PACKAGE = 3
 
 
 def search(pairings: Sequence[Pairing], news: Sequence[Measured], verdict: Verdict, terminal: Terminal) -> SearchResult:
-    found = SearchResult()
+    found = SearchResult(state="done")
     whole = [_mixer(pairing, new) for pairing, new in zip(pairings, news, strict=True)]
     held_back: dict[str, str] = {}
     for _ in range(MOST_ROUNDS):
@@ -44,7 +44,7 @@ def search(pairings: Sequence[Pairing], news: Sequence[Measured], verdict: Verdi
         if any(each.already_there for each in verdict.findings):
             break
         held_back[package] = label
-        terminal.say(f"Proving NEW with {_listed(held_back)}; no trial is left if that is go", "bold")
+        terminal.say(f"Verifying NEW with {_listed(held_back)}; no trial is left if that is go", "bold")
         news = [
             pairing.follow(mixer.mixed(pairing.new_subject, mixer.new, _known_to(mixer, held_back)))
             for pairing, mixer in zip(pairings, whole, strict=True)
@@ -53,7 +53,7 @@ def search(pairings: Sequence[Pairing], news: Sequence[Measured], verdict: Verdi
     if verdict.outcome == "go":
         return _with_pins(found, whole, news)
     if any(each.already_there for each in verdict.findings):
-        found.notes.append("OLD has a fault of its own, so no pins between the two are go. Try a later release.")
+        found.notes.append("OLD has a fault of its own, so no pins between the two are go.")
     elif held_back:
         found.notes.append(f"NEW with {_listed(held_back)} is still {verdict.outcome}: {verdict.ranked[0].text}")
     return found

@@ -1,0 +1,74 @@
+"""What to do about an answer."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from zeromatrix.base.files import shown
+from zeromatrix.base.text import counted
+from zeromatrix.model.records import Row
+from zeromatrix.pages import names
+from zeromatrix.pages.answers import findings
+from zeromatrix.pages.answers.report import Brief
+from zeromatrix.verdict import axes, cost
+from zeromatrix.verdict.answer import Answer
+from zeromatrix.verdict.facts import Finding
+from zeromatrix.verdict.rules import Verdict
+
+LABEL = "What to do"
+GATES: dict[tuple[str, ...], str] = {cost.MEMORY: "memory", cost.TIME: "time"}
+
+
+def on_go(lead: str, not_checked: Sequence[str]) -> Brief:
+    limits = f' The verdict doesn\'t cover the {counted(len(not_checked), "item")} under "not checked".'
+    return Brief(LABEL, [lead + limits * bool(not_checked)])
+
+
+def on_doubt(lead: str, rows: Sequence[Row], folder: Path) -> Brief:
+    logs = [folder / "runs" / row.run / "log.txt" for row in rows if row.run and row.status == "error"]
+    where = [f"The log is {shown(log)}." for log in logs if log.is_file()]
+    return Brief(LABEL, [f"{lead} Remove the cause above, and run the command again.", *where[:1]])
+
+
+def for_upgrade(answer: Answer, folder: Path, pins: Path | None) -> Brief:
+    verdict = answer.verdict
+    if verdict.outcome == "go":
+        return on_go("Go ahead with NEW.", findings.not_checked(verdict))
+    if verdict.outcome == "could-not-tell":
+        rows = [side.row for pair in verdict.pairs for side in (pair.new, pair.old) if side]
+        return on_doubt("Don't take this for a go.", rows, folder)
+    objections = [each for each in verdict.ranked if each.level == "no-go"]
+    others = [*dict.fromkeys(each.remedy for each in objections if each.remedy), *_if_intended(verdict, objections)]
+    if pins:
+        install = shlex.join(["pip", "install", "-r", shown(pins)])
+        return Brief(
+            LABEL, [f"Install {_held_back(answer)}. These pins ran with every check, and are go:", *others], install
+        )
+    if any(each.already_there and each.part == "training" for each in objections):
+        return Brief(LABEL, ["Train on neither: OLD has a fault too. Try another release or config.", *others])
+    return Brief(LABEL, ["Stay on OLD for now.", *others])
+
+
+def _held_back(answer: Answer) -> str:
+    pins = answer.search.newest_go or {}
+    newest = {change.name: change.new.partition(" ")[0] for change in answer.packages}
+    back = [f"{name}=={version}" for name, version in pins.items() if version != newest.get(name)]
+    back += [f"no {name}" for name, version in newest.items() if version and name not in pins]
+    return f"NEW with {', '.join(back)}" if back else "NEW's packages"
+
+
+def _if_intended(verdict: Verdict, objections: Sequence[Finding]) -> Iterator[str]:
+    """How to accept the finding that decides. Not where NEW was shown wrong, or differs with no visible cause."""
+    first = objections[0]
+    pair = next((each for each in verdict.pairs if each.key == first.key), None)
+    if first.check:
+        if first.already_there and (hint := names.own_doing(first.check)):
+            yield hint
+    elif first.difference:
+        kind, name = first.difference.kind, first.difference.name
+        if first.part != "training" or kind in ("gradient", "update") or (pair and axes.new_fails(pair)):
+            return
+        allowance = shlex.quote(f"{kind}:{name}" if kind == "settings" and name else kind)
+        yield f"If the difference is intended, run again with --allow {allowance}."
+    elif gate := "breaks" if first.part == "compile" and first.breaks else GATES.get(first.symptom):
+        yield f"If that is acceptable, change `gates.{gate}` in matrix.yaml."

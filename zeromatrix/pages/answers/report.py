@@ -1,0 +1,79 @@
+"""An answer in the order in which it is read: what to know and do, the evidence, and then the details."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zeromatrix.comparison.compare import Comparison
+from zeromatrix.pages.answers import chain, curves, layers
+
+SYMBOLS = {"go": "✓", "no-go": "✗", "could-not-tell": "?", "not checked": "–"}
+SENTENCE_END = re.compile(r"(?<=\S)\. (?=[A-Z])")
+BRIEF_LENGTH = 320
+
+
+class Brief(NamedTuple):
+    """One entry of the first screen. `code` is a line to paste."""
+
+    label: str
+    texts: Sequence[str]
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What one comparison of two runs saw."""
+
+    title: str
+    sides: tuple[str, str]
+    chain: list[chain.Stop]
+    layers: list[layers.Layers]
+    curves: list[curves.Curve]
+
+    @classmethod
+    def of(cls, title: str, comparison: Comparison, sides: tuple[str, str] = ("OLD", "NEW")) -> "Evidence":
+        return cls(title, sides, chain.stops(comparison), layers.pictures(comparison), curves.curves(comparison))
+
+
+class Section(NamedTuple):
+    title: str
+    outcome: str
+    # Each with its level or status.
+    findings: Sequence[tuple[str, str]]
+    # What was measured, where that is no finding.
+    figures: Sequence[str] = ()
+
+
+class Table(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Report:
+    # Its files are NAME.html and NAME.md.
+    name: str
+    outcome: str
+    headline: str
+    briefs: Sequence[Brief]
+    # The outcome of each part of an upgrade, or of each axis.
+    outcomes: Sequence[tuple[str, str]]
+    # That of the row that decides comes first.
+    evidence: Sequence[Evidence]
+    sections: Sequence[Section]
+    not_checked: Sequence[str]
+    packages: Table
+    # The name and the text of the newest pins that are go.
+    pins: tuple[str, str] | None = None
+
+
+def sentence(text: str) -> str:
+    return text if text.endswith((".", "?", "!")) else f"{text}."
+
+
+def in_brief(text: str) -> str:
+    """The first sentence. The details have the whole text."""
+    first = SENTENCE_END.split(text, maxsplit=1)[0]
+    return sentence(first) if len(first) <= BRIEF_LENGTH else f"{first[:BRIEF_LENGTH].rpartition(' ')[0] or first} ..."

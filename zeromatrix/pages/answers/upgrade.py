@@ -1,0 +1,145 @@
+"""The report of `upgrade` and `compare`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from zeromatrix.base.text import counted, some
+from zeromatrix.pages import names
+from zeromatrix.pages.answers import advice, findings
+from zeromatrix.pages.answers.files import PINS, UPGRADE
+from zeromatrix.pages.answers.report import Brief, Evidence, Report, Table, in_brief
+from zeromatrix.pages.output import Output
+from zeromatrix.verdict.answer import Answer, Change, Culprit
+from zeromatrix.verdict.facts import PARTS, Finding
+from zeromatrix.verdict.rules import Verdict
+from zeromatrix.verdict.sameness import other_settings
+
+CHANGES_SHOWN, OTHERS_SHOWN = 3, 2
+UNSEARCHED = {
+    "running": "Not known yet: the search is running.",
+    "off": "Not searched for. Leave out --no-search to find it.",
+    "stored": "Not searched for. `zeromatrix upgrade` and `zeromatrix bisect` find it.",
+}
+
+
+def report(answer: Answer, folder: Path) -> Report:
+    """`folder` is the results folder, where the pins and the logs lie."""
+    verdict, search = answer.verdict, answer.search
+    pins = Output(folder).place(PINS) if search.newest_go is not None else None
+    deciding = [each.key for each in verdict.ranked]
+    keys = sorted(verdict.comparisons, key=lambda key: deciding.index(key) if key in deciding else len(deciding))
+    return Report(
+        UPGRADE,
+        verdict.outcome,
+        f"Verdict: {verdict.outcome} from {answer.old} to {answer.new}",
+        [_what_changed(answer), *_why(verdict), *_at_fault(answer), advice.for_upgrade(answer, folder, pins)],
+        [(part, verdict.of_part(part)) for part in PARTS],
+        [Evidence.of(f"{findings.row_name(verdict, key)}: OLD against NEW", verdict.comparisons[key]) for key in keys],
+        findings.sections(verdict),
+        findings.not_checked(verdict),
+        _packages(answer),
+        (pins.name, search.requirements) if pins else None,
+    )
+
+
+def _by_suspicion(answer: Answer) -> list[Change]:
+    first = [*(each.package for each in answer.search.culprits), *names.STACK, *names.FRAMEWORKS]
+    return sorted(answer.packages, key=lambda each: first.index(each.name) if each.name in first else len(first))
+
+
+def _what_changed(answer: Answer) -> Brief:
+    cells, files, settings = [], [], []
+    for pair in (each for each in answer.verdict.pairs if each.old and each.new):
+        assert pair.old and pair.new
+        was, now = pair.old.row.key, pair.new.row.key
+        moves = ((was.accelerator, now.accelerator), (was.column, now.column))
+        cells += [f"{before} → {after}" for before, after in moves if before != after]
+        if pair.trained and pair.same_cell:
+            old, new = (
+                {each.name: each.digest for each in side.inputs if "file" in each.kind} for side in pair.trained
+            )
+            files += [name for name in old if old[name] != new.get(name, old[name])]
+            settings += [
+                f"{name} {before} → {after}" for name, (before, after) in other_settings(*pair.trained).items()
+            ]
+    packages = [
+        f"{name} {old} → {new}" if old and new else f"{name} {new or old} {'added' if new else 'removed'}"
+        for name, old, new in _by_suspicion(answer)
+    ]
+    said = [*dict.fromkeys(cells), *packages[:CHANGES_SHOWN]]
+    said += [f"and {counted(len(packages) - CHANGES_SHOWN, 'more package')}"] * (len(packages) > CHANGES_SHOWN)
+    texts = [f"{', '.join(said)}." if said else "No package is known to differ."]
+    texts += [f"Files: {some(list(dict.fromkeys(files)))}."] * bool(files)
+    texts += [f"Engine settings: {some(list(dict.fromkeys(settings)), OTHERS_SHOWN)}."] * bool(settings)
+    return Brief("What changed", [" ".join(texts)])
+
+
+def _why(verdict: Verdict) -> Iterator[Brief]:
+    """One finding for each part that objects. The others mostly follow from it, and stand in the details."""
+
+    def brief(finding: Finding) -> str:
+        text = in_brief(finding.text)
+        return f"{findings.row_name(verdict, finding.key)}: {text}" if finding.key and len(verdict.pairs) > 1 else text
+
+    if verdict.outcome == "go":
+        excused = next((each for each in verdict.ranked if each.difference), None)
+        yield Brief("First difference", [brief(excused) if excused else _sameness(verdict)])
+        if gains := [each for each in verdict.ranked if each.level == "gain" and each is not excused]:
+            yield Brief("Better in NEW", [brief(gains[0]) + _and_more(len(gains) - 1)])
+        return
+    objections = [each for each in verdict.ranked if each.level == verdict.outcome]
+    first = next((each for each in objections if each.difference and each.part == objections[0].part), objections[0])
+    label = "Why" if verdict.outcome == "could-not-tell" else "First difference" if first.difference else "What fails"
+    yield Brief(label, [brief(first)])
+    others = {each.part: each for each in reversed(objections) if each.part != first.part}
+    also = [brief(others[part]) for part in PARTS if part in others]
+    if checks := list(dict.fromkeys(each.check for each in objections if each.check and first.difference)):
+        also.insert(0, f"NEW fails {' and '.join(map(names.check, checks))}.")
+    if also:
+        yield Brief("Also", also)
+
+
+def _and_more(count: int) -> str:
+    return f" The details have {count} more." * bool(count)
+
+
+def _sameness(verdict: Verdict) -> str:
+    compared = list(verdict.comparisons.values())
+    if not compared or not all(each.evidence for each in compared):
+        return "None was found, but not every row was compared step by step."
+    return f"None: {compared[0].evidence}." if len(compared) == 1 else f"None in {counted(len(compared), 'row')}."
+
+
+def _at_fault(answer: Answer) -> Iterator[Brief]:
+    search = answer.search
+    if answer.verdict.outcome != "no-go":
+        return
+    several = len({each.symptom for each in search.culprits}) > 1
+    lines = [_culprit(each) + (f" Its symptom: {in_brief(each.symptom)}" * several) for each in search.culprits]
+    lines += map(in_brief, search.notes)
+    if not lines and all(each.already_there for each in answer.verdict.findings if each.level == "no-go"):
+        lines = ["None between the two: OLD has the same fault."]
+    yield Brief("Release at fault", lines or [UNSEARCHED.get(search.state, "The search found none.")])
+
+
+def _culprit(culprit: Culprit) -> str:
+    name = culprit.package
+    if not culprit.last_good or not culprit.first_bad:
+        change = "Adding" if culprit.first_bad else "Removing"
+        text = f"{change} {name} {culprit.first_bad or culprit.last_good} is the culprit"
+    else:
+        text = f"{name} {culprit.first_bad} is the first bad release, and {culprit.last_good} the last good one"
+    if others := " and ".join(culprit.together_with):
+        text += f", together with NEW's {others}" if culprit.proven else f", but {others} could not be tried without it"
+    if culprit.suspects:
+        text += f". The fault may already be in {', '.join(culprit.suspects)}, which could not be judged"
+    return f"{text}."
+
+
+def _packages(answer: Answer) -> Table:
+    pins = answer.search.newest_go
+    rows = [
+        [name, old or "-", new or "-", *([] if pins is None else [pins.get(name, "-")])]
+        for name, old, new in _by_suspicion(answer)
+    ]
+    return Table("Packages that differ", ["package", "OLD", "NEW", *["newest go"] * (pins is not None)], rows)
