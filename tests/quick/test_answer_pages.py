@@ -149,6 +149,8 @@ def test_what_to_do_follows_from_the_finding(tmp_path):
     assert advice(verdict(result(steps(update_norm=2), failing=["update"]))) == "Stay on OLD for now."
     both = advice(verdict(result(failing=["update"]), result(failing=["update"])))
     assert "OLD has a fault too" in both and "an EMA" in both and "`checks: {update: false}`" in both
+    not_the_script = result(failing=["update", "settings"])
+    assert "checks:" not in advice(verdict(not_the_script, not_the_script))
 
 
 def test_a_check_goes_by_its_own_name_and_a_skipped_one_by_its_question(tmp_path, capsys):

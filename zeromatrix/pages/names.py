@@ -1,5 +1,7 @@
 """Checks, axes and libraries as a user knows them."""
 
+from zeromatrix.model.records import Result
+
 STACK = ("deepspeed", "torch", "intel-extension-for-pytorch")
 FRAMEWORKS = ("transformers", "accelerate", "peft", "trl", "lightning", "pytorch-lightning", "diffusers")
 # What a check or an axis asks, for a line that says that it was not asked.
@@ -36,11 +38,17 @@ def question(name: str) -> str:
     return f"{QUESTIONS[name]} ({name})" if name in QUESTIONS else "the later steps" if name == "later-steps" else name
 
 
-def own_doing(name: str, beside: str = "") -> str:
-    """Empty where the check has no such cause, or the message `beside` it already says how to turn it off."""
-    if name not in OWN_DOINGS or "`checks: " in beside:
-        return ""
-    return (
+def own_doings(result: Result, beside_details: bool = False) -> list[str]:
+    """How to turn off each failed check that the script may have failed on purpose.
+
+    If `settings` fails too, the fault shows without the script. A check's own detail may already have said it.
+    """
+    failed = {each.name: each.detail for each in result.checks if each.status == "failed"}
+    if "settings" in failed or "numerics" in (each.name for each in result.checks):  # only a module has that
+        return []
+    return [
         f"If the script {OWN_DOINGS[name]}, turn {check(name)} off with `checks: {{{name}: false}}` in matrix.yaml, "
         "which `zeromatrix init` writes."
-    )
+        for name, detail in failed.items()
+        if name in OWN_DOINGS and not (beside_details and "`checks: " in detail)
+    ]

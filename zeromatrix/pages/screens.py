@@ -47,9 +47,8 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
             causes = [*checks, *(f"{item.name}: {item.error}" for item in summary.faults(result.items))]
         for cause in causes[:ITEMS_SHOWN] + ([f"and {len(causes) - ITEMS_SHOWN} more"] if causes[ITEMS_SHOWN:] else []):
             terminal.say(f"  cause: {cause}")
-        for check in (each for each in result.checks if each.status == "failed" and row.kind == "script"):
-            if hint := names.own_doing(check.name, check.detail):
-                terminal.say(f"  hint:  {hint}")
+        for hint in names.own_doings(result, beside_details=True):
+            terminal.say(f"  hint:  {hint}")
         if log := merged.log(row):
             terminal.say(f"  log:   {shown(log)}")
         terminal.say(f"  rerun: {summary.rerun_command(merged, row, command, default_workloads)}")

@@ -14,8 +14,6 @@ from zeromatrix.protocol.jobs import NO_BACKEND
 from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.store.merge import Merged
 
-BUCKET = "zero_optimization.reduce_bucket_size"
-
 
 @dataclass(frozen=True)
 class Line:
@@ -179,17 +177,6 @@ def not_checked_items(results: Sequence[Result]) -> list[str]:
         for reason, listed in questions.items():
             rows[", ".join(listed), reason].append(result.row.key)
     return [f"{what} in {some_rows(keys)}: {reason}" for (what, reason), keys in rows.items()]
-
-
-def of_the_bucket(result: Result, peak_mib: float) -> str:
-    """DeepSpeed's default bucket takes a gigabyte or two, however small the model is."""
-    elements = float(result.conditions_of("setting").get(BUCKET) or 0)
-    size = elements * (4 if result.row.dtype == "fp32" else 2) / 2**20
-    if not peak_mib / 3 < size <= peak_mib + 1:
-        return ""
-
-    size = float(f"{size:.2g}")
-    return f" (about {size:.0f} MiB of the peak is DeepSpeed's reduce bucket: reduce_bucket_size is {elements:g})"
 
 
 def some_rows(keys: Sequence[Key]) -> str:

@@ -48,5 +48,10 @@ def _likeness(merged: Merged, reference: Result, result: Result) -> Likeness | N
         sentence = f"Against {name}, {comparison.doubts[0]}."
     else:
         sentence = f"It trains like {name}: {comparison.evidence}."
-    distance = comparison.distance
-    return Likeness("" if distance is None else f"{percent(distance)} from {reference.row.key.stack_id}", sentence)
+    distance, stack = comparison.distance, reference.row.key.stack_id
+    if distance is None:
+        return Likeness("", sentence)
+    # The distance is of autograd's first gradient, which may be right where what follows is not.
+    return Likeness(
+        f"differs from {stack}" if comparison.differences else f"gradient {percent(distance)} from {stack}", sentence
+    )

@@ -62,8 +62,8 @@ def _if_intended(verdict: Verdict, objections: Sequence[Finding]) -> Iterator[st
     first = objections[0]
     pair = next((each for each in verdict.pairs if each.key == first.key), None)
     if first.check:
-        if first.already_there and (hint := names.own_doing(first.check)):
-            yield hint
+        if first.already_there and pair and pair.new and pair.new.detail:
+            yield from names.own_doings(pair.new.detail)
     elif first.difference:
         kind, name = first.difference.kind, first.difference.name
         if first.part != "training" or kind in ("gradient", "update") or (pair and axes.new_fails(pair)):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from zeromatrix.base.text import counted, some
 from zeromatrix.kinds.conditions import CHECKPOINT
 from zeromatrix.model.differences import Witness
-from zeromatrix.model.records import Key
+from zeromatrix.model.records import Key, Result
 from zeromatrix.pages import summary
 from zeromatrix.pages.answers.report import Section
 from zeromatrix.protocol.trace import RESUMED
@@ -15,6 +15,7 @@ from zeromatrix.verdict.facts import PARTS, Finding, Pair, Part
 from zeromatrix.verdict.failures import part_of
 from zeromatrix.verdict.rules import Verdict
 
+BUCKET = "zero_optimization.reduce_bucket_size"
 COMPILE_FIGURES = {
     "breaks": "lines with a graph break",
     "dynamo_breaks": "graph breaks by Dynamo's count",
@@ -89,7 +90,7 @@ def _figures(verdict: Verdict, pair: Pair, part: Part) -> str:
         if memory := cost.memory(*pair.trained):
             texts = [
                 f"tensors take {_moved(*memory.peak)} MiB at their peak, and {_moved(*memory.lasting)} between steps"
-                + summary.of_the_bucket(pair.trained[1], memory.peak[1])
+                + _of_the_bucket(pair.trained[1], memory.peak[1])
             ]
         times = pair.turns or map(cost.settled_seconds, pair.trained)
         how = f", over {counted(len(pair.turns.new), 'run')} in turns" if pair.turns else ", from one run each"
@@ -97,6 +98,17 @@ def _figures(verdict: Verdict, pair: Pair, part: Part) -> str:
     elif part == "cost" and new.step_seconds is not None:
         texts = [f"a step takes {_moved(old.step_seconds, new.step_seconds)} s"]
     return "; ".join(texts)
+
+
+def _of_the_bucket(result: Result, peak_mib: float) -> str:
+    """DeepSpeed's default bucket takes a gigabyte or two, however small the model is."""
+    elements = float(result.conditions_of("setting").get(BUCKET) or 0)
+    size = elements * (4 if result.row.dtype == "fp32" else 2) / 2**20
+    if not peak_mib / 3 < size <= peak_mib + 1:
+        return ""
+
+    size = float(f"{size:.2g}")
+    return f" (about {size:.0f} MiB of the peak is DeepSpeed's reduce bucket: reduce_bucket_size is {elements:g})"
 
 
 def not_checked(verdict: Verdict) -> list[str]:

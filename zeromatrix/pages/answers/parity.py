@@ -161,7 +161,7 @@ def _briefs(
             yield Brief("At fault", [wording.sentence(found.at_fault)])
     ways = ["Don't train like this until the cause is fixed."] * bool(failures or not axes)
     ways += [_workaround(item) for _, item in axes[:1]]
-    hints = [hint for _, check in checks[:1] if (hint := names.own_doing(check.name))]
+    hints = list(dict.fromkeys(hint for result in answer.results for hint in names.own_doings(result)))
     release = "To see whether a library is at fault, run again with another release: --with PACKAGE==VERSION."
     yield Brief(advice.LABEL, [" ".join(ways), release, *hints])
 
