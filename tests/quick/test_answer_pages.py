@@ -196,6 +196,13 @@ def test_parity_has_the_same_answer(tmp_path, capsys):
         assert "Gradient of each tensor" in form and not re.search(r"\b(OLD|NEW)\b", form)
 
 
+def test_an_axis_without_a_result_is_no_go_ahead(tmp_path):
+    comparison = judged(Run(noise=0.05), lacking=["old+nudged"])[0].comparisons[KEY]
+    said = briefs(parity.report(a_parity("error", comparison), tmp_path))
+    assert said["Why"].startswith("accumulation: With accumulation 4 it has error.")
+    assert "Don't take this for a go" in said["What to do"]
+
+
 def test_a_screen_that_the_first_lines_have_left_gets_them_again(tmp_path, capsys, monkeypatch):
     report = report_of(judged(ROUNDED)[0], tmp_path)
     monkeypatch.setattr(terminal, "in_ci", lambda: False)

@@ -1,5 +1,7 @@
 """Checks, axes and libraries as a user knows them."""
 
+from collections.abc import Sequence
+
 from zeromatrix.model.records import Result
 
 STACK = ("deepspeed", "torch", "intel-extension-for-pytorch")
@@ -34,7 +36,12 @@ def check(name: str) -> str:
     return f"the `{name}` check"
 
 
-def question(name: str) -> str:
+def questions(skipped: Sequence[str]) -> str:
+    """More than two would bury the reason that follows them."""
+    return ", ".join(map(_question, skipped) if len(skipped) <= 2 else skipped)
+
+
+def _question(name: str) -> str:
     return f"{QUESTIONS[name]} ({name})" if name in QUESTIONS else "the later steps" if name == "later-steps" else name
 
 

@@ -171,11 +171,11 @@ def not_checked_items(results: Sequence[Result]) -> list[str]:
     """One item for the rows that lack the same checks for the same reason."""
     rows: dict[tuple[str, str], list[Key]] = defaultdict(list)
     for result in results:
-        questions = defaultdict(list)
+        by_reason = defaultdict(list)
         for check in not_checked(result):
-            questions[check.detail].append(names.question(check.name))
-        for reason, listed in questions.items():
-            rows[", ".join(listed), reason].append(result.row.key)
+            by_reason[check.detail].append(check.name)
+        for reason, listed in by_reason.items():
+            rows[names.questions(listed), reason].append(result.row.key)
     return [f"{what} in {some_rows(keys)}: {reason}" for (what, reason), keys in rows.items()]
 
 

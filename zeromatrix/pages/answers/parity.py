@@ -75,8 +75,8 @@ def not_checked(answer: ParityAnswer) -> list[Unchecked]:
 def _not_checked_lines(answer: ParityAnswer) -> list[str]:
     by_reason: dict[str, dict[str, None]] = {}
     for each in not_checked(answer):
-        by_reason.setdefault(each.reason, {})[names.question(each.what)] = None
-    return [f"{', '.join(what)}: {reason}" for reason, what in by_reason.items()]
+        by_reason.setdefault(each.reason, {})[each.what] = None
+    return [f"{names.questions(list(what))}: {reason}" for reason, what in by_reason.items()]
 
 
 def report(answer: ParityAnswer, folder: Path) -> Report:
@@ -163,7 +163,7 @@ def _briefs(
     ways += [_workaround(item) for _, item in axes[:1]]
     hints = list(dict.fromkeys(hint for result in answer.results for hint in names.own_doings(result)))
     release = "To see whether a library is at fault, run again with another release: --with PACKAGE==VERSION."
-    yield Brief(advice.LABEL, [" ".join(ways), release, *hints])
+    yield Brief(advice.LABEL, [" ".join(ways), *hints, release])
 
 
 def _workaround(axis: Item) -> str:
