@@ -135,7 +135,7 @@ def case_a_lost_micro_step_fails_gradients_and_names_the_weight():
     engine = plain()
     found = failures(train(engine, between=lambda number: number == 3 and engine.module.weights[3].grad.zero_()))
     assert list(found) == ["gradients"] and "at step 2" in found["gradients"]
-    assert "are weights.3 (" in found["gradients"] and "weights.4" not in found["gradients"]
+    assert "beyond rounding for weights.3 (" in found["gradients"] and "weights.4" not in found["gradients"]
 
 
 def half_precision_outcome(dtype, micro_steps, likeness, lost=0):
