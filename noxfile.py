@@ -89,14 +89,14 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(**chore)
 def generate(session: nox.Session) -> None:
-    """Write the JSON schema and the workflows again."""
+    """Write the JSON schema, the workflows and docs/releases.md again."""
     install(session)
     session.run("python", "-m", "tests.generated")
 
 
 @nox.session(**chore)
 def releases(session: nox.Session) -> None:
-    """Run the features suite over DeepSpeed's releases, and write docs/releases.md."""
+    """Add DeepSpeed's new releases to the catalogue of known faults."""
     install(session)
     session.run("python", "-m", "releases", *session.posargs)
 

@@ -1,1 +1,1 @@
-"""`nox -s releases` writes docs/releases.md: each fault of the features suite, with the releases that have it."""
+"""`nox -s releases` measures the catalogue of known faults, and writes docs/releases.md from it."""

@@ -1,37 +1,43 @@
-"""Tries each known cause on DeepSpeed's releases, runs its script, and writes the page."""
+"""Tries the catalogue's cases on the releases of DeepSpeed that it lacks, and writes it and its page anew."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from releases import measure, page
+from releases import entries, measure, page
 from zeromatrix.base.errors import UsageError, ZeromatrixError, suggest
+from zeromatrix.faults import catalogue
 
 ROOT = Path(__file__).resolve().parent.parent
-CAUSES = ROOT / "releases" / "causes.txt"
+WORK = ROOT / "results" / "releases"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("nox -s releases --", description=__doc__)
     parser.add_argument("--search", nargs="+", default=[], help="first add the causes that the suite finds on these")
-    parser.add_argument("--only", nargs="+", default=[], help="try just these releases; the page names the rest")
-    parser.add_argument("--no-scripts", action="store_true", help="don't run the scripts; the page says so")
+    parser.add_argument("--again", nargs="+", default=[], help="also measure these, though the catalogue has them")
     options = parser.parse_args()
-    work = ROOT / "results" / "releases"
-    releases = measure.released(work)
-    for release in {*options.search, *options.only} - set(releases):
+    known, releases = catalogue.read(catalogue.DATA), measure.released(WORK)
+    for release in {*options.search, *options.again} - set(releases):
         raise UsageError(f"no release {release!r} from {measure.OLDEST} on{suggest(release, releases)}")
-    causes = set(CAUSES.read_text("utf-8").splitlines())
-    if options.search:
-        causes |= measure.searched(work, options.search)
-        CAUSES.write_text("".join(f"{cause}\n" for cause in sorted(causes)), encoding="utf-8")
-    tried = [release for release in releases if release in (options.only or releases)]
-    faults = page.faults(measure.swept(work, tried, causes))
-    for fault in [] if options.no_scripts else faults:
-        measure.confirm(fault.example)
-    (ROOT / "docs" / "releases.md").write_text(
-        page.render(releases, tried, faults, not options.no_scripts), encoding="utf-8"
-    )
+    cases = {*known.suite.cases, *(measure.searched(WORK, options.search) if options.search else ())}
+    # A new case must be tried on every release.
+    done = set(known.suite.releases) - set(options.again) if cases == set(known.suite.cases) else set()
+    wanted = [release for release in dict.fromkeys([*releases, *known.suite.releases]) if release not in done]
+    sightings = measure.swept(WORK, wanted, cases) if wanted else []
+    measured = {release: [each.item for each in sightings if each.release == release] for release in wanted}
+    suite = entries.updated(known, cases, measured)
+    suite.searched.update(dict.fromkeys(options.search, "every dtype"))
+    unworded = [each for each in suite.faults if each.effect.startswith(entries.UNWORDED)]
+    for entry in unworded:
+        error = entry.effect.removeprefix(entries.UNWORDED)
+        for sighting in [each for each in sightings if each.item.error == error][:1]:
+            measure.confirm(sighting)
+    (catalogue.DATA / catalogue.SUITE_FILE).write_text(entries.as_yaml(suite), encoding="utf-8")
+    (ROOT / "docs" / "releases.md").write_text(page.render(catalogue.read(catalogue.DATA)), encoding="utf-8")
+    if unworded:
+        causes = "; ".join(each.cause for each in unworded)
+        raise UsageError(f"write the `effect` of these in {catalogue.SUITE_FILE}, and run `nox -s generate`: {causes}")
 
 
 try:

@@ -12,19 +12,20 @@ import yaml
 from packaging.version import Version
 
 from probe.features.cases import VALUES, parsed
+from releases.entries import blocked
 from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.log import Log
 from zeromatrix.cells.project import Project
 from zeromatrix.environment import cache, indexes
 from zeromatrix.environment.recipe import find_site, make_recipe
-from zeromatrix.model.features import holds
+from zeromatrix.model.features import axes
 from zeromatrix.model.records import Item, Result
 from zeromatrix.pages.features import script_path
 from zeromatrix.store.merge import merge
 
-TORCH, OLDEST = "2.8.0", Version("0.16.0")
+TORCH, OLDEST, RANKS = "2.8.0", Version("0.16.0"), 2
 # Neither compiled cases nor C++ builds: each would take minutes on every release.
-SEARCH: dict[str, Any] = {"ranks": 2, "builds": False, "only": {"compile": []}}
+SEARCH: dict[str, Any] = {"ranks": RANKS, "builds": False, "only": {"compile": []}}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,6 @@ class Sighting:
     """One case on one release."""
 
     release: str
-    ranks: int
     item: Item
     project: Project
     result: Result
@@ -60,7 +60,7 @@ def _run(folder: Path, suites: Mapping[str, Mapping[str, Any]]) -> list[Sighting
         result = results[f"ds{release}"]
         if not result.items or any(item.status == "error" for item in result.items):
             raise CouldNotTell(f"DeepSpeed {release} was not measured: {result.row.error}")
-        sightings += [Sighting(release, result.row.ranks or 1, item, project, result) for item in result.items]
+        sightings += [Sighting(release, item, project, result) for item in result.items]
     return sightings
 
 
@@ -72,24 +72,22 @@ def released(work: Path) -> list[str]:
 
 
 def searched(work: Path, releases: Sequence[str]) -> set[str]:
-    return {sighting.item.cause for sighting in _run(work / "search", dict.fromkeys(releases, SEARCH))} - {""}
+    causes = {sighting.item.cause for sighting in _run(work / "search", dict.fromkeys(releases, SEARCH))}
+    return set(filter(_is_quick, causes - {""}))
 
 
-def swept(work: Path, releases: Sequence[str], causes: Collection[str]) -> list[Sighting]:
-    """Each cause on every release: on one rank, or on two where no release shows it on one."""
-    sightings: list[Sighting] = []
-    left = [
-        cause
-        for cause in sorted(causes)
-        if not any(VALUES[each].op or each[0] == "compile" or each[1] == "fp16" for each in parsed(cause).items())
-    ]
-    for ranks in (1, 2):
-        if left:
-            found = _run(work / f"ranks{ranks}", {release: {"ranks": ranks, "cases": left} for release in releases})
-            failed = {each.item.name for each in found if each.item.status == "failed"}
-            left = [cause for cause in left if not any(holds(name, cause) for name in failed)]
-            sightings += found
-    return sightings
+def _is_quick(cause: str) -> bool:
+    return not any(VALUES[each].op or each[0] == "compile" for each in parsed(cause).items())
+
+
+def swept(work: Path, releases: Sequence[str], cases: Collection[str]) -> list[Sighting]:
+    """Where a whole stage fails on several ranks, its cases are tried on one, so that it hides no other fault."""
+    every = [*(f"stage={stage}" for stage in axes()["stage"]), *sorted(cases)]
+    found = _run(work / "sweep", {release: {"ranks": RANKS, "cases": every} for release in releases})
+    again = {release: blocked(each.item for each in found if each.release == release) for release in releases}
+    suites = {release: {"ranks": 1, "cases": sorted(names)} for release, names in again.items() if names}
+    kept = [each for each in found if each.item.name not in again[each.release]]
+    return [*kept, *(_run(work / "one-rank", suites) if suites else ())]
 
 
 def confirm(sighting: Sighting) -> None:

@@ -1,108 +1,83 @@
 """docs/releases.md."""
 
 import itertools
-import re
-import textwrap
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from releases.measure import TORCH, Sighting
-from zeromatrix.base.text import markdown
-from zeromatrix.model.features import features_in, holds, spelled
+from packaging.version import Version
 
-INTRO = """\
-# DeepSpeed's releases and their faults
+from zeromatrix.faults.catalogue import DEEPSPEED, Catalogue, Fault, ReportedEntry, SuiteEntry, spans
+from zeromatrix.faults.matching import conditions
+from zeromatrix.faults.training import Training
+from zeromatrix.faults.wording import title
 
-These are the faults that the [features suite](features.md) finds in DeepSpeed {oldest} to {newest}, on torch
-{torch} and on CPU. No other device has run. `nox -s releases` writes this page.
-
-The causes are those of `releases/causes.txt`, which the suite found on some of the releases. Each was tried on the
-releases of the last table, {scripts}.
-It is not shrunk again there, so on some releases fewer of its features may be enough. A release may also have others:
-`nox -s releases -- --search VERSION` searches it and adds them. Compiled cases and C++ optimizers are left out,
-and so is fp16, which DeepSpeed refuses on many CPUs.
-"""
+TEMPLATE = Path(__file__).with_name("page.md.in")
 
 
-@dataclass(frozen=True)
-class Fault:
-    """Features that fail together, at whatever stage."""
-
-    features: str
-    # For each release that has it, the stages at which it does.
-    stages: dict[str, list[str]]
-    # On the newest such release.
-    example: Sighting
-
-    @property
-    def is_silent(self) -> bool:
-        return not re.match(r"(rank \d+: )?([A-Z]\w+: |crashed|timed out|exited)", self.example.item.error)
+def _cell(text: str) -> str:
+    """Underscores stand inside words only, where Markdown leaves them alone."""
+    return text.replace("|", "\\|").replace("*", "\\*").replace("<", "\\<")
 
 
-def faults(sightings: Sequence[Sighting]) -> list[Fault]:
-    """`sightings` are in the order of the releases. A case counts only where no smaller one fails too."""
-    failed: dict[str, list[Sighting]] = defaultdict(list)
-    for sighting in sightings:
-        if sighting.item.status == "failed":
-            failed[sighting.release].append(sighting)
-    stages: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    examples = {}
-    for release, found in failed.items():
-        for sighting in found:
-            name = sighting.item.name
-            if not any(other.item.name != name and holds(name, other.item.name) for other in found):
-                features = features_in(name)
-                stage = features.pop("stage")
-                stages[spelled(features)][release].add(stage)
-                examples[spelled(features)] = sighting
-    return [
-        Fault(features, {release: sorted(found) for release, found in stages[features].items()}, examples[features])
-        for features in sorted(stages, key=lambda features: (len(features.split()), features))
-    ]
+def _takes(fault: Fault) -> str:
+    """As `faults` words it where there is no config."""
+    unknown, stages = Training(), frozenset[int]().union(*fault.stages.values())
+    needs = [] if isinstance(fault.entry, SuiteEntry) else [unknown.at_stages(stages)]
+    texts = [each.text for each in [*needs, *conditions(fault, unknown, stages)] if each and each.text]
+    return _cell("; ".join(texts))
 
 
-def spans(releases: Sequence[str], chosen: Collection[str]) -> str:
-    runs = [list(run) for inside, run in itertools.groupby(releases, chosen.__contains__) if inside]
-    return ", ".join(run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)
+def _seen(entry: SuiteEntry) -> str:
+    by_stages: dict[str, list[str]] = {}
+    for span, stages in entry.seen.items():
+        words = "every stage" if len(stages) == 4 else f"ZeRO-{', '.join(map(str, stages))}"
+        by_stages.setdefault(words, []).append(span)
+    return "; ".join(f"{', '.join(own)} ({stages})" for stages, own in by_stages.items())
 
 
-def _where(releases: Sequence[str], fault: Fault) -> str:
-    by_stages: dict[str, list[str]] = defaultdict(list)
-    for release in (release for release in releases if release in fault.stages):
-        by_stages[", ".join(fault.stages[release])].append(release)
-    return "; ".join(f"{spans(releases, chosen)} (stage {stages})" for stages, chosen in by_stages.items())
+def _suite_tables(faults: Sequence[Fault]) -> Iterator[str]:
+    for heading, crash in (("Wrong results, with no error", False), ("Crashes", True)):
+        yield from (f"## {heading}", "", "| | what happens | when | releases | cause |", "|---|---|---|---|---|")
+        for number, fault in enumerate(faults, 1):
+            if isinstance(entry := fault.entry, SuiteEntry) and entry.crash == crash:
+                yield f"| {number} | {_cell(entry.effect)} | {_takes(fault)} | {_seen(entry)} | `{entry.cause}` |"
+        yield ""
 
 
-def render(releases: Sequence[str], tried: Sequence[str], found: Sequence[Fault], confirmed: bool) -> str:
-    scripts = "and its script was run on the newest one that has it" if confirmed else "but its script was not run"
-    intro = INTRO.format(scripts=scripts, oldest=releases[0], newest=releases[-1], torch=TORCH)
-    if untried := set(releases) - set(tried):
-        intro += f"\n**Not tried, so nothing here speaks for them:** {spans(releases, untried)}."
-    lines = ["\n\n".join(textwrap.fill(paragraph, 120) for paragraph in intro.split("\n\n")), ""]
-    ordered = sorted(found, key=lambda fault: not fault.is_silent)
-    for title, silent in (("Wrong results, with no error", True), ("Crashes", False)):
-        lines += [
-            f"## {title}",
-            "",
-            "| | features | releases | what happens on the last of them |",
-            "|---|---|---|---|",
-        ]
-        for number, fault in enumerate(ordered, 1):
-            if fault.is_silent == silent:
-                ranks = f" on {fault.example.ranks} ranks" if fault.example.ranks > 1 else ""
-                what = markdown(textwrap.shorten(fault.example.item.error, 110, placeholder=" ..."))
-                lines.append(f"| {number} | `{fault.features}`{ranks} | {_where(releases, fault)} | {what} |")
-        lines.append("")
-    lines += ["## By release", "", "The numbers are those of the tables above.", ""]
-    lines += ["| release | wrong results | crashes |", "|---|---|---|"]
+def _by_release(faults: Sequence[Fault], releases: Sequence[Version]) -> Iterator[str]:
+    having = {fault: fault.releases for fault in faults}
 
-    def numbers(release: str) -> list[str]:
-        own = [(number, fault) for number, fault in enumerate(ordered, 1) if release in fault.stages]
-        return [
-            ", ".join(str(number) for number, fault in own if fault.is_silent == silent) for silent in (True, False)
-        ]
+    def numbers(release: Version) -> list[str]:
+        own = [(number, fault) for number, fault in enumerate(faults, 1) if release in having[fault]]
+        return [", ".join(str(number) for number, fault in own if fault.entry.crash == each) for each in (False, True)]
 
-    for (wrong, crashes), same in itertools.groupby(reversed(tried), numbers):
-        lines.append(f"| {spans(releases, list(same))} | {wrong} | {crashes} |")
-    return "\n".join(lines) + "\n"
+    yield from ("## By release of DeepSpeed", "", "The numbers are those of the tables above.", "")
+    yield from ("| release | wrong results | crashes |", "|---|---|---|")
+    for (wrong, crashes), same in itertools.groupby(reversed(releases), numbers):
+        yield f"| {', '.join(spans(releases, list(same)))} | {wrong} | {crashes} |"
+    yield ""
+
+
+def _reported(faults: Sequence[Fault]) -> Iterator[str]:
+    yield from ("## Frameworks and parallel layouts", "")
+    yield from ("Each of these was tried only on the releases that its row names.", "")
+    yield from ("| package | what happens | when | seen in | not in | found by |", "|---|---|---|---|---|---|")
+    for fault in sorted(faults, key=lambda fault: fault.package == DEEPSPEED):
+        if isinstance(entry := fault.entry, ReportedEntry):
+            releases = f"{', '.join(entry.seen)} | {', '.join(entry.not_seen)} | {entry.found_by}"
+            yield f"| {title(fault.package)} | {_cell(entry.effect)} | {_takes(fault)} | {releases} |"
+    yield ""
+
+
+def render(known: Catalogue) -> str:
+    suite, releases = known.suite, known.covered
+    of_suite = [fault for fault in known.faults if isinstance(fault.entry, SuiteEntry)]
+    return TEMPLATE.read_text("utf-8").format(
+        cases=len(suite.cases),
+        count=len(releases),
+        oldest=releases[0],
+        newest=releases[-1],
+        torch=suite.torch,
+        searched=" and ".join(f"{release} ({dtypes})" for release, dtypes in suite.searched.items()),
+        tables="\n".join([*_suite_tables(of_suite), *_by_release(of_suite, releases), *_reported(known.faults)]),
+    )

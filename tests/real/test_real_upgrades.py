@@ -54,6 +54,8 @@ def test_it_names_the_release_that_loses_the_accumulation_and_survives_an_interr
     assert "goes on" in finish(first, 130).err
     answer = upgrade(real, "old.txt", "new.txt", "--resume", *LOOP, expect=1)
     assert answer["culprits"] == [{"package": "deepspeed", "last_good": "0.17.5", "first_bad": "0.17.6"}]
+    first = answer["known_faults"][0]
+    assert (first["change"], first["applies"], first["cause"]) == ("brings", "yes", "stage=2 accumulation=3")
     assert answer["newest_go"] == {"deepspeed": "0.17.5", "idna": "3.11", "six": "1.17.0"}
     runs = [run for run in real.runs() if "+nudged" not in (run / "run.json").read_text()]
     sessions = [json.loads((run / "run.json").read_text())["session"] for run in runs]

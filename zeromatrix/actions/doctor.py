@@ -10,24 +10,30 @@ from typing import Literal
 
 from packaging.version import Version
 
+from zeromatrix.actions import faults
 from zeromatrix.base.errors import CouldNotTell, Exit, Unavailable
 from zeromatrix.base.files import cache_folder
+from zeromatrix.base.text import counted
 from zeromatrix.cells.project import Project
 from zeromatrix.devices import leases, occupancy, toolkits
 from zeromatrix.environment import compatibility, indexes
 from zeromatrix.environment.recipe import find_site
 from zeromatrix.environment.variables import compiler, with_settings
+from zeromatrix.faults import wording
+from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix.packages import options_of
 from zeromatrix.tasks.task import Session, Task
 
 # A CUDA build of torch with its libraries, which is what the default index serves.
 GB_FOR_A_STACK = 7
+KNOWN_FAULTS = ", known faults"
+Status = Literal["ok", "skipped", "warning", "error", "problem"]
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     subject: str
-    status: Literal["ok", "skipped", "warning", "error", "problem"]
+    status: Status
     text: str
 
 
@@ -37,7 +43,9 @@ def diagnose(project: Project, names: Sequence[str] = ()) -> list[Diagnosis]:
         by_stack.setdefault(f"{session.stack.accelerator.name}/{session.stack.name}", []).append(session)
     found = list(_machine())
     for subject, sessions in by_stack.items():
-        found += _stack(project, subject, [task for session in sessions for task in project.tasks(session)])
+        tasks = [task for session in sessions for task in project.tasks(session)]
+        found += _stack(project, subject, tasks)
+        found += _known_faults(project, subject, [task for task in tasks if isinstance(task, TrainingTask)])
     return found
 
 
@@ -45,7 +53,8 @@ def exit_code(found: Sequence[Diagnosis]) -> Exit:
     """Pins that can't work are a failure; a machine that can run no stack is could-not-tell."""
     if any(each.status == "problem" for each in found):
         return Exit.FAILED
-    return Exit.PASSED if any(each.status == "ok" and "/" in each.subject for each in found) else Exit.UNKNOWN
+    stacks = [each for each in found if "/" in each.subject and not each.subject.endswith(KNOWN_FAULTS)]
+    return Exit.PASSED if any(each.status == "ok" for each in stacks) else Exit.UNKNOWN
 
 
 def _machine() -> Iterator[Diagnosis]:
@@ -114,6 +123,31 @@ def _stack(project: Project, subject: str, tasks: Sequence[Task]) -> list[Diagno
         found += [Diagnosis(subject, "error" if lack.is_fatal else "warning", lack.text) for lack in lacks]
     can_run = not any(each.status in ("problem", "error") for each in found)
     return [*found, Diagnosis(subject, "ok", f"can run: {', '.join(facts)}")] if can_run else found
+
+
+def _known_faults(project: Project, stack: str, tasks: Sequence[TrainingTask]) -> list[Diagnosis]:
+    """One line for each fault that a cell's config meets, and one for the rest. None of them stops a run."""
+    try:
+        reports = faults.of_tasks(project, tasks)
+    except (Unavailable, CouldNotTell):  # the stack's own line says why
+        return []
+    if not reports:
+        return []
+    subject, texts = stack + KNOWN_FAULTS, dict[str, list[str]]()
+    for task, report in reports:
+        for hit in report.certain:
+            text = f"{hit.fault.entry.effect} It takes {', '.join(hit.settings)}. {wording.releases(hit)}"
+            texts.setdefault(text, []).append(task.name)
+    found = [Diagnosis(subject, "warning", f"{', '.join(names)}: {text}") for text, names in texts.items()]
+    possible = {hit.fault for _, report in reports for hit in report.hits}
+    possible -= {hit.fault for _, report in reports for hit in report.certain}
+    first = reports[0][1]
+    rest = [] if found or not first.is_covered else [f"None is certain in {wording.side(first)}."]
+    rest += [wording.doubt(first)] * (not first.is_covered)
+    if possible:
+        rest.append(f"{counted(len(possible), 'other' if found else 'fault')} may apply: see `zeromatrix faults`.")
+    status: Status = "skipped" if not first.is_covered else "warning" if found else "ok"
+    return [*found, Diagnosis(subject, status, " ".join(rest))] if rest else found
 
 
 def _pins(project: Project, task: Task) -> tuple[Version | None, Version | None]:

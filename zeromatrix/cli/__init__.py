@@ -15,7 +15,7 @@ from zeromatrix import __version__
 from zeromatrix.base.errors import Exit, ZeromatrixError
 from zeromatrix.base.secrets import remember_arguments, remember_variables
 from zeromatrix.base.text import printable
-from zeromatrix.cli import parity, running, setup, shell, upgrading, verdicts
+from zeromatrix.cli import faults, parity, running, setup, shell, upgrading, verdicts
 from zeromatrix.cli.common import Paths, complain
 from zeromatrix.cli.training_options import WithCommand
 
@@ -23,6 +23,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 COMMANDS: dict[str, Callable[..., None]] = {
     "upgrade": upgrading.upgrade,
     "parity": parity.parity,
+    "faults": faults.faults,
     "list": running.list_sessions,
     "run": running.run,
     "report": running.report,

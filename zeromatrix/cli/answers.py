@@ -89,6 +89,7 @@ def give_early_answer(answer: "Answer", results: Path) -> None:
 
 
 def give_answer(answer: "Answer", results: Path, root: Path, as_json: bool) -> NoReturn:
+    from zeromatrix.faults.wording import change_json
     from zeromatrix.pages import github
     from zeromatrix.pages.answers import as_markdown, as_text, upgrade
 
@@ -103,5 +104,6 @@ def give_answer(answer: "Answer", results: Path, root: Path, as_json: bool) -> N
             for each in answer.search.culprits
         ]
         more = {"culprits": culprits, "newest_go": answer.search.newest_go, "search_notes": answer.search.notes}
+        more["known_faults"] = list(map(change_json, answer.known_faults))
         print_json({**verdict_json(answer.verdict), **more, "packages": [each._asdict() for each in answer.packages]})
     raise typer.Exit(answer.verdict.exit_code)

@@ -134,17 +134,20 @@ def _check_workload(document: Document, root: Path, name: str, workload: Workloa
             raise document.error((*here, key), f"no file {file!r}{suggest(file, beside) if beside else ''}")
 
 
+def read_config(path: Path, root: Path, for_script: bool) -> tuple[dict[str, Any], Launcher | None]:
+    """A DeepSpeed config, or the one that an accelerate file stands for."""
+    if path.suffix.lower() not in accelerate_config.SUFFIXES:
+        return ds_config.read(path, for_script), None
+    own = Document(path)
+    return accelerate_config.resolved(own, _validated(AccelerateFile, own), root, for_script)
+
+
 def _own_config(
     document: Document, root: Path, name: str, workload: Workload
 ) -> tuple[dict[str, Any], Launcher | None]:
     if workload.ds_config is None:
         return {}, None
-    path, for_script, launcher = root / workload.ds_config, bool(workload.script), None
-    if path.suffix.lower() in accelerate_config.SUFFIXES:
-        own = Document(path)
-        config, launcher = accelerate_config.resolved(own, _validated(AccelerateFile, own), root, for_script)
-    else:
-        config = ds_config.read(path, for_script)
+    config, launcher = read_config(root / workload.ds_config, root, bool(workload.script))
     stated = ds_config.stated_dtype(config)
     if stated and workload.dtype and stated != workload.dtype:
         message = f"{workload.dtype!r} contradicts {workload.ds_config}, which sets {stated}"

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from zeromatrix.faults.matching import FaultChange
 from zeromatrix.verdict.rules import Verdict
 
 
@@ -53,3 +54,5 @@ class Answer:
     verdict: Verdict
     packages: Sequence[Change]
     search: SearchResult = field(default_factory=SearchResult)
+    # From the catalogue. They explain the verdict, and never decide it.
+    known_faults: Sequence[FaultChange] = ()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
 
+from zeromatrix.actions import faults
 from zeromatrix.actions.init.writing import RESULTS_IGNORE
 from zeromatrix.actions.sides.naming import Request, sides
 from zeromatrix.actions.sides.planning import Planner
@@ -78,6 +79,7 @@ def upgrade(
             sorted(packages),
             SearchResult(state="running" if request.search else "off"),
         )
+        answer = replace(answer, known_faults=faults.of_upgrade([each.old for each in pairings], news))
         if not (request.search and verdict.outcome == "no-go"):
             return answer
         before_search(answer)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zeromatrix.base.text import counted, some
+from zeromatrix.faults.wording import change_lines
 from zeromatrix.pages import names
 from zeromatrix.pages.answers import advice, findings
 from zeromatrix.pages.answers.files import PINS, UPGRADE
@@ -28,11 +29,13 @@ def report(answer: Answer, folder: Path) -> Report:
     pins = Output(folder).place(PINS) if search.newest_go is not None else None
     deciding = [each.key for each in verdict.ranked]
     keys = sorted(verdict.comparisons, key=lambda key: deciding.index(key) if key in deciding else len(deciding))
+    briefs = [_what_changed(answer), *_why(verdict), *_at_fault(answer), advice.for_upgrade(answer, folder, pins)]
+    known = change_lines(answer.known_faults)
     return Report(
         UPGRADE,
         verdict.outcome,
         f"Verdict: {verdict.outcome} from {answer.old} to {answer.new}",
-        [_what_changed(answer), *_why(verdict), *_at_fault(answer), advice.for_upgrade(answer, folder, pins)],
+        [*briefs, *[Brief("Known faults", known)] * bool(known)],
         [(part, verdict.of_part(part)) for part in PARTS],
         [Evidence.of(f"{findings.row_name(verdict, key)}: OLD against NEW", verdict.comparisons[key]) for key in keys],
         findings.sections(verdict),

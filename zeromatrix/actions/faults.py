@@ -1,0 +1,137 @@
+"""Looks a side, a matrix's cells or an upgrade's runs up in the catalogue of known faults. It installs nothing."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from zeromatrix.actions.sides import additions
+from zeromatrix.actions.sides.naming import Request, sides
+from zeromatrix.actions.sides.subject import Measured
+from zeromatrix.base import locks
+from zeromatrix.base.errors import Unavailable, UsageError
+from zeromatrix.cells.project import Project
+from zeromatrix.environment import pythons
+from zeromatrix.faults import catalogue, matching, versions
+from zeromatrix.faults.matching import FaultChange, Report
+from zeromatrix.faults.training import STAGE, Training
+from zeromatrix.faults.versions import Held
+from zeromatrix.kinds.module import ModuleTask
+from zeromatrix.kinds.script import ScriptTask
+from zeromatrix.kinds.training import TrainingTask
+from zeromatrix.matrix import ds_config, requirements
+from zeromatrix.matrix.load import Matrix, load, read_config
+from zeromatrix.matrix.packages import Package, Steps
+from zeromatrix.tasks.stack import Stack
+
+BARE_RELEASE = re.compile(r"v?\d+\.\d+[\w.+]*")
+
+
+def of_side(side: str, config: Path | None, matrix: Path) -> Report:
+    if Path(side).suffix.lower() in ds_config.SUFFIXES:
+        raise UsageError(f"name the releases before the config, as in: zeromatrix faults requirements.txt {side}")
+    written = None if config is None else _config(config)
+    held = _held_by_side(side, matrix)
+    training = Training() if written is None else Training.of_config(written, accelerate="accelerate" in held)
+    return matching.report(catalogue.shipped(), held, training)
+
+
+def of_tasks(project: Project, tasks: Sequence[TrainingTask]) -> list[tuple[TrainingTask, Report]]:
+    """For the cells of one stack that train with DeepSpeed, if the stack names anything that the catalogue knows."""
+    reports, held = [], dict[Steps, dict[str, Held]]()
+    for task in (each for each in tasks if isinstance(each.stage, int)):
+        if task.install_steps not in held:
+            held[task.install_steps] = _held(task.stack, task.install_steps, project.root)
+        if own := held[task.install_steps]:
+            reports.append((task, matching.report(catalogue.shipped(), own, _planned(task, own))))
+    return reports
+
+
+def of_upgrade(olds: Sequence[Measured], news: Sequence[Measured]) -> list[FaultChange]:
+    """A fault that several rows meet is given once, from a row in which it is certain if there is one."""
+    known, found = catalogue.shipped(), list[FaultChange]()
+    for both in zip(olds, news, strict=True):
+        held = [versions.installed(known, side.packages) for side in both]
+        # A side that crashed has no settings, and the other's show the same training.
+        ran = next((side for side in reversed(both) if len(side.result.conditions_of("setting")) > 1), None)
+        settings = ran.result.conditions_of("setting") if ran else {}
+        if ran and STAGE in settings:
+            training = Training.of_run(settings, ran.result.row.ranks)
+        elif isinstance(both[0].task.stage, int):
+            training = _planned(both[0].task, held[0])
+        else:
+            held = [{name: each for name, each in own.items() if name != catalogue.DEEPSPEED} for own in held]
+            training = Training({STAGE: 0}, is_filled_in=True)
+        found += matching.changes(*(matching.report(known, own, training) for own in held))
+    found.sort(key=lambda each: (each.hit.applies != "yes", each.change))
+    first: dict[object, FaultChange] = {}
+    for each in found:
+        first.setdefault((each.change, each.hit.fault), each)
+    return list(first.values())
+
+
+def _config(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UsageError(f"{path}: no such file")
+    config, _ = read_config(path, Path.cwd(), for_script=True)
+    # Any other JSON would pass for ZeRO-0 in fp32, which has few faults.
+    if not config.keys() & {*ds_config.TELLING_KEYS, "bf16", "fp16"}:
+        raise UsageError(f"{path} is no DeepSpeed config: it has no zero_optimization, batch size, bf16 or fp16")
+    return config
+
+
+def _planned(task: TrainingTask, held: Mapping[str, Held]) -> Training:
+    assert isinstance(task, ModuleTask | ScriptTask)
+    if isinstance(task, ModuleTask):
+        return Training.of_config(task.ds_config, task.world)
+    # A script's command, or the script itself, may name a config that matrix.yaml doesn't.
+    if task.ds_config is None:
+        return Training(stage=task.stage)
+    return Training.of_config(task.ds_config, accelerate="accelerate" in held)
+
+
+def _held_by_side(side: str, matrix: Path) -> dict[str, Held]:
+    project = Project.of(load(matrix) if matrix.exists() else Matrix.bare(matrix), None)
+    words = additions.words_of(side)
+    is_named = os.path.exists(words[0]) or any(words[0] in (each.name, str(each.id)) for each in project.stacks)
+    if not is_named and (typed := _typed([side]) or _typed(words)):
+        return versions.required(catalogue.shipped(), (typed,), Path.cwd())
+    with locks.scratch_folder() as scratch:
+        (found,) = sides(Request(matrix), [side], project, scratch)
+        return _held(found.stack, found.stack.install_steps, found.project.root)
+
+
+def _typed(words: Sequence[str]) -> tuple[Package, ...]:
+    """The requirements that SIDE spells out, if it does. A bare release is DeepSpeed's."""
+    try:
+        typed = [requirements.parse(f"deepspeed=={word}" if BARE_RELEASE.fullmatch(word) else word) for word in words]
+    except ValueError as error:
+        if words[0].lower().startswith("deepspeed=") and len(words[0].split()) == 1:
+            raise UsageError(str(error)) from None
+        return ()
+    known = catalogue.shipped().packages
+    # A misspelt file or stack also reads as the name of a package.
+    is_meant = all(each.name in known or each.specifier for each in typed) and any(each.name in known for each in typed)
+    return tuple(map(Package, typed)) if is_meant else ()
+
+
+def _held(stack: Stack, steps: Steps, root: Path) -> dict[str, Held]:
+    """What is installed over an environment replaces its own, unless the environment meets that requirement."""
+    known = catalogue.shipped()
+    wanted = versions.required(known, (tuple(map(Package, stack.inherit or [])), *steps), root)
+    if stack.inherit is None:
+        return wanted
+    try:
+        host = pythons.find_host(stack, root, os.environ).versions
+    except Unavailable:
+        if stack.levels[0].environment:
+            raise
+        return wanted  # an image that is not this machine
+    asked = [package.requirement for step in steps for package in step]
+    kept = {
+        name: version
+        for name, version in host.items()
+        if all(not each.location and each.allows(version) for each in asked if each.package(root) == name)
+    }
+    return wanted | versions.installed(known, kept)

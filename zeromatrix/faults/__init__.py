@@ -1,0 +1,1 @@
+"""The catalogue of known faults, and which of them a training meets on given releases."""

@@ -1,0 +1,128 @@
+# The faults that were confirmed one by one, on a few releases each. Add one here, and run `nox -s generate`.
+# docs/releases.md explains the keys.
+faults:
+  - cause: token-mean
+    package: transformers
+    features: accumulation=3 driver=trainer
+    if: the micro-batches differ in how many tokens they have to predict
+    effect: >-
+      The loss is a mean of the micro-batches' means, so a token in a short sample weighs more than one in a long sample.
+    seen: [4.45.2]
+    not_seen: [4.49.0]
+    found_by: "`parity`, on the axis `accumulation`"
+
+  - cause: rank-mean
+    package: transformers
+    features: driver=trainer
+    several_ranks: true
+    if: the ranks differ in how many tokens they have to predict
+    effect: >-
+      The loss is a mean of the ranks' means, so the gradient changes with the number of ranks.
+    seen: [4.53.3]
+    not_seen: [4.54.1]
+    found_by: "`parity`, on the axis `ranks`"
+
+  - cause: init-skipped
+    package: transformers
+    features: stage=3
+    if: the model is built from its config, with no weights loaded
+    effect: >-
+      ZeRO-3 skips the model's own initialization, so training starts from weights of the wrong scale.
+    seen: [5.2.0]
+    not_seen: [5.3.0]
+    found_by: "`parity`, on the axis `stage`"
+
+  - cause: buffers-not-loaded
+    package: transformers
+    features: stage=3
+    if: the pretrained checkpoint holds buffers
+    effect: >-
+      At ZeRO-3, from_pretrained doesn't load the checkpoint's buffers, so you fine-tune another model than the one saved.
+    seen: [5.5.4]
+    not_seen: [5.6.0]
+    found_by: "`parity`, on the axis `stage`"
+
+  - cause: lara-mini-conversion
+    package: transformers
+    features: stage=3
+    if: the architecture is lara_mini
+    effect: At ZeRO-3, from_pretrained fails in the conversion of in_proj_qkv.
+    crash: true
+    seen: [5.27.1]
+    found_by: "`parity`, in the first run"
+
+  - cause: laguna-router-bias
+    package: transformers
+    if: the architecture is laguna
+    effect: >-
+      Below ZeRO-3, from_pretrained makes the routers' frozen e_score_correction_bias trainable, though it gets no gradient.
+    seen: [5.27.1]
+    found_by: "`parity`, on the axis `stage`"
+
+  - cause: resume-order
+    package: accelerate
+    features: driver=accelerate
+    if: it resumes inside an epoch after the first
+    effect: >-
+      After the resume the samples come in another order, so that epoch repeats some and never sees others.
+    seen: [1.14.0]
+    not_seen: [1.15.0]
+    found_by: "`parity`, on the axis `restart`"
+
+  - cause: lightning-accumulation
+    package: lightning
+    if: it trains with Lightning and accumulate_grad_batches above 1
+    effect: >-
+      Lightning and DeepSpeed both divide the loss by accumulate_grad_batches, so the gradient is that many times too small.
+    seen: [2.6.6]
+    found_by: "`parity`, on the axis `accumulation`"
+
+  - cause: lightning-resume
+    package: lightning
+    if: Lightning resumes inside an epoch, with a loader that keeps no state
+    effect: After the resume that epoch's data starts anew, so its first samples are seen twice.
+    seen: [2.6.6]
+    found_by: "`parity`, on the axis `restart`"
+
+  - cause: pipeline-gradient
+    package: deepspeed
+    features: accumulation=3
+    several_ranks: true
+    if: the model is a PipelineModule
+    effect: >-
+      The gradient is divided by gradient_accumulation_steps once more on its way to an earlier pipeline stage, so the
+      first layers learn too slowly.
+    seen: [0.18.5, 0.19.2]
+    not_seen: [0.18.2, 0.19.3]
+    found_by: a pipeline on two ranks at ZeRO-0, against plain PyTorch
+
+  - cause: pipeline-sum
+    package: deepspeed
+    features: accumulation=3
+    if: the model is a PipelineModule
+    effect: >-
+      A pipeline sums its micro-batches' gradients and doesn't average them, so the gradient is
+      gradient_accumulation_steps times too large.
+    seen: [0.16.0, 0.17.0, 0.18.2]
+    not_seen: [0.18.5, 0.19.3]
+    found_by: a pipeline on two ranks at ZeRO-0, against plain PyTorch
+
+  - cause: pipeline-backward
+    package: deepspeed
+    features: stage=0
+    several_ranks: true
+    if: the model is a PipelineModule
+    effect: "The backward pass stops with a RuntimeError: direct calls to tensor.backward() are not supported."
+    crash: true
+    seen: [0.18.3]
+    not_seen: [0.18.2, 0.18.5]
+    found_by: a pipeline on two ranks at ZeRO-0
+
+  - cause: ulysses-epochs
+    package: deepspeed
+    several_ranks: true
+    if: the data goes through UlyssesSPDataLoaderAdapter for several epochs
+    effect: Every epoch after the first is empty, so training ends early with no error.
+    seen: [0.17.4]
+    not_seen: [0.16.9, 0.17.5]
+    found_by: a run with sequence parallelism on two ranks. 0.16.9 has no such adapter
