@@ -215,7 +215,7 @@ def test_a_runs_own_settings_decide_what_an_upgrade_fixes():
         for each in ("0.18.2", "0.20.3")
     )
     changes = list(matching.changes(old, new))
-    assert wording.change_lines(changes)[0].startswith("NEW fixes one of DeepSpeed (zero_optimization.stage: 2")
+    assert wording.change_lines(changes)[0].startswith("NEW fixes one in DeepSpeed (zero_optimization.stage: 2")
     assert not [each for each in changes if "adagrad" in each.hit.fault.entry.cause]
     assert next(matching.changes(new, old))[0] == "brings" and not list(matching.changes(old, old))
 

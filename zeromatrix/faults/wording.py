@@ -131,11 +131,11 @@ def change_lines(changes: Sequence[FaultChange]) -> list[str]:
     certain = [each for each in changes if each.hit.applies == "yes"]
     risks = [each for each in changes if each.change == "brings" and each not in certain]
     lines = [
-        f"NEW {change} one of {title(hit.fault.package)} ({', '.join(hit.settings)}): {hit.fault.entry.effect}"
+        f"NEW {change} one in {title(hit.fault.package)} ({', '.join(hit.settings)}): {hit.fault.entry.effect}"
         for change, hit in certain
     ]
     lines += [
-        f"NEW brings one of {title(hit.fault.package)}, {condition(hit)}: {hit.fault.entry.effect}"
+        f"NEW brings one in {title(hit.fault.package)}, {condition(hit)}: {hit.fault.entry.effect}"
         for _, hit in risks[:RISKS_SHOWN]
     ]
     rest = {"brings": len(risks[RISKS_SHOWN:]), "fixes": len(changes) - len(certain) - len(risks)}
