@@ -126,3 +126,50 @@ faults:
     seen: [0.17.4]
     not_seen: [0.16.9, 0.17.5]
     found_by: a run with sequence parallelism on two ranks. 0.16.9 has no such adapter
+
+  - cause: pipeline-clipping
+    package: deepspeed
+    features: stage=0 clipping=on
+    several_ranks: true
+    if: the model is a PipelineModule in fp32
+    effect: >-
+      The norm for clipping counts only the first pipeline stage, so the clipped gradient is larger than
+      gradient_clipping allows.
+    seen: [0.20.3]
+    found_by: the check `gradients`, and a pipeline on two ranks without zeromatrix
+
+  - cause: pipeline-bf16-resume
+    package: deepspeed
+    features: stage=0 dtype=bf16 resume=midway
+    if: the model is a PipelineModule
+    effect: load_checkpoint stops with a KeyError as it loads the optimizer.
+    crash: true
+    seen: [0.20.3]
+    found_by: the check `resume`, and a pipeline on two ranks without zeromatrix
+
+  - cause: nvme-resume
+    package: deepspeed
+    features: stage=3 resume=midway
+    if: offload_optimizer.device is nvme
+    effect: After a resume Adam starts from empty moments, though the checkpoint holds them, and the loss jumps.
+    seen: [0.20.3]
+    found_by: the check `resume`, and a resume in a new process without zeromatrix
+
+  - cause: universal-groups
+    package: deepspeed
+    features: stage=3 groups=several resume=midway
+    if: the checkpoint is a universal one
+    effect: >-
+      Every parameter group gets the first one's settings, such as its weight decay, and all share one step counter.
+    seen: [0.20.3]
+    found_by: "`parity`, on the axis `restart`"
+
+  - cause: ulysses-save
+    package: deepspeed
+    several_ranks: true
+    if: it saves a checkpoint under Ulysses sequence parallelism
+    effect: "save_checkpoint stops with an AttributeError: the mpu has no get_model_parallel_rank."
+    crash: true
+    seen: [0.17.4, 0.17.5]
+    not_seen: [0.16.9, 0.20.3]
+    found_by: the check `resume`. 0.16.9 has no such mpu
