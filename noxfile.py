@@ -74,7 +74,9 @@ def tests(session: nox.Session) -> None:
 def tests_full(session: nox.Session) -> None:
     """The tests, with every real CPU stack and the release ladders."""
     install(session, "test")
-    session.run("pytest", "-n", "auto", "--maxprocesses=4", "--full", "--no-preload", *session.posargs)
+    session.run(
+        "pytest", "-n", "auto", "--maxprocesses=4", "--dist=worksteal", "--full", "--no-preload", *session.posargs
+    )
 
 
 @nox.session(**chore)

@@ -64,6 +64,8 @@ def work(request, tmp_path_factory, tmp_path, monkeypatch, index):
 
 
 @pytest.fixture
-def real(tmp_path):
+def real(request, tmp_path, monkeypatch):
     """A project that installs from the user's own index, into the user's own cache."""
+    if request.config.getoption("--full"):  # each worker leases its own cores, or most of the time one would wait
+        monkeypatch.setenv("SLURMD_NODENAME", f"tests-{os.environ.get('PYTEST_XDIST_WORKER')}")
     return Workspace(tmp_path / "my projé")
