@@ -45,6 +45,7 @@ accelerators:
         default: true
         python: ">=3.10,<3.14"
         install: [torch==2.13.0, deepspeed==0.20.3]
+        extra_stages: &torch-engines [ddp, fsdp2]     # nox -s cpu-ddp cpu-fsdp2
         ops: [cpu_adam]
         unit: *by-path
         known_failures:
@@ -362,6 +363,7 @@ accelerators:
                 packages: [intel-extension-for-pytorch==2.8.10+xpu, oneccl_bind_pt==2.8.0+xpu]
               - deepspeed==0.16.9
       torch2.10:                    # native XPU support, which replaces IPEX
+        extra_stages: *torch-engines
         python: ">=3.10,<3.15"
         image: intel/oneapi-basekit:2025.3.2-0-devel-ubuntu22.04
         unit: *by-path-over-tcp
@@ -370,6 +372,7 @@ accelerators:
             packages: [torch==2.10.0+xpu, triton-xpu==3.6.0]
           - deepspeed==0.20.3
       torch2.13-xpu:
+        extra_stages: *torch-engines
         python: ">=3.10,<3.14"
         image: intel/deep-learning-essentials:2026.0.0-devel-ubuntu24.04
         unit: *by-path-over-tcp

@@ -11,17 +11,18 @@ from collections.abc import Iterable
 from typing import Any, Callable, TypeVar
 
 import torch
-import torch._dynamo
 
 from zeromatrix.protocol.checks import Outcome
 from zeromatrix.protocol.measurements import Step
 
 from .. import device
-from ..engines.layout import Layout, RowGroups, UnknownLayout
+from ..engines.entry import before_forward
+from ..engines.layout import Layout, UnknownLayout
 from ..engines.protocol import Engine
 from ..tensors import ranks
 from ..tensors.views import SAMPLE_SIZE, to_host
 from .gradients import GradientRecorder, row_norms
+from .joining import Joining
 from .masters import MasterRecorder
 from .memory import MIB, MemoryWatch
 from .module_copies import ModuleRecorder
@@ -50,14 +51,7 @@ class Audit:
         self.unknown = self.gradients_unknown = self.gradients_edited = ""
         self._watchers = [*watchers, self.memory]
         self._losses: list[torch.Tensor] = []
-        note = guarded(self._forward_starts)
-
-        def before_forward(engine: Any, args: Any, kwargs: Any) -> None:
-            # While Dynamo traces the engine, the call would be a break.
-            if not torch._dynamo.is_compiling() and torch.is_grad_enabled():
-                note({**dict(enumerate(args)), **kwargs})
-
-        self._forward_hook = engine.native.register_forward_pre_hook(before_forward, with_kwargs=True)
+        self._unhook = before_forward(engine.entry, guarded(self._forward_starts))
         try:
             self.layout = layout = engine.layout()
         except UnknownLayout as reason:
@@ -65,8 +59,7 @@ class Audit:
         else:
             self.gradients = GradientRecorder(layout, engine.arithmetic().eps, guarded)
             self._masters, self._module = MasterRecorder(layout), ModuleRecorder(layout)
-            self._replicas = RowGroups([weight.replicas for weight in layout.optimized])
-            self._splitters = RowGroups([weight.split and weight.split.among for weight in layout.optimized])
+            self._joining = Joining(layout)
             sizes = torch.tensor([weight.size for weight in layout.optimized], dtype=torch.float64, device="cpu")
             self._coordinates_for_each_sample = (sizes / SAMPLE_SIZE).clamp(min=1)
         self._resumed = time.perf_counter()
@@ -80,6 +73,15 @@ class Audit:
     def add_loss(self, loss: Any, divisor: float) -> None:
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             self._losses.append(loss.detach().float().reshape(()) / divisor)
+
+    def replace_losses(self, loss: torch.Tensor | None) -> None:
+        self._losses = []
+        self.add_loss(loss, 1)
+
+    def discard_gradients(self) -> None:
+        self._losses = []
+        if self.gradients:
+            self.gradients.discard()
 
     def _forward_starts(self, arguments: dict[Any, Any]) -> None:
         for watcher in self._watchers:
@@ -168,8 +170,13 @@ class Audit:
         step.layout, step.left_out, step.copies = self.layout, self._left_out, self._module.copies()
         step.settings = self._masters.weight_settings()
         step.movements, *masters = self._masters.movements()
-        *folds, step.masters_before, step.masters_after = self._of_all_ranks([*self.gradients.own_tables(), *masters])
+        *folds, before, after = self._joining.tables([*self.gradients.own_tables(), *masters])
+        step.masters_before, step.masters_after = before, after
         gradients = self.gradients.gradients(folds, step.arithmetic.loss_scale)
+        updates = row_norms(after - before) * self._coordinates_for_each_sample.sqrt()
+        step.autograd_norm, step.optimizer_norm, step.update_norm = self._joining.norms(
+            gradients.autograd_norms, gradients.optimizer_norms, updates
+        )
         if any(not movement.stepped and movement.change.any() for movement in step.movements) and not step.skipped:
             self.lose_gradients("the weights moved without a step of a torch optimizer, so its gradient was not seen")
         unseen = not self.gradients.hooks_called and not gradients.uncancelled_norms.any()  # on any rank
@@ -177,18 +184,6 @@ class Audit:
             self.lose_gradients("no gradient came from a backward pass that zeromatrix can see")
         step.gradients = None if self.gradients_unknown else gradients
         step.gradients_edited = self.gradients_edited
-
-    def _of_all_ranks(self, tables: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Sums the first two tables, which are autograd's, over the replicas, and joins the pieces of the others."""
-        assert self.layout is not None
-        if not (self._replicas or self._splitters):
-            return tables
-        joined = torch.cat(tables, dim=1).to(device.current())
-        self._replicas.reduce(
-            joined if self.layout.partitioned else joined[:, : tables[0].shape[1] + tables[1].shape[1]]
-        )
-        self._splitters.reduce(joined)
-        return list(joined.cpu().split([table.shape[1] for table in tables], dim=1))
 
     def _shows_anything(self, step: AuditedStep) -> bool:
         if step.layout is None:
@@ -199,16 +194,14 @@ class Audit:
         return bool(ranks.over_ranks(failed or (moved and has_gradient), operation=ranks.MAX)[0])
 
     def _norms(self, step: AuditedStep) -> dict[str, float]:
-        if step.masters_before is None or step.masters_after is None:
+        if step.layout is None:
             return {}
-        squares = row_norms(step.masters_after - step.masters_before).square() * self._coordinates_for_each_sample
-        norms = {"update_norm": math.sqrt(squares.sum())}
+        norms = {"update_norm": step.update_norm}
         if step.gradients is not None and not step.skipped and not step.gradients_edited:
-            norms["grad_norm"] = float(step.gradients.autograd_norms.norm())
-            norms["used_norm"] = float(step.gradients.optimizer_norms.norm())
+            norms |= {"grad_norm": step.autograd_norm, "used_norm": step.optimizer_norm}
         return norms
 
     def stop(self) -> None:
-        self._forward_hook.remove()
+        self._unhook()
         if self.gradients:
             self.gradients.stop()

@@ -7,7 +7,7 @@ import torch
 from zeromatrix.protocol.trace import FOLD_WIDTH
 
 from ..engines.layout import Weight
-from ..tensors.views import CHUNK, add_fold, add_square_sum
+from ..tensors.views import add_square_sum
 
 # A gradient that fills no more rows than this is only copied as it comes, and folded later with all of its size.
 FEW_ROWS = 5
@@ -48,13 +48,7 @@ class Folds:
         weight, flat = self._weights[number], values.reshape(-1)
         if with_squares:
             add_square_sum(self._squares[number], flat)
-        if weight.split is None:
-            add_fold(target, flat, start)
-            return
-        for at in range(0, flat.numel(), CHUNK):
-            chunk = flat[at : at + CHUNK]
-            positions = weight.to_global(torch.arange(start + at, start + at + len(chunk), device=self._place))
-            target.index_add_(0, positions % FOLD_WIDTH, chunk.float())
+        weight.add_fold(target, flat, start)
 
     def take(self, with_squares: bool = False) -> torch.Tensor:
         """A row for each weight, and starts anew. The last column is the sum of the squares of the fold, or

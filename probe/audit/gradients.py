@@ -84,11 +84,13 @@ class GradientRecorder:
     def backward_starts(self) -> None:
         """Hooks anew where a weight has been unfrozen, or the script has added a hook, which must come first."""
         for number, weight in enumerate(self._weights):
-            parameter, handle = weight.parameter, self._hooks.get(number)
-            if parameter.requires_grad and (not handle or list(parameter._backward_hooks or ())[-1:] != [handle.id]):
+            leaf, handle = weight.leaf(), self._hooks.get(number)
+            if leaf is None or not leaf.requires_grad:
+                continue
+            if not handle or list(leaf._backward_hooks or ())[-1:] != [handle.id]:
                 if handle:
                     handle.remove()
-                self._hooks[number] = parameter.register_hook(self._guarded(functools.partial(self._hook, number)))
+                self._hooks[number] = leaf.register_hook(self._guarded(functools.partial(self._hook, number)))
         self._listening = True
 
     def _hook(self, number: int, gradient: torch.Tensor | None) -> None:
@@ -105,6 +107,9 @@ class GradientRecorder:
             if on_host in self._reached:
                 self._sums.setdefault(on_host, RoundedSum(self._eps)).add(folds.take())
         self._reached.clear()
+
+    def discard(self) -> None:
+        self._sums, self._micro_steps = {}, 0
 
     def optimizer_gets(self, gradients: list[tuple[Master, torch.Tensor]], factor: float) -> None:
         touched = {}

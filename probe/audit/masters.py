@@ -128,7 +128,7 @@ class MasterRecorder:
         self._pieces = [piece for master in self._masters for piece in master.pieces]
         picked = {piece: _picked(piece) for piece in self._pieces}
         self._sampler = Sampler(
-            [master.tensor.numel() for master in self._masters],
+            [master.values.numel() for master in self._masters],
             [torch.cat([picked[each][0] + each.start_in_master for each in master.pieces]) for master in self._masters],
         )
         shards = [piece.weight.shard() for piece in self._pieces]
@@ -152,11 +152,12 @@ class MasterRecorder:
         }
 
     def _read(self) -> _Reading:
-        reading = _Reading(self._sampler.take({slot: master.tensor for slot, master in enumerate(self._masters)}))
+        values = {slot: master.values for slot, master in enumerate(self._masters)}
+        reading = _Reading(self._sampler.take(values))
         state: dict[str, dict[int, torch.Tensor]] = {}
         counters = []
         for slot, master in enumerate(self._masters):
-            shape, keys, numbers = master.tensor.shape, [], {}
+            shape, keys, numbers = values[slot].shape, [], {}
             for key, value in master.state.items():
                 if isinstance(value, (int, float)):
                     numbers[key] = float(value)
@@ -192,7 +193,7 @@ class MasterRecorder:
             for tensor in group["params"]:
                 slot = self._slots.get(id(tensor))
                 if slot is not None and slot not in self._stepped:
-                    gradient = tensor.grad
+                    gradient = self._masters[slot].gradient
                     self._stepped[slot] = gradient is not None
                     if gradient is not None:
                         own[slot] = gradient.to_dense() if gradient.is_sparse else gradient

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..engines.layout import Layout, RowGroups, Weight
+from ..engines.layout import Layout, RowGroups, Weight, holders_of
 from ..tensors import ranks
 from ..tensors.sampler import Sample, Sampler
 from ..tensors.views import sample_positions
@@ -18,7 +18,7 @@ class ModuleCopies:
     frozen_moved: list[Weight]
     # The weights that several ranks hold between steps, with those ranks and a sample of each.
     replicated: list[Weight]
-    replicas: RowGroups
+    holders: list[RowGroups]
     samples: tuple[torch.Tensor, ...]
 
 
@@ -34,9 +34,11 @@ class ModuleRecorder:
         frozen = [weight for weight in layout.weights if not weight.optimized]
         self._frozen = _Weights(frozen, [weight.shard()[1].numel() for weight in frozen])
         # What ZeRO-3 has gathered for the moment may differ between ranks.
-        shared = [weight for weight in layout.weights if weight.stays_whole and ranks.count(ranks.world()) > 1]
+        shared = [
+            weight for weight in layout.weights if weight.stays_whole and max(map(ranks.count, weight.holders)) > 1
+        ]
         self._shared = _Weights(shared, [weight.part_size for weight in shared])
-        self._replicas = RowGroups([weight.replicas for weight in shared])
+        self._holders = holders_of(shared)
         self._frozen_before: Sample | None = None
 
     def _sample_frozen(self) -> Sample:
@@ -61,4 +63,4 @@ class ModuleRecorder:
         samples = shared.sampler.joined(self._shared_now).split(shared.counts) if shared.counts else ()
         self._frozen_before, self._shared_now = self._frozen_now, {}
         moved = [weight for weight, part in zip(frozen.weights, parts) if part.any()]
-        return ModuleCopies(moved, shared.weights, self._replicas, samples)
+        return ModuleCopies(moved, shared.weights, self._holders, samples)

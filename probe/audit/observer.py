@@ -38,8 +38,9 @@ class Observer:
         self._stopped = False
         self._patches = Patches()
         self._patches.wrap(torch.autograd, "backward", self._autograd)
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            self.watch_editor(torch.nn.utils, name)
+        for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
+            for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
+                self.watch_editor(owner, name)
         self._optimizer_hook = register_optimizer_step_pre_hook(self.guarded(self._optimizer_starts))
 
     @property
@@ -127,10 +128,11 @@ class Observer:
         call = inspect.signature(edit).bind(*args, **kwargs)
         if (given := call.arguments.get("parameters")) is not None:  # it may be a generator
             call.arguments["parameters"] = [given] if isinstance(given, torch.Tensor) else list(given)
+        result = edit(*call.args, **call.kwargs)
         for audit in self.audits if not self._stepping else ():
-            if not self.guarded(audit.engine.excuses_edit)(name, call.arguments):
+            if not self.guarded(audit.engine.follows_edit)(name, call.arguments, result):
                 audit.gradients_edited = f"the script changes the gradients itself, with {name}"
-        return edit(*call.args, **call.kwargs)
+        return result
 
     def _optimizer_starts(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if self._stepping:
@@ -157,9 +159,18 @@ class _Events:
         finally:
             self._observer._backward_of = None
 
+    def loss_is(self, loss: torch.Tensor | None) -> None:
+        self._audit.replace_losses(loss)
+
+    def gradients_discarded(self) -> None:
+        self._audit.discard_gradients()
+
     def step_starts(self) -> None:
         self._observer._timed(self._audit.step_starts)
         self._observer._stepping = self._audit
+
+    def optimizer_starts(self, optimizer: Any) -> None:
+        self._observer.guarded(self._audit.optimizer_starts)(optimizer, {})
 
     def step_ends(self) -> None:
         observer = self._observer

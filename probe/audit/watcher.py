@@ -21,7 +21,8 @@ from .module_copies import ModuleCopies
 class AuditedStep:
     """One optimizer step. Its tables are on the host, and have a row for each of `layout.optimized`.
 
-    They are the same, up to rounding, whatever the stage and the ranks. Without a layout there are none.
+    They are the same, up to rounding, whatever the stage and the ranks, but a pipeline's rank has only its own
+    layers. Without a layout there are none.
     """
 
     number: int
@@ -40,6 +41,10 @@ class AuditedStep:
     # The masters' values at `sample_positions(weight.size)`. The rest of a small weight's row is zeros.
     masters_before: torch.Tensor | None = None
     masters_after: torch.Tensor | None = None
+    # Those of the whole model, on all stages of a pipeline: autograd's gradient, the optimizer's, and the update.
+    autograd_norm: float = 0.0
+    optimizer_norm: float = 0.0
+    update_norm: float = 0.0
     # Each weight's optimizer settings for this step.
     settings: list[dict[str, Any]] = field(default_factory=list)
 

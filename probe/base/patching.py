@@ -19,11 +19,23 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
         setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
+def after(owner: Any, name: str, call: Callable[[], None]) -> None:
+    """Calls it whenever that function has returned."""
+
+    def wrapper(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        call()
+        return result
+
+    wrap(owner, name, wrapper)
+
+
 class Patches:
     """Wrappers that can be switched off. They stay in place, as the workload may have wrapped them in turn."""
 
     def __init__(self) -> None:
         self._wrappers: list[Wrapper | None] = []
+        self._removals: list[Callable[[], None]] = []
 
     def _switchable(self, wrapper: Wrapper) -> Wrapper:
         wrappers, number = self._wrappers, len(self._wrappers)
@@ -52,7 +64,13 @@ class Patches:
             ),
         )
 
+    def on_undo(self, remove: Callable[[], None]) -> None:
+        """For a hook."""
+        self._removals.append(remove)
+
     def undo(self) -> None:
+        while self._removals:
+            self._removals.pop()()
         self._wrappers[:] = [None] * len(self._wrappers)
 
 

@@ -37,16 +37,16 @@ class Split:
         self._is_left_to_a_framework = True
         return self.accumulation(own) if own > 1 else self._variation.accumulation or own
 
-    def of_arguments(self, words: list[str]) -> tuple[list[str], bool]:
-        """A script's own loop often takes Trainer's two options. Also gives whether both are there."""
+    def of_arguments(self, words: list[str]) -> tuple[list[str], list[int]]:
+        """A script's own loop often takes Trainer's two options. Also gives their values, if both are there."""
         changes = {"per_device_train_batch_size": self.micro_batch, "gradient_accumulation_steps": self.accumulation}
-        found, seen = list(words), set()
+        found, seen = list(words), {}
         for at, word in enumerate(words[1:], 1):
             option, equals, value = word.partition("=") if word.startswith("--") else (words[at - 1], "", word)
             if value.isdigit() and (name := option[2:].replace("-", "_")) in changes:
-                found[at] = f"{option * bool(equals)}{equals}{changes[name](int(value))}"
-                seen.add(name)
-        return found, seen == changes.keys()
+                seen[name] = changes[name](int(value))
+                found[at] = f"{option * bool(equals)}{equals}{seen[name]}"
+        return found, [seen[name] for name in changes] if len(seen) == len(changes) else []
 
     def of_frameworks_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """One that may still have "auto". A framework then ends each step itself, so the engine's must stay its own."""
@@ -71,6 +71,8 @@ class Split:
 
     def remark(self) -> str:
         job, accumulation = self._job, self._engines_accumulation
+        if not job.uses_deepspeed:
+            accumulation = self._variation.accumulation or next(iter(self._raised), 0)
         if job.launcher_ranks in (None, 0, job.ranks) or job.variation.ranks:
             return ""
         if accumulation in self._raised:

@@ -14,7 +14,7 @@ from zeromatrix.protocol.blame import OUT_OF_MEMORY
 
 from ..base.wording import size
 from ..engines.layout import Layout
-from ..tensors.ranks import MIN, over_ranks
+from ..tensors.ranks import MIN, count, over_ranks
 
 # For what the sizes below leave out, such as a file's own structure.
 HEADROOM = 1.2
@@ -30,10 +30,11 @@ class Sizes(NamedTuple):
 
 
 def sizes(layout: Layout) -> Sizes:
-    own = [tensor for master in layout.masters for tensor in (master.tensor, *master.state.values())]
+    own = [tensor for master in layout.masters for tensor in (master.values, *master.state.values())]
     (optimizer,) = over_ranks(sum(each.numel() * each.element_size() for each in own if torch.is_tensor(each)))
     module = sum(weight.size * weight.parameter.element_size() for weight in layout.weights)
-    return Sizes(module, optimizer, 4 * sum(weight.size for weight in layout.weights))
+    stages = count(layout.mesh.pipeline)  # taken to be as large as this one
+    return Sizes(stages * module, optimizer, stages * 4 * sum(weight.size for weight in layout.weights))
 
 
 def ran_out_of_memory(error: str) -> str:

@@ -27,13 +27,14 @@ def state_of(engine: Engine, layout: Layout) -> dict[str, Any]:
         state[f"the weight {weight.name}"] = _mark(weight.shard()[1])
         if weight.is_sharded and weight.stays_whole and weight.part() is not None:
             state[f"{GATHERED} {weight.name}"] = _mark(weight.parameter.data)
-    if ranks.rank_in(ranks.world()) == 0:  # every rank gets rank 0's
+    if ranks.rank_in(layout.mesh.replicas) == 0:  # every replica gets the first one's
         state |= {f"the buffer {name}": _mark(buffer) for name, buffer in saved_buffers(engine.module).items()}
     for master in layout.masters:
+        parts = {"master": master.values, **master.state}
         for piece in master.pieces:
-            for key, value in {"master": master.tensor, **master.state}.items():
+            for key, value in parts.items():
                 name = f"the optimizer's {key} of {piece.weight.name}"
-                if torch.is_tensor(value) and value.shape == master.tensor.shape and key != "step":
+                if torch.is_tensor(value) and value.shape == parts["master"].shape and key != "step":
                     state[name] = _mark(piece.of(value))
                 elif isinstance(value, (int, float)) or (torch.is_tensor(value) and value.numel() == 1):
                     state[name] = float(value)
@@ -49,7 +50,7 @@ def _mark(tensor: torch.Tensor) -> str:
 def overwrite(module: torch.nn.Module, layout: Layout) -> None:
     """The new engine gets the same module, so nothing in it may be right until the checkpoint has made it so."""
     tensors = [weight.shard()[1] for weight in layout.weights] + list(saved_buffers(module).values())
-    tensors += [weight.parameter.data for weight in layout.weights if weight.is_sharded]
+    tensors += [part for weight in layout.weights if weight.is_sharded and (part := weight.part()) is not None]
     for tensor in tensors:
         if tensor.is_floating_point():
             tensor.detach().fill_(0.123)

@@ -17,7 +17,8 @@ from ..base.meetings import Meetings
 from ..base.stops import Stop, blaming_the_stack
 from ..base.wording import some
 from ..checkpoints.room import lack_of_room, ran_out_of_memory
-from ..engines.layout import Layout, Weight
+from ..engines.layout import Layout
+from ..engines.protocol import Exports
 from ..tensors import ranks
 from ..tensors.views import CHUNK
 from ._subject import Training
@@ -38,12 +39,12 @@ def run(training: Training) -> Outcome:
         return Outcome("skipped", detail=reason)
 
     failures: list[str] = []
-    source, most = training.checkpoint.save(), 0
+    source, most = "" if exports.is_of_module else training.checkpoint.save(), 0
     reporter, meetings = training.reporter, training.meetings(f"export-{training.checkpoint.folder.name}")
     for name, write in exports.formats.items():
         reporter.publish(doing=f"checking export as {name}")
         target = reporter.folder / "exported"
-        if stopped := _export(write, source, target, meetings):
+        if stopped := _export(write, source, target, meetings, exports.is_of_module):
             shutil.rmtree(target, ignore_errors=True)
             status, error = stopped
             if not (reason := ran_out_of_memory(error)):
@@ -51,7 +52,7 @@ def run(training: Training) -> Outcome:
             if failures:
                 break
             return Outcome("skipped", detail=reason)
-        wrong = _wrong_weights(engine.module, layout, _read(target), exports.includes)
+        wrong = _wrong_weights(engine.module, layout, _read(target), exports)
         meetings.gather()
         shutil.rmtree(target, ignore_errors=True)
         meetings.gather()
@@ -63,17 +64,17 @@ def run(training: Training) -> Outcome:
     return Outcome("passed", 0, 0, f"as {', '.join(exports.formats)}{exports.left_out}")
 
 
-def _export(write: Callable[[str, Path], None], source: str, target: Path, meetings: Meetings) -> Any:
-    """Rank 0 does it, as a user would. If that goes wrong, every rank gets the status and the error."""
+def _export(write: Callable[[str, Path], None], source: str, target: Path, meetings: Meetings, by_all: bool) -> Any:
+    """Rank 0 does it, as a user would, unless it takes all. If it goes wrong, every rank gets the status and error."""
     stopped = None
-    if ranks.rank_in(ranks.world()) == 0:
+    if by_all or ranks.rank_in(ranks.world()) == 0:
         target.mkdir(exist_ok=True)
         try:
             with blaming_the_stack():
                 write(source, target)
         except Stop as stop:
             stopped = stop.status, str(stop)
-    return meetings.gather(stopped)[0]
+    return next(filter(None, meetings.gather(stopped)), None)
 
 
 def _read(folder: Path) -> dict[str, torch.Tensor]:
@@ -91,13 +92,13 @@ def _read(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def _wrong_weights(
-    module: torch.nn.Module, layout: Layout, exported: Mapping[str, torch.Tensor], includes: Callable[[Weight], bool]
+    module: torch.nn.Module, layout: Layout, exported: Mapping[str, torch.Tensor], exports: Exports
 ) -> list[str]:
     """Each rank compares what it holds: its pieces of the masters, and of the frozen weights."""
-    held = {weight: [weight.shard()] for weight in layout.weights if not weight.optimized}
-    for master in layout.masters:
+    held = {weight: [weight.shard()] for weight in layout.weights if exports.is_of_module or not weight.optimized}
+    for master in () if exports.is_of_module else layout.masters:
         for piece in master.pieces:
-            held.setdefault(piece.weight, []).append((piece.start, piece.of(master.tensor)))
+            held.setdefault(piece.weight, []).append((piece.start, piece.of(master.values)))
     names: dict[int, list[str]] = {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
@@ -105,7 +106,7 @@ def _wrong_weights(
     for weight, parts in held.items():
         # A tied weight may stand under any of its names.
         copies = [exported[name] for name in names.get(id(weight.parameter), []) if name in exported]
-        due = id(weight.parameter) in names and includes(weight)
+        due = id(weight.parameter) in names and exports.includes(weight)
         if due and not copies:
             wrong.append(f"{weight.name} (missing)")
         elif not all(

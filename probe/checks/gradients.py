@@ -7,6 +7,7 @@ import math
 import torch
 
 from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.stages import is_zero
 from zeromatrix.protocol.trace import FOLD_WIDTH
 
 from ..audit.gradients import Gradients, row_norms
@@ -24,6 +25,7 @@ DRIFT, TERMS_WITHOUT_DRIFT = 0.04, 16
 # A tensor whose true gradient is zero holds only rounding: judge it against this share of the whole gradient.
 TENSOR_FLOOR = 1e-4
 SMALLEST_FP16 = 2.0**-14
+OWN_DOING = ". If the script changes `.grad` on purpose, turn this check off with `checks: {gradients: false}`"
 
 
 def run(training: Training) -> Outcome:
@@ -50,39 +52,56 @@ def judge_step(step: AuditedStep) -> Outcome | None:
     judged = torch.tensor([not weight.preconditioner for weight in found.weights], device="cpu")
     if not judged.any():
         return None
-    factor, caveat = _clipping(step.arithmetic.clipping, found, judged)
-    floor = max(TENSOR_FLOOR * float(autograd.norm()), _underflow(step)) * factor
-    sizes = (torch.maximum(autograd, found.uncancelled_norms) * factor).clamp(min=floor or math.ulp(0))
-    errors = row_norms(found.optimizer_grad.sub(found.autograd_grad, alpha=factor)) / sizes * judged
+    outcomes = [_judged(step, found, judged, limits, factor) for factor in step.arithmetic.gradient_factors]
+    return min(outcomes, key=lambda each: math.inf if each.figure is None else each.figure / (each.limit or 1))
+
+
+def _judged(step: AuditedStep, found: Gradients, judged: torch.Tensor, limits: torch.Tensor, scale: float) -> Outcome:
+    """`scale` is what the engine is meant to multiply the mean of the replicas' gradients by."""
+    autograd = found.autograd_fold_norms
+    clipped, caveat = _clipping(step, found, judged, scale)
+    factors = clipped * scale
+    floor = max(TENSOR_FLOOR * float(autograd.norm()), _underflow(step)) * float(factors.min())
+    sizes = (torch.maximum(autograd, found.uncancelled_norms) * factors).clamp(min=floor or math.ulp(0))
+    errors = row_norms(found.optimizer_grad.addcmul(found.autograd_grad, factors.float()[:, None], value=-1))
+    errors = errors / sizes * judged
     worst_first = (errors / limits).argsort(descending=True).tolist()
     figure, limit = float(errors[worst_first[0]]), float(limits[worst_first[0]])
     if figure <= limit:
-        return Outcome("passed", figure, limit, caveat)
-    wrong = [f"{names[at]} ({errors[at]:.2g})" for at in worst_first if errors[at] > limits[at]]
-    norm = float(found.autograd_norms.norm())
-    clipped = f", clipped to {norm * factor:.3g}" if factor < 1 else ""
+        summed = f"the engine multiplies the mean of the ranks' gradients by {scale:g}" if scale != 1 else ""
+        return Outcome("passed", figure, limit, ", and ".join(filter(None, [summed, caveat])))
+    wrong = [f"{found.weights[at].name} ({errors[at]:.2g})" for at in worst_first if errors[at] > limits[at]]
+    norm, least = step.autograd_norm * scale, float(clipped.min())
+    after = f", clipped to {norm * least:.3g}" if least == float(clipped.max()) < 1 else ""
     return Outcome(
         "failed",
         figure if math.isfinite(figure) else None,
         limit,
-        f"at step {step.number} the optimizer got a gradient of norm {found.optimizer_norms.norm():.3g}, but the "
-        f"backward pass computed {norm:.3g}{clipped}; the relative error is beyond rounding for {some(wrong)}",
+        f"at step {step.number} the optimizer got a gradient of norm {step.optimizer_norm:.3g}, but the "
+        f"backward pass computed {norm:.3g}{after}; the relative error is beyond rounding for {some(wrong)}"
+        + OWN_DOING
+        * (not is_zero(step.engine.stage)),
     )
 
 
-def _clipping(most: float, found: Gradients, judged: torch.Tensor) -> tuple[float, str]:
-    """The factor that clipping must have applied, and what that leaves unchecked."""
+def _clipping(step: AuditedStep, found: Gradients, judged: torch.Tensor, scale: float) -> tuple[torch.Tensor, str]:
+    """The factor that clipping must have applied to each weight, and what that leaves unchecked."""
+    most, given = step.arithmetic.clipping, step.arithmetic.clip_factors
+    ones = torch.ones(len(found.weights), dtype=torch.float64, device="cpu")
     rule = next((weight.preconditioner for weight in found.weights if weight.preconditioner), "")
     caveat = f"{rule}'s weights were not checked" if rule else ""
+    if given is not None:
+        factors = ones.new_tensor([given.get(id(weight.parameter), 1.0) for weight in found.weights])
+        return factors, "the norm that the script clips by was not checked"
     if not most > 0:
-        return 1.0, caveat
+        return ones, caveat
     if caveat or any(weight.is_expert for weight in found.weights):
         # The engine's norm is then not that of the whole gradient, so only one common factor can be asked for.
-        autograd, optimizer = found.autograd_grad[judged].double(), found.optimizer_grad[judged].double()
+        autograd, optimizer = found.autograd_grad[judged].double() * scale, found.optimizer_grad[judged].double()
         common = float((autograd * optimizer).sum() / autograd.square().sum()) if autograd.any() else 1.0
         caveats = filter(None, [caveat, "the clipping factor was not checked"])
-        return min(common, 1.0) if common > 0 else 1.0, ", and ".join(caveats)
-    return min(1.0, most / (float(found.autograd_norms.norm()) + 1e-6)), ""
+        return ones * (min(common, 1.0) if common > 0 else 1.0), ", and ".join(caveats)
+    return ones * min(1.0, most / (step.autograd_norm * scale + 1e-6)), ""
 
 
 def _limits(eps: float, found: Gradients) -> torch.Tensor:

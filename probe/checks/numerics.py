@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import math
 import sys
@@ -162,20 +163,19 @@ def _under_engine(
 ) -> Mismatch:
     with blaming_the_stack():
         model = plan.model(workload, plain=False)
-        parameters = trainable(model)
-        optimizer = torch.optim.SGD(parameters.values(), lr=plan.rate)
+        optimizer = functools.partial(torch.optim.SGD, lr=plan.rate)
         overrides = Overrides(optimizer, reference.ACCUMULATION, reference.FP16_LOSS_SCALE)
         engine = workload.adapter.start(replace(job, backend=backend), model, overrides)
         for micro_step in range(reference.STEPS * reference.ACCUMULATION):
             engine.backward(plan.loss(workload, engine.native, engine.device, micro_step, rank))
             engine.step()
             gc.collect(0)
-    errors = {name: _error_of(engine, name, parameter.dtype, expected[name]) for name, parameter in parameters.items()}
+    errors = {name: _error_of(engine, name, expected[name]) for name in trainable(model)}
     engine.destroy()
     return _mismatch(errors, expected, plan)
 
 
-def _error_of(engine: Engine, name: str, dtype: torch.dtype, expected: torch.Tensor) -> float:
+def _error_of(engine: Engine, name: str, expected: torch.Tensor) -> float:
     try:  # the module's own weights are rounded too coarsely to show a small update
         master = engine.read_master(name)
     except UnknownLayout as reason:
@@ -183,7 +183,8 @@ def _error_of(engine: Engine, name: str, dtype: torch.dtype, expected: torch.Ten
             f"the numerics can't be checked without the fp32 master weight of {name}: {reason}"
         ) from reason
     # The next forward pass uses the module's copy, which must be the master, rounded.
-    return math.hypot(gap(master, expected), gap(engine.weights.read(name), master.to(dtype)))
+    copy = engine.weights.read(name)
+    return math.hypot(gap(master, expected), gap(copy, master.to(copy.dtype)))
 
 
 def _mismatch(errors: dict[str, float], expected: Weights, plan: Plan) -> Mismatch:

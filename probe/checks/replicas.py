@@ -11,7 +11,7 @@ from zeromatrix.protocol.checks import Outcome
 from ..audit.watcher import AuditedStep
 from ..base.stops import blaming_the_stack
 from ..base.wording import some
-from ..engines.layout import RowGroups, Weight
+from ..engines.layout import RowGroups, Weight, holders_of
 from ..tensors import ranks
 from ..tensors.views import checksum, sample_positions
 from ._subject import Training
@@ -21,18 +21,21 @@ def run(training: Training) -> Outcome:
     layout = training.audit.layout
     if training.job.ranks == 1:
         return Outcome("skipped", detail="one rank only")
-    outcome = training.over_steps("replicas", training.audit.unknown)
-    if layout is None or outcome.status == "failed":
-        return outcome
+    if layout is None:
+        return Outcome("skipped", detail=training.audit.unknown)
+    shared = [weight for weight in layout.weights if max(map(ranks.count, weight.holders)) > 1]
+    if not ranks.over_ranks(len(shared))[0]:
+        return Outcome("skipped", detail="no weight lies on more than one rank, so there are no copies to compare")
     marks = []
-    for weight in layout.weights:
+    for weight in shared:
         # One at a time, so that no more than one whole tensor is held.
-        with blaming_the_stack(), training.audit.engine.weights.gathered(weight.parameter):
-            flat = weight.parameter.data.reshape(-1)
+        with blaming_the_stack(), training.audit.engine.weights.gathered(weight.parameter) as part:
+            flat = part.data.reshape(-1)
             sample = flat.index_select(0, sample_positions(len(flat)).to(flat.device)).cpu().float()
             marks.append(_marks(weight, checksum(flat), sample))
-    replicas = RowGroups([weight.replicas for weight in layout.weights])
-    return _compared(layout.weights, replicas, marks, f"after step {len(training.audit.trajectory)}")
+    at_the_end = _compared(shared, holders_of(shared), marks, f"after step {len(training.audit.trajectory)}")
+    earlier = training.over_steps("replicas")
+    return earlier if earlier.status == "failed" else at_the_end
 
 
 def judge_step(step: AuditedStep) -> Outcome | None:
@@ -40,7 +43,7 @@ def judge_step(step: AuditedStep) -> Outcome | None:
     if copies is None or not copies.replicated:
         return None
     marks = [_marks(weight, checksum(sample), sample) for weight, sample in zip(copies.replicated, copies.samples)]
-    return _compared(copies.replicated, copies.replicas, marks, f"at step {step.number}")
+    return _compared(copies.replicated, copies.holders, marks, f"at step {step.number}")
 
 
 def _marks(weight: Weight, crc: int, sample: torch.Tensor) -> list[float]:
@@ -49,10 +52,11 @@ def _marks(weight: Weight, crc: int, sample: torch.Tensor) -> list[float]:
     return [*divmod(crc, 1 << 16), 0.0 if math.isnan(norm) else norm]
 
 
-def _compared(weights: list[Weight], replicas: RowGroups, marks: list[list[float]], when: str) -> Outcome:
-    own = torch.tensor(marks, dtype=torch.float32, device="cpu")
+def _compared(weights: list[Weight], holders: list[RowGroups], marks: list[list[float]], when: str) -> Outcome:
+    own = torch.tensor(marks, dtype=torch.float32, device="cpu").view(-1, 3)
     both = ranks.on_device(torch.cat([own, -own], dim=1))
-    replicas.reduce(both, ranks.MAX)
+    for groups in holders:
+        groups.reduce(both, ranks.MAX)
     highest, negated = both.cpu().chunk(2, dim=1)
     lowest = -negated
     differing = (highest != lowest)[:, :2].any(1).nonzero().flatten().tolist()
@@ -62,4 +66,7 @@ def _compared(weights: list[Weight], replicas: RowGroups, marks: list[list[float
     low, high = lowest[differing[0], 2], highest[differing[0], 2]
     norms = f"the first has a norm of about {low:.6g} on one rank and {high:.6g} on another"
     names = some([weights[at].name for at in differing])
-    return Outcome("failed", len(differing), 0, f"{when} the ranks hold different weights for {names}; {norms}")
+    unmarked = "; if it is split over the ranks, set its `tensor_model_parallel`" * bool(weights[differing[0]].mirrors)
+    return Outcome(
+        "failed", len(differing), 0, f"{when} the ranks hold different weights for {names}; {norms}{unmarked}"
+    )

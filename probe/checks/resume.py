@@ -6,6 +6,7 @@ import gc
 from typing import Any
 
 from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.stages import shards_weights
 
 from .. import device
 from ..base.stops import blaming_the_stack, describe
@@ -78,8 +79,8 @@ def load(training: Training, folder: str, saved: dict[str, Any]) -> Outcome:
 def _lack_of_room(training: Training, layout: Layout) -> str:
     """Every rank reads the file of the module's weights, and the new engine gets state of its own."""
     needs, count = training.checkpoint.sizes, training.job.ranks
-    on_device = not device.is_cpu() and any(master.tensor.device.type != "cpu" for master in layout.masters)
-    read = needs.optimizer + needs.module * (1 if training.job.stage == 3 else count)
+    on_device = not device.is_cpu() and any(master.values.device.type != "cpu" for master in layout.masters)
+    read = needs.optimizer + needs.module * (1 if shards_weights(training.job.stage) else count)
     return lack_of_room(
         training.reporter.folder,
         disk=0 if training.checkpoint.saved else needs.module + needs.optimizer,

@@ -25,6 +25,7 @@ def run(finished: Finished) -> Outcome:
     ranks = Ranks(reporter.folder, reporter.rank, finished.job.ranks)
     torch.set_default_dtype(torch.float32)  # the script may have changed it
     _end_default_devices()
+    trial.forget_model_parallelism()
     return worst([twin if isinstance(twin, Outcome) else _train(twin, ranks) for twin in finished.twins])
 
 

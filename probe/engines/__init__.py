@@ -1,4 +1,4 @@
-"""What trains the model. The rest of the probe sees only `protocol`, `layout`, `weights` and this table."""
+"""What trains the model. The rest of the probe sees only `protocol`, this table, and the modules beside them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,14 @@ if TYPE_CHECKING:
     from .protocol import Adapter
 
 # The module of each adapter, which has it as `ADAPTER`.
-ADAPTERS = {"deepspeed": ".deepspeed.adapter", "torch": ".plain.adapter"}
+ADAPTERS = {"deepspeed": ".deepspeed.adapter", "torch": ".pytorch.adapter"}
+_selected = "deepspeed"
 
 
-def adapter(name: str = "deepspeed") -> Adapter:
-    return importlib.import_module(ADAPTERS[name], __name__).ADAPTER
+def select(name: str) -> None:
+    global _selected
+    _selected = name
+
+
+def adapter() -> Adapter:
+    return importlib.import_module(ADAPTERS[_selected], __name__).ADAPTER

@@ -9,10 +9,12 @@ from typing import Any, Callable, NamedTuple, Protocol
 import torch
 
 from zeromatrix.protocol.jobs import ModuleJob, ScriptJob
+from zeromatrix.protocol.stages import Stage
 
 from ..base.patching import Patches
 from ..base.split import Split
 from .layout import Layout, Weight
+from .mesh import Mesh
 from .weights import NamedWeights
 
 
@@ -31,6 +33,10 @@ class Arithmetic(NamedTuple):
     # Why hooks can't be put on the weights, and why the optimizer is meant to get another gradient than autograd's.
     why_no_hooks: str = ""
     why_inexact: str = ""
+    # The optimizer is meant to get the mean of the replicas' gradients times one of these.
+    gradient_factors: tuple[float, ...] = (1.0,)
+    # Where the script clips by another norm than that of this optimizer's gradient: the factor, by a weight's id.
+    clip_factors: dict[int, float] | None = None
 
 
 class Exports(NamedTuple):
@@ -40,6 +46,8 @@ class Exports(NamedTuple):
     # A remark on the formats that can't be tried here.
     left_out: str
     includes: Callable[[Weight], bool]
+    # All ranks gather the module's own weights. If not, one rank reads the masters from a checkpoint.
+    is_of_module: bool = False
 
 
 class Checkpoints(Protocol):
@@ -69,8 +77,17 @@ class StepEvents(Protocol):
     def in_backward(self, loss: Any, share: int) -> AbstractContextManager[None]:
         """Stands around the engine's own `backward`. The step's loss is the sum of each `loss / share`."""
 
+    def loss_is(self, loss: torch.Tensor | None) -> None:
+        """For an engine that keeps the step's loss itself; None on a rank that has none."""
+
+    def gradients_discarded(self) -> None:
+        """The backward passes since the last step are not meant to count."""
+
     def step_starts(self) -> None:
         """The gradients are complete, and no weight has moved yet."""
+
+    def optimizer_starts(self, optimizer: Any) -> None:
+        """For a step that starts only inside the optimizer's `step`."""
 
     def step_ends(self) -> None: ...
 
@@ -78,12 +95,15 @@ class StepEvents(Protocol):
 class Engine(Protocol):
     # The object that a script calls for a forward pass.
     native: Any
+    # The outermost module that a forward pass calls.
+    entry: torch.nn.Module
     module: torch.nn.Module
+    mesh: Mesh
     weights: NamedWeights
     # The torch optimizer inside any wrapper. A frozen model's engine has none.
     optimizer: Any
     checkpoints: Checkpoints
-    stage: int
+    stage: Stage
     device: torch.device
 
     @property
@@ -107,21 +127,25 @@ class Engine(Protocol):
         """The whole of a weight as the optimizer holds it, on the host. Raises UnknownLayout."""
 
     def write_weight(self, name: str, value: torch.Tensor) -> None:
-        """Sets the whole of a weight, in the module and in its master."""
+        """Sets the whole of a weight, in the module and in its master. Raises UnknownLayout."""
 
     def tell(self, events: StepEvents, patches: Patches) -> None: ...
 
-    def excuses_edit(self, function: str, arguments: dict[str, Any]) -> bool:
-        """The script calls a function that edits gradients. Whether `arithmetic` covers that, or it does nothing."""
+    def follows_edit(self, function: str, arguments: dict[str, Any], result: Any) -> bool:
+        """The script has called a function that edits gradients. Whether `arithmetic` covers it, or it did nothing."""
 
     def compile(self, backend: str) -> None: ...
+
+    def destroy(self) -> None: ...
+
+
+class DrivenEngine(Engine, Protocol):
+    """One that the probe has started, and trains with."""
 
     def backward(self, loss: torch.Tensor) -> None: ...
 
     def step(self) -> None:
         """Ends a micro-step."""
-
-    def destroy(self) -> None: ...
 
 
 class Listener(Protocol):
@@ -138,7 +162,7 @@ class Listener(Protocol):
 class Overrides(NamedTuple):
     """Replaces a job's optimizer, and turns off its scheduler and clipping."""
 
-    optimizer: Any
+    optimizer: Callable[[list[torch.nn.Parameter]], Any]
     accumulation: int
     fp16_loss_scale: float
 
@@ -163,6 +187,9 @@ class Adapter(Protocol):
 
     def start_ranks(self) -> None: ...
 
+    def counts_saves(self, has_saved: Callable[[], None]) -> None:
+        """Calls it whenever a script has saved a checkpoint by this library's means."""
+
     def observe(self, listener: Listener, patches: Patches) -> None:
         """Tells of each engine that starts from now on."""
 
@@ -175,6 +202,9 @@ class Adapter(Protocol):
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:
         """A workload's code may ask for its model to be sharded as it is built. That is done only if `may_shard`."""
 
+    def compute_dtypes(self, engine: Engine) -> dict[str, torch.dtype]:
+        """The dtype in which a module's forward pass uses each weight."""
+
     def weights_of(self, module: torch.nn.Module) -> NamedWeights: ...
 
-    def start(self, job: ModuleJob, module: torch.nn.Module, overrides: Overrides | None = None) -> Engine: ...
+    def start(self, job: ModuleJob, module: torch.nn.Module, overrides: Overrides | None = None) -> DrivenEngine: ...

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 import torch
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 class NamedWeights:
@@ -31,26 +32,24 @@ class NamedWeights:
 
     def differs_by_rank(self, name: str) -> bool:
         """If not, an engine gives every rank the `local` tensor of rank 0 as it starts."""
-        return self.is_split
+        return False
 
     def local(self, name: str) -> torch.Tensor:
         """What this rank stores of it."""
         return self.tensor(name).data
 
-    def gathered(self, tensor: torch.Tensor, writes: bool = False) -> contextlib.AbstractContextManager[Any]:
-        """Inside, the tensor is whole. Every rank must enter."""
-        return contextlib.nullcontext()
+    def gathered(self, tensor: torch.Tensor, writes: bool = False) -> contextlib.AbstractContextManager[torch.Tensor]:
+        """Gives all of this rank's part of the tensor. Every rank must enter."""
+        return contextlib.nullcontext(tensor)
 
     def read(self, name: str) -> torch.Tensor:
-        """A copy of the whole tensor, on the host."""
-        tensor = self.tensor(name)
-        with self.gathered(tensor):
+        """A copy of this rank's part, on the host."""
+        with self.gathered(self.tensor(name)) as tensor:
             return tensor.data.to("cpu", copy=True)
 
     def write(self, name: str, value: torch.Tensor) -> None:
         """Once an engine has made its masters, use its `write_weight`."""
-        tensor = self.tensor(name)
-        with self.gathered(tensor, writes=True):
+        with self.gathered(self.tensor(name), writes=True) as tensor:
             tensor.data.copy_(value)
 
 

@@ -13,7 +13,8 @@ from ..base.patching import wrap
 
 class Driving:
     def __init__(self, engine: Any) -> None:
-        self._calls_backward = self._sets_boundary = self._scales_itself = False
+        self._sets_boundary = self._scales_itself = False
+        self._calls_backward = bool(engine.pipeline_parallelism)  # which does so itself
         # Some term of the loss reaches a weight without passing the engine's output.
         self.bypasses = False
         self._weights = {id(parameter) for parameter in engine.module.parameters()}

@@ -54,6 +54,13 @@ def _compared(recipe: Recipe, folder: Path, right: Callable[[], Weights]) -> Tri
     return Trial("failed", what, sentence, round(figure, 6) if math.isfinite(figure) else None)
 
 
+def forget_model_parallelism() -> None:
+    """DeepSpeed keeps a split model's groups of ranks for the whole process, and a recipe's model is not split."""
+    vars(deepspeed.utils.groups).update(mpu=None, mesh_device=None)
+    if recorded := sys.modules.get("deepspeed.runtime.tensor_parallel.init_utils"):
+        vars(recorded).update(_TP_MODEL_INIT_ARGS=None)
+
+
 def build(op: str) -> Trial:
     builder = builder_of(op)
     if builder is None:

@@ -24,10 +24,10 @@ KEPT = (
     "gradient_predivide_factor",
     "disable_allgather",
 )
-# Under these the weights differ from torch's on purpose, or the twin would write into the user's folders.
+# Under these the weights differ from torch's on purpose.
 UNLIKE_TORCH = (
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients", "zenflow"),
-    *("fp16_master_weights_and_grads", "bf16_master_weights_and_grads", "nvme_path"),
+    *("fp16_master_weights_and_grads", "bf16_master_weights_and_grads"),
 )
 # A twin's tensors are tiny, so its sizes come from the case.
 SIZES = ("bucket_size", "threshold", "max_live_parameters", "max_reuse_distance", "sub_group_size")
@@ -58,10 +58,6 @@ class Twin:
 def twin_of(engine: Any, driving: Driving, ranks: int) -> Twin | Outcome:
     """The small training with this engine's features; where there can be none, the outcome of `settings`."""
     try:
-        if engine.dp_world_size != ranks or engine.pipeline_parallelism or engine.sequence_parallel_size > 1:
-            return Outcome(
-                "skipped", detail="the script's model is split over the ranks, and zeromatrix's test model is not"
-            )
         if key := _unlike_torch(engine._config._param_dict):
             return Outcome("skipped", detail=f"plain torch has nothing like the config's {key}")
         case = _case(engine, driving)
@@ -132,6 +128,9 @@ def _recipe(engine: Any, case: Case, ranks: int) -> Recipe:
     own = {key: copy.deepcopy(value) for key, value in engine._config._param_dict.items() if key in KEPT}
     zero = own.get("zero_optimization", {})
     own["zero_optimization"] = {key: value for key, value in zero.items() if not key.endswith(SIZES)}
+    for name in ("offload_optimizer", "offload_param"):  # its tensors are too small to be swapped
+        if (zero.get(name) or {}).get("device") == "nvme":
+            own["zero_optimization"][name] = {"device": "cpu", "pin_memory": zero[name].get("pin_memory", False)}
     own["zero_optimization"]["overlap_comm"] = bool(engine.zero_overlap_comm())
     if recipe.scheduler == "WarmupLR" and not _takes_optimizers_rate(engine):
         rate = OPTIONS[recipe.rule]["lr"]

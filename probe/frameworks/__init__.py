@@ -10,7 +10,7 @@ from ..base.reporter import Reporter
 from ..base.split import Split
 from ..engines.deepspeed import guards as deepspeed_guards
 from ..sandbox.guards import Guards
-from . import accelerate, deepspeed, hub, lightning, peft, trackers, trainer
+from . import accelerate, hub, lightning, peft, trackers, trainer
 
 if TYPE_CHECKING:
     from ..handover.restart import Restart
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Framework(NamedTuple):
     # Keeps it from publishing, and from the user's real work.
     guard: Callable[[Guards], None]
-    # Ends a script that would train through it with no engine to watch.
+    # Ends a script that would train through it without DeepSpeed, in a cell of ZeRO.
     require_engine: Callable[[Guards], None] | None = None
     # Lifts what it refuses on a CPU, which is no fault of the stack on the user's real device.
     lift_cpu_refusals: Callable[[Reporter], None] | None = None
@@ -31,7 +31,7 @@ class Framework(NamedTuple):
 
 
 FRAMEWORKS = {
-    "DeepSpeed": Framework(deepspeed_guards.guard, follow_restart=deepspeed.follow_restart),
+    "DeepSpeed": Framework(deepspeed_guards.guard),
     "Trainer": Framework(
         trainer.guard, trainer.require_engine, trainer.lift_cpu_refusals, trainer.follow_restart, trainer.vary
     ),
@@ -52,11 +52,11 @@ def guard(guards: Guards) -> None:
         framework.guard(guards)
 
 
-def prepare_for_script(guards: Guards, reporter: Reporter, on_cpu: bool) -> None:
+def prepare_for_script(guards: Guards, reporter: Reporter, job: ScriptJob) -> None:
     for framework in FRAMEWORKS.values():
-        if framework.require_engine:
+        if framework.require_engine and job.uses_deepspeed:
             framework.require_engine(guards)
-        if framework.lift_cpu_refusals and on_cpu:
+        if framework.lift_cpu_refusals and job.accelerator.device_type == "cpu":
             framework.lift_cpu_refusals(reporter)
 
 

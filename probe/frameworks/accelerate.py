@@ -1,4 +1,4 @@
-"""accelerate: its trackers, its saving, its DeepSpeed config, and its ranks on a CPU."""
+"""accelerate: its trackers, its saving, its choice of an engine, and its ranks on a CPU."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.stages import DDP
 from zeromatrix.protocol.variation import stage_of, with_stage
 
 from ..base.patching import when_imported, wrap
@@ -18,9 +19,16 @@ if TYPE_CHECKING:
     from ..trace.recorder import Recorder
 
 NO_ENGINE = (
-    "the script trains with accelerate but without DeepSpeed, so there is no engine to check; name a DeepSpeed config "
-    "or an accelerate file as the workload's `ds_config`"
+    "the script trains with accelerate but without DeepSpeed, so it has no ZeRO stage; name a DeepSpeed config or an "
+    "accelerate file as the workload's `ds_config`, or run it at the stage `ddp`"
 )
+# As `accelerate launch --use_fsdp --fsdp_version 2` sets them.
+FSDP2_VARIABLES = {
+    "FSDP_VERSION": "2",
+    "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP",
+    "FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT",
+    "FSDP_RESHARD_AFTER_FORWARD": "true",
+}
 
 
 def guard(guards: Guards) -> None:
@@ -45,7 +53,7 @@ def guard(guards: Guards) -> None:
 def require_engine(guards: Guards) -> None:
     def backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not guards.training:
-            guards.stop(NO_ENGINE)
+            guards.stop(NO_ENGINE, other_stage=DDP)
         return original(*args, **kwargs)
 
     when_imported("accelerate.accelerator", lambda module: wrap(module.Accelerator, "backward", backward))
@@ -63,7 +71,18 @@ def lift_cpu_refusals(reporter: Reporter) -> None:
                 state.process_index, state.local_process_index = reporter.rank, int(os.environ["LOCAL_RANK"])
                 reporter.remark(f"accelerate, which picks no backend on a CPU, was told of the {ranks} ranks")
 
+        def choosing(original: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+            original(state, *args, **kwargs)
+            if (plugin := kwargs.get("fsdp_plugin")) and state.distributed_type in ("MULTI_CPU", "NO"):
+                start_distributed()
+                state.fsdp_plugin, state.backend = plugin, "gloo"
+                state.distributed_type = module.PartialState().distributed_type = module.DistributedType.FSDP
+                if state.mixed_precision != "no":
+                    plugin.set_mixed_precision(state.mixed_precision)
+                reporter.remark("accelerate, which turns FSDP into DDP on a CPU, was told to keep it")
+
         wrap(module.PartialState, "__init__", starting)
+        wrap(module.AcceleratorState, "__init__", choosing)
 
     when_imported("accelerate.state", state_module)
 
@@ -74,11 +93,27 @@ def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -
     def reading(read: Any, holder: Any) -> None:
         own = holder.config
         own.update(split.of_frameworks_config(own))
-        if job.sets_stage and stage_of(own) != job.stage:
+        if job.sets_stage and isinstance(job.stage, int) and stage_of(own) != job.stage:
             reporter.remark(f"the script's ZeRO stage of {stage_of(own)} was set to {job.stage}")
             own.update(with_stage(own, job.stage))
         read(holder)
 
+    def without_other_engines(start: Any, /, *args: Any, **kwargs: Any) -> None:
+        others = ["deepspeed_plugin", "deepspeed_plugins", *["fsdp_plugin"] * (job.stage == DDP)]
+        _choose_engine(job)  # a plugin turns its own engine on as it is made
+        start(*args, **{name: value for name, value in kwargs.items() if name not in others})
+
+    if job.sets_stage and not job.uses_deepspeed:
+        _choose_engine(job)
+        when_imported(
+            "accelerate.accelerator", lambda module: wrap(module.Accelerator, "__init__", without_other_engines)
+        )
     when_imported(
         "accelerate.utils.deepspeed", lambda module: wrap(module.HfDeepSpeedConfig, "set_stage_and_offload", reading)
     )
+
+
+def _choose_engine(job: ScriptJob) -> None:
+    os.environ.update(ACCELERATE_USE_DEEPSPEED="false", ACCELERATE_USE_FSDP=str(job.stage != DDP).lower())
+    for name, value in FSDP2_VARIABLES.items() if job.stage != DDP else ():
+        os.environ.setdefault(name, value)

@@ -1,4 +1,4 @@
-"""Lightning's Trainer with its DeepSpeed strategy, under either of the package's names."""
+"""Lightning's Trainer, under either of the package's names."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 from typing import TYPE_CHECKING, Any, Callable
 
 from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.stages import DDP
 from zeromatrix.protocol.trace import TrainerPlan
 from zeromatrix.protocol.variation import stage_of, with_stage
 
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 NO_ENGINE = (
-    "the script's Lightning Trainer has no DeepSpeed strategy, so there is no engine to check; give it one, as with "
-    '`strategy="deepspeed_stage_2"`'
+    "the script's Lightning Trainer has no DeepSpeed strategy, so it has no ZeRO stage; give it one, as with "
+    '`strategy="deepspeed_stage_2"`, or run it at the stage `ddp`'
 )
 CHECKPOINT = "restart.ckpt"
 # They write files, or have a guard of their own.
@@ -69,7 +70,7 @@ def require_engine(guards: Guards) -> None:
     def package(pl: Any) -> None:
         def fitting(fit: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
-                guards.stop(NO_ENGINE)
+                guards.stop(NO_ENGINE, other_stage=DDP)
             return fit(trainer, *args, **kwargs)
 
         wrap(pl.Trainer, "fit", fitting)
@@ -79,7 +80,8 @@ def require_engine(guards: Guards) -> None:
 
 def lift_cpu_refusals(reporter: Reporter) -> None:
     def starting(start: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-        reporter.remark("Lightning, whose DeepSpeed strategy refuses a CPU, was told to use it")
+        if "deepspeed" in str(kwargs.get("strategy")).lower():
+            reporter.remark("Lightning, whose DeepSpeed strategy refuses a CPU, was told to use it")
         start(trainer, *args, **{**kwargs, "accelerator": "cpu"})
 
     def package(pl: Any) -> None:
@@ -112,7 +114,7 @@ def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -
 
     def configuring(start: Any, strategy: Any, /, *args: Any, **kwargs: Any) -> None:
         start(strategy, *args, **kwargs)
-        if job.sets_stage and (own := stage_of(strategy.config)) != job.stage:
+        if job.sets_stage and isinstance(job.stage, int) and (own := stage_of(strategy.config)) != job.stage:
             reporter.remark(f"the script's ZeRO stage of {own} was set to {job.stage}")
             strategy.config = with_stage(strategy.config, job.stage)
 

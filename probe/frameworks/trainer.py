@@ -7,6 +7,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.stages import DDP, label
 from zeromatrix.protocol.trace import TrainerPlan
 
 from ..base.patching import when_imported, wrap
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
     from ..trace.recorder import Recorder
 
 NO_ENGINE = (
-    "the script's Trainer has no DeepSpeed config, so there is no engine to check; name one as the workload's "
-    "`ds_config`, and pass it as in `--deepspeed {ds_config}`"
+    "the script's Trainer has no DeepSpeed config, so it has no ZeRO stage; name one as the workload's `ds_config`, "
+    "and pass it as in `--deepspeed {ds_config}`, or run it at the stage `ddp`"
 )
 
 
@@ -66,7 +67,7 @@ def guard(guards: Guards) -> None:
 def require_engine(guards: Guards) -> None:
     def training(train: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (guards.training or getattr(trainer, "is_deepspeed_enabled", True)):
-            guards.stop(NO_ENGINE)
+            guards.stop(NO_ENGINE, other_stage=DDP)
         return train(trainer, *args, **kwargs)
 
     when_imported("transformers.trainer", lambda module: wrap(module.Trainer, "train", training))
@@ -82,7 +83,14 @@ def lift_cpu_refusals(reporter: Reporter) -> None:
         module.is_torch_bf16_gpu_available = lambda: True
         wrap(module.TrainingArguments, "__post_init__", after_init)
 
+    def loading(load: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Under DDP it loads its optimizer onto the device `cpu:0`, which torch.load doesn't know."""
+        if str(kwargs.get("map_location")).startswith("cpu:"):
+            kwargs["map_location"] = "cpu"
+        return load(*args, **kwargs)
+
     when_imported("transformers.training_args", training_arguments)
+    when_imported("transformers.trainer", lambda module: wrap(module.torch, "load", loading))
 
 
 def follow_restart(restart: Restart) -> None:
@@ -163,6 +171,21 @@ def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -
         wrap(module.Trainer, "__init__", starting)
         wrap(module.Trainer, "train", training)
 
+    def choosing_engine(original: Any, arguments: Any, /, *args: Any, **kwargs: Any) -> None:
+        """accelerate's variables then turn FSDP2 on, where the cell is that and the script doesn't."""
+        if arguments.deepspeed:
+            reporter.remark(f"the script's DeepSpeed config was left out, and Trainer trains under {label(job.stage)}")
+            arguments.deepspeed = None
+        if arguments.fsdp and job.stage == DDP:
+            reporter.remark("the script's FSDP was turned off, and Trainer trains under DDP")
+            arguments.fsdp, arguments.fsdp_config = type(arguments).fsdp, None
+        original(arguments, *args, **kwargs)
+
+    if job.sets_stage and not job.uses_deepspeed:
+        when_imported(
+            "transformers.training_args",
+            lambda module: wrap(module.TrainingArguments, "__post_init__", choosing_engine),
+        )
     if job.for_parity or split.changes_anything:
         when_imported(
             "transformers.training_args", lambda module: wrap(module.TrainingArguments, "__post_init__", after_init)

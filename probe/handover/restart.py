@@ -73,6 +73,9 @@ class Restart:
     def step_ended(self, audit: Audit) -> None:
         """By the end of the next step, every rank has written all that belongs to the script's checkpoint."""
         self._audit, self._taken = audit, len(audit.trajectory)
+        if self._saves and self._job.own_saves and not self._is_copied:  # often only rank 0 saves
+            (step,) = ranks.over_ranks(self._header.saved_after or 0, operation=ranks.MAX)
+            self._header.saved_after = int(step) or None
         if self._job.own_saves and self._header.saved_after and not self._is_copied:
             self._is_copied = True
             if self._copier:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
-import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,18 @@ from typing import Any
 import torch
 
 from zeromatrix.protocol.jobs import TrainingJob
-from zeromatrix.protocol.trace import TensorInfo, paired_in_order
+from zeromatrix.protocol.trace import RESUMED, TensorInfo, paired_in_order
 
 from .. import device
 from ..audit.watcher import Watcher
 from ..checkpoints.room import HEADROOM
+from ..engines.layout import UnknownLayout
 from ..engines.protocol import Engine
-from ..engines.weights import NamedWeights, saved_buffers
+from ..engines.weights import NamedWeights
 from ..tensors.views import CHUNK, checksum
 from ..trace.recorder import Recorder
 from ..trace.sketches import dtype_name, marks, sums_of
+from .holdings import BeforeTheEngine, Holding, InTheEngine
 
 INDEX, GENERATORS = " index", " generators"
 
@@ -31,61 +33,55 @@ class SameStart(Watcher):
 
     def __init__(self, job: TrainingJob, rank: int, number: int, recorder: Recorder) -> None:
         self._job, self._rank, self._number, self._recorder = job, rank, number, recorder
+        # torch's engines are seen only at their first forward pass, and a resumed script has its weights by then.
+        is_too_late = RESUMED in job.ways and not job.uses_deepspeed
+        self._leave_in, self._take_from = job.leave_in, "" if is_too_late else job.take_from
 
     def _file(self, folder: str, name: str, rank: int) -> Path:
         return Path(folder, f"start{self._number}", f"{rank}-{hashlib.sha256(name.encode()).hexdigest()[:16]}")
 
-    def _owner(self, weights: NamedWeights, name: str) -> int:
-        """The rank whose tensor counts here: its own for an expert or a pipeline's layer, and else rank 0's."""
-        return self._rank if weights.differs_by_rank(name) and not weights.is_sharded(name) else 0
-
     def engine_starts(self, weights: NamedWeights) -> None:
-        if not (self._job.leave_in or self._job.take_from):
-            return
-        names = [*dict(weights.module.named_parameters()), *saved_buffers(weights.module)]
-        # Every rank must help to gather a sharded one.
-        names = [
-            name
-            for name in names
-            if not weights.local(name).is_meta
-            and (weights.is_sharded(name) or self._owner(weights, name) == self._rank)
-        ]
-        if self._job.leave_in:
-            self._leave(weights, names)
-        if self._job.take_from:
-            self._take(weights, names)
+        self._waits_for_the_engine = weights.is_split or not self._job.uses_deepspeed
+        if (self._leave_in or self._take_from) and not self._waits_for_the_engine:
+            self._hand_over(BeforeTheEngine(weights, self._rank))
 
-    def _leave(self, weights: NamedWeights, names: list[str]) -> None:
-        folder, index = self._job.leave_in, {}
+    def _hand_over(self, holding: Holding) -> None:
+        if self._leave_in:
+            self._leave(holding)
+        if self._take_from:
+            self._take(holding)
+
+    def _leave(self, holding: Holding) -> None:
+        folder, index = self._leave_in, {}
         self._file(folder, INDEX, 0).parent.mkdir(exist_ok=True)
-        size = sum(math.prod(weights.shape(name)) * weights.local(name).element_size() for name in names)
-        has_room = size * HEADROOM < shutil.disk_usage(folder).free
-        for name in names:
-            whole = weights.read(name)
-            if has_room and self._owner(weights, name) == self._rank:
-                torch.save(whole, self._file(folder, name, self._rank))
+        has_room = sum(map(holding.size, holding.names)) * HEADROOM < shutil.disk_usage(folder).free
+        for name in holding.names:
+            whole = holding.read(name)
+            if has_room and whole is not None and holding.saves(name):
+                torch.save(whole, self._file(folder, name, holding.owner(name)))
                 index[name] = list(whole.shape), checksum(whole)
         self._file(folder, INDEX, self._rank).write_text(json.dumps(index), encoding="utf-8")
 
-    def _take(self, weights: NamedWeights, names: list[str]) -> None:
-        folder = self._job.take_from
+    def _take(self, holding: Holding) -> None:
+        folder = self._take_from
         index: dict[str, list[Any]] = {}
         for file in (self._file(folder, INDEX, rank) for rank in (0, self._rank)):
             index |= json.loads(file.read_bytes()) if file.exists() else {}
-        present = {*dict(weights.module.named_parameters()), *saved_buffers(weights.module)}
+        present, names = set(holding.present), set(holding.names)
+        files = {name: self._file(folder, name, holding.owner(name)) for name in holding.present if name in names}
         gone = {name: entry for name, entry in index.items() if name not in present}
         renamed = paired_in_order(
             {name: shape for name, (shape, _) in gone.items()},
-            {name: weights.shape(name) for name in names if name not in index},
+            {name: holding.shape(name) for name, file in files.items() if not file.exists()},
         )
-        for name in names:
-            file = self._file(folder, renamed.get(name, name), self._owner(weights, name))
-            if not file.exists():
+        for name in holding.names:
+            file = self._file(folder, renamed.get(name, name), holding.owner(name))
+            if not file.exists() or (own := holding.read(name)) is None:
                 continue
-            own, given = weights.read(name), torch.load(file, map_location="cpu", weights_only=True)
+            given = torch.load(file, map_location="cpu", weights_only=True)
             has_moved = name in renamed and [list(own.shape), checksum(own)] in gone.values()
             if own.shape == given.shape and not has_moved and not _same_but_for_rounding(own, given):
-                weights.write(name, given)
+                holding.write(name, given)
                 self._note(name, own, given)
 
     def _note(self, name: str, own: torch.Tensor, given: torch.Tensor) -> None:
@@ -96,12 +92,19 @@ class SameStart(Watcher):
         )
 
     def engine_started(self, engine: Engine) -> None:
+        if (self._leave_in or self._take_from) and self._waits_for_the_engine:
+            with contextlib.suppress(UnknownLayout):  # and then nothing is compared
+                self._hand_over(InTheEngine(engine, self._rank))
+        self._hand_over_generators()
+
+    def _hand_over_generators(self) -> None:
         """Another initialisation also leaves the generators elsewhere. That is undone only where the seed is equal."""
         seed = str(torch.initial_seed())
-        if self._job.leave_in:
+        if self._leave_in:
             states = [seed, torch.get_rng_state(), device.generator_state()]
-            torch.save(states, self._file(self._job.leave_in, GENERATORS, self._rank))
-        if self._job.take_from and (file := self._file(self._job.take_from, GENERATORS, self._rank)).exists():
+            self._file(self._leave_in, GENERATORS, 0).parent.mkdir(exist_ok=True)
+            torch.save(states, self._file(self._leave_in, GENERATORS, self._rank))
+        if self._take_from and (file := self._file(self._take_from, GENERATORS, self._rank)).exists():
             given: Any = torch.load(file, map_location="cpu", weights_only=True)
             if given[0] == seed and len(given[1]) == len(torch.get_rng_state()):
                 torch.set_rng_state(given[1])

@@ -13,17 +13,18 @@ from typing import Any
 
 import torch
 
-from ..base.stops import CouldNotTell, describe
-from ..engines.protocol import Adapter
-from ..trace.randomness import seed
+from zeromatrix.protocol.stages import Stage
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+from ..base.stops import CouldNotTell, describe
+from ..engines.protocol import Adapter, Engine
+from ..engines.weights import DTYPES
+from ..trace.randomness import seed
 
 
 class Workload:
-    def __init__(self, adapter: Adapter, path: str, dtype: str, builtin: bool, stage: int) -> None:
+    def __init__(self, adapter: Adapter, path: str, dtype: str, builtin: bool, stage: Stage) -> None:
         self.adapter, self.dtype = adapter, DTYPES[dtype]
-        # The dtype that the engine left each weight in: it doesn't cast a model that was built under `zero.Init`.
+        # The dtype in which the engine computes with each weight.
         self.dtypes: dict[str, torch.dtype] = {}
         self.sizes: dict[str, int] = {}
         self.trained: list[str] = []
@@ -47,9 +48,8 @@ class Workload:
             if not callable(getattr(self._module, function, None)):
                 raise CouldNotTell(f"{self._file.name} defines no {function}()")
 
-    def note_weights(self, model: torch.nn.Module) -> None:
-        self.dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
-        weights = self.adapter.weights_of(model)
+    def note_weights(self, engine: Engine) -> None:
+        self.dtypes, model, weights = self.adapter.compute_dtypes(engine), engine.module, engine.weights
         self.sizes = {name: math.prod(weights.shape(name)) for name in self.dtypes}
         self.trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 

@@ -11,6 +11,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
+from zeromatrix.protocol.stages import Stage
+
 from ..base.patching import Wrapper, when_imported, wrap
 from ..base.reporter import Reporter
 from ..base.stops import CouldNotTell, StackFault, describe
@@ -26,8 +28,10 @@ class Guards:
         self.training = False
         self._skipped = ""
 
-    def stop(self, message: str) -> NoReturn:
+    def stop(self, message: str, other_stage: Stage | None = None) -> NoReturn:
         """Not by an exception, which the workload might catch."""
+        if other_stage is not None:
+            self._reporter.publish(other_stage=other_stage)
         self._reporter.abort(message)
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Follows a script from inside its calls to DeepSpeed, and ends it when it has shown enough."""
+"""Follows a script from inside its calls to its engine, and ends it when it has shown enough."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
 from zeromatrix.protocol.measurements import SETTLED_STEPS
+from zeromatrix.protocol.stages import DDP, label
 from zeromatrix.protocol.trace import is_uncompiled
 
 from .. import engines, frameworks
@@ -26,6 +27,7 @@ from ..checks._subject import Finished
 from ..compiling.breaks import Places, locate
 from ..compiling.watch import CompileWatch
 from ..engines.protocol import Engine
+from ..engines.weights import DTYPES
 from ..features.driving import Driving
 from ..features.twin import twin_of
 from ..handover.copier import Copier
@@ -34,14 +36,16 @@ from ..launching.descendants import TRAINING
 from ..sandbox.guards import Guards
 from ..stack.placement import prove_placement
 from ..stack.report import DsReport
+from ..tensors.ranks import count, world
 from ..trace.randomness import seed_script
 from ..trace.recorder import Recorder
 from ..training import measured
 from ..training.checking import run_checks
 from ..training.observing import observe
+from .other_engines import NO_TRAINING, stop_at_other_engines
 from .runner import run_script
 
-DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class _OnStart(Watcher):
@@ -78,6 +82,7 @@ class ScriptWatch:
         )
         self._restart = Restart(job, reporter, self._recorder.header, copier)
         frameworks.follow_restart(self._restart)
+        engines.adapter().counts_saves(self._restart.script_has_saved)
         frameworks.vary(job, self._split, self._recorder, reporter)
         self._lead: Audit | None = None
         self._driving: dict[int, Driving] = {}
@@ -85,6 +90,7 @@ class ScriptWatch:
         self._patches = Patches()
         self._patches.wrap(torch, "compile", self._compile)
         engines.adapter().vary(job, self._split, self._patches, reporter.remark)
+        stop_at_other_engines(job, guards, self._patches)
         # A script that ends by itself must leave its engine and its ranks for the checks.
         engines.adapter().keep_engines(self._has_stepped, self._patches)
         for module in (torch.distributed, torch.distributed.distributed_c10d):
@@ -95,12 +101,15 @@ class ScriptWatch:
         gc.enable()
         self._reporter.publish(doing="starting the script")
         seed_script(self._reporter.rank)
-        command, self._recorder.header.takes_the_split = self._split.of_arguments(self._job.command)
+        command, self._recorder.header.split_options = self._split.of_arguments(self._job.command)
         run_script(command, self._places)
+        if not (self._observer.audits or self._job.uses_deepspeed):
+            raise CouldNotTell(f"the script ended without training: {NO_TRAINING}")
         if not self._observer.audits:
+            self._reporter.publish(other_stage=DDP)
             raise CouldNotTell(
                 "the script ended without starting a DeepSpeed engine that has an optimizer; "
-                "give it its config with {ds_config}, as in `--deepspeed {ds_config}`"
+                "give it its config with {ds_config}, as in `--deepspeed {ds_config}`, or run it at the stage `ddp`"
             )
         if self._lead is None:
             raise CouldNotTell(
@@ -121,7 +130,7 @@ class ScriptWatch:
 
     def _steady_the_collector(self) -> None:
         """A collection at a chance moment changes what Dynamo recompiles. Other scripts collect as they always do."""
-        if self._driving and (self._backend or self._compiling.saw_a_frame):
+        if self._guards.training and (self._backend or self._compiling.saw_a_frame):
             gc.disable()
 
     def _is_the_users(self, function: Any) -> bool:
@@ -138,22 +147,29 @@ class ScriptWatch:
     def _engine_started(self, engine: Engine) -> None:
         self._guards.training = True
         os.environ[TRAINING] = "1"
-        self._driving[id(engine)] = Driving(engine.native)
         self._steady_the_collector()
+        if not self._job.uses_deepspeed:  # it was found at its first forward pass
+            self._training_starts(engine)
+            return
+        self._driving[id(engine)] = Driving(engine.native)
 
         def first_forward(*_: Any) -> None:
             hook.remove()
-            self._reporter.publish(phase="train", doing=f"step 1 of {self._job.steps}")
-            if self._job.backend != NO_BACKEND and not self._backend:
-                engine.compile(self._job.backend)
+            self._training_starts(engine)
 
         # Until its first forward pass, the script may still compile the engine itself.
-        hook = engine.native.register_forward_pre_hook(first_forward)
+        hook = engine.entry.register_forward_pre_hook(first_forward)
+
+    def _training_starts(self, engine: Engine) -> None:
+        self._reporter.publish(phase="train", doing=f"step 1 of {self._job.steps}")
+        if self._job.backend != NO_BACKEND and not self._backend:
+            engine.compile(self._job.backend)
 
     def _step_ended(self, audit: Audit) -> None:
         if len(audit.trajectory) == 1:
             self._hold_to_the_cell(audit.engine)
-            self._driving[id(audit.engine)].first_step_ended()
+            if driving := self._driving.get(id(audit.engine)):
+                driving.first_step_ended()
         self._lead = self._lead or audit
         if audit is not self._lead:
             return
@@ -167,12 +183,12 @@ class ScriptWatch:
         gc.collect(0)
 
     def _hold_to_the_cell(self, engine: Engine) -> None:
-        job, stage, ranks = self._job, engine.stage, torch.distributed.get_world_size()
-        self._reporter.publish(facts={"dtype": DTYPES.get(engine.dtype, "fp32")})
+        job, stage, ranks = self._job, engine.stage, count(world())
+        self._reporter.publish(facts={"dtype": DTYPE_NAMES.get(engine.dtype, "fp32")})
         if stage != job.stage:
             self._reporter.publish(other_stage=stage)
             raise CouldNotTell(
-                f"the script's engine has ZeRO stage {stage}, not the cell's {job.stage}; give it {{stage}} in "
+                f"the script's engine is {label(stage)}, not the cell's {label(job.stage)}; give it {{stage}} in "
                 f"`script`, or set the workload's `stages` to [{stage}]"
             )
         if ranks != job.ranks:
@@ -198,6 +214,7 @@ class ScriptWatch:
             twins = [
                 twin_of(each.engine.native, self._driving[id(each.engine)], self._job.ranks)
                 for each in self._observer.stepped
+                if id(each.engine) in self._driving
             ]
             run_checks(Finished(self._job, self._reporter, None, twins), self._observer)
         self._report.wait()

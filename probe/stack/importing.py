@@ -10,7 +10,8 @@ import importlib.util
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from zeromatrix.protocol.jobs import Job, TrainingJob
+from zeromatrix.protocol.jobs import Job, ScriptJob, TrainingJob
+from zeromatrix.protocol.stages import DDP
 
 from .. import device, engines
 from ..base.imports import record_imports
@@ -50,7 +51,10 @@ def import_stack(job: Job, reporter: Reporter) -> None:
     if job.accelerator.hidden:
         device.hide(job.accelerator.hidden)
     require_devices(job, reporter, torch)
+    engines.select("deepspeed" if job.uses_deepspeed else "torch")
     adapter = engines.adapter()
+    if isinstance(job, ScriptJob) and not job.sets_stage and not importlib.util.find_spec(adapter.column):
+        reporter.publish(other_stage=DDP)  # the stage was a guess
     load(adapter.column, adapter.import_library, adapter.column)
 
 

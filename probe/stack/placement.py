@@ -7,6 +7,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from zeromatrix.protocol.jobs import Device, Job, TrainingJob
+from zeromatrix.protocol.stages import FSDP2
 
 from .. import device, engines
 from ..base.reporter import Reporter
@@ -70,9 +71,9 @@ def prove_placement(job: TrainingJob, reporter: Reporter, engine: Engine) -> Non
     devices = sorted({parameter.device.type for parameter in engine.module.parameters()})
     reporter.publish(facts={"device": "+".join(devices)})
     _require_group(job)
-    _require("the ZeRO stage", engine.stage, [job.stage])
+    _require("the stage", engine.stage, [job.stage])
     _require("the engine's device", engine.device.type, wanted)
-    for found in devices:
+    for found in devices if job.stage != FSDP2 else ():  # which may keep its shards on the host
         _require("the parameters' device", found, wanted)
 
 
@@ -87,6 +88,8 @@ def prove_group(job: Job, reporter: Reporter) -> None:
 def _require_group(job: Job) -> None:
     from torch import distributed
 
+    if job.ranks == 1 and not (job.uses_deepspeed or distributed.is_initialized()):
+        return
     adapter = engines.adapter()
     _require(f"{adapter.label}'s accelerator", adapter.device_type(), [job.accelerator.device_type])
     _require("the communication backend", _backend_for(job.accelerator.device_type), job.accelerator.comm_backends)

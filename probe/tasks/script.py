@@ -25,7 +25,7 @@ def run(job: ScriptJob, reporter: Reporter) -> None:
         os.chdir(job.folder)  # the command may have made it, and then it is only in the sandbox
         reporter.remark(*job.remarks)
         frameworks.guard(guards)
-        frameworks.prepare_for_script(guards, reporter, on_cpu=job.accelerator.device_type == "cpu")
+        frameworks.prepare_for_script(guards, reporter, job)
         watch = ScriptWatch(job, reporter, guards, report, copier)
         os.environ.update(following.variables_for_descendants(reporter, guards.diverts))
         descendants.follow_from_a_rank(job, reporter, guards)  # last, so that it sees what the script itself passes

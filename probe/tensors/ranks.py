@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import distributed
@@ -12,6 +12,7 @@ from .. import device
 SUM, MAX, MIN = distributed.ReduceOp.SUM, distributed.ReduceOp.MAX, distributed.ReduceOp.MIN
 # A process group, or None for this rank alone.
 Group = Any
+T = TypeVar("T")
 
 
 def world() -> Group:
@@ -39,6 +40,23 @@ def on_device(values: torch.Tensor) -> torch.Tensor:
 def reduce(values: torch.Tensor, group: Group, operation: object = SUM) -> None:
     if count(group) > 1:
         distributed.all_reduce(values, operation, group)
+
+
+def gathered(value: T, group: Group) -> list[T]:
+    """Each rank's value, in their order."""
+    values = [value] * count(group)
+    if len(values) > 1:
+        distributed.all_gather_object(values, value, group)
+    return values
+
+
+def agree(checksum: int, *groups: Group) -> bool:
+    """Whether it is the same on all the ranks that these groups span."""
+    halves = divmod(checksum, 1 << 16)  # which fp32 holds exactly
+    extremes = on_device(torch.tensor([*halves, *(-half for half in halves)], device="cpu"))
+    for group in groups:
+        reduce(extremes, group, MAX)
+    return not (extremes[:2] + extremes[2:]).any()
 
 
 def over_ranks(*numbers: float, operation: object = SUM) -> list[float]:

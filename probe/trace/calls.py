@@ -19,7 +19,9 @@ from zeromatrix.protocol.measurements import PooledCall
 from zeromatrix.protocol.trace import FOLD_WIDTH, ModuleCall
 
 from ..audit.watcher import AuditedStep, Watcher
+from ..engines.mesh import Mesh
 from ..engines.protocol import Engine
+from ..tensors import ranks
 from .inputs import MASK, named_tensors
 from .sketches import dtype_name, fold_of, sketches
 
@@ -56,8 +58,13 @@ class CallWatch(Watcher):
         """For each call, of its input and of its output."""
         return sketches(torch.stack([folds for _, folds in self._found.values()]))
 
+    def _follows(self, mesh: Mesh) -> bool:
+        return mesh.leads_its_stage
+
     def engine_started(self, engine: Engine) -> None:
-        for name, module in engine.module.named_modules() if engine.optimizer is not None else ():
+        if engine.optimizer is None or not self._follows(engine.mesh):
+            return
+        for name, module in engine.module.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 self._modules[name] = module
                 self._hooks.append(module.register_forward_pre_hook(self._enters, with_kwargs=True))
@@ -126,10 +133,15 @@ class PooledCallWatch(CallWatch):
 
     _samples = 0
 
+    def _follows(self, mesh: Mesh) -> bool:
+        return not ranks.rank_in(mesh.tensor)
+
     def pooled(self) -> list[PooledCall]:
         return list(map(PooledCall, self.calls, self.sketches().tolist())) if self._found else []
 
     def forward_starts(self, arguments: dict[Any, Any]) -> None:
+        if not self._entered:  # a pipeline starts several micro-batches before its first backward pass
+            self._pool()
         super().forward_starts(arguments)
         self._samples = next((len(tensor) for _, tensor in named_tensors(arguments)), 0)
 
@@ -142,6 +154,9 @@ class PooledCallWatch(CallWatch):
         return (values * values.abs()).sum((0, 1) if values.dim() == 3 else 0)
 
     def backward_starts(self) -> None:
+        self._pool()
+
+    def _pool(self) -> None:
         for key, (call, folds) in self._of_micro_batch():
             earlier, sums = self._found.get(key, (call, 0))
             if earlier != call:  # its shape follows the padding, so its sums mean nothing

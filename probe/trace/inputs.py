@@ -11,6 +11,8 @@ from zeromatrix.protocol.measurements import InputMarks
 from zeromatrix.protocol.trace import CHECKSUM_PRIME as PRIME
 
 from ..audit.watcher import AuditedStep, Watcher
+from ..engines.protocol import Engine
+from ..tensors import ranks
 from ..tensors.views import to_host
 from .sketches import sketches
 
@@ -30,6 +32,9 @@ class InputWatch(Watcher):
         self._rows: dict[tuple[int, str], torch.Tensor] = {}
         self._calls = 0
 
+    def engine_started(self, engine: Engine) -> None:
+        self._mesh = engine.mesh
+
     def forward_starts(self, arguments: dict[Any, Any]) -> None:
         self._calls += 1
         for name, tensor in named_tensors(arguments):
@@ -42,6 +47,13 @@ class InputWatch(Watcher):
 
     def step_ends(self, step: AuditedStep) -> None:
         to_host(self._rows)
+        stretches = ranks.gathered(self._rows, self._mesh.sequence)
+        self._rows = {key: _whole_sequences([each[key] for each in stretches if key in each]) for key in self._rows}
+        if self._mesh.leads_its_samples:
+            self._mark_step()
+        self._rows = {}
+
+    def _mark_step(self) -> None:
         self._steps += 1
         for name, are_tokens in self._are_tokens.items():
             each = self.marks.setdefault(name, InputMarks(are_tokens))
@@ -57,7 +69,13 @@ class InputWatch(Watcher):
             else:
                 bag = _of_values(rows)
             own.bags[-1] = [was + more for was, more in zip(own.bags[-1], bag)]
-        self._rows = {}
+
+
+def _whole_sequences(stretches: list[torch.Tensor]) -> torch.Tensor:
+    """Under sequence parallelism a rank is given a stretch of each sample, or all of it."""
+    first, *others = stretches
+    is_whole = all(each.equal(first) for each in others) or any(len(each) != len(first) for each in others)
+    return first if is_whole else torch.cat(stretches, dim=1)
 
 
 def named_tensors(value: Any, name: str = "") -> list[tuple[str, torch.Tensor]]:

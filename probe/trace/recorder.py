@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from zeromatrix.protocol.jobs import TrainingJob
-from zeromatrix.protocol.measurements import RankTrace
+from zeromatrix.protocol.measurements import PooledCall, RankTrace
 from zeromatrix.protocol.trace import (
     COMPILED,
     MODULES,
@@ -24,7 +24,9 @@ from zeromatrix.protocol.trace import (
 
 from ..audit.audit import Audit
 from ..audit.watcher import Watcher
-from . import dropout, randomness, tables
+from ..engines.mesh import Mesh
+from ..tensors import ranks
+from . import dropout, pipeline, randomness, tables
 from .calls import CallWatch, PooledCallWatch
 from .inputs import InputWatch
 from .nudge import Nudge
@@ -40,53 +42,68 @@ class Recorder:
     def __init__(self, job: TrainingJob, rank: int) -> None:
         self._job, self._writes = job, rank == 0
         has_calls = not {NUDGED, MODULES}.isdisjoint(job.ways)
-        self._follows_calls = has_calls and self._writes
+        self._follows_calls = has_calls
         self._pools_calls = has_calls and job.for_parity and COMPILED not in job.ways
         self.header = TraceHeader([])
         # The loss that the script's framework would log for each step.
         self.logged: list[float] = []
-        self._replaced = Table()
+        self._replaced: list[tuple[TensorInfo, list[list[float]]]] = []
         if NO_DROPOUT in job.ways:
             dropout.turn_functional_dropout_off()
         if RESEEDED in job.ways:
             randomness.change_every_seed()
 
     def watchers(self) -> Iterator[Watcher]:
-        yield from (StepWatch(self._job.ways), InputWatch(), DrawWatch())
+        yield from (StepWatch(self._job.ways), InputWatch(), DrawWatch(), ScheduleWatch())
         if NUDGED in self._job.ways:
             yield Nudge()
         if self._follows_calls:
             yield CallWatch(self._job.root)
         if self._pools_calls:
             yield PooledCallWatch(self._job.root)
-        if self._writes:
-            yield ScheduleWatch()
 
     def note_replaced(self, tensor: TensorInfo, marks: torch.Tensor) -> None:
         """`marks` are those of its own value and of the one that it was given."""
-        self.header.replaced.append(tensor)
-        self._replaced.append(marks)
+        self._replaced.append((tensor, marks.tolist()))
 
     def finish(self, audits: list[Audit], folder: Path) -> list[RankTrace]:
-        """Rank 0 writes what is the same on all ranks. Each rank gets its own part, for each engine."""
+        """Every rank calls it. Rank 0 writes what is the same on all, and each gets its own part, for each engine."""
+        found = {"replaced": self._all_replaced(audits[0].engine.mesh)}
+        for number, audit in enumerate(audits):
+            if (mesh := audit.engine.mesh).leads_its_stage:
+                header, own = pipeline.joined(ranks.gathered(self._of_stage(audit, number == 0), mesh.pipeline))
+                self.header.engines.append(header)
+                found |= {f"{number}/{name}": table for name, table in own.items()}
         if self._writes:
-            found = {"replaced": self._replaced}
-            for number, audit in enumerate(audits):
-                found |= {f"{number}/{name}": table for name, table in self._of_engine(audit, number == 0).items()}
             tables.write(folder / TRACE_FILE, json.dumps(asdict(self.header)), found)
         return [
             RankTrace(
                 audit.watcher(InputWatch).marks,
                 audit.watcher(DrawWatch).marks,
-                audit.watcher(PooledCallWatch).pooled() if self._pools_calls else [],
+                self._pooled(audit) if self._pools_calls else [],
                 self.logged if audit is audits[0] else [],
             )
             for audit in audits
         ]
 
-    def _of_engine(self, audit: Audit, leads: bool) -> dict[str, Table]:
+    def _all_replaced(self, mesh: Mesh) -> Table:
+        stages = ranks.gathered(self._replaced, mesh.pipeline)
+        replaced = {tensor.name: (tensor, marks) for stage in stages for tensor, marks in stage}
+        self.header.replaced = [tensor for tensor, _ in replaced.values()]
+        return Table.of_entries(
+            torch.tensor([marks for _, marks in replaced.values()], dtype=torch.float32, device="cpu")
+        )
+
+    def _pooled(self, audit: Audit) -> list[PooledCall]:
+        group = audit.engine.mesh.pipeline
+        every = [each for stage in ranks.gathered(audit.watcher(PooledCallWatch).pooled(), group) for each in stage]
+        if ranks.count(group) == 1:
+            return every
+        layers = {} if ranks.rank_in(group) else pipeline.numbered_anew([each.call for each in every])
+        return [PooledCall(call, every[at].sketches) for at, call in layers.items()]
+
+    def _of_stage(self, audit: Audit, leads: bool) -> pipeline.StageTrace:
         steps = audit.watcher(StepWatch)
-        self.header.engines.append(steps.header)
         found = dict(steps.tables)
         planned = self.header.planned_steps if leads else None
         schedule, steps.header.schedule_cut = audit.watcher(ScheduleWatch).played(planned)
@@ -94,4 +111,4 @@ class Recorder:
             found["schedule"] = Table.of(schedule)
         if self._follows_calls and (calls := audit.watcher(CallWatch)).calls:
             steps.header.calls, found["calls"] = calls.calls, Table.of(calls.sketches())
-        return found
+        return pipeline.StageTrace(steps.header, found)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Callable
 
 import torch
 
@@ -31,12 +32,12 @@ def fold_of(tensor: torch.Tensor) -> torch.Tensor:
     return sums
 
 
-def sums_of(flat: torch.Tensor, start: int = 0) -> torch.Tensor:
+def sums_of(flat: torch.Tensor, start: int = 0, fold: Callable[..., None] = add_fold) -> torch.Tensor:
     """The fold of a stretch of a tensor, and then the sums of its squares and of its absolute values."""
     sums = torch.zeros(FOLD_WIDTH + 2, dtype=torch.float32, device=flat.device)
     for at in range(0, flat.numel(), 16 * CHUNK):
         chunk = flat[at : at + 16 * CHUNK].to(torch.float32, copy=True).nan_to_num_(1e9, 1e9, -1e9).clamp_(-1e9, 1e9)
-        add_fold(sums[:FOLD_WIDTH], chunk, start + at)
+        fold(sums[:FOLD_WIDTH], chunk, start + at)
         sums[-1:].add_(chunk.abs_().sum())
         sums[-2:-1].add_(chunk.square_().sum())
     return sums

@@ -20,13 +20,14 @@ def first_marks(layout: Layout, module: torch.nn.Module, with_buffers: bool) -> 
     for weight in layout.weights:
         start, shard = weight.shard()
         tensors.append(TensorInfo(weight.name, list(weight.shape), dtype_name(shard.dtype), False, weight.optimized))
-        rows.append(sums_of(shard.detach().reshape(-1), start).to(device.current()))
-        groups.append(weight.replicas if weight.is_sharded else None)
+        rows.append(sums_of(shard.detach().reshape(-1), start, weight.add_fold).to(device.current()))
+        groups.append((weight.partitioned_over if weight.is_sharded else None, weight.split and weight.split.among))
     for name, buffer in saved_buffers(module).items() if with_buffers else ():
         if buffer.layout == torch.strided and not buffer.is_complex():
             tensors.append(TensorInfo(name, list(buffer.shape), dtype_name(buffer.dtype), is_buffer=True))
             rows.append(sums_of(buffer.detach().reshape(-1)).to(device.current()))
-            groups.append(None)
+            groups.append((None, None))
     sums = torch.stack(rows)
-    RowGroups(groups).reduce(sums)
+    for kind in zip(*groups):
+        RowGroups(kind).reduce(sums)
     return tensors, marks(sums.cpu(), [math.prod(each.shape) for each in tensors])

@@ -66,6 +66,10 @@ class StepWatch(Watcher):
         except UnknownLayout:
             return
         self.header.tensors, marks = first_marks(layout, module, with_buffers)
+        self.header.model_parallelism = layout.mesh.degrees
+        self.header.guessed_split = next(
+            (each.name for each in layout.weights if each.split and each.split.is_guess), ""
+        )
         self.tables["start"].append(marks)
         self.tables["groups"].append(_whole([each.group.number for each in layout.optimized if each.group]))
         # An update's sketch is of a sample, and is scaled to the size of the whole.

@@ -34,6 +34,20 @@ class Table:
         self._shape, self._type = tuple(entry.shape), NUMPY_TYPES[entry.dtype]
         self._entries.append(ctypes.string_at(entry.data_ptr(), entry.numel() * entry.element_size()))
 
+    @classmethod
+    def of_entries(cls, entries: torch.Tensor) -> Table:
+        table = cls()
+        for entry in entries:
+            table.append(entry)
+        return table
+
+    def as_tensor(self) -> torch.Tensor:
+        dtype = next(dtype for dtype, name in NUMPY_TYPES.items() if name == self._type)
+        data, shape = bytearray().join(self._entries), (len(self._entries), *self._shape)
+        return (
+            torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.zeros(shape, dtype=dtype, device="cpu")
+        )
+
     def as_npy(self) -> bytes:
         return _npy(self._type, (len(self._entries), *self._shape), b"".join(self._entries))
 

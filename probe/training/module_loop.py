@@ -32,9 +32,9 @@ def train(job: ModuleJob, reporter: Reporter, workload: Workload, observer: Obse
     with blaming_the_stack():
         model = workload.model()
         engine = workload.adapter.start(job, model)
-    workload.note_weights(model)
+    workload.note_weights(engine)
     prove_placement(job, reporter, engine)
-    audit = next(audit for audit in observer.audits if audit.engine.native is engine.native)
+    audit = next(audit for audit in observer.audits if audit.engine.entry is engine.entry)
 
     accumulation = engine.arithmetic().accumulation
     optimizer_steps = max(-(-job.steps // accumulation), FEWEST_OPTIMIZER_STEPS)

@@ -1,4 +1,4 @@
-"""The audit's arithmetic and the layouts, through the plain engine. tests/real/test_audit.py runs these."""
+"""The audit's arithmetic and the layouts, through torch's engine. tests/real/test_audit.py runs these."""
 
 import contextlib
 import copy
@@ -6,17 +6,17 @@ import json
 import sys
 import tempfile
 import traceback
-from types import SimpleNamespace
 
 import torch
 
 from probe import engines
 from probe.audit.observer import Observer
 from probe.audit.watcher import Watcher
+from probe.base.patching import Patches
 from probe.checkpoints.state import overwrite, state_of
 from probe.engines.layout import Layout, Master, Piece, Split
-from probe.engines.plain.engine import PlainEngine
-from probe.engines.protocol import Overrides
+from probe.engines.pytorch.engine import TorchEngine
+from probe.engines.pytorch.stepping import Stepping
 from probe.tensors import views
 from probe.tensors.views import SAMPLE_SIZE, sample_positions
 from probe.training.observing import Judging
@@ -47,6 +47,25 @@ def drawn(seed, shapes=((), (0,), (7,), (30, 40), (90, 70), (3, 50, 80))):
     return [torch.randn(shape, generator=generator, device="cpu") for shape in shapes]
 
 
+class Plain(TorchEngine):
+    """`splits` has the whole shape and this rank's part of each weight that is split."""
+
+    def __init__(self, module, optimizer, accumulation, splits=()):
+        super().__init__(module, module, optimizer)
+        self.accumulation, self._micro_steps = accumulation, 0
+        for weight in TorchEngine.layout(self).weights:
+            weight.shape, weight.split = dict(splits).get(weight.name, (weight.shape, None))
+
+    def backward(self, loss):
+        (loss / self.accumulation).backward()
+
+    def step(self):
+        self._micro_steps += 1
+        if self._micro_steps % self.accumulation == 0:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
 class Keeping(Watcher):
     def __init__(self):
         self.steps = []
@@ -57,18 +76,20 @@ class Keeping(Watcher):
 
 @contextlib.contextmanager
 def audited(engine, checks=("gradients", "update")):
-    keeping = Keeping()
+    keeping, patches = Keeping(), Patches()
     observer = Observer(lambda number: [Judging(list(checks)), keeping])
+    engine.follow(Stepping(patches))
     observer.attach(engine)
     try:
         yield keeping.steps
     finally:
         observer.stop()
+        patches.undo()
 
 
 def plain(optimizer=OPTIMIZERS[1], accumulation=2, values=None, **more):
     module = Linear(values or drawn(0))
-    return PlainEngine(module, optimizer(list(module.weights)), accumulation=accumulation, **more)
+    return Plain(module, optimizer(list(module.weights)), accumulation=accumulation, **more)
 
 
 def train(engine, steps=2, between=lambda number: None, gradients=drawn, **options):
@@ -147,8 +168,8 @@ def half_precision_outcome(dtype, micro_steps, likeness, lost=0):
         return [(likeness * shared + own).to(dtype) for shared, own in zip(drawn(0, shapes), drawn(number, shapes))]
 
     def losing(number):
-        if number == lost:
-            engine.optimizer.zero_grad()
+        for weight in engine.module.weights if number == lost else ():
+            weight.grad = None
 
     return train(engine, 1, losing, gradients, checks=["gradients"])[0].outcomes["gradients"]
 
@@ -204,12 +225,12 @@ def case_parts_by_rows_or_columns_add_up_to_the_whole():
     (whole,) = train(plain(values=drawn(0, shapes)), 1, gradients=lambda number: drawn(number, shapes))
     for dimension in (0, 1):
         parts = []
-        for start, end in ((0, 11), (11, None)):
-            splits = [Split(dimension, start, (end or shape[dimension]) - start, None) for shape in shapes]
+        for own_indices in (slice(0, 11), slice(11, None, 2), slice(12, None, 2)):
+            splits = [Split(dimension, torch.arange(shape[dimension])[own_indices], None) for shape in shapes]
 
             def own(number, splits=splits):
                 pairs = zip(drawn(number, shapes), splits)
-                return [each.narrow(split.dimension, split.start, split.length) for each, split in pairs]
+                return [each.index_select(split.dimension, split.indices) for each, split in pairs]
 
             named = {f"weights.{at}": pair for at, pair in enumerate(zip(shapes, splits))}
             parts += train(plain(values=own(0), splits=named), 1, gradients=own)
@@ -217,7 +238,7 @@ def case_parts_by_rows_or_columns_add_up_to_the_whole():
         assert_add_up(parts, whole)
 
 
-class Partitioned(PlainEngine):
+class Partitioned(Plain):
     """Steps one stretch of all weights as a flat master, as a rank does under ZeRO."""
 
     def __init__(self, first, last):
@@ -234,7 +255,7 @@ class Partitioned(PlainEngine):
             start, end = max(offset, 0), min(offset + weight.size, len(self.master))
             pieces += [Piece(weight, start - offset, end - start, start)] * (start < end)
             offset += weight.size
-        return Layout(weights, [Master(self.master, master.group, pieces)], partitioned=True)
+        return Layout(weights, [Master(self.master, master.group, pieces)], self.mesh)
 
     def step(self):
         self.master.grad = torch.cat([each.grad.flatten() for each in self.module.weights])[self.stretch]
@@ -289,14 +310,73 @@ def case_a_watcher_hears_of_everything_in_order():
     heard = []
     events = [name for name in vars(Watcher) if not name.startswith("_")]
     listening = type("Listening", (Watcher,), {name: lambda *_, name=name: heard.append(name) for name in events})
-    observer, adapter, module = Observer(lambda number: [listening()]), engines.adapter("torch"), Linear(drawn(0))
-    observer.follow(adapter)
-    overrides = Overrides(OPTIMIZERS[0](module.weights), 1, 1.0)
-    engine = adapter.start(SimpleNamespace(backend="none"), module, overrides)
-    engine.backward(engine.native(drawn(1)))
-    engine.step()
-    observer.stop()
+    with as_a_script([listening()]):
+        module = Linear(drawn(0))
+        optimizer = OPTIMIZERS[0](module.weights)
+        module(drawn(1)).backward()
+        optimizer.step()
     assert heard == events and len(events) == 7
+
+
+@contextlib.contextmanager
+def as_a_script(watchers):
+    engines.select("torch")
+    observer = Observer(lambda number: watchers)
+    observer.follow(engines.adapter())
+    try:
+        yield
+    finally:
+        observer.stop()
+    assert torch.nn.Module.__call__.__module__.startswith("torch.")
+
+
+def script_steps(train):
+    keeping = Keeping()
+    with as_a_script([Judging(["gradients", "update"]), keeping]):
+        train()
+    return keeping.steps
+
+
+def case_a_closure_with_a_trial_pass_before_it_is_followed():
+    def train():
+        module = Linear(drawn(0))
+        optimizer = OPTIMIZERS[1](module.weights)
+        module(drawn(9)).backward()
+        optimizer.zero_grad()
+        optimizer.step(lambda: module(drawn(1)).backward())
+
+    (step,) = script_steps(train)
+    assert failures([step]) == {} and len(step.outcomes) == 2
+    torch.testing.assert_close(step.gradients.autograd_grad, folds(drawn(1)))
+
+
+def case_two_networks_that_share_a_loss_are_audited_apart():
+    def train():
+        pair = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1))
+        optimizers = [OPTIMIZERS[1](each.parameters()) for each in pair]
+        for sign, optimizer in zip((1, -1, 1, -1), optimizers * 2):
+            optimizer.zero_grad()
+            (sign * pair(torch.ones(3))).backward()
+            torch.nn.utils.clip_grad_norm_(pair.parameters(), 0.1)
+            optimizer.step()
+
+    steps = script_steps(train)
+    assert [[weight.name for weight in step.layout.weights] for step in steps[:2]] == [
+        ["0.weight", "0.bias"],
+        ["1.weight", "1.bias"],
+    ]
+    assert failures(steps) == {} and all(len(step.outcomes) == 2 for step in steps) and len(steps) == 4
+
+
+def case_clipping_before_the_loss_scale_is_taken_out_fails():
+    def train():
+        module, scaler = Linear(drawn(0, [(7,)])), torch.amp.GradScaler("cpu", init_scale=64.0)
+        optimizer = OPTIMIZERS[0](module.weights)
+        scaler.scale(module(drawn(1, [(7,)]))).backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+        scaler.step(optimizer)
+
+    assert list(failures(script_steps(train))) == ["gradients"]
 
 
 def case_the_audit_leaves_the_training_as_it_is():

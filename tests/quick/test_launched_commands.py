@@ -12,7 +12,7 @@ from tests.support.stored import store
 from zeromatrix.actions.sides.additions import words_of
 from zeromatrix.devices.room import fitted
 from zeromatrix.matrix import script
-from zeromatrix.matrix.named_files import named_files, stage_named_by
+from zeromatrix.matrix.named_files import guessed_stage, named_files
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,8 @@ def test_a_recipe_names_files_and_a_stage(work):
     for name, stage in (("a", 3), ("b", 1)):
         work.write(f"conf/{name}.json", json.dumps({"zero_optimization": {"stage": stage}}))
     assert [each.name for each in named_files(["tuner", "--config=sft.yaml"], work.folder)] == ["sft.yaml", "a.json"]
-    assert stage_named_by(["tuner", "sft.yaml"], work.folder) == 3
-    assert stage_named_by(["swift", "--deepspeed", "zero1"], work.folder) == 1
+    assert guessed_stage(["tuner", "sft.yaml"], work.folder) == 3
+    assert guessed_stage(["swift", "--deepspeed", "zero1"], work.folder) == 1
 
 
 def test_a_side_may_list_several_files_and_requirements(work, monkeypatch):

@@ -40,7 +40,7 @@ def definitions(work):
     [
         ("stages:", "stagse:", 2, ["'stagse'", "did you mean 'stages'"]),
         ("[2]", "[2, 4]", 2, ["stages[1]", "4 is not a ZeRO stage"]),
-        ("[2]", "[two]", 2, ["stages[0]", "'two'", "whole number"]),
+        ("[2]", "[two]", 2, ["stages[0]", "two is not a ZeRO stage", "ddp, fsdp2"]),
         ("  cpu:", "  cdua:", 6, ["'cdua'", "did you mean 'cuda'"]),
         ("bf16", "bfloat16", 7, ["accelerators.cpu.dtype", "did you mean 'bf16'"]),
         ("      one:", "      My Stack:", 9, ["'My Stack'", "did you mean 'my-stack'"]),

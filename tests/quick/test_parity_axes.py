@@ -55,7 +55,8 @@ def wrong_where(holds, **fault):
 @pytest.mark.parametrize("axis", ["stage", "accumulation", "ranks", "restart"])
 def test_the_same_training_passes_with_one_further_run(axis):
     outcome, variations = judged(axis, ranks=2)
-    assert outcome.status == "passed" and len(variations) == (axis != "restart")
+    assert outcome.status == "passed" and len(variations) == 1
+    assert ("when resumed on one rank" in outcome.detail) == (axis == "restart")
 
 
 def test_a_third_stage_says_which_is_the_odd_one_out():

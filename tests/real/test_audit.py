@@ -33,7 +33,7 @@ def output_of(work, stack, *words):
     return done.stdout
 
 
-def test_the_audit_through_the_plain_engine(real, stack):
+def test_the_audit_through_torchs_engine(real, stack):
     cases = FOLDER / "audit_cases.py"
     errors = json.loads(output_of(real, stack, cases).splitlines()[-1])
     assert list(errors) == re.findall(r"^def (case_\w+)", cases.read_text(), re.MULTILINE)

@@ -233,14 +233,13 @@ def test_the_release_whose_export_is_wrong(real, version, failed):
     [
         ("plain", 2, set()),
         ("experts", 2, {"export"}),
-        ("pipeline", 0, {"gradients", "update", "replicas", "export", "resume"}),
     ],
 )
 def test_other_ways_to_drive_and_divide_a_model(real, layout, stage, not_checked):
-    config = {**CONFIG, "gradient_clipping": 0.1, "bf16": {"enabled": layout != "pipeline"}}
+    config = {**CONFIG, "gradient_clipping": 0.1, "bf16": {"enabled": True}}
     workload = {"script": f"layouts.py {{ds_config}} {layout}", "ds_config": config, "ranks": 2, "timeout": 600}
     scripts(real, {layout: workload}, stages=[stage])
-    real.run("run", expect=3 if "gradients" in not_checked else 0)
+    real.run("run")
     assert set(real.row()["not_checked"].split()) - {"settings"} == not_checked
     assert all(0.5 < float(step["loss"]) < 2 for step in real.csv("steps.csv"))
     assert_far_below_the_limits(real)

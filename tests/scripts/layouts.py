@@ -1,4 +1,4 @@
-"""Trains for ever under a pipeline, with experts, or through `loss.backward()`."""
+"""Trains for ever with experts, or through `loss.backward()`."""
 
 import os
 import sys
@@ -24,16 +24,11 @@ class Experts(torch.nn.Module):
 
 
 layers = [torch.nn.Linear(16, 16), torch.nn.Tanh(), torch.nn.Linear(16, 16)]
-if layout == "pipeline":
-    model = deepspeed.PipelineModule(layers, num_stages=2, loss_fn=torch.nn.MSELoss())
-else:
-    model = Experts() if layout == "experts" else torch.nn.Sequential(*layers)
+model = Experts() if layout == "experts" else torch.nn.Sequential(*layers)
 groups = split_params_into_different_moe_groups_for_optimizer({"params": list(model.parameters()), "name": "all"})
 engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups), config=config)[0]
 torch.manual_seed(1 + int(os.environ["RANK"]))
 batches = iter(lambda: torch.randn(2, 8, 16).to(next(model.parameters()).dtype).unbind(), None)
-while layout == "pipeline":
-    engine.train_batch(batches)
 for inputs, targets in batches:
     loss = (engine(inputs) - targets).float().square().mean()
     loss.backward() if layout == "plain" else engine.backward(loss)

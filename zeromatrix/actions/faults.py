@@ -87,7 +87,7 @@ def _planned(task: TrainingTask, held: Mapping[str, Held]) -> Training:
         return Training.of_config(task.ds_config, task.world)
     # A script's command, or the script itself, may name a config that matrix.yaml doesn't.
     if task.ds_config is None:
-        return Training(stage=task.stage)
+        return Training(stage=task.stage if isinstance(task.stage, int) else None)
     return Training.of_config(task.ds_config, accelerate="accelerate" in held)
 
 

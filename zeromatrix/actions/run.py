@@ -24,6 +24,7 @@ from zeromatrix.matrix.requirements import Requirement
 from zeromatrix.model.records import Absence, Result, Row, exit_code
 from zeromatrix.pages import summary
 from zeromatrix.pages.terminal import Terminal, on_github
+from zeromatrix.protocol.stages import position
 from zeromatrix.store import losses, runs
 from zeromatrix.store.merge import Merged, merge
 from zeromatrix.tasks.task import Session
@@ -221,7 +222,7 @@ def compare_commands(project: Project, rows: Sequence[Row], command: str) -> lis
         cells = [each for each in project.sessions if each.stack.id == base and not each.suite]
         stages, workloads = {row.stage for row in own}, {row.workload for row in own}
         if None not in stages and stages != {each.stage for each in cells}:
-            words += [f"--stage={stage}" for stage in sorted(stage or 0 for stage in stages)]
+            words += [f"--stage={stage}" for stage in sorted(stages, key=position)]
         if workloads != set(project.default_workloads):
             words += [f"--workload={workload}" for workload in sorted(workloads)]
         commands.append(f"{command} {shlex.join(words)}")

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from zeromatrix.base.errors import UsageError
 from zeromatrix.base.secrets import mask_addresses
 from zeromatrix.base.text import printable
 from zeromatrix.cells.project import Project
+from zeromatrix.protocol import stages
 
 if TYPE_CHECKING:
     from zeromatrix.pages.terminal import Terminal
@@ -18,7 +20,10 @@ Names = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME]...", help="Sessions or families; * matches any text.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
-Stages = Annotated[list[int] | None, typer.Option("--stage", min=0, max=3, help="Only this stage; repeatable.")]
+Stages = Annotated[
+    list[str] | None,
+    typer.Option("--stage", metavar="STAGE", help="Only this stage: 0 to 3, ddp or fsdp2; repeatable."),
+]
 Workloads = Annotated[
     list[str] | None, typer.Option("--workload", metavar="NAME", help="Only this workload; repeatable.")
 ]
@@ -28,6 +33,13 @@ Workloads = Annotated[
 class Paths:
     matrix: Path
     results: Path | None
+
+
+def checked_stages(typed: list[str] | None) -> list[stages.Stage]:
+    try:
+        return list(map(stages.parsed, typed or []))
+    except ValueError as error:
+        raise UsageError(f"--stage: {error}") from None
 
 
 def load_project(context: typer.Context) -> Project:

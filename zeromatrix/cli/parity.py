@@ -7,7 +7,16 @@ import typer
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import UsageError
 from zeromatrix.cli.answers import Allowed, checked_allowances, write_pages
-from zeromatrix.cli.common import Json, Stages, Workloads, complain, load_project, open_terminal, print_json
+from zeromatrix.cli.common import (
+    Json,
+    Stages,
+    Workloads,
+    checked_stages,
+    complain,
+    load_project,
+    open_terminal,
+    print_json,
+)
 from zeromatrix.cli.training_options import (
     AFTER_DASHES,
     SIDE,
@@ -73,7 +82,7 @@ def parity(
         paths.matrix,
         paths.results,
         script,
-        stages or [],
+        checked_stages(stages),
         workloads or [],
         ranks,
         steps,

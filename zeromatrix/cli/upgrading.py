@@ -7,7 +7,7 @@ import typer
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Interrupted, UsageError
 from zeromatrix.cli.answers import Allowed, checked_allowances, give_answer, give_early_answer
-from zeromatrix.cli.common import Json, Stages, Workloads, load_project, open_terminal
+from zeromatrix.cli.common import Json, Stages, Workloads, checked_stages, load_project, open_terminal
 from zeromatrix.cli.training_options import (
     AFTER_DASHES,
     SIDE,
@@ -62,7 +62,7 @@ def upgrade(
         paths.matrix,
         paths.results,
         script,
-        stages or [],
+        checked_stages(stages),
         workloads or [],
         ranks,
         steps,

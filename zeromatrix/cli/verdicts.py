@@ -13,7 +13,16 @@ from zeromatrix.base.errors import Exit, Interrupted, UsageError
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
 from zeromatrix.cli.answers import Allowed, checked_allowances, give_answer, verdict_json
-from zeromatrix.cli.common import Json, Names, Stages, Workloads, load_project, open_terminal, print_json
+from zeromatrix.cli.common import (
+    Json,
+    Names,
+    Stages,
+    Workloads,
+    checked_stages,
+    load_project,
+    open_terminal,
+    print_json,
+)
 from zeromatrix.model.records import ROW_COLUMNS
 
 if TYPE_CHECKING:
@@ -42,7 +51,13 @@ def compare(
     run = functools.partial(run_for_stored, open_terminal(to_stderr=True))
     with interrupts.deferred():
         answer = compare(
-            old, new, lambda: load_project(context), stages or [], workloads or [], checked_allowances(allowed), run
+            old,
+            new,
+            lambda: load_project(context),
+            checked_stages(stages),
+            workloads or [],
+            checked_allowances(allowed),
+            run,
         )
     root = context.obj.matrix.resolve().parent
     with suppress(UsageError):  # so that pins which a stack installs count as an input, also between two folders

@@ -48,7 +48,9 @@ def fix_for(row: Row, folder: Path, variables: Mapping[str, str]) -> str:
         return ""
     if WRONG_LIBRARY.search(row.error) and (found := next(_hiding(folder, variables), None)):
         return f"{found[1]} hides the stack's own {found[1].name}: take it out of {found[0]}, or unset that under `env`"
-    if row.deepspeed:  # the stack has loaded, so what is missing is the workload's
+    if row.deepspeed or (
+        row.torch and row.phase != "import"
+    ):  # the stack has loaded, so what is missing is the workload's
         return ""
     return next((advice for pattern, advice in MENDS.items() if re.search(pattern, row.error)), "")
 

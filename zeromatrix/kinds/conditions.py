@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeromatrix.base.text import one_line
-from zeromatrix.model.records import Condition
+from zeromatrix.model.records import STAGE, Condition
 from zeromatrix.protocol.blame import NOT_THE_STACK
 from zeromatrix.protocol.checks import TAKEN_CHECKPOINT, worst
 from zeromatrix.protocol.state import RankState
@@ -16,8 +16,6 @@ GIVER, CHECKPOINT, CHECKPOINT_DETAIL = "giver", "checkpoint", "checkpoint detail
 RESTART_ASKED = "restart"
 # How many ranks the command names.
 LAUNCHER_RANKS = "launcher ranks"
-# The setting that is there even where the run stopped because of it.
-STAGE = "zero_optimization.stage"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from zeromatrix.base.text import printable
 from zeromatrix.kinds.checks import WORST_FIRST
-from zeromatrix.kinds.conditions import LAUNCHER_RANKS, STAGE
+from zeromatrix.kinds.conditions import LAUNCHER_RANKS
 from zeromatrix.kinds.module import ModuleTask
 from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.kinds.script import ScriptTask
@@ -19,7 +19,7 @@ from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.schema import KnownFailure
 from zeromatrix.model.axes import AXES, Axis
-from zeromatrix.model.records import PARITY, Check, Item, Key, Result, Row
+from zeromatrix.model.records import PARITY, STAGE, Check, Item, Key, Result, Row
 from zeromatrix.protocol.variation import AS_IT_IS
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack, merged
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from zeromatrix.probing.rig import Rig
 
 # Raise it when the axes or their judging change, so that older rows go out of date.
-VERSION = 1
+VERSION = 2
 LATER_STEPS = "later-steps"
 # What the cell's own row says of compiling.
 COMPILE_COLUMNS = ("breaks", "dynamo_breaks", "graphs", "model_graphs", "recompiles", "skipped_frames", "settled")
@@ -62,7 +62,7 @@ class ParityTask(Suite):
 
     @classmethod
     def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[RunnableTask]:
-        cells = TrainingTask.sessions(session.stack, False) if session.suite == cls.kind else []
+        cells = [Session(session.stack, stage) for stage in session.stack.stages] if session.suite == cls.kind else []
         return [
             cls.of(task)
             for name in workloads

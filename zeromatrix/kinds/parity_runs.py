@@ -77,11 +77,13 @@ def own_run(cell: TrainingTask, runs: Runs, may_restart: bool) -> Own | None:
     if not (result.trace and result.checks) or result.row.status == "error":
         return None
     placeholders = cell.split_placeholders if isinstance(cell, ScriptTask) else {}
-    setup = Setup(cell.kind == "script", placeholders, bool(cell.section.restart), may_restart, cell.timeout)
     trace, engine = runs.trace(OWN), result.conditions_of("setting")
+    optimizes = any(engine.get(name, "null") != "null" for name in ("optimizer_name", "scheduler_name"))
+    setup = Setup(cell.kind == "script", placeholders, bool(cell.section.restart), may_restart, cell.timeout, optimizes)
     if trainer := trace.header.trainer:
         return Own(setup, result.row, trace, trainer.micro_batch, trainer.accumulation)
-    micro_batch = placeholders.get("micro_batch") or int(float(engine[MICRO_BATCH]))
-    return Own(
-        setup, result.row, trace, micro_batch, placeholders.get("accumulation") or int(float(engine[ACCUMULATION]))
-    )
+    # torch's engines know of neither.
+    options = trace.header.split_options or [1, 1]
+    micro_batch = placeholders.get("micro_batch") or int(float(engine.get(MICRO_BATCH, options[0])))
+    accumulation = placeholders.get("accumulation") or int(float(engine.get(ACCUMULATION, options[1])))
+    return Own(setup, result.row, trace, micro_batch, accumulation)

@@ -68,7 +68,8 @@ class ScriptTask(TrainingTask):
     def ds_config(self) -> dict[str, Any] | None:
         if not self.section.ds_config:
             return None
-        return self.variation.of_config(with_stage(self.matrix.ds_configs[self.name], self.stage))
+        own = self.matrix.ds_configs[self.name]
+        return self.variation.of_config(with_stage(own, self.stage) if isinstance(self.stage, int) else own)
 
     @property
     def split_placeholders(self) -> dict[str, int]:

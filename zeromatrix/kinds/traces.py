@@ -47,11 +47,11 @@ def packed(header: dict[str, Any], arrays: dict[str, Any]) -> TraceFile:
 
 
 def _pooled(ranks: Sequence[RankTrace]) -> list[tuple[ModuleCall, Any]]:
-    """The calls that every rank has made alike, with the sums of their sketches."""
-    by_rank = [{(each.call.name, each.call.call): each for each in rank.pooled} for rank in ranks]
+    """The calls that the ranks with samples of their own have all made alike, with the sums of their sketches."""
+    by_rank = [{(each.call.name, each.call.call): each for each in rank.pooled} for rank in ranks if rank.pooled]
     return [
         (first.call, np.sum([own[key].sketches for own in by_rank], axis=0))
-        for key, first in by_rank[0].items()
+        for key, first in next(iter(by_rank), {}).items()
         if first.call.output_shape and all(key in own and own[key].call == first.call for own in by_rank)
     ]
 

@@ -12,13 +12,14 @@ from zeromatrix.base.text import counted
 from zeromatrix.kinds import checks, conditions, figures
 from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.matrix import schema
-from zeromatrix.matrix.load import DEFAULT_STAGES, Matrix
+from zeromatrix.matrix.load import Matrix
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.records import Input, Result, Row
-from zeromatrix.protocol.checks import CHECKS
+from zeromatrix.protocol.checks import checks_for
 from zeromatrix.protocol.jobs import NO_BACKEND, Device, TrainingJob
 from zeromatrix.protocol.launching import Followed
 from zeromatrix.protocol.measurements import SETTLED_STEPS
+from zeromatrix.protocol.stages import Stage, label
 from zeromatrix.protocol.trace import RESUMED, is_short, is_uncompiled, restart_steps
 from zeromatrix.protocol.variation import AS_IT_IS, Variation
 from zeromatrix.tasks.sources import Contents
@@ -48,9 +49,10 @@ class TrainingTask(RunnableTask):
 
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
-        stages = DEFAULT_STAGES if stack.settings.stages is None else stack.settings.stages
         return [
-            Session(stack, stage, "", f"ZeRO-{stage} with torch.compile.", default) for stage in sorted(set(stages))
+            Session(stack, stage, "", f"{label(stage)} with torch.compile.", default and is_usual, in_ci=is_usual)
+            for stages, is_usual in ((stack.stages, True), (stack.extra_stages, False))
+            for stage in stages
         ]
 
     @classmethod
@@ -70,10 +72,10 @@ class TrainingTask(RunnableTask):
 
     @property
     def optional(self) -> bool:
-        return not self.section.default
+        return not self.section.default or self.session.stage in self.stack.extra_stages
 
     @property
-    def stage(self) -> int:
+    def stage(self) -> Stage:
         assert self.session.stage is not None
         return self.session.stage if self.variation.stage is None else self.variation.stage
 
@@ -108,7 +110,7 @@ class TrainingTask(RunnableTask):
     @cached_property
     def checks(self) -> dict[str, bool]:
         """Each check that applies, and whether it is on."""
-        applying = [name for name, spec in CHECKS.items() if self.kind in spec.kinds]
+        applying = checks_for(self.kind, self.stage)
         return {name: self.settings.checks.get(name, True) and name not in self.spared for name in applying}
 
     def files(self, contents: Contents) -> set[Path]:
@@ -194,7 +196,7 @@ class TrainingTask(RunnableTask):
 
     @classmethod
     def as_stored(cls, result: Result) -> Result:
-        applying = {name: True for name, spec in CHECKS.items() if cls.kind in spec.kinds}
+        applying = dict.fromkeys(checks_for(cls.kind, result.row.key.cell.stage), True)
         return checks.unless_unjudged(result._replace(checks=checks.completed(result, applying)))
 
     @classmethod

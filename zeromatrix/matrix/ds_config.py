@@ -10,6 +10,7 @@ import hjson
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import read_user_text
 from zeromatrix.base.secrets import remember_variables
+from zeromatrix.protocol.stages import Stage, is_zero
 
 MAX_MB, MAX_DEPTH = 1, 32
 LEARNING_RATE = 1e-4
@@ -167,7 +168,7 @@ def _implied_accumulation(own: dict[str, Any], ranks: int) -> dict[str, int]:
     return {"gradient_accumulation_steps": math.ceil(whole / (micro * ranks))}
 
 
-def for_cell(own: dict[str, Any], stage: int, dtype: str, ranks: int) -> dict[str, Any]:
+def for_cell(own: dict[str, Any], stage: Stage, dtype: str, ranks: int) -> dict[str, Any]:
     """The config with which a module trains in one cell."""
     filled = _filled(own)
     config: dict[str, Any] = {
@@ -180,7 +181,7 @@ def for_cell(own: dict[str, Any], stage: int, dtype: str, ranks: int) -> dict[st
         **_implied_accumulation(whole_numbers(own), ranks),
     }
     config.pop("train_batch_size", None)  # it follows from the cell's ranks
-    config.setdefault("zero_optimization", {})["stage"] = stage
+    config.setdefault("zero_optimization", {})["stage"] = stage if is_zero(stage) else 0
     for name in ("bf16", "fp16"):
         config.setdefault(name, {})["enabled"] = name == dtype
     return config

@@ -15,9 +15,10 @@ from zeromatrix.matrix.accelerate_config import AccelerateFile, Launcher
 from zeromatrix.matrix.requirement_files import Listing
 from zeromatrix.matrix.schema import UNION_TAGS, Entry, Group, Index, MatrixFile, Shared, Then, Workload
 from zeromatrix.matrix.yaml_lines import Document, Location
+from zeromatrix.protocol.stages import Stage
 
 BUILTIN_WORKLOADS = ("mlp", "transformer")
-DEFAULT_STAGES = [2, 3]
+DEFAULT_STAGES: list[Stage] = [2, 3]
 MAX_CELLS = 10_000
 M = TypeVar("M", bound=BaseModel)
 EXPECTED = {

@@ -28,6 +28,7 @@ from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.axes import AXES, Axis, checked_axis
 from zeromatrix.model.differences import checked_allowance
 from zeromatrix.model.features import axes, checked_features, checked_value
+from zeromatrix.protocol import stages
 from zeromatrix.protocol.checks import CHECKS
 
 NAME = r"[a-z][a-z0-9._-]*"
@@ -72,10 +73,9 @@ def _check(value: str) -> str:
     return value.lower()
 
 
-def _stage(value: int) -> int:
-    if not 0 <= value <= 3:
-        raise ValueError(f"{value} is not a ZeRO stage; choose from 0, 1, 2, 3")
-    return value
+def _stage(value: Any) -> stages.Stage:
+    whole = re.fullmatch(r"\+?(\d+)(\.0+)?", str(value).strip())
+    return stages.parsed(int(whole[1]) if whole else value)
 
 
 def _requirement(value: str) -> str:
@@ -152,7 +152,7 @@ Axes = Annotated[
         {"anyOf": [{"type": "boolean"}, {"enum": list(AXES)}, {"type": "array", "items": {"enum": list(AXES)}}]}
     ),
 ]
-Stage = Annotated[int, AfterValidator(_stage), WithJsonSchema({"enum": [0, 1, 2, 3]})]
+Stage = Annotated[stages.Stage, BeforeValidator(_stage), WithJsonSchema({"enum": list(stages.STAGES)})]
 RequirementText = Annotated[str, AfterValidator(_requirement)]
 Python = Annotated[str, AfterValidator(_python), WithJsonSchema({"type": ["string", "number"]})]
 Scalar = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]
@@ -401,7 +401,8 @@ class RunSettings(Section):
 class Shared(RunSettings):
     """Keys that can stand at the top, on an accelerator and on a stack."""
 
-    stages: Many[Stage] | None = None
+    stages: Many[Stage] | None = Field(None, description="ZeRO stages, ddp and fsdp2; each gives a session.")
+    extra_stages: Many[Stage] | None = Field(None, description="Further stages, whose sessions run only when named.")
     python: Python | None = Field(None, description="A version or a specifier.")
     setup_script: Text | None = Field(None, description="A shell script to source first, such as oneAPI's.")
     open_files: PositiveInt | None = Field(None, description="Raises the open-file limit.")

@@ -9,12 +9,16 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from zeromatrix.base.errors import Exit
+from zeromatrix.protocol import stages
+from zeromatrix.protocol.stages import Stage
 
 Status = Literal["passed", "failed", "xfailed", "error", "skipped"]
 TrialKind = Literal["", "with", "bisect", "upgrade"]
 # The parts of a suite that run in another's session.
 SESSION_OF = {"hipify": "ops"}
 PARITY = "parity"
+# The condition that names a script's own stage or engine, also where the run stopped because of it.
+STAGE = "zero_optimization.stage"
 
 
 class StackId(NamedTuple):
@@ -29,19 +33,19 @@ class Slot(NamedTuple):
     """Where a row stands within its stack. The rows of two stacks pair by it."""
 
     is_suite: bool
-    stage: int
+    column: int
     workload: str
 
 
 class Key(NamedTuple):
     """A suite's row has no stage, and the name of its kind in place of a workload.
 
-    A row of the parity suite is of one cell, and has that too: `parity:WORKLOAD:zeroSTAGE`.
+    A row of the parity suite is of one cell, and has that too: `parity:WORKLOAD:zero2`.
     """
 
     accelerator: str
     stack: str
-    stage: int | None
+    stage: Stage | None
     workload: str
 
     @property
@@ -55,13 +59,13 @@ class Key(NamedTuple):
     @property
     def parity(self) -> "Key":
         """The parity row of this cell."""
-        return self._replace(stage=None, workload=f"{PARITY}:{self.workload}:zero{self.stage}")
+        return self._replace(stage=None, workload=f"{PARITY}:{self.workload}:{stages.word(self.stage)}")
 
     @property
     def cell(self) -> "Key":
         """The cell that a parity row is of; for any other row, its own key."""
-        found = re.fullmatch(rf"{PARITY}:(.+):zero(\d)", self.workload) if self.is_suite else None
-        return self._replace(stage=int(found[2]), workload=found[1]) if found else self
+        found = re.fullmatch(rf"{PARITY}:(.+):(?:zero)?(\d|ddp|fsdp2)", self.workload) if self.is_suite else None
+        return self._replace(stage=stages.parsed(found[2]), workload=found[1]) if found else self
 
     @property
     def stack_id(self) -> StackId:
@@ -69,7 +73,7 @@ class Key(NamedTuple):
 
     @property
     def slot(self) -> Slot:
-        return Slot(self.is_suite, self.stage or 0, self.workload)
+        return Slot(self.is_suite, stages.position(self.stage), self.workload)
 
     @property
     def order(self) -> tuple[StackId, Slot]:
@@ -77,7 +81,7 @@ class Key(NamedTuple):
 
     @property
     def family(self) -> str:
-        part = SESSION_OF.get(self.suite, self.suite) if self.is_suite else f"zero{self.stage}"
+        part = SESSION_OF.get(self.suite, self.suite) if self.is_suite else stages.word(self.stage)
         return f"{self.accelerator}-{part}"
 
     @property
@@ -88,7 +92,7 @@ class Key(NamedTuple):
     def column(self) -> str:
         if self.suite == PARITY:
             return f"{self.cell.column} {PARITY}"
-        return self.workload if self.is_suite else f"ZeRO-{self.stage}"
+        return self.workload if self.is_suite else stages.label(self.stage)
 
     def __str__(self) -> str:
         if self.suite == PARITY:
@@ -117,7 +121,7 @@ class Record(BaseModel):
 class Row(Record):
     accelerator: str
     stack: str
-    stage: int | None = None
+    stage: Stage | None = None
     workload: str
     status: Status
     phase: str = ""

@@ -5,6 +5,7 @@ import json
 
 from zeromatrix.model.records import Key, Result
 from zeromatrix.pages import summary, templates
+from zeromatrix.protocol import stages
 from zeromatrix.store.merge import Merged
 
 COLOURS = {
@@ -19,7 +20,7 @@ CHARACTER_WIDTH, PADDING = 6.5, 12
 
 
 def slug(key: Key) -> str:
-    part = key.workload.replace(":", "-") if key.is_suite else f"zero{key.stage}-{key.workload}"
+    part = key.workload.replace(":", "-") if key.is_suite else f"{stages.word(key.stage)}-{key.workload}"
     return f"{key.accelerator}-{key.stack}-{part}"
 
 
@@ -34,7 +35,7 @@ def _badge(result: Result) -> tuple[str, str, str]:
         message = summary.detail(result) or "not compiled"
     else:
         message = f"{row.breaks}{', never settles' if row.settled is False else ''}"
-    return f"ZeRO-{row.stage} graph breaks", message, colour
+    return f"{row.key.column} graph breaks", message, colour
 
 
 @functools.lru_cache

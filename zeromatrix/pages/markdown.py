@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from zeromatrix.base.text import counted, markdown
 from zeromatrix.model.records import Result
 from zeromatrix.pages import summary
+from zeromatrix.protocol import stages
 from zeromatrix.store.merge import Merged
 from zeromatrix.verdict.rules import Verdict
 
@@ -36,7 +37,7 @@ def render(merged: Merged) -> str:
         lines += ["### Failures and warnings", "", *table(["where", "status", "cause"], problems)]
     lines += _not_checked(results)
     breaks = summary.ranked_breaks(results)
-    for stage in sorted({key.stage or 0 for key, _ in breaks}):
+    for stage in sorted({key.stage for key, _ in breaks}, key=stages.position):
         rows = [
             (
                 key.stack_id,
@@ -51,7 +52,7 @@ def render(merged: Merged) -> str:
             if key.stage == stage
         ]
         lines += [
-            f"### ZeRO-{stage} graph breaks",
+            f"### {stages.label(stage)} graph breaks",
             "",
             *table(["stack", "workload", "reason", "count", "kind", "owner", "line"], rows),
         ]

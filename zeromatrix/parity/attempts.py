@@ -9,7 +9,7 @@ from zeromatrix.comparison import samples
 from zeromatrix.comparison.compare import Comparison
 from zeromatrix.comparison.statements import Difference, Link, NotCompared, Position, Remark
 from zeromatrix.comparison.trace import EngineTrace, percent
-from zeromatrix.model.records import Result
+from zeromatrix.model.records import STAGE, Result
 from zeromatrix.parity.runs import Pairing, Runs
 from zeromatrix.parity.variants import PLACEHOLDERS, Own
 from zeromatrix.protocol.blame import OUT_OF_MEMORY
@@ -45,6 +45,8 @@ def unfit(result: Result, name: str) -> Attempt | None:
         return None
     if OUT_OF_MEMORY.search(row.error):
         return Attempt("skipped", f"{name} doesn't fit in memory; try a model with fewer layers")
+    if STAGE in result.conditions_of("setting") and not row.optimizer_steps:
+        return Attempt("skipped", "the script chooses its engine itself; pass it {stage}, and have it follow that")
     if failed := [check for check in result.checks if check.status in ("failed", "xfailed")]:
         return Attempt("error", f"{name} fails its own `{failed[0].name}` check: {failed[0].detail}")
     return Attempt("error", f"{name} didn't finish: {row.error or 'it left no trace'}")
@@ -74,6 +76,9 @@ def attempt(runs: Runs, own: Own, pairing: Pairing, splits: bool = False) -> Att
 
 def _attempt(runs: Runs, own: Own, pairing: Pairing, splits: bool) -> Attempt:
     if found := _unfit_pairing(runs, pairing):
+        row = runs.result(pairing.new).row
+        if own.model_parallelism and row.ranks == 1 and row.status == "failed" and not row.optimizer_steps:
+            return Attempt("skipped", f"the script doesn't run on one rank: {row.error}", may_retry=False)
         return found
     old, new = _engines(runs, pairing)
     steps = min(old.steps, new.steps)

@@ -1,10 +1,11 @@
 """Judges each axis: tries its variants in turn, and asks a further run which side is the odd one out."""
 
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zeromatrix.comparison.compare import Comparison
-from zeromatrix.comparison.statements import Difference
+from zeromatrix.comparison.statements import Difference, NotCompared
 from zeromatrix.model.axes import Axis
 from zeromatrix.model.differences import Restart
 from zeromatrix.parity import variants, wording
@@ -12,7 +13,14 @@ from zeromatrix.parity.attempts import Attempt, attempt, judged, unfit
 from zeromatrix.parity.runs import OWN, Pairing, Run, Runs
 from zeromatrix.parity.variants import NoVariant, Own, Variant
 from zeromatrix.protocol.trace import RESUMED
-from zeromatrix.protocol.variation import AS_IT_IS, SHORT_EPOCH, Variation, needs_shorter_epochs
+from zeromatrix.protocol.variation import (
+    AS_IT_IS,
+    LOST_SETTINGS,
+    NOT_CONVERTED,
+    SHORT_EPOCH,
+    Variation,
+    needs_shorter_epochs,
+)
 
 RESTART_ARGUMENTS = "name the arguments that resume the script with --restart, or `restart` in matrix.yaml"
 
@@ -64,7 +72,7 @@ def _against_own(runs: Runs, own: Own, splits: bool = False) -> Callable[[Varian
 
 
 def _stage(runs: Runs, own: Own) -> Outcome:
-    lead, lower, tried = f"At ZeRO-{own.row.stage}", variants.stage(own), _against_own(runs, own)
+    lead, lower, tried = variants.at_stage(own.row.stage), variants.stage(own), _against_own(runs, own)
     variant, found = _decided(lower, tried)
     if found.status != "failed":
         return _outcome("stage", lead, variant, found)
@@ -81,7 +89,7 @@ def _stage(runs: Runs, own: Own) -> Outcome:
 def _accumulation(runs: Runs, own: Own) -> Outcome:
     lead = f"With accumulation {own.accumulation}"
     variant, found = _decided(variants.accumulation(own), _against_own(runs, own, splits=True))
-    if found.status == "failed" and (world := own.row.ranks or 1) > 1:
+    if found.status == "failed" and (world := own.data_ranks) > 1:
         # Another split also gives each rank other samples, which matters where the ranks' losses are joined wrongly.
         split = variant.variation
         accumulated = Run(own.split(own.micro_batch, own.accumulation * world, ranks=1))
@@ -149,11 +157,39 @@ def _restart(runs: Runs, own: Own) -> Outcome:
         return Outcome("error", why)
     epoch_steps = header.trainer.epoch_steps if header.trainer else 0
     lead = f"Resumed after step {step}{wording.place_in_epoch(step, epoch_steps, unbroken != OWN)},"
-    return _outcome("restart", lead, variant, _resumed(runs, unbroken, step), variant.why_right)
+    found = _resumed(runs, Pairing(unbroken, unbroken.also(RESUMED)), step)
+    if found.status != "passed" or own.row.ranks == 1:
+        return _outcome("restart", lead, variant, found, variant.why_right)
+    means = " through a universal checkpoint" * (own.row.stage in (1, 2, 3))
+    try:
+        on_one, caveats = _on_one_rank(runs, own, unbroken, step)
+    except NoVariant as why:
+        found.comparison.not_compared.append(NotCompared("a resume on another number of ranks", str(why)))
+        return _outcome("restart", lead, variant, found)
+    if on_one.status == "passed":
+        said = f"it is also the same when resumed on one rank{means}"
+        return _outcome("restart", lead, variant, found.remarking(", but ".join([said, *caveats])))
+    lead = f"Resumed after step {step} on one rank instead of {own.row.ranks}{means},"
+    on_one = on_one.remarking(f"on {own.row.ranks} ranks it resumes correctly")
+    return _outcome("restart", lead, variant, on_one, variant.why_right)
 
 
-def _resumed(runs: Runs, unbroken: Run, step: int) -> Attempt:
-    pairing = Pairing(unbroken, unbroken.also(RESUMED))
+def _on_one_rank(runs: Runs, own: Own, unbroken: Run, step: int) -> tuple[Attempt, list[str]]:
+    """Also gives what a user must do for that. Raises NoVariant, as where one rank is another training anyway."""
+    variation = variants.resharded(own)
+    if attempt(runs, own, Pairing(OWN, Run(replace(variation, reshards=False))), splits=True).status != "passed":
+        raise NoVariant("the run on one rank was not shown to be the same training; see the axis `ranks`")
+    resumed = Run(replace(variation, epoch_steps=unbroken.variation.epoch_steps), (RESUMED,))
+    row = runs.result(resumed).row
+    if NOT_CONVERTED in row.error or (row.status == "failed" and not row.optimizer_steps):
+        raise NoVariant(f"this checkpoint doesn't load on one rank: {row.error}")
+    found = _resumed(runs, Pairing(unbroken, resumed), step)
+    if found.difference and found.difference.kind == "data" and not own.trace.header.trainer:
+        raise NoVariant("on one rank the script resumes at different samples")
+    return found, re.findall(f"{LOST_SETTINGS}[^;]*", row.remarks)
+
+
+def _resumed(runs: Runs, pairing: Pairing, step: int) -> Attempt:
     row = runs.result(pairing.new).row
     if row.status in ("failed", "xfailed"):
         return Attempt("failed", f"the script fails: {row.error}")

@@ -26,7 +26,10 @@ class Run(NamedTuple):
     @property
     def unbroken(self) -> "Run":
         """For a resumed run, the one whose checkpoint it starts from."""
-        return self._replace(ways=tuple(way for way in self.ways if way != RESUMED))
+        own = self.variation
+        if own.reshards:
+            own = Variation(last_step=own.last_step, epoch_steps=own.epoch_steps) if own.epoch_steps else AS_IT_IS
+        return Run(own, tuple(way for way in self.ways if way != RESUMED))
 
 
 OWN = Run()

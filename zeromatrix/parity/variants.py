@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
 from zeromatrix.base.text import counted
 from zeromatrix.comparison.trace import Trace
 from zeromatrix.model.records import Row
+from zeromatrix.protocol.stages import DDP, FSDP2, Stage, is_zero, label
 from zeromatrix.protocol.variation import Variation
 
 # A weight with its gradient, and what Adam adds to one that is trained.
@@ -28,6 +29,8 @@ class Setup:
     has_restart_arguments: bool
     may_restart: bool
     timeout: float
+    # Its DeepSpeed config has an optimizer or a scheduler, which a script has no means to use without DeepSpeed.
+    config_optimizes: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,19 @@ class Own:
         """Whether it is meant to train on the same samples in another split."""
         header = self.trace.header
         return (
-            bool(header.trainer or header.takes_the_split)
+            bool(header.trainer or header.split_options)
             or len(self.setup.placeholders) == 2
             or not self.setup.is_script
         )
+
+    @property
+    def model_parallelism(self) -> dict[str, int]:
+        return self.trace.engines[0].header.model_parallelism
+
+    @property
+    def data_ranks(self) -> int:
+        """How many micro-batches the ranks work on at once."""
+        return (self.row.ranks or 1) // math.prod(self.model_parallelism.values())
 
     def split(self, micro_batch: int, accumulation: int, ranks: int = 0) -> Variation:
         trainer = self.trace.header.trainer
@@ -74,10 +86,19 @@ class NoVariant(Exception):
 
 
 def stage(own: Own) -> Iterator[Variant]:
-    if not own.row.stage:
-        raise NoVariant("ZeRO-0 is the lowest stage")
-    for lower in reversed(range(own.row.stage)):
-        yield Variant(Variation(stage=lower), f"the same run at ZeRO-{lower}", f"the ZeRO-{lower} run")
+    own_stage = own.row.stage
+    lower: list[Stage] = list(reversed(range(own_stage))) if isinstance(own_stage, int) else []
+    moves = (own.trace.header.trainer or not own.setup.is_script) and not own.model_parallelism
+    fits = moves and not (own.setup.is_script and own.setup.config_optimizes) and own.row.dtype != "fp16"
+    lower += [DDP] * bool(own_stage == FSDP2 or (fits and own_stage != DDP))
+    if not lower:
+        raise NoVariant(f"{label(own_stage)} is the {'lowest stage' if own_stage == 0 else 'simplest engine'}")
+    for each in lower:
+        yield Variant(Variation(stage=each), f"the same run {at_stage(each)}", f"the {label(each)} run")
+
+
+def at_stage(stage: Stage | None) -> str:
+    return f"{'at' if is_zero(stage) else 'under'} {label(stage)}"
 
 
 def _factors(number: int) -> list[int]:
@@ -94,7 +115,7 @@ def accumulation(own: Own) -> Iterator[Variant]:
         raise NoVariant(f"the script accumulates by itself; {PLACEHOLDERS}")
     if steps == 1:
         raise NoVariant("the run doesn't accumulate; try it with an accumulation of 2 or more")
-    each = " on each rank" if (own.row.ranks or 1) > 1 else ""
+    each = " on each rank" if own.data_ranks > 1 else ""
     why = "one batch needs no accumulation"
     yield Variant(own.split(micro * steps, 1), f"the same samples in one batch{each}", "the one-batch run", why)
     fewer = [(micro * factor, steps // factor) for factor in _factors(steps)[:-1]]
@@ -108,10 +129,16 @@ def ranks(own: Own) -> Iterator[Variant]:
     world, on_a_node = own.row.ranks or 1, (own.row.ranks or 1) // (own.row.nodes or 1)
     if world == 1:
         raise NoVariant("one rank only; try --ranks 2, or `ranks: 2` in matrix.yaml")
+    if name := own.trace.engines[0].header.guessed_split:
+        raise NoVariant(f"nothing says how the ranks' parts of {name} fit together; set its `partition_dim`")
+    if own.model_parallelism and own.data_ranks == 1:
+        words = "the same run with the whole model on one rank", "the run on one rank", "it isn't split"
+        yield Variant(own.split(own.micro_batch, own.accumulation, 1), *words)
+        return
     counts = [world // factor for factor in _factors(world)]
     most = next(count for count in counts if count <= on_a_node or count % on_a_node == 0)
-    for count in dict.fromkeys((1, most)):
-        factor, where = world // count, "one rank" if count == 1 else f"{count} ranks"
+    for count in dict.fromkeys((1, 1 if own.model_parallelism else most)):
+        factor, where = own.data_ranks // count, "one rank" if count == 1 else f"{count} ranks"
         words = f"the same samples on {where}", f"the run on {where}", "one rank needs no reduction" * (count == 1)
         larger = [Variant(own.split(own.micro_batch * factor, own.accumulation, count), *words)]
         unsure = f"the script may keep an accumulation of its own beside the config's; {PLACEHOLDERS}"
@@ -119,6 +146,15 @@ def ranks(own: Own) -> Iterator[Variant]:
         more = [Variant(own.split(own.micro_batch, own.accumulation * factor, count), *words, unsure * (not is_sure))]
         # The same micro-batches leave only the ranks to differ. Without accumulation, no other axis would join them.
         yield from more if not own.setup.is_script else larger + more if own.accumulation == 1 else more + larger
+
+
+def resharded(own: Own) -> Variation:
+    """How the user's checkpoint is resumed on one rank."""
+    if own.model_parallelism:
+        raise NoVariant("only the model's own library can join the parts of a split model")
+    if own.row.stage == 0 and own.row.dtype == "bf16":
+        raise NoVariant("DeepSpeed has no universal checkpoint of ZeRO-0 in bf16")
+    return replace(own.split(own.micro_batch, own.accumulation * own.data_ranks, 1), reshards=True)
 
 
 def uncompiled(own: Own) -> Iterator[Variant]:

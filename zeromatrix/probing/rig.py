@@ -141,7 +141,7 @@ class Rig:
             "it runs on the nodes of an allocation": not isinstance(self.nodes[0], ThisNode),
             "the stack inherits the host's packages": environment.site.host and not task.stack.levels[0].environment,
             "PYTHONPATH is set": "PYTHONPATH" in variables,
-            "the stack has no DeepSpeed": "deepspeed" not in environment.versions,
+            "the stack has no DeepSpeed": job.uses_deepspeed and "deepspeed" not in environment.versions,
         }
         if obstacle := next((why for why, holds in obstacles.items() if holds), ""):
             self.log.write(f"{forking.NOT_FORKED}: {obstacle}")
@@ -154,7 +154,9 @@ class Rig:
             str(folder / state_file(0)),
             task.stack.settings.open_files,
         )
-        own_job = ForkServerJob("fork_server", self.device, 1, channel=0, backend=getattr(job, "backend", NO_BACKEND))
+        own_job = ForkServerJob(
+            "fork_server", self.device, 1, 0, getattr(job, "backend", NO_BACKEND), job.uses_deepspeed
+        )
         return forking.server_for(launch, own_job, timeout, self.log, self.progress)
 
     def _places(self) -> list[tuple[Node, dict[str, str]]]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from zeromatrix.protocol.stages import DDP, FSDP2, Stage
+
 
 @dataclass(frozen=True)
 class CheckSpec:
@@ -21,6 +23,8 @@ class CheckSpec:
     is_slow: bool = False
     # A pass of an older version stands if its figure is no higher than this.
     older_passes_hold_to: float = -1.0
+    # The engines that have nothing for it to check.
+    not_for: tuple[Stage, ...] = ()
 
 
 # The first that fails gives the row its error.
@@ -29,9 +33,9 @@ CHECKS = {
     "gradients": CheckSpec(2, "numerics", older_passes_hold_to=0.05),
     "update": CheckSpec(1, "numerics"),
     "replicas": CheckSpec(1, "numerics"),
-    "settings": CheckSpec(1, "numerics", kinds=("script",), needs_engine=False, is_slow=True),
+    "settings": CheckSpec(1, "numerics", kinds=("script",), needs_engine=False, is_slow=True, not_for=(DDP, FSDP2)),
     "leak": CheckSpec(1, "train"),
-    "export": CheckSpec(1, "checkpoint", is_slow=True),
+    "export": CheckSpec(1, "checkpoint", is_slow=True, not_for=(DDP,)),
     "resume": CheckSpec(1, "checkpoint", is_slow=True),  # last, as it ends the measured engine
 }
 SLOW_CHECKS = frozenset(name for name, spec in CHECKS.items() if spec.is_slow)
@@ -43,6 +47,10 @@ WRONG_SCHEDULE = "the scheduler gives a wrong learning rate"
 
 # They are reported as checks are, but are no part of a row's status.
 LEFT_CHECKPOINT, TAKEN_CHECKPOINT = "the checkpoint for the next stack", "the last stack's checkpoint"
+
+
+def checks_for(kind: str, stage: Stage | None) -> list[str]:
+    return [name for name, spec in CHECKS.items() if kind in spec.kinds and stage not in spec.not_for]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from zeromatrix.protocol.sandbox import Sandbox
+from zeromatrix.protocol.stages import Stage, is_zero
 from zeromatrix.protocol.trace import RESUMED
 from zeromatrix.protocol.variation import Variation
 
@@ -31,6 +32,10 @@ class Job:
     accelerator: Device
     ranks: int
 
+    @property
+    def uses_deepspeed(self) -> bool:
+        return True
+
     def dumps(self) -> str:
         return json.dumps({"class": type(self).__name__, **asdict(self)})
 
@@ -46,7 +51,7 @@ class Job:
 @dataclass(frozen=True)
 class TrainingJob(Job):
     root: str
-    stage: int
+    stage: Stage
     steps: int
     backend: str
     checks: list[str]
@@ -60,6 +65,10 @@ class TrainingJob(Job):
     restart_in: str
     # The run is one of `parity`'s: it also traces what only those compare, and hands over no engine's checkpoint.
     for_parity: bool
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return is_zero(self.stage)
 
 
 @dataclass(frozen=True)
@@ -113,6 +122,11 @@ class ForkServerJob(Job):
     # The descriptor of the socket on which it gets its orders.
     channel: int
     backend: str
+    with_deepspeed: bool
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self.with_deepspeed
 
 
 LONGEST_MESSAGE = 1 << 16

@@ -8,6 +8,7 @@ from typing import Literal
 
 from zeromatrix.protocol.checks import Outcome
 from zeromatrix.protocol.measurements import Trained
+from zeromatrix.protocol.stages import Stage
 
 DS_REPORT = "ds_report.txt"
 
@@ -32,7 +33,7 @@ class RankState:
     imports: dict[str, str] = field(default_factory=dict)
     trained: Trained | None = None
     # The stage of a script's engine, where it is not the cell's.
-    other_stage: int | None = None
+    other_stage: Stage | None = None
     checks: dict[str, Outcome] = field(default_factory=dict)
     # The checks that this rank has come to the end of, well or not.
     checks_ended: int = 0

@@ -101,6 +101,10 @@ class EngineHeader:
     couplings: list[str] = field(default_factory=list)
     # As `calls`, for the table `pooled`. The orchestrator adds these from all ranks.
     pooled_calls: list[ModuleCall] = field(default_factory=list)
+    # The ranks of each kind that is on: pipeline, tensor or sequence.
+    model_parallelism: dict[str, int] = field(default_factory=dict)
+    # A weight whose coordinates in the whole model are a guess, if there is one.
+    guessed_split: str = ""
 
 
 @dataclass
@@ -127,8 +131,8 @@ class TraceHeader:
     saved_after: int | None = None
     why_unsaved: str = ""
     trainer: TrainerPlan | None = None
-    # Whether the script has options for its micro-batch and accumulation that the probe knows.
-    takes_the_split: bool = False
+    # The micro-batch and the accumulation, where the script has options for both that the probe knows.
+    split_options: list[int] = field(default_factory=list)
 
 
 def paired_in_order(old: Mapping[str, Sequence[int]], new: Mapping[str, Sequence[int]]) -> dict[str, str]:

@@ -5,19 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from zeromatrix.protocol.stages import Stage
 from zeromatrix.protocol.trace import TrainerPlan
 
 MICRO_BATCH, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 WHOLE_BATCH = "train_batch_size"
+MODEL_PARALLELISM = ("tensor_parallel", "sequence_parallel_size", "data_parallel_size")
 # An epoch is shortened to this many steps, so that a restart can stop inside the second.
 SHORT_EPOCH = 3
+# What a run says where the engine's tool refuses to make a checkpoint fit for other ranks.
+NOT_CONVERTED = "ds_to_universal can't convert the checkpoint"
+LOST_SETTINGS = "from a universal checkpoint, ZeRO-3 gives every parameter group the first one's"
 
 
 @dataclass(frozen=True)
 class Variation:
     """Each field's default leaves that setting as the user has it."""
 
-    stage: int | None = None
+    stage: Stage | None = None
     ranks: int = 0
     micro_batch: int = 0
     accumulation: int = 0
@@ -28,9 +33,11 @@ class Variation:
     epoch_steps: int = 0
     # Two splits overflow fp16 at other steps while the loss scale is still falling.
     loss_scale: int = 0
+    # It resumes a checkpoint that more ranks have saved.
+    reshards: bool = False
 
     def of_config(self, config: dict[str, Any]) -> dict[str, Any]:
-        """`config` with this split and loss scale."""
+        """`config` with this split and loss scale. One rank can't split the model."""
         found = dict(config)
         if self.accumulation:
             found[ACCUMULATION] = self.accumulation
@@ -38,6 +45,8 @@ class Variation:
             found[MICRO_BATCH] = self.micro_batch
         if self.loss_scale:
             found["fp16"] = {**config.get("fp16", {}), "loss_scale": self.loss_scale}
+        if self.ranks == 1:
+            found = {key: value for key, value in found.items() if key not in MODEL_PARALLELISM}
         return found
 
 

@@ -14,11 +14,13 @@ from zeromatrix.base.files import digest
 from zeromatrix.base.git import repository
 from zeromatrix.base.secrets import VARIABLE, expand, without_credentials
 from zeromatrix.matrix import requirements, schema
+from zeromatrix.matrix.load import DEFAULT_STAGES
 from zeromatrix.matrix.packages import Package, Steps
 from zeromatrix.matrix.requirement_files import Listing, reference
 from zeromatrix.matrix.requirements import Requirement
 from zeromatrix.model.accelerators import Accelerator
 from zeromatrix.model.records import StackId, TrialKind
+from zeromatrix.protocol.stages import Stage, position
 
 
 def steps_of(entries: Sequence[schema.Entry], listings: Mapping[str, Listing]) -> Steps:
@@ -85,6 +87,15 @@ class Stack:
     @cached_property
     def settings(self) -> schema.Shared:
         return merged(schema.Shared, self.levels)
+
+    @property
+    def stages(self) -> list[Stage]:
+        named = self.settings.stages
+        return sorted(set(DEFAULT_STAGES if named is None else named), key=position)
+
+    @property
+    def extra_stages(self) -> list[Stage]:
+        return sorted(set(self.settings.extra_stages or ()) - set(self.stages), key=position)
 
     @cached_property
     def ci(self) -> schema.Runner:

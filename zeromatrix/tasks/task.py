@@ -12,6 +12,7 @@ from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.packages import Steps, options_of
 from zeromatrix.model.records import Input, Key, Result, Row
 from zeromatrix.protocol.jobs import Device
+from zeromatrix.protocol.stages import Stage
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack, merged, steps_of
 
@@ -21,7 +22,7 @@ T = TypeVar("T", bound="Task")
 @dataclass(frozen=True)
 class Session:
     stack: Stack
-    stage: int | None = None
+    stage: Stage | None = None
     suite: str = ""
     description: str = ""
     default: bool = False

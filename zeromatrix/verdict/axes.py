@@ -42,9 +42,11 @@ def plainer(pair: Pair) -> Variation | None:
     if not against:
         return None
     split = against.get("accumulation") or against.get("ranks") or AS_IT_IS
-    if {"accumulation", "ranks"} <= against.keys() and pair.old:
-        ranks = against["ranks"].ranks
-        split = replace(split, ranks=ranks, micro_batch=split.micro_batch * (pair.old.row.ranks or 1) // ranks)
+    if {"accumulation", "ranks"} <= against.keys():
+        fewer = against["ranks"]
+        split = replace(
+            split, ranks=fewer.ranks, micro_batch=fewer.micro_batch * fewer.accumulation // split.accumulation
+        )
     return replace(split, stage=against.get("stage", AS_IT_IS).stage, uncompiled="compile" in against)
 
 

@@ -17,6 +17,7 @@ from zeromatrix.cells.project import Project
 from zeromatrix.kinds import kind_of
 from zeromatrix.model.csv_text import to_csv
 from zeromatrix.model.records import Item, Key, Row
+from zeromatrix.protocol import stages
 from zeromatrix.verdict.facts import SETTINGS, Facts, Place
 
 FORMAT = 2
@@ -127,14 +128,17 @@ class _Judged(BaseModel):
 
 
 def _add(baseline: dict[Key, Facts], line: dict[str, str]) -> None:
-    for name in ("format", "stage", "breaks", "ranks", "steps", "model_graphs", "nodes"):
+    engine = line["stage"].lower() if line["stage"].lower() in stages.STAGES else ""
+    for name in ("format", *["stage"] * (not engine), "breaks", "ranks", "steps", "model_graphs", "nodes"):
         if not re.fullmatch(r"(\d+([.,]0{1,2})?)?", line[name]):
             raise ValueError(f"{name}: {line[name]!r} is not a whole number")
         line[name] = re.sub(r"[.,].*", "", line[name])
     for name in ("format", "accelerator", "stack", "workload"):
         if not line[name]:
             raise ValueError(f"{name} is empty")
-    key = Key(line["accelerator"], line["stack"], int(line["stage"]) if line["stage"] else None, line["workload"])
+    line["stage"] = engine or line["stage"]
+    stage = stages.parsed(line["stage"]) if line["stage"] else None
+    key = Key(line["accelerator"], line["stack"], stage, line["workload"])
     if line["item"] or line["file"]:
         if key not in baseline:
             raise ValueError(f"{key} has this line, but no line with its status")

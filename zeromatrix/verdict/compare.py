@@ -9,6 +9,7 @@ from zeromatrix.base.errors import UsageError, suggest
 from zeromatrix.cells.project import Project
 from zeromatrix.model.differences import Witness
 from zeromatrix.model.records import Key, Result, StackId
+from zeromatrix.protocol.stages import Stage
 from zeromatrix.store.merge import Merged, as_stored, merge
 from zeromatrix.verdict.answer import Answer, Change, changes
 from zeromatrix.verdict.check import gated
@@ -37,7 +38,7 @@ def compare(
     old: str,
     new: str,
     load: Callable[[], Project],
-    stages: Sequence[int] = (),
+    stages: Sequence[Stage] = (),
     workloads: Sequence[str] = (),
     allowed: Sequence[str] = (),
     run: Run | None = None,

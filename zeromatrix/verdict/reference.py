@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from zeromatrix.comparison.trace import percent
 from zeromatrix.model.records import Key, Result
+from zeromatrix.protocol.stages import Stage
 from zeromatrix.store.merge import Merged
 from zeromatrix.verdict.facts import Facts, Pair
 from zeromatrix.verdict.rules import comparison_of
@@ -19,7 +20,7 @@ class Likeness(NamedTuple):
 
 def against_the_cpu(merged: Merged, results: Sequence[Result]) -> dict[Key, Likeness]:
     """The reference is the first CPU row of that workload and dtype that passed, at the same stage if there is one."""
-    references: dict[tuple[str, str, int | None], Result] = {}
+    references: dict[tuple[str, str, Stage | None], Result] = {}
     for result in merged.results.values():
         row = result.row
         if result.trace and (row.accelerator, row.status, row.trial) == ("cpu", "passed", ""):

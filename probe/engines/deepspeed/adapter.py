@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from zeromatrix.protocol.jobs import ModuleJob, ScriptJob
 
-from ...base.patching import Patches, wrap
+from ...base.patching import Patches, after, wrap
 from ...base.split import Split
 from . import on_cpu
 
 if TYPE_CHECKING:
     import torch
 
-    from ..protocol import Adapter, Engine, Listener, Overrides
+    from ..protocol import Adapter, DrivenEngine, Engine, Listener, Overrides
     from ..weights import NamedWeights
 
 
@@ -35,11 +35,15 @@ class DeepSpeedAdapter:
     def prepare(self, ranks: int, remark: Callable[[str], None]) -> None:
         on_cpu.without_shared_memory_op()
         on_cpu.allow_fp16(remark)
+        on_cpu.allow_autotp()
         on_cpu.remark_on_gathers(ranks, remark)
 
     def start_ranks(self) -> None:
         on_cpu.without_shared_memory_op()
         self.import_library().init_distributed()
+
+    def counts_saves(self, has_saved: Callable[[], None]) -> None:
+        after(self.import_library().DeepSpeedEngine, "save_checkpoint", has_saved)
 
     def observe(self, listener: Listener, patches: Patches) -> None:
         from .starting import observe
@@ -70,12 +74,16 @@ class DeepSpeedAdapter:
 
         wrap(self.import_library().zero.Init, "__init__", zero_init)
 
+    def compute_dtypes(self, engine: Engine) -> dict[str, torch.dtype]:
+        """It doesn't cast a model that was built under `zero.Init`."""
+        return {name: parameter.dtype for name, parameter in engine.module.named_parameters()}
+
     def weights_of(self, module: torch.nn.Module) -> NamedWeights:
         from .weights import ZeroWeights
 
         return ZeroWeights(module)
 
-    def start(self, job: ModuleJob, module: torch.nn.Module, overrides: Overrides | None = None) -> Engine:
+    def start(self, job: ModuleJob, module: torch.nn.Module, overrides: Overrides | None = None) -> DrivenEngine:
         from .starting import start
 
         return start(job, module, overrides)

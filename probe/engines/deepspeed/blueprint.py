@@ -8,7 +8,9 @@ from typing import Any
 import deepspeed
 import torch
 
+from ...tensors import ranks
 from ..twins import copied_groups, scheduler_for, unused_twin
+from . import ulysses
 
 
 class Blueprint:
@@ -17,10 +19,14 @@ class Blueprint:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.model = arguments["model"]
         self._trainable = [(parameter, parameter.requires_grad) for parameter in self.model.parameters()]
-        self._mpu = arguments.get("mpu")
-        self.is_split = self._mpu is not None
+        # A pipeline brings its own.
+        self._mpu = None if isinstance(self.model, deepspeed.PipelineModule) else arguments.get("mpu")
         self.fp32_buffers = {name for name, buffer in self.model.named_buffers() if buffer.dtype == torch.float32}
         self._config = copy.deepcopy(getattr(arguments.get("config_class"), "_param_dict", arguments.get("config")))
+        autotp = (self._config.get("tensor_parallel") or {}).get("autotp_size") if isinstance(self._config, dict) else 0
+        self.is_split = ranks.count(ranks.world()) > 1 and bool(arguments.get("mpu") is not None or (autotp or 0) > 1)
+        self.completes_mpu = ulysses.is_harmlessly_incomplete(self._mpu)
+        self._mesh_device = arguments.get("mesh_device")
         self._parameters = copied_groups(arguments.get("model_parameters"))
         self._optimizer = unused_twin(arguments.get("optimizer"))
         self._scheduler = scheduler_for(arguments.get("lr_scheduler"), self._optimizer)
@@ -51,4 +57,5 @@ class Blueprint:
             lr_scheduler=scheduler_for(self._scheduler, optimizer),
             mpu=self._mpu,
             config=copy.deepcopy(self._config),
+            **({"mesh_param": tuple(self._mesh_device.shape)} if self._mesh_device else {}),
         )[0]

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from ..layout import Weight
+from ..mesh import Mesh
 from ..protocol import Engine, Exports
 from .on_cpu import gathers_in_order
 from .settings import loss_scale
 
 
 class ZeroCheckpoints:
-    def __init__(self, native: Any, start_again: Callable[[], Engine]) -> None:
-        self._native, self._start_again = native, start_again
+    def __init__(self, native: Any, mesh: Mesh, start_again: Callable[[], Engine]) -> None:
+        self._native, self._mesh, self._start_again = native, mesh, start_again
 
     def why_not(self) -> str:
         writer = getattr(self._native, "checkpoint_engine", None)
@@ -46,4 +47,4 @@ class ZeroCheckpoints:
     def exports(self, shard_bytes: int) -> Exports | str:
         from .export import exports_of  # a release whose tool can't be imported fails only this check
 
-        return exports_of(self._native, shard_bytes)
+        return exports_of(self._native, self._mesh, shard_bytes)

@@ -10,31 +10,38 @@ import functools
 from typing import Any, Callable
 
 import torch
-from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param
+
+from zeromatrix.protocol.stages import Stage
 
 from ...base.patching import Patches
+from ...tensors import ranks
 from ..layout import Layout, UnknownLayout
 from ..protocol import Arithmetic, Checkpoints, StepEvents
 from ..weights import NamedWeights
-from . import advice
+from . import advice, ulysses
 from .blueprint import Blueprint
 from .checkpoints import ZeroCheckpoints
 from .layout import layout_of
 from .on_cpu import gathers_in_order
 from .releasing import release
 from .settings import loss_scale, settings_of
+from .splits import mesh_of
 from .weights import ZeroWeights
 
 
 class ZeroEngine:
     def __init__(self, native: Any, blueprint: Blueprint) -> None:
         self.native, self.module, self.device = native, native.module, native.device
+        # A pipeline's engine is never called itself.
+        self.entry, self.mesh = native.module if native.pipeline_parallelism else native, mesh_of(native)
         self.optimizer = getattr(native, "basic_optimizer", None)
-        self.stage = int(native.zero_optimization_stage())
+        self.stage: Stage = int(native.zero_optimization_stage())
         self.weights: NamedWeights = ZeroWeights(native.module, blueprint.is_split)
-        self.checkpoints: Checkpoints = ZeroCheckpoints(native, self._started_anew)
+        self.checkpoints: Checkpoints = ZeroCheckpoints(native, self.mesh, self._started_anew)
         self._blueprint = blueprint
-        self._layout: Layout | None = None
+        if blueprint.completes_mpu:
+            setattr(native.mpu, ulysses.MISSING, lambda: 0)
         self._destroyed = False
 
     def _started_anew(self) -> ZeroEngine:
@@ -53,10 +60,16 @@ class ZeroEngine:
             return torch.bfloat16
         return torch.float16 if self.native.fp16_enabled() else next(self.module.parameters()).dtype
 
+    @functools.cached_property
+    def _layout(self) -> Layout | str:
+        try:
+            return layout_of(self.native, self.mesh, self._blueprint.given_to_optimizer())
+        except UnknownLayout as reason:
+            return str(reason)
+
     def layout(self) -> Layout:
-        if self.optimizer is None:
-            raise UnknownLayout("the engine has no optimizer")
-        self._layout = self._layout or layout_of(self.native, self._blueprint.given_to_optimizer())
+        if isinstance(self._layout, str):
+            raise UnknownLayout(self._layout)
         return self._layout
 
     @functools.cached_property
@@ -78,20 +91,24 @@ class ZeroEngine:
         return Arithmetic(
             accumulation,
             scale,
-            # A pipeline has already divided its losses by the accumulation.
-            scale * (1 if native.pipeline_parallelism else accumulation),
+            scale * accumulation,
             native.skipped_steps,
             native.gradient_clipping(),
             self._eps,
             "compiled autograd would trace the probe's hooks" if traced else "",
             "ZeRO++ rounds the gradients to 4 bits on purpose" if quantized else "",
+            # It adds up the gradients of a sequence's stretches, but ZeRO-3 long took their mean.
+            tuple({float(ranks.count(self.mesh.sequence)), *[1.0] * (self.stage == 3)}),
         )
 
     def settings(self) -> dict[str, str]:
         return settings_of(self.native)
 
     def advice(self) -> list[str]:
-        return list(advice.on(self.native, self._blueprint.fp32_buffers))
+        return [
+            *advice.on(self.native, self._blueprint.fp32_buffers),
+            *[ulysses.ADVICE] * self._blueprint.completes_mpu,
+        ]
 
     def read_master(self, name: str) -> torch.Tensor:
         parameter = self.weights.tensor(name)
@@ -108,13 +125,10 @@ class ZeroEngine:
 
     def write_weight(self, name: str, value: torch.Tensor) -> None:
         parameter = self.weights.tensor(name)
-        self.weights.write(name, value)
-        try:
-            if weight := self.layout().weight_of(parameter):
-                self.layout().write_master(weight, value)
-        except UnknownLayout:
-            if self.optimizer is not None and parameter.requires_grad:
-                safe_set_full_fp32_param(parameter, value.to(self.device, torch.float32))
+        weight = self.layout().weight_of(parameter)
+        self.weights.write(name, weight.part_of(value) if weight else value)
+        if weight:
+            self.layout().write_master(weight, value)
 
     def tell(self, events: StepEvents, patches: Patches) -> None:
         in_step = stepped = False
@@ -126,6 +140,9 @@ class ZeroEngine:
 
         def model_step(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
             nonlocal stepped
+            if self.native.pipeline_parallelism:  # only its last stage has a loss
+                total = self.native.total_loss
+                events.loss_is(total / self.native.micro_batches if torch.is_tensor(total) else None)
             events.step_starts()
             with gathers_in_order():
                 original(*args, **kwargs)
@@ -147,7 +164,7 @@ class ZeroEngine:
         for name, wrapper in (("backward", backward), ("step", step), ("_take_model_step", model_step)):
             patches.wrap_method(self.native, name, wrapper)
 
-    def excuses_edit(self, function: str, arguments: dict[str, Any]) -> bool:
+    def follows_edit(self, function: str, arguments: dict[str, Any], result: Any) -> bool:
         # Under ZeRO the module's weights have no gradient by now, and clipping them does nothing.
         return not function.startswith("safe_") and all(each.grad is None for each in self.module.parameters())
 

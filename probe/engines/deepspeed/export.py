@@ -18,15 +18,26 @@ import torch
 from deepspeed.utils import zero_to_fp32
 
 from ..layout import Weight
+from ..mesh import Mesh
 from ..protocol import Exports
+from .on_cpu import gathers_in_order
 
 SHARDS = 3
 
 
-def exports_of(engine: Any, shard_bytes: int) -> Exports | str:
+def exports_of(engine: Any, mesh: Mesh, shard_bytes: int) -> Exports | str:
     stage = engine.zero_optimization_stage()
-    if stage == 0 or engine.has_moe_layers or type(engine.optimizer).__name__ == "BF16_Optimizer":
-        what = "stage 0" if stage == 0 else "experts" if engine.has_moe_layers else "BF16_Optimizer"
+    if getattr(engine, "autotp_size", int)() > 1 or getattr(engine.optimizer, "swap_optimizer", False):
+        gathered = {"a gathered state dict": functools.partial(_gather, engine)}
+        return Exports("DeepSpeed's gathering of the model", dict(gathered), "", lambda weight: True, is_of_module=True)
+    unfit = {
+        "stage 0": stage == 0,
+        "experts": engine.has_moe_layers,
+        "BF16_Optimizer": type(engine.optimizer).__name__ == "BF16_Optimizer",
+        "a pipeline, which has a file for each layer": engine.pipeline_parallelism,
+        "an `mpu`, whose parts only its own library can join": "tensor" in mesh.degrees,
+    }
+    if what := next((name for name, holds in unfit.items() if holds), ""):
         return f"zero_to_fp32 is not made for checkpoints of {what}"
 
     def includes(weight: Weight) -> bool:
@@ -36,6 +47,16 @@ def exports_of(engine: Any, shard_bytes: int) -> Exports | str:
     formats, left_out = _formats(engine.module, shard_bytes)
     writers: dict[str, Any] = {name: functools.partial(_export, options) for name, options in formats.items()}
     return Exports("zero_to_fp32", writers, left_out, includes)
+
+
+def _gather(engine: Any, source: str, target: Path) -> None:
+    """As accelerate and Trainer save such a model."""
+    with gathers_in_order():
+        state = (
+            getattr(engine, "_consolidated_16bit_state_dict", None) or engine._zero3_consolidated_16bit_state_dict
+        )()
+    if engine.global_rank == 0:
+        torch.save(state, target / "pytorch_model.bin")
 
 
 def _formats(module: torch.nn.Module, shard_bytes: int) -> tuple[dict[str, dict[str, Any] | None], str]:

@@ -9,24 +9,45 @@ import torch
 
 from ...tensors import ranks
 from ..layout import Layout, Master, ParameterGroup, Piece, UnknownLayout, Weight
-from .weights import ShardedWeight, is_expert, is_sharded, shape_of
+from ..mesh import Mesh
+from .splits import splits_of, tied_groups
+from .swapped import SwappedMaster
+from .weights import ShardedWeight, is_expert, is_sharded, padded_size, shape_of
+
+UNMARKED = (
+    "the `mpu` has tensor parallelism, but no weight says that it is split; set `tensor_model_parallel` and "
+    "`partition_dim` on those that are, as Megatron does"
+)
 
 
-def layout_of(engine: Any, given: list[torch.Tensor]) -> Layout:
-    """`given` are the weights that the optimizer was asked to train."""
-    if reason := _why_unknown(engine):
+def layout_of(engine: Any, mesh: Mesh, given: list[torch.Tensor]) -> Layout:
+    """`given` are the weights that the optimizer was asked to train. If one rank doesn't know it, none does."""
+    if reason := _why_unknown(engine, mesh):
         raise UnknownLayout(reason)
-    return _Finder(engine, given).layout()
+    if not mesh.degrees:
+        return _Finder(engine, mesh, given).layout()
+    try:
+        layout, reason = _Finder(engine, mesh, given).layout(), ""
+    except UnknownLayout as unknown:
+        layout, reason = Layout([], [], mesh), str(unknown)
+    reasons, splits = zip(*ranks.gathered((reason, any(each.split for each in layout.weights)), ranks.world()))
+    if any(reasons) or ("tensor" in mesh.degrees and not any(splits)):
+        raise UnknownLayout(next(filter(None, reasons), UNMARKED))
+    return layout
 
 
 class _Finder:
-    def __init__(self, engine: Any, given: list[torch.Tensor]) -> None:
-        self._engine, self._given = engine, set(map(id, given))
+    def __init__(self, engine: Any, mesh: Mesh, given: list[torch.Tensor]) -> None:
+        self._engine, self._mesh, self._given = engine, mesh, set(map(id, given))
+        self._partitioned = "Zero" in (kind := type(engine.optimizer).__name__) or kind == "BF16_Optimizer"
+        self._splits, self._tied = splits_of(engine.module, mesh.tensor), tied_groups(engine.module)
         self._weights = {id(each): self._weight(name, each) for name, each in engine.module.named_parameters()}
 
     def layout(self) -> Layout:
         engine = self._engine
         wrapper = engine.optimizer
+        if getattr(engine, "basic_optimizer", None) is None:
+            return Layout(list(self._weights.values()), [], self._mesh)
         name = "" if wrapper is engine.basic_optimizer else type(wrapper).__name__
         read = {
             "": lambda: self._unpartitioned([group["params"] for group in wrapper.param_groups], None, wrapper),
@@ -42,24 +63,28 @@ class _Finder:
         }
         if name not in read:
             raise UnknownLayout(f"the probe doesn't know DeepSpeed's {name}")
-        self._partitioned = "Zero" in name or name == "BF16_Optimizer"
         try:
             masters = list(read[name]())
-        except (AttributeError, LookupError) as error:
+        except (AttributeError, LookupError, FileNotFoundError) as error:
             raise UnknownLayout(f"the probe doesn't know this release's {name} ({error!r})") from error
         if any(each.group.number >= len(each.group.optimizer.param_groups) for each in masters):
             raise UnknownLayout(f"this release's {name} has lost a parameter group of its optimizer")
-        return Layout(list(self._weights.values()), masters, self._partitioned)
+        return Layout(list(self._weights.values()), masters, self._mesh)
 
     def _weight(self, name: str, parameter: torch.nn.Parameter) -> Weight:
-        engine = self._engine
-        everyone = getattr(engine, "seq_data_parallel_group", None) or engine.data_parallel_group or ranks.world()
-        expert_groups = getattr(engine, "expert_data_parallel_group", None) or {}
+        expert_groups = getattr(self._engine, "expert_data_parallel_group", None) or {}
+        replicas = expert_groups.get(getattr(parameter, "group_name", None), self._mesh.replicas)
+        shape, split = self._splits.get(id(parameter), (shape_of(parameter), None))
         return (ShardedWeight if is_sharded(parameter) else Weight)(
             name,
             parameter,
-            shape_of(parameter),
-            expert_groups.get(getattr(parameter, "group_name", None), everyone),
+            shape,
+            replicas,
+            split,
+            mirrors=None if split else self._mesh.tensor,
+            tied=self._tied.get(id(parameter)),
+            partitioned_over=replicas if self._partitioned else None,
+            is_second_copy=getattr(parameter, "ds_pipe_replicated", False),
             given=id(parameter) in self._given,
             is_expert=is_expert(parameter),
             preconditioner="Muon" if getattr(parameter, "use_muon", False) else "",
@@ -91,7 +116,7 @@ class _Finder:
                 offset = (parameter.data_ptr() - flat.data_ptr()) // flat.element_size()
                 if not 0 <= offset < flat.numel():
                     raise UnknownLayout(f"{weight.name} is not where the probe expects it in DeepSpeed's flat buffer")
-                start, end = max(offset, first), min(offset + weight.size, first + tensor.numel())
+                start, end = max(offset, first), min(offset + weight.part_size, first + tensor.numel())
                 if start < end:
                     master.pieces.append(Piece(weight, start - offset, end - start, start - first))
             yield master
@@ -103,24 +128,32 @@ class _Finder:
                 wrapper.offload_optimizer and getattr(wrapper, "subgroup_to_device", {}).get(number, "cpu") != "cpu"
             )
             optimizer = wrapper.backup_optimizer if on_device else wrapper.optimizer
-            master, offset = Master(tensor, ParameterGroup(optimizer, wrapper.sub_group_to_group_id[number])), 0
+            group, offset = ParameterGroup(optimizer, wrapper.sub_group_to_group_id[number]), 0
+            master = Master(tensor, group)
+            if wrapper.swap_optimizer:
+                size = wrapper.fp16_partitioned_groups_flat_numel[number]
+                master = SwappedMaster(tensor, group, folder=wrapper.optimizer_swapper.swap_folder, size=size)
+                if master.values.numel() != size:
+                    raise LookupError("a master is neither in memory nor in its swap file")
             for parameter in wrapper.fp16_groups[number]:
                 weight = self._optimized(parameter, master.group)
                 start, shard = weight.shard()
                 if shard.numel():
                     master.pieces.append(Piece(weight, start, shard.numel(), offset))
-                offset += parameter.ds_tensor.numel()
+                offset += padded_size(parameter)
             yield master
 
 
-def _why_unknown(engine: Any) -> str:
+def _why_unknown(engine: Any, mesh: Mesh) -> str:
     zero = engine._config.zero_config
-    offloads = [getattr(part, "device", None) for part in (zero.offload_optimizer, zero.offload_param)]
+    swaps_optimizer = getattr(zero.offload_optimizer, "device", None) == "nvme"
     unknown = {
-        "pipeline parallelism": getattr(engine, "pipeline_parallelism", False),
-        "tensor parallelism": engine.mp_world_size > 1,
-        "sequence parallelism": getattr(engine, "sequence_parallel_size", 1) > 1,
-        "NVMe offload": "nvme" in offloads,
+        "this `mpu`, whose groups don't make up all ranks": mesh.size != ranks.count(ranks.world()),
+        "DualPipe": "DualPipe" in type(engine).__name__,
+        "experts in a model that is split in other ways too": engine.has_moe_layers and mesh.degrees,
+        "Megatron's sequence parallelism": "tensor" in mesh.degrees
+        and any(getattr(each, "sequence_parallel", False) for each in engine.module.parameters()),
+        "NVMe offload with `ratio` below 1": swaps_optimizer and getattr(zero.offload_optimizer, "ratio", 1) < 1,
         "MiCS": getattr(zero, "mics_shard_size", 0) > 0,
         "ZenFlow": getattr(zero, "zenflow", None),
         "quantized weights": getattr(zero, "zero_quantized_nontrainable_weights", False),

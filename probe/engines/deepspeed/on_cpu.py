@@ -62,3 +62,16 @@ def allow_fp16(remark: Callable[[str], None]) -> None:
 
     accelerator.is_fp16_supported = lambda: True
     wrap(deepspeed.DeepSpeedEngine, "__init__", starting)
+
+
+def allow_autotp() -> None:
+    """Older releases put AutoTP's test of its inputs on `current_device()`, which on a CPU is a rank's number."""
+    import deepspeed
+
+    def starting(start: Any, engine: Any, /, *args: Any, **kwargs: Any) -> None:
+        start(engine, *args, **kwargs)
+        if getattr(engine, "autotp_size", int)() > 1:
+            deepspeed.get_accelerator().current_device = lambda: "cpu"
+
+    if device.is_cpu():
+        wrap(deepspeed.DeepSpeedEngine, "__init__", starting)

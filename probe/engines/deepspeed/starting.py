@@ -69,10 +69,11 @@ def _overridden(job: ModuleJob, overrides: Overrides) -> dict[str, Any]:
 
 def start(job: ModuleJob, model: torch.nn.Module, overrides: Overrides | None) -> ZeroEngine:
     config = _sized_for(model, _overridden(job, overrides) if overrides else job.ds_config, job.auto_sizes)
+    parameters = list(trainable(model).values())
     arguments = {
         "model": model,
-        "model_parameters": list(trainable(model).values()),
-        "optimizer": overrides and overrides.optimizer,
+        "model_parameters": parameters,
+        "optimizer": overrides and overrides.optimizer(parameters),
         "config": copy.deepcopy(config),
     }
     blueprint = Blueprint(arguments)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from typing import Any, Callable
 
@@ -13,9 +14,12 @@ from zeromatrix.protocol.variation import stage_of, with_stage
 
 from ...base.patching import Patches
 from ...base.split import Split
+from .universal import load_as_universal
 
 
 def vary(job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str], None]) -> None:
+    stage = job.stage
+    assert isinstance(stage, int)
     # The arguments of the `initialize` that is running.
     starting: dict[str, Any] = {}
 
@@ -29,7 +33,7 @@ def vary(job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str],
     def reading(read: Any, config: Any, own: dict[str, Any]) -> None:
         varied = split.of_engines_config(own)
         if job.sets_stage and starting.get("model") is not None:
-            varied = _at_its_stage(varied, starting, job.stage, remark)
+            varied = _at_its_stage(varied, starting, stage, remark)
         if varied != own:
             config._param_dict = varied
         read(config, copy.copy(varied))
@@ -43,8 +47,24 @@ def vary(job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str],
 
     patches.wrap(deepspeed, "initialize", initializing)
     patches.wrap(deepspeed.runtime.config.DeepSpeedConfig, "_initialize_params", reading)
-    if job.sets_stage and job.stage < 3:
+    if job.sets_stage and stage < 3:
         patches.wrap(deepspeed.zero.Init, "__init__", sharding)
+    if job.variation.ranks == 1:
+        _unsplit(patches)
+    if job.variation.reshards and stage > 0:
+        patches.wrap(deepspeed.DeepSpeedEngine, "load_checkpoint", functools.partial(load_as_universal, remark))
+
+
+def _unsplit(patches: Patches) -> None:
+    """For the splits that a script asks for in its code. `Variation.of_config` has those of the config."""
+
+    def one_stage(start: Any, /, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(start).bind(*args, **kwargs)
+        call.arguments.update(num_stages=1, topology=None)
+        start(*call.args, **call.kwargs)
+
+    patches.wrap(deepspeed.PipelineModule, "__init__", one_stage)
+    patches.wrap(deepspeed, "tp_model_init", lambda _, model, *args, **kwargs: model)
 
 
 def _at_its_stage(

@@ -13,6 +13,7 @@ from ...tensors import ranks
 from ..layout import Weight
 from ..weights import NamedWeights
 from .on_cpu import gathers_in_order
+from .swapped import mapped
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -27,6 +28,11 @@ def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
+def padded_size(sharded: torch.Tensor) -> int:
+    """Of each rank's shard, also while that is on NVMe."""
+    return int(getattr(sharded.ds_tensor, "ds_numel", sharded.ds_tensor.numel()))
+
+
 class ZeroWeights(NamedWeights):
     def shape(self, name: str) -> tuple[int, ...]:
         return shape_of(self.tensor(name))
@@ -35,19 +41,19 @@ class ZeroWeights(NamedWeights):
         return is_sharded(self.tensor(name))
 
     def differs_by_rank(self, name: str) -> bool:
-        return self.is_split or self.is_sharded(name) or is_expert(self.tensor(name))
+        return self.is_sharded(name) or is_expert(self.tensor(name))
 
     def local(self, name: str) -> torch.Tensor:
         tensor = self.tensor(name)
         return (tensor.ds_tensor if is_sharded(tensor) else tensor).data
 
     @contextlib.contextmanager
-    def gathered(self, tensor: torch.Tensor, writes: bool = False) -> Iterator[None]:
+    def gathered(self, tensor: torch.Tensor, writes: bool = False) -> Iterator[torch.Tensor]:
         if not is_sharded(tensor):
-            yield
+            yield tensor
             return
         with gathers_in_order(), deepspeed.zero.GatheredParameters([tensor], modifier_rank=0 if writes else None):
-            yield
+            yield tensor
 
 
 class ShardedWeight(Weight):
@@ -65,10 +71,12 @@ class ShardedWeight(Weight):
     @functools.cached_property
     def _stretch(self) -> tuple[int, int]:
         """The last shards are padded."""
-        padded = self.parameter.ds_tensor.numel()
+        padded = padded_size(self.parameter)
         start = ranks.rank_in(self.replicas) * padded
         return start, min(padded, max(0, self.part_size - start))
 
     def shard(self) -> tuple[int, torch.Tensor]:
         (start, size), shard = self._stretch, self.parameter.ds_tensor
+        if getattr(getattr(shard, "status", None), "name", "AVAILABLE") != "AVAILABLE":
+            return start, mapped(self.parameter.nvme_swapper.get_path(self.parameter), size, self.parameter.dtype)
         return start, shard if size == shard.numel() else shard.data[:size]

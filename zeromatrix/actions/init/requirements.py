@@ -14,7 +14,7 @@ REQUIREMENTS_FILE = re.compile(r".*requirements.*\.txt")
 USUAL_EXTRAS = ("deepspeed", "train", "training")
 
 
-def entries(root: Path, names: Sequence[str]) -> list[str]:
+def entries(root: Path, names: Sequence[str], needs_deepspeed: bool = True) -> list[str]:
     """Empty if no file says what the project needs."""
     files = sorted(filter(_lists_packages, names), key=_most_telling_first)
     main = [name for name in files if "/" not in name and not re.search("docs?|dev|test|lint", name)]
@@ -24,7 +24,7 @@ def entries(root: Path, names: Sequence[str]) -> list[str]:
     if not (main := [name for name in main if _packages(root, name)]):
         return beside[:1]
     own = [entry for entry in beside if "deepspeed" in PurePosixPath(entry).name.lower()]
-    return [_entry(main[0]), *(own[:1] or ["deepspeed"])]
+    return [_entry(main[0]), *(own[:1] or ["deepspeed"]) * needs_deepspeed]
 
 
 def _lists_packages(name: str) -> bool:

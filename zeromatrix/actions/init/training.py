@@ -15,6 +15,7 @@ from zeromatrix.base.files import read_user_text
 from zeromatrix.base.secrets import with_variables_for_arguments
 from zeromatrix.matrix import accelerate_config, ds_config, script
 from zeromatrix.matrix.load import Matrix
+from zeromatrix.protocol.stages import Stage, is_zero
 from zeromatrix.tasks.sources import checkout_files
 
 DEEPEST, MAX_MB = 4, 16
@@ -53,7 +54,7 @@ class FoundTraining:
     name: str
     command: str
     config: str | None
-    stage: int | None
+    stage: Stage | None
     # The file from which the command was guessed; empty for one that the user has typed.
     script: str = ""
     # Required options for which only the user knows a value.
@@ -71,9 +72,10 @@ class Found:
 def discover(root: Path, typed: Sequence[str]) -> Found:
     names = [name for name in checkout_files(root) if _is_near(PurePosixPath(name))] if root.is_dir() else []
     names.sort(key=lambda name: (name.count("/"), "train" not in name.lower(), name))
-    install = requirements.entries(root, names)
     if typed:
-        return Found(_typed(root, typed), install, [])
+        training = _typed(root, typed)
+        return Found(training, requirements.entries(root, names, is_zero(training.stage)), [])
+    install = requirements.entries(root, names)
     scripts, programs = list(_scripts(root, names)), _programs(root)
     configs = [name for name in names if _is_config(root / name)]
     likely = [each for each in scripts if not NO_TRAINING.search(each.path)]

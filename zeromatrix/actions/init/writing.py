@@ -37,7 +37,7 @@ def _matrix_text(template: str, found: Found) -> str:
     training = found.training
     return jinja.from_string(template).render(
         training=training,
-        stages=str([2, 3] if training is None or training.stage is None else [training.stage]),
+        stages="[2, 3]" if training is None or training.stage is None else f"[{training.stage}]",
         install=found.install,
         # The pins that stand in for missing requirements are for the CPU.
         accelerator=accelerator_here() if found.install else "cpu",

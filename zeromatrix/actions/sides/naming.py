@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from zeromatrix.actions.sides import additions
 from zeromatrix.actions.sides.checkout import check_out
-from zeromatrix.actions.sides.own_script import with_script
+from zeromatrix.actions.sides.own_script import likely_stage, with_script
 from zeromatrix.base.errors import Unavailable, UsageError, suggest
 from zeromatrix.base.git import top_level
 from zeromatrix.cells.project import Project
@@ -21,6 +21,7 @@ from zeromatrix.matrix.load import Matrix, load
 from zeromatrix.matrix.packages import Steps
 from zeromatrix.matrix.requirement_files import Reference
 from zeromatrix.model.accelerators import ACCELERATORS, accelerator_here
+from zeromatrix.protocol.stages import Stage, is_zero
 from zeromatrix.tasks.stack import Stack, file_entries, steps_of
 from zeromatrix.tasks.task import Session
 
@@ -30,7 +31,7 @@ class Request:
     matrix: Path
     results: Path | None = None
     script: Sequence[str] = ()
-    stages: Sequence[int] = ()
+    stages: Sequence[Stage] = ()
     workloads: Sequence[str] = ()
     ranks: int | None = None
     steps: int | None = None
@@ -47,7 +48,7 @@ class Side:
     project: Project
     stack: Stack
 
-    def task(self, stage: int, workload: str) -> TrainingTask | None:
+    def task(self, stage: Stage, workload: str) -> TrainingTask | None:
         """This side's task, or None if the workload doesn't run at that stage."""
         tasks = self.project.tasks(Session(self.stack, stage), [workload])
         return next((task for task in tasks if isinstance(task, TrainingTask)), None)
@@ -124,12 +125,15 @@ def _in_use(request: Request, project: Project) -> Stack:
     program = Path(next((word for word in request.script if not script.ASSIGNMENT.fullmatch(word)), ""))
     if program.parent.name == "bin" and (program.parent / "python").exists():
         return _environment(str(program.parents[1]), project)
+    needs_deepspeed = not request.script or is_zero(likely_stage(project.matrix))
+    wanted = _bare_stack(
+        project.matrix, "python", (), schema.Stack(inherit=["torch", *["deepspeed"] * needs_deepspeed])
+    )
     try:
-        wanted = _bare_stack(project.matrix, "python", (), schema.Stack(inherit=["torch", "deepspeed"]))
         python = pythons.find_host(wanted, project.root, os.environ).python.path
     except Unavailable:
         advice = "activate the environment that you train in, or name it or a requirements file as SIDE"
-        raise UsageError(f"no Python on PATH has torch and DeepSpeed; {advice}") from None
+        raise UsageError(f"no Python on PATH has torch{' and DeepSpeed' * needs_deepspeed}; {advice}") from None
     return _bare_stack(project.matrix, "python", (), schema.Stack(environment=str(python)))
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from zeromatrix.base.errors import UsageError
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.matrix.load import Matrix
-from zeromatrix.matrix.named_files import stage_named_by
+from zeromatrix.matrix.named_files import guessed_stage
 from zeromatrix.matrix.schema import Workload
+from zeromatrix.protocol.stages import USUAL_STAGE, Stage
 
 
 def with_script(matrix: Matrix, typed: Sequence[str]) -> Matrix:
@@ -33,15 +34,15 @@ def with_script(matrix: Matrix, typed: Sequence[str]) -> Matrix:
     return replace(matrix, workloads={name: workload}, ds_configs={name: own}, launchers={})
 
 
-def likely_stage(matrix: Matrix) -> int | None:
-    """The ZeRO stage in the script's config, or the first that its command seems to name. Only a run can be sure."""
+def likely_stage(matrix: Matrix) -> Stage:
+    """The ZeRO stage in the script's config, or the engine that its command seems to name. Only a run can be sure."""
     ((name, workload),) = matrix.workloads.items()
     stage = matrix.ds_configs[name].get("zero_optimization", {}).get("stage", 0)
     if not workload.ds_config:
-        return stage_named_by(script.parse(workload.script or ""), matrix.root)
+        return guessed_stage(script.parse(workload.script or ""), matrix.root)
     if stage not in (0, 1, 2, 3, "auto"):
         raise UsageError(f"{workload.ds_config}: {stage!r} is not a ZeRO stage; choose from 0, 1, 2, 3")
-    return None if stage == "auto" else int(stage)
+    return USUAL_STAGE if stage == "auto" else int(stage)
 
 
 def _config_position(words: Sequence[str], root: Path) -> int | None:

@@ -9,14 +9,13 @@ from zeromatrix.actions.sides.naming import Request, Side
 from zeromatrix.actions.sides.own_script import likely_stage
 from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.base.errors import UsageError
-from zeromatrix.kinds.conditions import LAUNCHER_RANKS, STAGE
+from zeromatrix.kinds.conditions import LAUNCHER_RANKS
 from zeromatrix.kinds.training import TrainingTask
-from zeromatrix.model.records import Result
+from zeromatrix.model.records import STAGE, Result
 from zeromatrix.pages.terminal import Terminal
+from zeromatrix.protocol.stages import Stage, parsed
 from zeromatrix.verdict.facts import Unchecked
 
-# accelerate's default, and the first guess for a script whose stage is in no file.
-USUAL_STAGE = 2
 HINT = "try --ranks 2"
 T = TypeVar("T")
 
@@ -37,13 +36,15 @@ class Planner(Generic[T]):
         """A record for each stage and workload, and what their ranks leave unchecked."""
         last = self.sides[-1]
         if self.request.stages or not self.request.script:
-            cells = TrainingTask.sessions(last.stack, True)
-            planned = self._at(self.request.stages or [each.stage for each in cells if each.stage is not None])
+            planned = self._at(self.request.stages or last.stack.stages)
         else:
-            guess = USUAL_STAGE if (stated := likely_stage(last.project.matrix)) is None else stated
+            guess = likely_stage(last.project.matrix)
             planned = self._at([guess], keeps_stage=True)
-            if (stage := self._engines_stage(planned[0][0], guess)) != guess:
-                planned = self._at([stage], keeps_stage=True)
+            tried = {guess}
+            # A cell of torch's learns only that the script wants DeepSpeed, and the next run at which stage.
+            while (guess := self._engines_stage(planned[0][0], guess)) not in tried:
+                tried.add(guess)
+                planned = self._at([guess], keeps_stage=True)
         limits = [
             Unchecked(task.key, "several ranks", f"one rank only, so no fault between ranks can show; {why or HINT}")
             for record, task, why in planned
@@ -51,10 +52,10 @@ class Planner(Generic[T]):
         ]
         return [record for record, *_ in planned], limits
 
-    def _engines_stage(self, record: T, guess: int) -> int:
-        return int(self.first_result(record).conditions_of("setting").get(STAGE, guess))
+    def _engines_stage(self, record: T, guess: Stage) -> Stage:
+        return parsed(self.first_result(record).conditions_of("setting").get(STAGE, guess))
 
-    def _at(self, stages: Sequence[int], keeps_stage: bool = False) -> list[tuple[T, TrainingTask, str]]:
+    def _at(self, stages: Sequence[Stage], keeps_stage: bool = False) -> list[tuple[T, TrainingTask, str]]:
         found = []
         for stage in dict.fromkeys(stages):
             for name in dict.fromkeys(self.request.workloads or self.sides[-1].project.default_workloads):

@@ -1,0 +1,1 @@
+"""All that the probe knows of torch's own engines: DDP, FSDP2, and an optimizer with no wrapper."""

@@ -1,0 +1,57 @@
+"""Follows the clipping that a script does itself, between its backward pass and its step."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from .weights import is_distributed
+
+# What torch adds to the norm before it divides by that.
+TINY = 1e-6
+
+
+class _Clip(NamedTuple):
+    weights: set[int]
+    most: float
+    norm: Any
+    is_euclidean: bool
+
+
+class Clipping:
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._clips: list[_Clip] = []
+
+    def _with_gradient(self) -> set[int]:
+        return {id(each) for group in self._optimizer.param_groups for each in group["params"] if each.grad is not None}
+
+    def follows(self, function: str, arguments: dict[str, Any], result: Any) -> bool:
+        weights = {id(each) for each in arguments.get("parameters", ()) if each.grad is not None}
+        if weights.isdisjoint(self._with_gradient()) or arguments.get("max_norm") == math.inf:
+            return True
+        if "max_norm" not in arguments or any(weights & earlier.weights for earlier in self._clips):
+            return False
+        norm = arguments.get("total_norm", result)
+        self._clips.append(_Clip(weights, float(arguments["max_norm"]), norm, arguments.get("norm_type", 2) == 2))
+        return True
+
+    @property
+    def most(self) -> float:
+        return max((each.most for each in self._clips), default=0.0)
+
+    def factors(self) -> dict[int, float] | None:
+        """None where they follow from `most` and the norm of the optimizer's gradient."""
+        clips = self._clips
+        if not clips or (len(clips) == 1 and clips[0].is_euclidean and clips[0].weights == self._with_gradient()):
+            return None
+        norms = [
+            float(each.norm.full_tensor() if is_distributed(each.norm) else torch.as_tensor(each.norm))
+            for each in clips
+        ]
+        return {key: min(1.0, clip.most / (norm + TINY)) for clip, norm in zip(clips, norms) for key in clip.weights}
+
+    def forget(self) -> None:
+        self._clips = []

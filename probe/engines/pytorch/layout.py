@@ -1,0 +1,68 @@
+"""Where the weights lie under DDP and FSDP2. Each is its own master."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ...tensors import ranks
+from ..layout import Layout, Master, ParameterGroup, Piece, UnknownLayout, Weight
+from ..mesh import Mesh
+from .weights import ShardedMaster, ShardedWeight, fsdp_groups, is_distributed
+
+
+def layout_of(module: torch.nn.Module, optimizer: Any, wrappers: list[Any], others: Collection[int]) -> Layout:
+    """`others` are the ids of the weights that another optimizer trains."""
+    records = {id(each.sharded_param): each for group in fsdp_groups(module) for each in group.fsdp_params}
+    owned = [each for group in optimizer.param_groups for each in group["params"]]
+    if what := _unknown([*module.parameters(), *owned], records, [*wrappers, *module.modules()]):
+        raise UnknownLayout(f"the probe doesn't know the layout of {what}")
+
+    def weight(name: str, parameter: Any) -> Weight:
+        if id(parameter) not in records:
+            return Weight(name, parameter, tuple(parameter.shape), ranks.world())
+        shards = parameter.device_mesh.get_group(parameter.device_mesh.ndim - 1)
+        return ShardedWeight(
+            name,
+            parameter,
+            tuple(parameter.shape),
+            ranks.world(),
+            partitioned_over=shards,
+            record=records[id(parameter)],
+        )
+
+    weights = {id(each): weight(name, each) for name, each in module.named_parameters() if id(each) not in others}
+    masters = []
+    for number, group in enumerate(optimizer.param_groups):
+        for parameter in group["params"]:
+            if id(parameter) not in weights:
+                weights[id(parameter)] = weight(f"parameter {len(weights)}, outside the model", parameter)
+            own = weights[id(parameter)]
+            own.group, own.given, (start, shard) = ParameterGroup(optimizer, number), True, own.shard()
+            kind = ShardedMaster if own.is_sharded else Master
+            masters.append(kind(parameter, own.group, [Piece(own, start, shard.numel(), 0)]))
+    return Layout(list(weights.values()), masters, Mesh(ranks.world()))
+
+
+def _unknown(parameters: list[Any], records: dict[int, Any], modules: list[Any]) -> str:
+    everyone = ranks.count(ranks.world())
+    distributed = list(filter(is_distributed, parameters))
+    wrappers = [each for each in modules if isinstance(each, torch.nn.parallel.DistributedDataParallel)]
+    unknown = {
+        "FSDP1; try FSDP2": any(type(each).__name__ == "FullyShardedDataParallel" for each in modules),
+        "DataParallel; try DDP": any(
+            isinstance(each, torch.nn.DataParallel) and each.device_ids[1:] for each in modules
+        ),
+        "torch's tensor parallelism": any(
+            id(each) not in records or not all(outer.is_replicate() for outer in each.placements[:-1])
+            for each in distributed
+        ),
+        "FSDP2 with shards along another dimension than the first": any(
+            not each.placements[-1].is_shard(0) for each in distributed
+        ),
+        "a model that lies on only some of the ranks": any(each.device_mesh.size() != everyone for each in distributed)
+        or any(ranks.count(each.process_group) != everyone for each in wrappers),
+    }
+    return next((name for name, holds in unknown.items() if holds), "")
