@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..base.patching import Patches
-from ..engines.protocol import Adapter, Engine
+from ..engines.protocol import CLIPPING_FUNCTIONS, Adapter, Engine
 from ..engines.weights import NamedWeights
 from .audit import Audit
 from .watcher import Watcher
@@ -39,7 +39,7 @@ class Observer:
         self._patches = Patches()
         self._patches.wrap(torch.autograd, "backward", self._autograd)
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
-            for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
+            for name in CLIPPING_FUNCTIONS:
                 self.watch_editor(owner, name)
         self._optimizer_hook = register_optimizer_step_pre_hook(self.guarded(self._optimizer_starts))
 

@@ -17,6 +17,8 @@ from .layout import Layout, Weight
 from .mesh import Mesh
 from .weights import NamedWeights
 
+CLIPPING_FUNCTIONS = ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_")
+
 
 class Arithmetic(NamedTuple):
     """How the engine now gets from a loss to the optimizer's gradient."""

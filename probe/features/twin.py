@@ -61,7 +61,10 @@ def twin_of(engine: Any, driving: Driving, ranks: int) -> Twin | Outcome:
         if key := _unlike_torch(engine._config._param_dict):
             return Outcome("skipped", detail=f"plain torch has nothing like the config's {key}")
         case = _case(engine, driving)
-        return Twin(_in_words(features_of(case)), _recipe(engine, case, ranks))
+        features, recipe = _in_words(features_of(case)), _recipe(engine, case, ranks)
+        if engine.pipeline_parallelism:  # it scales the loss itself, and has optimizers of its own
+            return Twin(f"{features}, as a pipeline", replace(recipe, driver="pipeline"))
+        return Twin(features, recipe)
     except Exception as error:  # the other checks have no need of a twin
         return Outcome("error", detail=str(as_stop(error)), crashed=True)
 

@@ -11,6 +11,7 @@ from zeromatrix.protocol.jobs import ScriptJob
 from zeromatrix.protocol.stages import DDP, STAGES, USUAL_STAGE, label
 
 from ..base.patching import Patches, when_imported
+from ..engines.deepspeed import on_cpu
 from ..sandbox.guards import Guards
 
 # A script may fit something small with a plain optimizer before its real training.
@@ -40,7 +41,11 @@ def stop_at_other_engines(job: ScriptJob, guards: Guards, patches: Patches) -> N
             other_stage=stage,
         )
 
+    def on_deepspeed(package: Any) -> None:
+        on_cpu.without_shared_memory_op()  # the script may start its ranks through it first
+        patches.wrap(package.DeepSpeedEngine, "__init__", starting)
+
     if not (job.uses_deepspeed and job.sets_stage):
         patches.on_undo(register_optimizer_step_post_hook(stepped).remove)
     if not job.uses_deepspeed:
-        when_imported("deepspeed", lambda package: patches.wrap(package.DeepSpeedEngine, "__init__", starting))
+        when_imported("deepspeed", on_deepspeed)

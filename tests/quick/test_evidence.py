@@ -197,7 +197,7 @@ def test_less_evidence_or_another_difference_never_turns_a_verdict_into_go(old_f
 
 
 def test_a_row_whose_training_was_not_checked_has_not_passed(work):
-    why = "the probe doesn't know the layout of MiCS"
+    why = "zeromatrix can't follow the weights of MiCS"
     checks = [a_check("leak"), *(a_check(name, "skipped", detail=why) for name in ("gradients", "update"))]
     work.write("train.py", "")
     work.matrix({"old": ["a"], "new": ["b"]}, workloads={"mlp": {"script": "train.py"}})

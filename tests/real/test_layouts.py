@@ -126,6 +126,13 @@ def test_the_release_whose_pipeline_divides_its_first_stage_twice(real):
 
 
 @full
+def test_the_release_whose_pipeline_does_not_average_its_micro_batches(real):
+    scripts(real, {"it": split(PIPELINE, 0, UNCLIPPED)}, "torch2.8", stages=[0], ranks=2)
+    real.run("run", expect=1)
+    assert failed_checks(real) == {"settings"} and "as a pipeline" in real.row()["error"]
+
+
+@full
 @pytest.mark.parametrize("stack", ["new", "old"])
 def test_autotp_and_ulysses_get_every_check(real, stack):
     workloads = {"autotp": autotp(), "ulysses": sequences(), "ulysses-3": sequences(stage=3)}

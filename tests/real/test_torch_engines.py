@@ -63,12 +63,12 @@ def test_correct_loops_stay_far_below_the_limits(real):
         "fused": torch_loop("--dtype float16 --fused", stages=["ddp"]),
         "two-optimizers": torch_loop("--optimizers 2"),
         "hybrid": torch_loop(engine="hsdp", ranks=4, stages=["fsdp2"]),
-        **{how: torch_loop(f"--compile {how}") for how in ("wrapper", "in-place", "function")},
+        **{how: torch_loop(f"--compile {how}") for how in ("wrapper", "in-place", "function", "step")},
         "mlp": {},
         "transformer": {"dtype": "fp16"},
     }
     rows = run(real, workloads)
-    assert len(rows) == 16 and rows["fsdp2", "hybrid"]["not_checked"] == ""
+    assert len(rows) == 18 and rows["fsdp2", "hybrid"]["not_checked"] == ""
     assert all(row["status"] == "passed" for row in real.csv("checks.csv") if row["check"] in ("gradients", "update"))
     assert all(int(rows[stage, name]["graphs"]) > 0 for stage in ENGINES for name in ("function", "mlp"))
     assert not [line for line in real.csv("breaks.csv") if line["file"].startswith(("scripts/", "engines/", "audit/"))]
@@ -115,6 +115,14 @@ def test_a_script_in_a_cell_of_another_engine_says_which_cell_fits(real):
     rows = run(real, workloads, expect=3)
     assert "starts DeepSpeed itself" in rows["ddp", "deepspeed"]["error"]
     assert "engine is FSDP2, not the cell's DDP" in rows["ddp", "sharded"]["error"]
+
+
+@full
+def test_a_layout_that_is_unknown_is_never_passed(real):
+    workloads = {"own": torch_loop(engine="uneven"), "tensor": torch_loop(engine="tensor")}
+    rows = run(real, workloads, expect=3, stages=["ddp"])
+    assert "splits over its ranks itself" in rows["ddp", "own"]["error"]
+    assert "torch's tensor parallelism" in rows["ddp", "tensor"]["error"]
 
 
 @full

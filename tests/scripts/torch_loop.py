@@ -11,12 +11,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 parser = argparse.ArgumentParser()
-parser.add_argument("engine", choices=["none", "ddp", "fsdp2", "hsdp"])
+parser.add_argument("engine", choices=["none", "ddp", "fsdp2", "hsdp", "tensor", "uneven"])
 parser.add_argument("--micro_batch", type=int, default=4)
 parser.add_argument("--accumulation", type=int, default=2)
 parser.add_argument("--dtype", default="float32")
 parser.add_argument("--fused", action="store_true")
-parser.add_argument("--compile", choices=["wrapper", "in-place", "function"])
+parser.add_argument("--compile", choices=["wrapper", "in-place", "function", "step"])
 parser.add_argument("--optimizers", type=int, default=1)
 parser.add_argument("--save", help="a folder that it saves into after step 3")
 parser.add_argument("--resume", action="store_true")
@@ -48,6 +48,7 @@ class Model(nn.Module):
 
 
 torch.manual_seed(0)
+WIDTH += rank if options.engine == "uneven" else 0
 model = net = Model()
 is_sharded = options.engine in ("fsdp2", "hsdp")
 if is_sharded:
@@ -61,6 +62,11 @@ if is_sharded:
         fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
 elif options.engine == "ddp":
     model = DistributedDataParallel(net)
+elif options.engine == "tensor":
+    from torch.distributed.tensor import Replicate, parallel
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (world,))
+    parallel.parallelize_module(net.blocks[0][1], mesh, parallel.ColwiseParallel(output_layouts=Replicate()))
 if options.compile == "wrapper":
     model = torch.compile(model, backend="eager")
 elif options.compile == "in-place":
@@ -88,8 +94,14 @@ def loss_of(tokens):
         return nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
+def backward(tokens):
+    scaler.scale(loss_of(tokens) / options.accumulation).backward()
+
+
 if options.compile == "function":
     loss_of = torch.compile(loss_of, backend="eager")
+if options.compile == "step":
+    backward = torch.compile(backward, backend="eager")
 if options.fault == "unsaved":
     net._register_state_dict_hook(lambda _, state, *__: state.__delitem__("blocks.1.1.weight"))
 if options.fault == "unreduced" and is_sharded:
@@ -103,14 +115,14 @@ for step in itertools.count(done):
         if options.fault == "zeroed":
             net.zero_grad()
         with model.no_sync() if waits else contextlib.nullcontext():
-            loss = loss_of(torch.stack([torch.randint(1, VOCABULARY, (9,), generator=seed) for seed in seeds]))
-            scaler.scale(loss / options.accumulation).backward()
+            backward(torch.stack([torch.randint(1, VOCABULARY, (9,), generator=seed) for seed in seeds]))
     if options.fault == "scaled" and is_at_fault:
         with torch.no_grad():
             local(net.blocks[1][1].weight.grad).mul_(1.1)
     for optimizer in optimizers:
         scaler.unscale_(optimizer)
-    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    if options.engine != "tensor":
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
     for optimizer in optimizers:
         scaler.step(optimizer)
         optimizer.zero_grad()

@@ -39,7 +39,9 @@ def guessed_stage(words: Sequence[str], folder: Path) -> Stage:
     asked = " ".join([*words, *(_code(file) for file in small if file.suffix.lower() in RECIPES)]).lower()
     if "deepspeed" in asked or USES_DEEPSPEED.search(code):
         return USUAL_STAGE
-    return FSDP2 if "fsdp" in asked or "fully_shard(" in code else DDP
+    if "fsdp" in asked or "fully_shard(" in code:
+        return FSDP2
+    return USUAL_STAGE if "{stage}" in asked else DDP
 
 
 def _code(file: Path) -> str:

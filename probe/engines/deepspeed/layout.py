@@ -62,11 +62,11 @@ class _Finder:
             "DeepSpeedZeroOptimizer_Stage3": self._stage_3,
         }
         if name not in read:
-            raise UnknownLayout(f"the probe doesn't know DeepSpeed's {name}")
+            raise UnknownLayout(f"zeromatrix doesn't know DeepSpeed's {name}")
         try:
             masters = list(read[name]())
         except (AttributeError, LookupError, FileNotFoundError) as error:
-            raise UnknownLayout(f"the probe doesn't know this release's {name} ({error!r})") from error
+            raise UnknownLayout(f"zeromatrix doesn't know this release's {name} ({error!r})") from error
         if any(each.group.number >= len(each.group.optimizer.param_groups) for each in masters):
             raise UnknownLayout(f"this release's {name} has lost a parameter group of its optimizer")
         return Layout(list(self._weights.values()), masters, self._mesh)
@@ -160,4 +160,4 @@ def _why_unknown(engine: Any, mesh: Mesh) -> str:
         "DeepCompile": getattr(getattr(engine._config, "compile_config", None), "deepcompile", False),
         "experts at ZeRO-3": engine.zero_optimization_stage() == 3 and engine.has_moe_layers,
     }
-    return next((f"the probe doesn't know the layout of {name}" for name, is_on in unknown.items() if is_on), "")
+    return next((f"zeromatrix can't follow the weights of {name}" for name, is_on in unknown.items() if is_on), "")

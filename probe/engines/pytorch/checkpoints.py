@@ -35,7 +35,7 @@ class TorchCheckpoints:
 
     def why_not(self) -> str:
         if type(self._engine.optimizer).__name__ == "ZeroRedundancyOptimizer":
-            return "the probe doesn't know how ZeroRedundancyOptimizer keeps its state"
+            return "zeromatrix doesn't know how ZeroRedundancyOptimizer keeps its state"
         lacks_numpy = self._is_sharded and not importlib.util.find_spec("numpy")
         return "torch's distributed checkpoints need NumPy; add it to `install`" * lacks_numpy
 

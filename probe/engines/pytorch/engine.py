@@ -82,7 +82,7 @@ class TorchEngine:
     def _layout(self) -> Layout | str:
         try:
             if self._unknown:
-                raise UnknownLayout(f"the probe doesn't know the layout of {self._unknown}")
+                raise UnknownLayout(f"zeromatrix can't follow the weights of {self._unknown}")
             return layout_of(self.module, self.optimizer, self._wrappers, self._others)
         except UnknownLayout as reason:
             return str(reason)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from ...tensors import ranks
 from ..layout import Layout, Master, ParameterGroup, Piece, UnknownLayout, Weight
 from ..mesh import Mesh
+from .groups import all_begin_with
 from .weights import ShardedMaster, ShardedWeight, fsdp_groups, is_distributed
 
 
@@ -18,7 +21,13 @@ def layout_of(module: torch.nn.Module, optimizer: Any, wrappers: list[Any], othe
     records = {id(each.sharded_param): each for group in fsdp_groups(module) for each in group.fsdp_params}
     owned = [each for group in optimizer.param_groups for each in group["params"]]
     if what := _unknown([*module.parameters(), *owned], records, [*wrappers, *module.modules()]):
-        raise UnknownLayout(f"the probe doesn't know the layout of {what}")
+        raise UnknownLayout(f"zeromatrix can't follow the weights of {what}")
+    is_wrapped = records or any(isinstance(each, DistributedDataParallel) for each in (*wrappers, *module.modules()))
+    shapes = [(name, tuple(each.shape)) for name, each in module.named_parameters()]
+    if not (is_wrapped or all_begin_with(str(zlib.crc32(repr(shapes).encode())))):
+        raise UnknownLayout(
+            "zeromatrix can't follow the weights of a model that the script splits over its ranks itself"
+        )
 
     def weight(name: str, parameter: Any) -> Weight:
         if id(parameter) not in records:
@@ -49,7 +58,7 @@ def layout_of(module: torch.nn.Module, optimizer: Any, wrappers: list[Any], othe
 def _unknown(parameters: list[Any], records: dict[int, Any], modules: list[Any]) -> str:
     everyone = ranks.count(ranks.world())
     distributed = list(filter(is_distributed, parameters))
-    wrappers = [each for each in modules if isinstance(each, torch.nn.parallel.DistributedDataParallel)]
+    wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
     unknown = {
         "FSDP1; try FSDP2": any(type(each).__name__ == "FullyShardedDataParallel" for each in modules),
         "DataParallel; try DDP": any(

@@ -10,10 +10,19 @@ import torch._dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ...base.patching import Patches
-from ..protocol import StepEvents
+from ..protocol import CLIPPING_FUNCTIONS, StepEvents
 from .clipping import Clipping
 
 GradScaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+WATCHED = (
+    (torch.autograd, ["backward"]),
+    (torch.nn.utils, CLIPPING_FUNCTIONS),
+    (torch.nn.utils.clip_grad, CLIPPING_FUNCTIONS),
+    (torch.nn.Module, ["zero_grad"]),
+    (torch.optim.Optimizer, ["zero_grad"]),
+    (torch.autocast, ["__enter__"]),
+    (GradScaler, ["scale", "step"]),
+)
 
 
 @dataclass
@@ -45,6 +54,10 @@ class Stepping:
         patches.wrap(torch.optim.Optimizer, "zero_grad", self._zeroing)
         patches.wrap(torch.nn.Module, "zero_grad", self._zeroing)
         self._optimizers: list[Any] = []
+        # A script may compile its whole step, and Dynamo would then trace the audit.
+        for owner, names in WATCHED:
+            for name in (name for name in names if hasattr(owner, name)):
+                setattr(owner, name, torch._dynamo.disable(getattr(owner, name)))
 
     def add(self, optimizer: Any) -> Progress:
         self._optimizers.append(optimizer)

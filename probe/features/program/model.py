@@ -90,6 +90,8 @@ def adapt(recipe: Recipe, model: Net) -> None:
 def parameters_of(recipe: Recipe, model: Net) -> dict[str, nn.Parameter]:
     """The model's parameters, under the names that they have in plain torch."""
     named = dict(model.named_parameters())
+    if recipe.driver == "pipeline":
+        named = {name.removeprefix("0.net."): value for name, value in named.items()}
     if recipe.model == "moe" and isinstance(model.moe, MoE):
         local = len(model.moe.deepspeed_moe.experts.deepspeed_experts)
         first = torch.distributed.get_rank() * local % 2

@@ -28,6 +28,17 @@ def keep_gathers_in_order() -> None:
         backend.all_gather_into_tensor = in_order
 
 
+class OnlyStage(torch.nn.Module):
+    """All of a pipeline: it gives the loss of the micro-step whose number it gets."""
+
+    def __init__(self, recipe: Recipe, net: Net) -> None:
+        super().__init__()
+        self.recipe, self.net = recipe, net
+
+    def forward(self, number: torch.Tensor) -> torch.Tensor:
+        return loss_of(self.recipe, self.net, self.net, int(number), torch.distributed.get_rank())
+
+
 def start_engine(recipe: Recipe, seed: int = 0) -> Any:
     if recipe.stage == 3 and recipe.ranks > 1:
         keep_gathers_in_order()
@@ -58,7 +69,11 @@ def start_engine(recipe: Recipe, seed: int = 0) -> Any:
         given = {"optimizer": getattr(family, recipe.optimizer)(groups, **recipe.options)}
     if recipe.scheduler == "torch":
         given["lr_scheduler"] = lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 2)
-    engine = deepspeed.initialize(model=model, config=config, **given)[0]
+    if recipe.driver == "pipeline":
+        stages = deepspeed.PipelineModule([OnlyStage(recipe, model)], num_stages=1, loss_fn=lambda loss, _: loss + 0)
+        engine = deepspeed.initialize(model=stages, config=config, **given)[0]
+    else:
+        engine = deepspeed.initialize(model=model, config=config, **given)[0]
     model.device = engine.device
     if recipe.backend:
         engine.compile(backend=recipe.backend)
@@ -95,5 +110,9 @@ def train(recipe: Recipe, folder: str) -> Any:
             # From other weights, so that only the checkpoint can set them right.
             engine = start_engine(recipe, seed=1)
             engine.load_checkpoint(f"{folder}/midway")
-        take_step(recipe, engine, step)
+        if recipe.driver == "pipeline":
+            numbers = torch.arange(step * recipe.accumulation, (step + 1) * recipe.accumulation)[:, None]
+            engine.train_batch(zip(numbers, numbers))
+        else:
+            take_step(recipe, engine, step)
     return engine
