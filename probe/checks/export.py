@@ -34,6 +34,8 @@ def run(training: Training) -> Outcome:
     exports = engine.checkpoints.exports(int(needs.exported / SHARDS))
     if isinstance(exports, str):
         return Outcome("skipped", detail=exports)
+    if guessed := next((weight.name for weight in layout.weights if weight.split and weight.split.is_guess), ""):
+        return Outcome("skipped", detail=f"nothing says how the ranks' parts of {guessed} fit together")
     disk = needs.module + needs.optimizer + needs.exported
     if reason := lack_of_room(training.reporter.folder, disk, host=needs.optimizer + 2 * needs.exported):
         return Outcome("skipped", detail=reason)

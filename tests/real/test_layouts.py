@@ -145,6 +145,19 @@ def test_autotp_and_ulysses_get_every_check(real, stack):
 
 
 @full
+def test_a_fused_layer_that_autotp_splits_in_two_stretches(real):
+    layers = [
+        {"patterns": [r".*gate_up_proj\.weight$"], "partition_type": "column", "shape": [2, -1], "partition_dim": 0},
+        {"patterns": [r".*down_proj\.weight$"], "partition_type": "row"},
+    ]
+    workload = autotp()
+    workload["script"] += " --model phi3"
+    workload["ds_config"]["tensor_parallel"]["partition_config"] = {"use_default_specs": False, "layer_specs": layers}
+    scripts(real, {"it": workload}, "new", stages=[1], ranks=2)
+    assert statuses(real.run("parity", "--json", "--only=ranks").json) == {"ranks": "passed"}
+
+
+@full
 def test_planted_faults_under_autotp_and_ulysses(real):
     at_fault = "arguments.process_index == 1"
     plants = {

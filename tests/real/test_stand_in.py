@@ -109,3 +109,14 @@ def test_every_stage_trains_on_two_ranks(real):
     real.run("run")
     assert {(row["status"], row["device"]) for row in real.csv()} == {("passed", "hpu")}
     assert checks(real, workload="offload")["resume"]["status"] == "passed"
+
+
+@pytest.mark.full
+def test_torchs_engines(real):
+    on_the_stand_in(real, {"mlp": {}}, stages=["ddp", "fsdp2"], ranks=2)
+    real.run("run")
+    assert [(row["status"], row["device"], row["not_checked"]) for row in real.csv()] == [
+        ("passed", "hpu", ""),
+        ("passed", "hpu", "replicas"),
+    ]
+    assert_far_below_the_limits(real)

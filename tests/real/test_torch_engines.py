@@ -149,6 +149,16 @@ def test_trainer_resumes_on_one_rank_and_a_fault_there_fails_restart(real):
 
 
 @full
+def test_a_config_that_loads_universal_checkpoints_meets_the_fault_of_zero_3(real):
+    workload = fine_tune()
+    workload["ds_config"] |= {"checkpoint": {"load_universal": True}}
+    scripts(real, {"it": workload}, "new", stages=[2, 3], ranks=1, checks={"settings": False, "export": False})
+    axes = real.run("parity", "--json", "--only=restart", expect=1).json["axes"]
+    assert [each["status"] for each in axes] == ["passed", "failed"]
+    assert axes[1]["first_difference"]["name"] == "weight_decay"
+
+
+@full
 def test_the_mean_over_ranks_is_found_without_deepspeed(real):
     common = ["torch==2.8.0", "accelerate==1.9.0"]
     sides = {"good": [*common, "transformers==4.54.1"], "bad": [*common, "transformers==4.53.3"]}

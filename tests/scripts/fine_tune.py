@@ -24,6 +24,7 @@ FAMILIES = {
     "llama": {},
     "qwen2": {"num_key_value_heads": 2},
     "gpt_neox": {},
+    "phi3": {"pad_token_id": 0, "eos_token_id": 2},
     "mixtral": {"num_key_value_heads": 2, "num_local_experts": 4},
 }
 parser = transformers.HfArgumentParser([Options, transformers.TrainingArguments])

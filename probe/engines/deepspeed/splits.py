@@ -77,8 +77,8 @@ def _split(
     stride = getattr(parameter, "partition_stride", 1)
     blocks = torch.arange(sum(lengths), device="cpu").view(stride, -1)
     indices = blocks.split([length // stride for length in lengths], dim=1)[own].reshape(-1)
-    if hasattr(parameter, "_tp_partition") and stated is not None:
-        asked = _asked_of_autotp(parameter, whole, dimension)
+    if hasattr(layer, "_tp_partition") and stated is not None:
+        asked = _asked_of_autotp(layer, whole, dimension)
         is_known = asked is not None and len(asked) == len(indices)
         return whole, Split(dimension, asked if is_known else indices, among, is_guess=not is_known)
     return whole, Split(dimension, indices, among, is_guess=stated is None)
@@ -95,11 +95,13 @@ def _dimension(layer: torch.nn.Module, parameter: Any) -> int | None:
     return by_name if stated is None else stated
 
 
-def _asked_of_autotp(parameter: Any, whole: tuple[int, ...], dimension: int) -> torch.Tensor | None:
-    """Has the layer split a weight that holds its own indices, as fused layers take several stretches."""
+def _asked_of_autotp(layer: Any, whole: tuple[int, ...], dimension: int) -> torch.Tensor | None:
+    """Has the layer split a weight that holds its own indices, as a fused layer takes several stretches."""
+    if len(whole) == 1:  # a bias goes with the rows of its weight
+        whole = (*whole, *shape_of(layer.weight)[1:])
     shape = [length if at == dimension else 1 for at, length in enumerate(whole)]
-    numbered = [torch.arange(whole[dimension], dtype=torch.float32, device="cpu").view(shape)]
-    with contextlib.suppress(Exception):  # a layer may need the other dimension too
-        parameter._tp_partition(numbered)
-        return numbered[0].reshape(-1).cpu().long()
+    numbered = torch.arange(whole[dimension], dtype=torch.float32, device="cpu").view(shape).expand(whole).clone()
+    with contextlib.suppress(Exception):  # a layer may not take any other tensor than its own
+        layer._tp_partition(parts := [numbered])
+        return parts[0].movedim(dimension, 0).flatten(1)[:, 0].cpu().long()
     return None

@@ -1,4 +1,4 @@
-"""Resumes a checkpoint of other ranks as a user would: through `ds_to_universal` and `load_universal`."""
+"""Resumes a checkpoint on other ranks as a user would: through `ds_to_universal` and `load_universal`."""
 
 from __future__ import annotations
 
@@ -16,13 +16,16 @@ from zeromatrix.protocol.variation import LOST_SETTINGS, NOT_CONVERTED
 from ...base.stops import CouldNotTell, describe
 
 
-def load_as_universal(remark: Callable[[str], None], load: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Stands around `load_checkpoint`, on one rank."""
+def load_as_universal(
+    reshards: bool, remark: Callable[[str], None], load: Any, engine: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Stands around `load_checkpoint` in a resumed run. Each rank converts for itself."""
     call = inspect.signature(load).bind(engine, *args, **kwargs)
     folder = Path(call.arguments["load_dir"])
-    if not (call.arguments.get("tag") or (folder / "latest").exists()):
+    latest, is_the_users_way = folder / "latest", engine.load_universal_checkpoint()
+    tag = str(call.arguments.get("tag") or (latest.read_text("utf-8").strip() if latest.exists() else ""))
+    if not (tag and (reshards or is_the_users_way)) or (folder / tag / "zero").exists():
         return load(engine, *args, **kwargs)
-    tag = str(call.arguments.get("tag") or (folder / "latest").read_text("utf-8").strip())
     with tempfile.TemporaryDirectory() as converted:
         options = argparse.Namespace(
             input_folder=str(folder / tag),
@@ -37,7 +40,7 @@ def load_as_universal(remark: Callable[[str], None], load: Any, engine: Any, /, 
             importlib.import_module("deepspeed.checkpoint.ds_to_universal").main(options)
         except Exception as error:
             raise CouldNotTell(f"{NOT_CONVERTED}: {describe(error)}") from error
-        is_the_users_way, engine._config.load_universal_checkpoint = engine.load_universal_checkpoint(), True
+        engine._config.load_universal_checkpoint = True
         call.arguments.update(load_dir=converted, tag=tag)
         loaded = load(*call.args, **call.kwargs)
         if engine.zero_optimization_stage() == 3 and not is_the_users_way:

@@ -10,6 +10,7 @@ from typing import Any, Callable
 import deepspeed
 
 from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.trace import RESUMED
 from zeromatrix.protocol.variation import stage_of, with_stage
 
 from ...base.patching import Patches
@@ -51,8 +52,12 @@ def vary(job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str],
         patches.wrap(deepspeed.zero.Init, "__init__", sharding)
     if job.variation.ranks == 1:
         _unsplit(patches)
-    if job.variation.reshards and stage > 0:
-        patches.wrap(deepspeed.DeepSpeedEngine, "load_checkpoint", functools.partial(load_as_universal, remark))
+    if RESUMED in job.ways and stage > 0:
+        patches.wrap(
+            deepspeed.DeepSpeedEngine,
+            "load_checkpoint",
+            functools.partial(load_as_universal, job.variation.reshards, remark),
+        )
 
 
 def _unsplit(patches: Patches) -> None:

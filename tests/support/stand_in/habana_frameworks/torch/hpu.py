@@ -64,7 +64,10 @@ def synchronize(device=None):
     waits.value += 1
 
 
-class Event:
+class Event(torch.Event):
+    def __new__(cls, **options):
+        return super().__new__(cls, "hpu")
+
     def __init__(self, **options):
         pass
 
