@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.timing import STACK, ZEROMATRIX, Figure, against, medians, timed, write_matrix
+from zeromatrix.actions.building import environment_of
 from zeromatrix.actions.clean import disk_use
 from zeromatrix.base.files import probe_folder
-from zeromatrix.base.log import Log
 from zeromatrix.cells.project import Project
-from zeromatrix.environment import cache
-from zeromatrix.environment.recipe import find_site, make_recipe
 
 STAGES = (2, 3)
 TEN_RELEASES = ("0.17.4", "0.17.5", "0.18.3", "0.18.4", "0.18.5", "0.18.6", "0.18.7", "0.19.4", "0.19.5", "0.20.3")
@@ -72,9 +70,7 @@ def workloads(folder: Path) -> Iterator[Figure]:
 
 
 def python_of(project: Project) -> Path:
-    task = project.tasks(project.sessions[0])[0]
-    recipe = make_recipe(task, find_site(task), project.contents(), Log(), reuse=True)
-    with cache.provide(recipe, Log(), lambda _: None) as environment:
+    with environment_of(project, project.tasks(project.sessions[0])[0]) as environment:
         return environment.python
 
 

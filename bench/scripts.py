@@ -80,16 +80,20 @@ def trial(folder: Path) -> Iterator[Figure]:
     yield against("a search trial, against the script run bare", ours, theirs, 1.3)
 
 
-def upgrade(folder: Path) -> Iterator[Figure]:
-    """Every run is on one rank, as the bare ones are. The upgrade also measures the noise, and restarts the script."""
+def _fine_tuning(folder: Path, name: str) -> Path:
+    """Writes the script, its config and the requirements file `name`, and gives the Python of those requirements."""
     shutil.copy(Path(__file__).with_name(FINE_TUNING[0]), folder)
     (folder / "trainer.json").write_text(json.dumps(TRAINER_CONFIG))
-    bare: list[list[str | Path]] = []
-    for name, pins in TRAINER_STACKS.items():
-        (folder / name).write_text("\n".join(pins))
-        write_matrix(folder, {"one": pins}, stages=[2])
-        bare.append([python_of(Project.load(folder / "matrix.yaml")), *FINE_TUNING])
+    (folder / name).write_text("\n".join(TRAINER_STACKS[name]))
+    write_matrix(folder, {"one": TRAINER_STACKS[name]}, stages=[2])
+    python = python_of(Project.load(folder / "matrix.yaml"))
     (folder / "matrix.yaml").unlink()
+    return python
+
+
+def upgrade(folder: Path) -> Iterator[Figure]:
+    """Every run is on one rank, as the bare ones are. The upgrade also measures the noise, and restarts the script."""
+    bare: list[list[str | Path]] = [[_fine_tuning(folder, name), *FINE_TUNING] for name in TRAINER_STACKS]
     ours, *theirs = medians(
         [[*ZEROMATRIX, "upgrade", *TRAINER_STACKS, "--ranks=1", "--", *FINE_TUNING], *bare], folder, ONE_RANK, rounds=3
     )
@@ -98,12 +102,7 @@ def upgrade(folder: Path) -> Iterator[Figure]:
 
 def parity(folder: Path) -> Iterator[Figure]:
     """The axis `ranks` needs two of them, so the bare run has two as well."""
-    shutil.copy(Path(__file__).with_name(FINE_TUNING[0]), folder)
-    (folder / "trainer.json").write_text(json.dumps(TRAINER_CONFIG))
-    (folder / "new.txt").write_text("\n".join(TRAINER_STACKS["new.txt"]))
-    write_matrix(folder, {"one": TRAINER_STACKS["new.txt"]}, stages=[2])
-    python = python_of(Project.load(folder / "matrix.yaml"))
-    (folder / "matrix.yaml").unlink()
+    python = _fine_tuning(folder, "new.txt")
     bare: list[str | Path] = [python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *FINE_TUNING]
     ours, theirs = medians([[*ZEROMATRIX, "parity", "new.txt", "--", *FINE_TUNING], bare], folder, ON_A_CPU, rounds=3)
     yield against("`parity` with four axes, against the script run bare", ours, theirs, 4)

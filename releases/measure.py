@@ -13,11 +13,11 @@ from packaging.version import Version
 
 from probe.features.cases import VALUES, parsed
 from releases.entries import blocked
+from zeromatrix.actions.building import environment_of
 from zeromatrix.base.errors import CouldNotTell
-from zeromatrix.base.log import Log
 from zeromatrix.cells.project import Project
-from zeromatrix.environment import cache, indexes
-from zeromatrix.environment.recipe import find_site, make_recipe
+from zeromatrix.environment import indexes
+from zeromatrix.environment.recipe import find_site
 from zeromatrix.model.features import axes
 from zeromatrix.model.records import Item, Result
 from zeromatrix.pages.features import script_path
@@ -95,8 +95,7 @@ def confirm(sighting: Sighting) -> None:
     project, key = sighting.project, sighting.result.row.key
     task = next(task for task in project.all_tasks() if task.key == key)
     script = project.results / script_path(key, sighting.item.cause)
-    recipe = make_recipe(task, find_site(task), project.contents(), Log(), reuse=True)
-    with cache.provide(recipe, Log(), lambda _: None) as environment:
+    with environment_of(project, task) as environment:
         variables = {"PATH": os.environ["PATH"], "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
         done = subprocess.run([environment.python, script], env=variables, capture_output=True, text=True, timeout=600)
     said = next((line for line in done.stdout.splitlines() if line.startswith("WRONG: ")), None)

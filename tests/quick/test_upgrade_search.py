@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from tests.quick.test_ci import actionlint
 from tests.support.workspace import commit, git
 from zeromatrix.actions.halving import smallest_set
-from zeromatrix.actions.sides.naming import Request, present_project, sides
+from zeromatrix.actions.sides.naming import sides
 from zeromatrix.actions.sides.own_script import likely_stage
+from zeromatrix.actions.sides.request import Request, present_project
 from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build
 from zeromatrix.actions.upgrade.trials import needless_checks

@@ -149,7 +149,7 @@ def measurer(
     return measure
 
 
-def _plainly_paired(good: Result | None, other: Result) -> Pair:
+def _bare_pair(good: Result | None, other: Result) -> Pair:
     return Pair(other.row.key, good and Facts.of(good), Facts.of(other))
 
 
@@ -158,7 +158,7 @@ def pairer(project: Project, session: Session, workloads: Sequence[str], termina
     gates = {task.name: task.gates() for task in project.tasks(session, workloads)}
 
     def paired(good: Result | None, other: Result) -> Pair:
-        pair = replace(_plainly_paired(good, other), gates=gates[other.row.workload])
+        pair = replace(_bare_pair(good, other), gates=gates[other.row.workload])
         return with_stored_witnesses(
             pair, [merge(project)] * 2, partial(run_for_stored, terminal, project), places=False
         )
@@ -170,7 +170,7 @@ def search(
     versions: Sequence[Candidate],
     measure: Callable[[Candidate], list[Result]],
     scan: bool = False,
-    paired: Pairer = _plainly_paired,
+    paired: Pairer = _bare_pair,
 ) -> Bisection:
     """Finds the first version that shows the last one's symptom."""
     last = len(versions) - 1
@@ -179,9 +179,10 @@ def search(
         (each.row for each in good if each.row.status == "error" or (each.row.status != "passed" and not each.items)),
         None,
     )
+    not_good = f"{versions[0].label} is not good: {unfit.status}: {unfit.error}" if unfit else ""
     if unfit and not scan:
         rung = Rung(versions[0].label, "not judged", unfit.error, good)
-        return Bisection(ladder=[rung], problem=f"{versions[0].label} is not good: {unfit.status}: {unfit.error}")
+        return Bisection(ladder=[rung], problem=not_good)
     measured = {0: good, last: measure(versions[last])}
     symptoms = _symptoms(good, measured[last], paired)
 
@@ -199,7 +200,7 @@ def search(
         low, high = narrow(low, high, lambda position, _: rung_at(position).judgement)
     ladder = [rung_at(position) for position in sorted(measured)]
     if unfit:
-        return Bisection(ladder=ladder, problem=f"{versions[0].label} is not good: {unfit.status}: {unfit.error}")
+        return Bisection(ladder=ladder, problem=not_good)
     if not symptoms:
         return Bisection(
             ladder=ladder, problem=f"{versions[last].label} is not bad: {ladder[-1].why or 'it shows no regression'}"

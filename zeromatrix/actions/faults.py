@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from zeromatrix.actions.sides import additions
-from zeromatrix.actions.sides.naming import Request, sides
+from zeromatrix.actions.sides.naming import sides
+from zeromatrix.actions.sides.request import Request
 from zeromatrix.actions.sides.subject import Measured
 from zeromatrix.base import locks
 from zeromatrix.base.errors import Unavailable, UsageError
@@ -23,6 +24,7 @@ from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config, requirements
 from zeromatrix.matrix.load import Matrix, load, read_config
 from zeromatrix.matrix.packages import Package, Steps
+from zeromatrix.protocol.stages import is_zero
 from zeromatrix.tasks.stack import Stack
 
 BARE_RELEASE = re.compile(r"v?\d+\.\d+[\w.+]*")
@@ -40,7 +42,7 @@ def of_side(side: str, config: Path | None, matrix: Path) -> Report:
 def of_tasks(project: Project, tasks: Sequence[TrainingTask]) -> list[tuple[TrainingTask, Report]]:
     """For the cells of one stack that train with DeepSpeed, if the stack names anything that the catalogue knows."""
     reports, held = [], dict[Steps, dict[str, Held]]()
-    for task in (each for each in tasks if isinstance(each.stage, int)):
+    for task in (each for each in tasks if is_zero(each.stage)):
         if task.install_steps not in held:
             held[task.install_steps] = _held(task.stack, task.install_steps, project.root)
         if own := held[task.install_steps]:
@@ -56,13 +58,12 @@ def of_upgrade(olds: Sequence[Measured], news: Sequence[Measured]) -> list[Fault
         # A side that crashed has no settings, and the other's show the same training.
         ran = next((side for side in reversed(both) if len(side.result.conditions_of("setting")) > 1), None)
         settings = ran.result.conditions_of("setting") if ran else {}
-        if ran and STAGE in settings:
+        if not is_zero(both[0].task.stage):
+            training = Training.without_deepspeed()
+        elif ran and STAGE in settings:
             training = Training.of_run(settings, ran.result.row.ranks)
-        elif isinstance(both[0].task.stage, int):
-            training = _planned(both[0].task, held[0])
         else:
-            held = [{name: each for name, each in own.items() if name != catalogue.DEEPSPEED} for own in held]
-            training = Training({STAGE: 0}, is_filled_in=True)
+            training = _planned(both[0].task, held[0])
         found += matching.changes(*(matching.report(known, own, training) for own in held))
     found.sort(key=lambda each: (each.hit.applies != "yes", each.change))
     first: dict[object, FaultChange] = {}

@@ -1,15 +1,13 @@
 """The `parity` command: runs the parity suite on a side, as `upgrade` would run OLD."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from zeromatrix.actions.init.writing import RESULTS_IGNORE
-from zeromatrix.actions.sides.naming import Request, Side, default_sides, sides
+from zeromatrix.actions.sides.naming import Side, default_sides, sides
 from zeromatrix.actions.sides.planning import Planner
+from zeromatrix.actions.sides.request import Request
 from zeromatrix.actions.sides.subject import Subject, measure
 from zeromatrix.base import locks
 from zeromatrix.base.errors import UsageError
-from zeromatrix.base.files import write_whole
 from zeromatrix.base.secrets import mask_addresses
 from zeromatrix.cells.project import Project
 from zeromatrix.kinds.parity import ParityTask
@@ -45,15 +43,13 @@ def parity(
     names: dict[Key, str] = {}
     with locks.scratch_folder() as scratch:
         chosen = sides(request, [side], project, scratch) if side else default_sides(request, project)
-        if not project.results.exists():
-            write_whole(project.results / ".gitignore", RESULTS_IGNORE)
-        files.withdraw(project.results, files.PARITY)
+        files.prepare(project.results, files.PARITY)
         for each in chosen:
-            asked = replace(request, workloads=request.workloads or _workloads(each))
-            found, unchecked = Planner(asked, [each], "your run", run, lambda result: result, terminal).plan()
+            usual = () if request.workloads else _workloads(each)
+            found, unchecked = Planner(request, [each], "your run", run, lambda result: result, terminal, usual).plan()
             results += found
             limits += unchecked
-            name = " with ".join([side or each.stack.name.partition("+")[0], *request.added])
+            name = " with ".join([side or each.title, *request.added])
             names |= dict.fromkeys((result.row.key for result in found), mask_addresses(name))
     return ParityAnswer(results, limits, names, outcomes, packages)
 

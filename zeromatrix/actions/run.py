@@ -22,7 +22,7 @@ from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.requirements import Requirement
 from zeromatrix.model.records import Absence, Result, Row, exit_code
-from zeromatrix.pages import summary
+from zeromatrix.pages import names, summary
 from zeromatrix.pages.terminal import Terminal, on_github
 from zeromatrix.protocol.stages import position
 from zeromatrix.store import losses, runs
@@ -116,7 +116,7 @@ def run_plan(project: Project, planned: SessionPlan, options: Options, terminal:
     for task in planned.tasks:
         if interrupts.requested():
             break
-        with terminal.progress(str(task.key)) as progress:
+        with terminal.progress(names.run(task.key, task.stack.trial)) as progress:
             running = TaskRun(project, task, installing, log, progress)
             result = running.run()
         if result.row.status == "skipped" and options.required and not result.row.absence:
@@ -158,27 +158,25 @@ def store(
 
 
 def say_stored(terminal: Terminal, row: Row) -> None:
-    terminal.say(f"{row.key}: {row.status} in an earlier run", row.status)
+    terminal.say(f"{names.run(row.key, row.trial)}: {row.status} in an earlier run", row.status)
 
 
 def say_result(terminal: Terminal, result: Result) -> None:
-    row = result.row
+    row, name = result.row, names.run(result.row.key, result.row.trial)
     if row.status == "skipped":
-        terminal.say(
-            f"{row.key}: {row.error if row.absence is Absence.INSTALLED else f'skipped: {row.error}'}", "skipped"
-        )
+        terminal.say(f"{name}: {row.error if row.absence is Absence.INSTALLED else f'skipped: {row.error}'}", "skipped")
         return
     seconds = "" if row.seconds is None else f" ({row.seconds:.0f} s)"
     cause = row.error or (row.compile_error if row.compiled is False else "")
     skipped: dict[str, list[str]] = {}
     # A trial turns off the checks that it doesn't need.
     for check in (each for each in summary.not_checked(result) if not (row.trial and each.detail == TURNED_OFF)):
-        skipped.setdefault(check.detail if len(check.detail) <= SHORT_REASON else "", []).append(check.name)
+        skipped.setdefault(check.detail if len(check.detail) <= SHORT_REASON else "", []).append(
+            names.plain(check.name)
+        )
     listed = "; ".join(", ".join(own) + f" ({why})" * bool(why) for why, own in skipped.items())
     unchecked = f"; skipped checks: {listed}" if skipped else ""
-    terminal.say(
-        f"{row.key}: {summary.cell_text(result)}{seconds}{f': {cause}' if cause else ''}{unchecked}", row.status
-    )
+    terminal.say(f"{name}: {summary.cell_text(result)}{seconds}{f': {cause}' if cause else ''}{unchecked}", row.status)
 
 
 def run_all(

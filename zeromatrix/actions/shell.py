@@ -8,12 +8,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from zeromatrix.actions.building import environment_of
 from zeromatrix.base import interrupts, locks
 from zeromatrix.base.errors import Exit, UsageError
 from zeromatrix.base.log import Log
 from zeromatrix.cells.project import Project
-from zeromatrix.environment import cache
-from zeromatrix.environment.recipe import find_site, make_recipe
 from zeromatrix.kinds.script import ScriptTask
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.pages.terminal import Terminal
@@ -45,14 +44,12 @@ def session_named(project: Project, name: str) -> Session:
 @contextmanager
 def inside(project: Project, task: Task, terminal: Terminal) -> Iterator[Inside]:
     """Provides the task's environment. No device is leased, so a command there sees all that the user does."""
-    log = Log()
     with ExitStack() as held:
         with interrupts.deferred(), terminal.progress(str(task.stack.id)) as progress:
-            recipe = make_recipe(task, find_site(task), project.contents(), log, reuse=True)
-            environment = held.enter_context(cache.provide(recipe, log, progress))
+            environment = held.enter_context(environment_of(project, task, progress))
         scratch = held.enter_context(locks.scratch_folder())
         held.callback(clear_node, local_folder(scratch))
-        rig = Rig(task, environment, [], scratch, log, lambda _: None)
+        rig = Rig(task, environment, [], scratch, Log(), lambda _: None)
         repeat = _repeat(rig, task) if isinstance(task, TrainingTask) else []
         yield Inside(rig.variables(scratch), repeat, lambda: _outcome(scratch, task.ranks))
 

@@ -133,23 +133,27 @@ class TaskRun:
         bytecode.share(environment)
         scratch = held.enter_context(locks.scratch_folder())
         rig = Rig(task, environment, nodes, scratch, log, self._progress, prepared, self.report)
+        return self._run_leased(task, rig, variables, settings)
+
+    def _run_leased(self, task: RunnableTask, rig: Rig, variables: dict[str, str], settings: dict[str, str]) -> Result:
+        """A command that turns out to start a launcher is run again, on as many of that launcher's ranks as fit."""
+        nodes = rig.nodes
         with ExitStack() as leased:
             self._lease(nodes, leased)
             try:
                 return task.run(rig)
             except LauncherFound as found:
                 asked = found.asked
-            is_open = asked and task.settings.ranks is None and isinstance(nodes[0], ThisNode)
-            own = task.own_ranks
-            launched = Launched(
-                asked, room.fitted(asked, room.room(task.stack.accelerator, variables)) if is_open else own
-            )
+            ranks = own = task.own_ranks
+            if asked and task.settings.ranks is None and isinstance(nodes[0], ThisNode):
+                ranks = room.fitted(asked, room.room(task.stack.accelerator, variables))
+            launched = Launched(asked, ranks)
             self._task, task = replace(self._task, launched=launched), replace(task, launched=launched)
-            if launched.ranks != own:
+            if ranks != own:
                 leased.close()
                 nodes[0].survey(leases.Needs.of(task), variables, settings)
                 self._lease(nodes, leased)
-            return task.run(replace(rig, task=task, scratch=Path(mkdtemp(dir=scratch))))
+            return task.run(replace(rig, task=task, scratch=Path(mkdtemp(dir=rig.scratch))))
 
     def _libraries(self) -> set[str]:
         """The names that the workload's code imports, and those that it adds to its stack."""

@@ -23,7 +23,7 @@ def as_witness(task: TrainingTask, witness: Witness) -> TrainingTask:
 
 
 def run_for_stored(
-    terminal: Terminal, project: Project, merged: Merged, result: Result, witness: Witness, giver: str
+    terminal: Terminal, project: Project, merged: Merged, result: Result, witness: Witness, lineage: str
 ) -> Result | None:
     """None unless that row's cell can run here, with the very packages that it had."""
     row, report = result.row, merged.environment(result.row)
@@ -37,7 +37,7 @@ def run_for_stored(
     if not isinstance(task, TrainingTask) or Definitions(project).of(task) != row.definition:
         return None
     task = as_witness(task, witness)
-    planned = SessionPlan(task.session, [replace(task, handover=Handover(giver=giver))], [])
+    planned = SessionPlan(task.session, [replace(task, handover=Handover(giver=lineage))], [])
     rows = run_plan(project, planned, Options(no_install=True), terminal)
     interrupts.check()
     found = stored(project, task) if rows[0].run else None

@@ -15,7 +15,7 @@ from zeromatrix import __version__
 from zeromatrix.base.errors import Exit, ZeromatrixError
 from zeromatrix.base.secrets import remember_arguments, remember_variables
 from zeromatrix.base.text import printable
-from zeromatrix.cli import faults, parity, running, setup, shell, upgrading, verdicts
+from zeromatrix.cli import bisect, faults, parity, running, setup, shell, upgrading, verdicts
 from zeromatrix.cli.common import Paths, complain
 from zeromatrix.cli.training_options import WithCommand
 
@@ -30,7 +30,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "compare": verdicts.compare,
     "check": verdicts.check,
     "accept": verdicts.accept,
-    "bisect": verdicts.bisect,
+    "bisect": bisect.bisect,
     "shell": shell.shell,
     "doctor": setup.doctor,
     "ci": setup.ci,
@@ -57,12 +57,12 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """On which stacks does DeepSpeed ZeRO with torch.compile work, and is an upgrade safe?
+    """Find silent bugs in DeepSpeed training: wrong gradients, broken checkpoints and regressions after an upgrade.
 
     Exit codes: 0 passed or go, 1 a failure or no-go, 2 bad usage or config, 3 could not tell or nothing ran,
     130 interrupted.
 
-    Example: zeromatrix run cpu-zero3
+    Example: zeromatrix parity -- train.py --deepspeed ds.json
     """
     context.obj = Paths(matrix, results)
 

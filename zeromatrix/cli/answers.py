@@ -2,34 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
 
-from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import shown
 from zeromatrix.cli.common import complain, open_terminal, print_json
-from zeromatrix.model.differences import checked_allowance
 
 if TYPE_CHECKING:
     from zeromatrix.pages.answers.report import Report
     from zeromatrix.verdict.answer import Answer
     from zeromatrix.verdict.facts import Finding
     from zeromatrix.verdict.rules import Verdict
-
-Allowed = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--allow", metavar="KIND[:NAME]", help="A difference that is intended, as in `gates.allow`; repeatable."
-    ),
-]
-
-
-def checked_allowances(typed: list[str] | None) -> list[str]:
-    try:
-        return list(map(checked_allowance, typed or []))
-    except ValueError as error:
-        raise UsageError(f"--allow: {error}") from None
 
 
 def _finding_json(finding: "Finding") -> dict[str, Any]:
@@ -55,10 +39,7 @@ def verdict_json(verdict: "Verdict") -> dict[str, Any]:
         "verdict": verdict.outcome,
         "parts": {part: verdict.of_part(part) for part in PARTS},
         "findings": list(map(_finding_json, verdict.findings)),
-        "not_checked": [
-            {**(each.key._asdict() if each.key else {}), "check": each.what, "reason": each.reason}
-            for each in (*skipped, *verdict.unchecked)
-        ],
+        "not_checked": [each.as_json() for each in (*skipped, *verdict.unchecked)],
         "rows": [
             {name: side and side.row.public() for name, side in (("old", pair.old), ("new", pair.new))}
             for pair in verdict.pairs

@@ -11,6 +11,7 @@ from zeromatrix.base.errors import UsageError
 from zeromatrix.base.secrets import mask_addresses
 from zeromatrix.base.text import printable
 from zeromatrix.cells.project import Project
+from zeromatrix.model.differences import checked_allowance
 from zeromatrix.protocol import stages
 
 if TYPE_CHECKING:
@@ -27,6 +28,15 @@ Stages = Annotated[
 Workloads = Annotated[
     list[str] | None, typer.Option("--workload", metavar="NAME", help="Only this workload; repeatable.")
 ]
+Swaps = Annotated[
+    list[str] | None, typer.Option("--with", metavar="REQUIREMENT", help="Try this in place of the stack's own.")
+]
+Allowed = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--allow", metavar="KIND[:NAME]", help="A difference that is intended, as in `gates.allow`; repeatable."
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,13 @@ def checked_stages(typed: list[str] | None) -> list[stages.Stage]:
         return list(map(stages.parsed, typed or []))
     except ValueError as error:
         raise UsageError(f"--stage: {error}") from None
+
+
+def checked_allowances(typed: list[str] | None) -> list[str]:
+    try:
+        return list(map(checked_allowance, typed or []))
+    except ValueError as error:
+        raise UsageError(f"--allow: {error}") from None
 
 
 def load_project(context: typer.Context) -> Project:

@@ -6,14 +6,13 @@ import typer
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import UsageError
-from zeromatrix.cli.answers import Allowed, checked_allowances, write_pages
+from zeromatrix.cli.answers import write_pages
 from zeromatrix.cli.common import (
+    Allowed,
     Json,
     Stages,
     Workloads,
-    checked_stages,
     complain,
-    load_project,
     open_terminal,
     print_json,
 )
@@ -26,7 +25,8 @@ from zeromatrix.cli.training_options import (
     Script,
     Steps,
     Writes,
-    check_options,
+    checked_request,
+    publish_matrix,
 )
 from zeromatrix.model.axes import AXES, checked_axis
 
@@ -62,49 +62,31 @@ def parity(
     Example: zeromatrix parity requirements.txt -- train.py --deepspeed ds.json
     """
     from zeromatrix.actions import parity as action
-    from zeromatrix.actions.sides.naming import Request, present_project
+    from zeromatrix.actions.sides.request import present_project
     from zeromatrix.pages import github, tables
     from zeromatrix.pages.answers import as_markdown, as_text
     from zeromatrix.pages.answers import parity as words
     from zeromatrix.pages.output import Output
-    from zeromatrix.pages.publish import publish
 
-    script = context.meta[AFTER_DASHES]
     if stray or (side and side.endswith(".py") and not side.endswith("setup.py")):
         raise UsageError("put -- before the command, as in: zeromatrix parity requirements.txt -- train.py ARGUMENTS")
-    check_options(script, python, restart)
+    request = checked_request(context, context.meta[AFTER_DASHES])
     try:
         axes = list(dict.fromkeys(checked_axis(name) for each in only or [] for name in each.split(",")))
     except ValueError as error:
         raise UsageError(f"--only: {error}") from None
-    paths = context.obj
-    request = Request(
-        paths.matrix,
-        paths.results,
-        script,
-        checked_stages(stages),
-        workloads or [],
-        ranks,
-        steps,
-        python,
-        writes or [],
-        checked_allowances(allowed),
-        restart,
-        added or [],
-    )
-    project, shown_before = present_project(request), {}
+    project = present_project(request)
     with interrupts.deferred():
         try:
             answer = action.parity(request, side, axes, project, open_terminal(to_stderr=True))
         finally:
-            if paths.matrix.exists() and project.results.exists():
-                shown_before = publish(load_project(context)).results
+            of_matrix = publish_matrix(context, project)
     report, written = words.report(answer, project.results.absolute()), []
     as_text.show(open_terminal(as_json), report)
     github.add_summary(lambda: as_markdown.render(report))
     try:
         # The matrix may not have this command's side or script.
-        rows = {**shown_before, **{result.row.key: result for result in answer.results}}
+        rows = {**of_matrix, **{result.row.key: result for result in answer.results}}
         output = Output(project.results)
         written.append(output.write(tables.PARITY_FILE, tables.parity(rows.values())))
         output.warn()

@@ -9,7 +9,7 @@ import typer
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Exit, UsageError
-from zeromatrix.cli.common import Json, Names, Workloads, complain, load_project, open_terminal, print_json
+from zeromatrix.cli.common import Json, Names, Swaps, Workloads, complain, load_project, open_terminal, print_json
 from zeromatrix.model.records import Row
 
 
@@ -49,9 +49,7 @@ def run(
     context: typer.Context,
     names: Names = None,
     workloads: Workloads = None,
-    swaps: Annotated[
-        list[str] | None, typer.Option("--with", metavar="REQUIREMENT", help="Try this in place of the stack's own.")
-    ] = None,
+    swaps: Swaps = None,
     refresh: Annotated[bool, typer.Option("--refresh", help="Resolve version ranges again, and rebuild.")] = False,
     install_only: Annotated[
         bool, typer.Option("--install-only", help="Only build the environments; needs no device.")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from zeromatrix.base.errors import UsageError
-from zeromatrix.cli.common import load_project, open_terminal
+from zeromatrix.cli.common import Swaps, load_project, open_terminal
 
 
 def shell(
@@ -15,9 +15,7 @@ def shell(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A stack or a session.")],
     command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="By default a shell.")] = None,
     workload: Annotated[str | None, typer.Option(metavar="NAME", help="By default the first.")] = None,
-    swaps: Annotated[
-        list[str] | None, typer.Option("--with", metavar="REQUIREMENT", help="Try this in place of the stack's own.")
-    ] = None,
+    swaps: Swaps = None,
     repeat: Annotated[bool, typer.Option("--repeat", help="Run the row here, and store nothing.")] = False,
 ) -> None:
     """Open a shell in a stack's environment, or run a command there. It exits as that does.

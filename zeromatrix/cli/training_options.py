@@ -1,13 +1,19 @@
 """The options with which `upgrade` and `parity` are told what to train."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from zeromatrix.base.errors import UsageError
+from zeromatrix.cells.project import Project
+from zeromatrix.cli.common import checked_allowances, checked_stages, load_project
 from zeromatrix.matrix.schema import MOST_RANKS, python_specifier
 from zeromatrix.matrix.script import restart_words
+from zeromatrix.model.records import Key, Result
+
+if TYPE_CHECKING:
+    from zeromatrix.actions.sides.request import Request
 
 AFTER_DASHES = "zeromatrix.script"
 SIDE = "A stack, a requirements, project or lock file, REF:PATH, or an environment."
@@ -42,7 +48,26 @@ Restart = Annotated[
 ]
 
 
-def check_options(script: list[str] | None, python: str | None, restart: str | None) -> None:
+def checked_request(context: typer.Context, script: list[str]) -> "Request":
+    """From the options that both commands declare under the same names."""
+    from zeromatrix.actions.sides.request import Request
+
+    typed = context.params
+    _check(script, typed["python"], typed["restart"])
+    return Request(
+        context.obj.matrix,
+        context.obj.results,
+        script,
+        stages=checked_stages(typed["stages"]),
+        allowed=checked_allowances(typed["allowed"]),
+        workloads=typed["workloads"] or (),
+        writes=typed["writes"] or (),
+        added=typed["added"] or (),
+        **{name: typed[name] for name in ("ranks", "steps", "python", "restart")},
+    )
+
+
+def _check(script: list[str], python: str | None, restart: str | None) -> None:
     try:
         python_specifier(python or "3")
     except ValueError as error:
@@ -54,3 +79,10 @@ def check_options(script: list[str] | None, python: str | None, restart: str | N
             restart_words(restart)
         except ValueError as error:
             raise UsageError(f"--restart: {error}") from None
+
+
+def publish_matrix(context: typer.Context, project: Project) -> dict[Key, Result]:
+    """Renews the matrix's pages, if there is a matrix.yaml, and gives its rows. `project` may have another workload."""
+    from zeromatrix.pages.publish import publish
+
+    return publish(load_project(context)).results if context.obj.matrix.exists() and project.results.exists() else {}

@@ -6,8 +6,14 @@ import typer
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Interrupted, UsageError
-from zeromatrix.cli.answers import Allowed, checked_allowances, give_answer, give_early_answer
-from zeromatrix.cli.common import Json, Stages, Workloads, checked_stages, load_project, open_terminal
+from zeromatrix.cli.answers import give_answer, give_early_answer
+from zeromatrix.cli.common import (
+    Allowed,
+    Json,
+    Stages,
+    Workloads,
+    open_terminal,
+)
 from zeromatrix.cli.training_options import (
     AFTER_DASHES,
     SIDE,
@@ -17,7 +23,8 @@ from zeromatrix.cli.training_options import (
     Script,
     Steps,
     Writes,
-    check_options,
+    checked_request,
+    publish_matrix,
 )
 
 if TYPE_CHECKING:
@@ -49,33 +56,13 @@ def upgrade(
 
     Example: zeromatrix upgrade main:requirements.txt requirements.txt -- train.py --deepspeed ds.json
     """
-    from zeromatrix.actions.sides.naming import present_project
+    from zeromatrix.actions.sides.request import present_project
     from zeromatrix.actions.upgrade import command
-    from zeromatrix.pages.publish import publish
 
     if not (new or added):
         raise UsageError("name NEW, or the bump to try, as in: --with transformers==5.27.1")
-    script = [*(stray or []), *context.meta[AFTER_DASHES]]
-    check_options(script, python, restart)
-    paths = context.obj
-    request = command.UpgradeRequest(
-        paths.matrix,
-        paths.results,
-        script,
-        checked_stages(stages),
-        workloads or [],
-        ranks,
-        steps,
-        python,
-        writes or [],
-        checked_allowances(allowed),
-        restart,
-        added or [],
-        old=old,
-        new=new,
-        search=not no_search,
-        resume=resume,
-    )
+    request = checked_request(context, [*(stray or []), *context.meta[AFTER_DASHES]])
+    asked = command.UpgradeRequest(**vars(request), old=old, new=new, search=not no_search, resume=resume)
     project = present_project(request)
 
     def before_search(answer: "Answer") -> None:
@@ -83,10 +70,9 @@ def upgrade(
 
     with interrupts.deferred():
         try:
-            answer = command.upgrade(request, project, open_terminal(to_stderr=True), before_search)
+            answer = command.upgrade(asked, project, open_terminal(to_stderr=True), before_search)
         except Interrupted as interrupt:
             raise Interrupted(f"{interrupt}; with --resume, the same command goes on from what was measured") from None
         finally:
-            if paths.matrix.exists() and project.results.exists():
-                publish(load_project(context))
+            publish_matrix(context, project)
     give_answer(answer, project.results, project.root, as_json)

@@ -1,33 +1,29 @@
-"""The commands `compare`, `check`, `accept` and `bisect`."""
+"""The commands `compare`, `check` and `accept`."""
 
 import functools
 import shlex
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from zeromatrix.base import interrupts
-from zeromatrix.base.errors import Exit, Interrupted, UsageError
+from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
-from zeromatrix.cli.answers import Allowed, checked_allowances, give_answer, verdict_json
+from zeromatrix.cli.answers import give_answer, verdict_json
 from zeromatrix.cli.common import (
+    Allowed,
     Json,
     Names,
     Stages,
     Workloads,
+    checked_allowances,
     checked_stages,
     load_project,
     open_terminal,
     print_json,
 )
-from zeromatrix.model.records import ROW_COLUMNS
-
-if TYPE_CHECKING:
-    from zeromatrix.actions.bisect import Bisection
-    from zeromatrix.pages.terminal import Terminal
 
 StoredSideArgument = Annotated[str, typer.Argument(help="STACK, ACCELERATOR/STACK, a cell or a results folder.")]
 
@@ -111,81 +107,3 @@ def accept(context: typer.Context, names: Names = None, as_json: Json = False) -
     terminal.say(f"Accepted {counted(len(accepted.written), 'row')} into {shown(baseline.path_of(project))}{kept}.")
     if as_json:
         print_json({name: [key._asdict() for key in keys] for name, keys in vars(accepted).items()})
-
-
-def bisect(
-    context: typer.Context,
-    cell: Annotated[str, typer.Argument(help="One session.")],
-    package: Annotated[str, typer.Argument(help="A package, or the path of its checkout.")],
-    good: Annotated[str, typer.Argument(help="A version or commit that is good.")],
-    bad: Annotated[str, typer.Argument(help="A version or commit that is bad.")],
-    scan: Annotated[bool, typer.Option("--scan", help="Run every version, and print each one's result.")] = False,
-    repo: Annotated[Path | None, typer.Option(metavar="DIR", help="Walk the commits of this checkout.")] = None,
-    workloads: Workloads = None,
-    as_json: Json = False,
-) -> None:
-    """Find the first version of PACKAGE that shows BAD's symptom, with the rest of the stack held fixed.
-
-    Example: zeromatrix bisect 'cpu-zero2(torch2.3)' deepspeed 0.17.4 0.18.2
-    """
-    project = load_project(context)
-    sessions = project.select([cell])
-    if len(sessions) > 1:
-        raise UsageError(f"{cell} is {len(sessions)} sessions; name one, such as {sessions[0].name!r}")
-    project.check_workloads(workloads or [])
-    if not project.tasks(sessions[0], workloads or []):
-        raise UsageError(f"no workload runs in {cell}; see --workload, and the workloads' `stages`")
-    from zeromatrix.actions import bisect
-    from zeromatrix.pages.publish import publish
-
-    terminal = open_terminal(as_json)
-    with interrupts.deferred():
-        versions = bisect.candidates(project, sessions[0], package, good, bad, repo)
-        terminal.say(f"{counted(len(versions), 'version')} from {versions[0].label} to {versions[-1].label}")
-        try:
-            found = bisect.search(
-                versions,
-                bisect.measurer(project, sessions[0], workloads or [], terminal),
-                scan,
-                bisect.pairer(project, sessions[0], workloads or [], terminal),
-            )
-        except Interrupted as interrupt:
-            raise Interrupted(f"{interrupt}; the same command goes on from what was measured") from None
-        finally:
-            publish(project)
-    _show_bisection(terminal, package, found)
-    if as_json:
-        ladder = [
-            {
-                "version": rung.version,
-                "judgement": rung.judgement,
-                "why": rung.why,
-                "rows": [each.row.model_dump(include={*ROW_COLUMNS, "base_definition"}) for each in rung.results],
-            }
-            for rung in found.ladder
-        ]
-        answer = {name: getattr(found, name) for name in ("first_bad", "last_good", "not_judged", "problem")}
-        print_json({**answer, "ladder": ladder})
-    raise typer.Exit(Exit.UNKNOWN if found.problem else Exit.PASSED)
-
-
-def _show_bisection(terminal: "Terminal", package: str, found: "Bisection") -> None:
-    from zeromatrix.pages.summary import cell_text
-
-    terminal.say()
-    terminal.table(
-        [package, "judgement", "result"],
-        [[rung.version, (rung.judgement,) * 2, "; ".join(map(cell_text, rung.results))] for rung in found.ladder],
-    )
-    terminal.say()
-    for rung in found.ladder:
-        if rung.judgement == "not judged":
-            terminal.say(f"{rung.version} could not be judged: {rung.why}", "not judged")
-    if found.problem:
-        terminal.say(f"No answer: {found.problem}", "could-not-tell")
-        return
-    why = next(rung.why for rung in found.ladder if rung.version == found.first_bad)
-    terminal.say(f"Last good: {found.last_good}", "good")
-    terminal.say(f"First bad: {found.first_bad}: {why}", "bad")
-    if found.suspects:
-        terminal.say(f"The fault may already be in {', '.join(found.suspects)}.")

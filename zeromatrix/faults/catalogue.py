@@ -58,6 +58,8 @@ class ReportedEntry(Entry):
     package: str
     features: Features | None = None
     provided: str = Field("", alias="if")
+    # A framework's fault that torch's own engines don't have.
+    with_deepspeed: bool = False
     seen: list[str] = Field(min_length=1)
     not_seen: list[str] = []
     found_by: str
@@ -85,6 +87,10 @@ class Fault:
     @property
     def releases(self) -> list[Version]:
         return [release for release in self.stages if any(self.on(release, stage) == "yes" for stage in ZERO_STAGES)]
+
+    @property
+    def needs_deepspeed(self) -> bool:
+        return self.package == DEEPSPEED or (isinstance(self.entry, ReportedEntry) and self.entry.with_deepspeed)
 
     @property
     def is_on_cpu(self) -> bool:

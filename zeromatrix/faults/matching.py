@@ -127,7 +127,7 @@ def conditions(fault: Fault, training: Training, stages: frozenset[int]) -> Iter
 def _hit(catalogue: Catalogue, fault: Fault, held: Held, training: Training) -> Hit | None:
     having = {stage: [each for each in held.possible if fault.on(each, stage)] for stage in training.stages}
     stages = frozenset(stage for stage, versions in having.items() if versions)
-    if not stages:
+    if not stages or (fault.needs_deepspeed and not training.uses_deepspeed):
         return None
     needs = [training.at_stages(stages), *conditions(fault, training, stages)]
     if None in needs:

@@ -82,6 +82,12 @@ class Training:
     has_run: bool = False
     # Where it is known without a config.
     stage: int | None = None
+    uses_deepspeed: bool = True
+
+    @classmethod
+    def without_deepspeed(cls) -> "Training":
+        """DDP or FSDP2. A framework treats those as it does ZeRO-0."""
+        return cls({}, is_filled_in=True, uses_deepspeed=False)
 
     @classmethod
     def of_config(cls, config: Mapping[str, Any], ranks: int | None = None, accelerate: bool = False) -> "Training":
@@ -107,7 +113,7 @@ class Training:
     def at_stages(self, stages: frozenset[int]) -> Condition:
         """`stages` are those of its own that have the fault."""
         if len(self.stages) == 1:
-            return self._shown(STAGE, 0)
+            return self._shown(STAGE, 0) if self.uses_deepspeed else IMPLIED
         return IMPLIED if stages == ZERO_STAGES else Condition(f"{STAGE} is {' or '.join(map(str, sorted(stages)))}")
 
     def on_several_ranks(self) -> Condition | None:

@@ -28,7 +28,8 @@ def _badge(result: Result) -> tuple[str, str, str]:
     row = result.row
     colour = COLOURS["doubtful" if summary.is_doubtful(row) else row.status]
     if row.key.is_suite:
-        return f"DeepSpeed {row.key.suite}", summary.cell_text(result), colour
+        is_torchs = isinstance(row.key.cell.stage, str)
+        return row.key.column if is_torchs else f"DeepSpeed {row.key.suite}", summary.cell_text(result), colour
     if row.status != "passed":
         message = summary.status_word(row)
     elif row.breaks is None or row.compiled is False:

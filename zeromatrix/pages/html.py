@@ -7,6 +7,7 @@ from typing import Any
 from zeromatrix.model.records import Break, Result
 from zeromatrix.pages import badges, chart, features, names, overview, summary, templates
 from zeromatrix.pages.answers import findings, report
+from zeromatrix.pages.grid import grid_of, versions
 from zeromatrix.store.merge import Merged
 from zeromatrix.verdict import reference
 from zeromatrix.verdict.rules import Verdict
@@ -58,7 +59,7 @@ def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
                 chart.chart(history) if history else None,
             )
         )
-    grid = summary.grid(merged)
+    grid = grid_of(merged)
     return (
         templates.environment()
         .get_template("index.html")
@@ -80,6 +81,7 @@ def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
             unreadable=merged.unreadable,
             newest=max((result.row.started for result in results), default=""),
             summary=summary,
+            versions=versions,
             geometry=chart,
             script_path=features.script_path,
             slug=badges.slug,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from zeromatrix.base.text import counted, markdown
 from zeromatrix.model.records import Result
 from zeromatrix.pages import summary
+from zeromatrix.pages.grid import grid_of
 from zeromatrix.protocol import stages
 from zeromatrix.store.merge import Merged
 from zeromatrix.verdict.rules import Verdict
@@ -20,7 +21,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[s
 
 
 def render(merged: Merged) -> str:
-    grid, results = summary.grid(merged), summary.shown_results(merged)
+    grid, results = grid_of(merged), summary.shown_results(merged)
     lines = [f"## {markdown(grid.title)}", ""]
     cells = [
         [

@@ -1,8 +1,12 @@
-"""Checks, axes and libraries as a user knows them."""
+"""Checks, axes, runs and libraries as a user knows them."""
 
+import re
 from collections.abc import Sequence
 
-from zeromatrix.model.records import Result
+from zeromatrix.base.text import counted
+from zeromatrix.kinds.parity import LATER_STEPS
+from zeromatrix.model.records import Key, Result, TrialKind
+from zeromatrix.protocol import trace
 
 STACK = ("deepspeed", "torch", "intel-extension-for-pytorch")
 FRAMEWORKS = ("transformers", "accelerate", "peft", "trl", "lightning", "pytorch-lightning", "diffusers")
@@ -30,19 +34,54 @@ OWN_DOINGS = {
     "replicas": "keeps different weights on each rank on purpose",
     "leak": "keeps tensors on purpose, as with a cache that is still filling",
 }
+# The words for each part of a trial's name; none where it only keeps the row apart from the matrix's own.
+WAYS = {
+    **dict.fromkeys(("script", "launched", "allowing"), ""),
+    "new": "NEW",
+    "axes": "to see which side is correct",
+    "simpler": "where OLD is correct too",
+    trace.NUDGED: "measuring rounding noise",
+    trace.NO_DROPOUT: "without dropout",
+    trace.RESEEDED: "with other seeds",
+    trace.MODULES: "tracing each module",
+    trace.COMPILED: "compiled",
+    trace.UNCOUPLED: "with independent samples",
+    trace.RESUMED: "resumed from OLD's checkpoint",
+}
 
 
 def check(name: str) -> str:
     return f"the `{name}` check"
 
 
+def plain(name: str) -> str:
+    """A check or an axis in a list of those that were skipped."""
+    return "the later steps" if name == LATER_STEPS else name
+
+
 def questions(skipped: Sequence[str]) -> str:
     """More than two would bury the reason that follows them."""
-    return ", ".join(map(_question, skipped) if len(skipped) <= 2 else skipped)
+    return ", ".join(map(_question if len(skipped) <= 2 else plain, skipped))
 
 
 def _question(name: str) -> str:
-    return f"{QUESTIONS[name]} ({name})" if name in QUESTIONS else "the later steps" if name == "later-steps" else name
+    return f"{QUESTIONS[name]} ({name})" if name in QUESTIONS else plain(name)
+
+
+def run(key: Key, trial: TrialKind) -> str:
+    """A run in a progress line. What `upgrade`, `parity` and `compare` add to a stack's name is put into words."""
+    stack, *added = key.stack.split("+")
+    if trial != "upgrade":
+        return str(key)
+    kept, ways = [stack], []
+    for part in added:
+        if option := re.fullmatch(r"(ranks|steps)-(\d+)", part):
+            ways.append(counted(int(option[2]), option[1].removesuffix("s")))
+        elif part in WAYS:
+            ways += filter(None, [WAYS[part]])
+        else:
+            kept.append(part)
+    return f"{key._replace(stack='+'.join(kept))}" + f" [{', '.join(ways)}]" * bool(ways)
 
 
 def own_doings(result: Result, beside_details: bool = False) -> list[str]:

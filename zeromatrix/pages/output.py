@@ -11,6 +11,9 @@ from zeromatrix.pages import ownership
 from zeromatrix.pages.terminal import Terminal
 
 SPARE = ".zeromatrix"
+RESULTS_IGNORE = (
+    "# Everything here is output, but for the accepted figures.\n*\n!.gitignore\n!baseline.csv\n!README.md\n"
+)
 
 
 def _with_spare_names(path: Path) -> Iterator[Path]:

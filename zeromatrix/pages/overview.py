@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from zeromatrix.model.records import Result, Row
 from zeromatrix.pages import summary
+from zeromatrix.pages.grid import Grid, Line
 
 FAULTS_SHOWN = 10
 OUTCOMES = {
@@ -33,7 +34,7 @@ def outcome(row: Row) -> str:
 
 
 class Overview:
-    def __init__(self, results: Sequence[Result], grid: summary.Grid) -> None:
+    def __init__(self, results: Sequence[Result], grid: Grid) -> None:
         rows = [result.row for result in results]
         counts = Counter(map(outcome, rows))
         self.counts = {name: counts[name] for name in OUTCOMES if counts[name]}
@@ -46,7 +47,7 @@ class Overview:
         ]
         self.filters = [each for each in facets if len(each.choices) > 1 and len(grid.lines) > 1]
 
-    def classes(self, line: summary.Line) -> str:
+    def classes(self, line: Line) -> str:
         rows = [result.row for result in line.cells.values()]
         values = {
             "outcome": [OUTCOMES.get(outcome(row), "") for row in rows],

@@ -26,7 +26,8 @@ FIRST_COLUMN_COUNTS = {"matrix.csv": 31, "suites.csv": 15, "breaks.csv": 11, "ch
 BADGE_NAME = re.compile(rf"({'|'.join(ACCELERATORS)})-.+\.(svg|json)")
 BADGE_START = re.compile(
     r'(<svg xmlns="http://www.w3.org/2000/svg" width="\d+" height="20" role="img" aria-label="|'
-    r'\{"schemaVersion": 1, "label": ")((?:ZeRO-\d|DDP|FSDP2) graph breaks|DeepSpeed \w+)(: |", "message": )'
+    r'\{"schemaVersion": 1, "label": ")'
+    r'((?:ZeRO-\d|DDP|FSDP2) graph breaks|(?:DeepSpeed|DDP|FSDP2) \w+)(: |", "message": )'
 )
 PINS_IN_PAGE = re.compile(r"<summary>upgrade-requirements\.txt</summary><pre>(.*?)</pre>", re.DOTALL)
 

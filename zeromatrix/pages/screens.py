@@ -1,11 +1,13 @@
 """The matrix and the findings against a baseline, as the terminal shows them."""
 
+import shlex
 from collections.abc import Sequence
 
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
-from zeromatrix.model.records import Result
+from zeromatrix.model.records import Result, Row
 from zeromatrix.pages import names, summary
+from zeromatrix.pages.grid import Grid, grid_of
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import Merged
 from zeromatrix.verdict.rules import Verdict
@@ -15,7 +17,7 @@ LINES_SHOWN = 1000
 
 
 def show_matrix(terminal: Terminal, merged: Merged, command: str, default_workloads: Sequence[str]) -> None:
-    grid, results = summary.grid(merged), summary.shown_results(merged)
+    grid, results = grid_of(merged), summary.shown_results(merged)
     for folder in merged.unreadable:
         terminal.say(f"warning: {folder}", "warning")
     if not results:
@@ -51,13 +53,13 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
             terminal.say(f"  hint:  {hint}")
         if log := merged.log(row):
             terminal.say(f"  log:   {shown(log)}")
-        terminal.say(f"  rerun: {summary.rerun_command(merged, row, command, default_workloads)}")
+        terminal.say(f"  rerun: {_rerun_command(merged, row, command, default_workloads)}")
         if not (command.startswith("nox") or row.absence or row.phase == "install"):
-            terminal.say(f"  debug: {summary.shell_command(merged, row, command, default_workloads)}")
+            terminal.say(f"  debug: {_shell_command(merged, row, command, default_workloads)}")
     terminal.say(f"\nResults: {shown(merged.files['matrix.csv'])}, {shown(merged.files['index.html'])}")
 
 
-def _cell(grid: summary.Grid, result: Result | None) -> tuple[str, str]:
+def _cell(grid: Grid, result: Result | None) -> tuple[str, str]:
     if result is None:
         return "", ""
     return grid.text(result), "warning" if summary.is_doubtful(result.row) else result.row.status
@@ -76,6 +78,24 @@ def _show_breaks(terminal: Terminal, results: Sequence[Result]) -> None:
         terminal.say(f"      {reason}", "dim")
     if more := len(lines[TOP_BREAKS:]):
         terminal.say(f"      and {counted(more, 'more line')}; breaks.csv has all, with their whole reasons", "dim")
+
+
+def _row_options(merged: Merged, row: Row, default_workloads: Sequence[str]) -> list[str]:
+    cell = row.key.cell
+    options = ["--workload", cell.workload] if list(default_workloads) != [cell.workload] and not cell.is_suite else []
+    return options + [word for swap in merged.environment(row).get("with", []) for word in ("--with", swap)]
+
+
+def _rerun_command(merged: Merged, row: Row, prefix: str, default_workloads: Sequence[str]) -> str:
+    """`prefix` is `nox`, or `zeromatrix` with its options."""
+    session, options = row.base_key.session, _row_options(merged, row, default_workloads)
+    if prefix.startswith("nox"):
+        return f"{prefix} {shlex.join(['-s', session, *(['--', *options] if options else [])])}"
+    return f"{prefix} {shlex.join(['run', session, *options])}"
+
+
+def _shell_command(merged: Merged, row: Row, prefix: str, default_workloads: Sequence[str]) -> str:
+    return f"{prefix} {shlex.join(['shell', row.base_key.session, *_row_options(merged, row, default_workloads)])}"
 
 
 def show_findings(terminal: Terminal, verdict: Verdict) -> None:

@@ -1,55 +1,15 @@
-"""The words and the layout that the terminal, the Markdown and the page share."""
+"""The words for a row that the terminal, the Markdown and the page share."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
-from zeromatrix.base.text import counted, some
+from zeromatrix.base.text import counted
 from zeromatrix.kinds import kind_of
 from zeromatrix.kinds.features import causes_of
-from zeromatrix.model.records import PARITY, Break, Check, Item, Key, Result, Row, StackId
+from zeromatrix.model.records import PARITY, Break, Check, Item, Key, Result, Row
 from zeromatrix.pages import names
-from zeromatrix.protocol.jobs import NO_BACKEND
 from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.store.merge import Merged
-
-
-@dataclass(frozen=True)
-class Line:
-    """One stack and workload across the stages. A stack's suites stand on its first line."""
-
-    stack: str
-    workload: str
-    cells: dict[str, Result]
-
-
-@dataclass(frozen=True)
-class Grid:
-    columns: list[str]
-    lines: list[Line]
-    stacks_not_run: int
-    # The workloads that some row compiles.
-    compiling: frozenset[str]
-
-    @property
-    def title(self) -> str:
-        if not self.lines:
-            return "zeromatrix"
-        workloads = [name for name in dict.fromkeys(line.workload for line in self.lines) if name]
-        stacks = list(dict.fromkeys(line.stack for line in self.lines))
-        where = stacks[0] if len(stacks) == 1 else counted(len(stacks), "stack")
-        columns = some(self.columns, 4) + ", with torch.compile" * bool(self.compiling)
-        return f"{some(workloads)} on {where}: {columns}" if workloads else f"{columns} on {where}"
-
-    def detail(self, result: Result) -> str:
-        """That a row is not compiled is worth saying only beside rows that are."""
-        row = result.row
-        is_odd = row.backend == NO_BACKEND and row.status == "passed" and row.workload in self.compiling
-        return ", ".join(filter(None, ["not compiled" * is_odd, detail(result)]))
-
-    def text(self, result: Result) -> str:
-        return cell_text(result, self.detail(result))
 
 
 def shown_results(merged: Merged) -> list[Result]:
@@ -58,34 +18,6 @@ def shown_results(merged: Merged) -> list[Result]:
         for result in merged.results.values()
         if result.row.trial in ("", "with") and result.row.status != "skipped"
     ]
-
-
-def grid(merged: Merged) -> Grid:
-    """Leaves out the stacks and suites that have never run."""
-    ran = shown_results(merged)
-    ran_stacks, suites = {result.row.key.stack_id for result in ran}, {result.row.key.column for result in ran}
-    by_stack: dict[StackId, list[Result]] = defaultdict(list)
-    for key, result in merged.results.items():
-        if key.stack_id in ran_stacks and (not key.is_suite or key.column in suites):
-            by_stack[key.stack_id].append(result)
-    lines = []
-    for stack, results in by_stack.items():
-        trained = [cell.workload for result in results if not (cell := result.row.key.cell).is_suite]
-        workloads = list(dict.fromkeys(trained)) or [""]
-        for workload in workloads:
-            cells = {
-                result.row.key.column: result
-                for result in results
-                if (workloads[0] if (cell := result.row.key.cell).is_suite else cell.workload) == workload
-            }
-            lines.append(Line(str(stack), workload, cells))
-    keys = sorted(
-        (result.row.key for results in by_stack.values() for result in results),
-        key=lambda key: (key.is_suite, key.cell.slot),
-    )
-    idle = {key.stack_id for key, result in merged.results.items() if not result.row.trial} - ran_stacks
-    compiling = frozenset(result.row.workload for result in ran if result.row.breaks is not None)
-    return Grid(list(dict.fromkeys(key.column for key in keys)), lines, len(idle), compiling)
 
 
 def status_word(row: Row) -> str:
@@ -195,36 +127,3 @@ def breaking_lines(results: Iterable[Result]) -> list[tuple[Break, list[Key]]]:
     for key, found in ranked_breaks(results):
         lines.setdefault((found.owner, found.file, found.line), (found, {}))[1][key] = None
     return [(found, list(keys)) for found, keys in lines.values()]
-
-
-def versions(line: Line, merged: Merged) -> str:
-    """Those of the stack and of the workload's own libraries. They differ only where a range was resolved anew."""
-    found = {
-        label: dict.fromkeys(filter(None, (getattr(result.row, column) for result in line.cells.values())))
-        for column, label in (("torch", "torch"), ("deepspeed", "DeepSpeed"), ("ipex", "IPEX"))
-    }
-    for result in line.cells.values():
-        environment = merged.environment(result.row)
-        installed = environment.get("packages") or {}
-        for name in (*names.FRAMEWORKS, *environment.get("libraries", "").split()):
-            if name in installed and name not in names.STACK:
-                found.setdefault(name, {})[installed[name]] = None
-    return ", ".join(f"{label} {' or '.join(own)}" for label, own in found.items() if own)
-
-
-def _row_options(merged: Merged, row: Row, default_workloads: Sequence[str]) -> list[str]:
-    cell = row.key.cell
-    options = ["--workload", cell.workload] if list(default_workloads) != [cell.workload] and not cell.is_suite else []
-    return options + [word for swap in merged.environment(row).get("with", []) for word in ("--with", swap)]
-
-
-def rerun_command(merged: Merged, row: Row, prefix: str, default_workloads: Sequence[str]) -> str:
-    """`prefix` is `nox`, or `zeromatrix` with its options."""
-    session, options = row.base_key.session, _row_options(merged, row, default_workloads)
-    if prefix.startswith("nox"):
-        return f"{prefix} {shlex.join(['-s', session, *(['--', *options] if options else [])])}"
-    return f"{prefix} {shlex.join(['run', session, *options])}"
-
-
-def shell_command(merged: Merged, row: Row, prefix: str, default_workloads: Sequence[str]) -> str:
-    return f"{prefix} {shlex.join(['shell', row.base_key.session, *_row_options(merged, row, default_workloads)])}"

@@ -36,7 +36,7 @@ def _fixed(pair: Pair) -> list[Item]:
     return [was for was, now in _by_axis(pair) if _fails(was) and now.status == "passed"]
 
 
-def plainer(pair: Pair) -> Variation | None:
+def simpler_variation(pair: Pair) -> Variation | None:
     """The way of training in which OLD is free of the faults that NEW has fixed; None if it has fixed none."""
     against = {item.name: Variation(**json.loads(item.against)) for item in _fixed(pair)}
     if not against:
@@ -51,24 +51,24 @@ def plainer(pair: Pair) -> Variation | None:
 
 
 def fixes(pair: Pair) -> list[Fix]:
-    """They excuse every computed difference, as `beyond_the_fix` judges those where OLD is right."""
+    """They excuse every computed difference, as `beyond_the_fix` judges those where OLD is correct."""
     return [
         Fix(f"the axis `{item.name}`", Link.FORWARD, of_the_start=json.loads(item.difference)["kind"] == "start")
-        for item in (_fixed(pair) if pair.plainer else ())
+        for item in (_fixed(pair) if pair.simpler else ())
     ]
 
 
-def beyond_the_fix(pair: Pair, plain: Comparison | None) -> Iterator[Finding]:
-    """NEW trains as its plainer run does. So the fix is all that has changed only if that run is the same as OLD's."""
-    if pair.plainer is None:
+def beyond_the_fix(pair: Pair, simple: Comparison | None) -> Iterator[Finding]:
+    """NEW trains as its simpler run does. So the fix is all that has changed only if that run is the same as OLD's."""
+    if pair.simpler is None:
         return
     lead = f"where both run without what OLD gets wrong on {' and '.join(f'`{each.name}`' for each in _fixed(pair))}"
-    for each in plain.differences if plain else ():
+    for each in simple.differences if simple else ():
         # It has no symptom: a search would hold each release to OLD as it is, and find the fix.
         yield Finding("no-go", pair.key, f"{lead}, {each.kind} still differs: {each.text}", difference=each)
-    errors = [side.row.error for side in (pair.plainer.old, pair.plainer.new) if side and side.row.status != "passed"]
-    doubts = [*errors, *(plain.doubts if plain else ())]
-    if not (plain and plain.differences) and (doubts or not (plain and plain.evidence)):
+    errors = [side.row.error for side in (pair.simpler.old, pair.simpler.new) if side and side.row.status != "passed"]
+    doubts = [*errors, *(simple.doubts if simple else ())]
+    if not (simple and simple.differences) and (doubts or not (simple and simple.evidence)):
         why = next(iter(doubts), "the comparison did not come to an end")
         yield Finding("could-not-tell", pair.key, f"{lead}, they can't be compared: {why}")
 
@@ -77,7 +77,7 @@ def new_fails(pair: Pair) -> bool:
     return any(_fails(now) for _, now in _by_axis(pair))
 
 
-def which_is_right(pair: Pair) -> str:
+def which_is_correct(pair: Pair) -> str:
     every = list(_by_axis(pair))
     for was, now in every:
         if _fails(now) and was.status == "passed":

@@ -128,16 +128,14 @@ class _Judged(BaseModel):
 
 
 def _add(baseline: dict[Key, Facts], line: dict[str, str]) -> None:
-    engine = line["stage"].lower() if line["stage"].lower() in stages.STAGES else ""
-    for name in ("format", *["stage"] * (not engine), "breaks", "ranks", "steps", "model_graphs", "nodes"):
+    for name in ("format", "breaks", "ranks", "steps", "model_graphs", "nodes"):
         if not re.fullmatch(r"(\d+([.,]0{1,2})?)?", line[name]):
             raise ValueError(f"{name}: {line[name]!r} is not a whole number")
         line[name] = re.sub(r"[.,].*", "", line[name])
     for name in ("format", "accelerator", "stack", "workload"):
         if not line[name]:
             raise ValueError(f"{name} is empty")
-    line["stage"] = engine or line["stage"]
-    stage = stages.parsed(line["stage"]) if line["stage"] else None
+    stage = stages.parsed(re.sub(r"(?<=\d)[.,]0{1,2}$", "", line["stage"])) if line["stage"] else None
     key = Key(line["accelerator"], line["stack"], stage, line["workload"])
     if line["item"] or line["file"]:
         if key not in baseline:

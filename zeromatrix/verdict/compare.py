@@ -9,7 +9,7 @@ from zeromatrix.base.errors import UsageError, suggest
 from zeromatrix.cells.project import Project
 from zeromatrix.model.differences import Witness
 from zeromatrix.model.records import Key, Result, StackId
-from zeromatrix.protocol.stages import Stage
+from zeromatrix.protocol.stages import Stage, label
 from zeromatrix.store.merge import Merged, as_stored, merge
 from zeromatrix.verdict.answer import Answer, Change, changes
 from zeromatrix.verdict.check import gated
@@ -75,8 +75,15 @@ def compare(
         for folder in side.merged.unreadable
         if side.is_folder and folder.session not in {"", *(key.session for key in side.results)}
     ]
-    verdict = judge(pairs, (old, new), list(dict.fromkeys(lost)))
+    verdict = judge(pairs, (old, new), [*dict.fromkeys(lost), *_left_out(pairs, stages, workloads)])
     return Answer(old, new, verdict, _packages(pairs, sides[0].merged, sides[1].merged))
+
+
+def _left_out(pairs: Sequence[Pair], stages: Sequence[Stage], workloads: Sequence[str]) -> list[str]:
+    """What was asked for by name, and has no row. The other rows' go doesn't speak for it."""
+    absent = [label(each) for each in stages if all(pair.key.stage != each for pair in pairs)]
+    absent += [f"the workload {each}" for each in workloads if all(pair.key.workload != each for pair in pairs)]
+    return [f"neither side has a result for {each}" for each in dict.fromkeys(absent)] if pairs else []
 
 
 def _side(name: str, current: Callable[[], tuple[Project, Merged]]) -> StoredSide:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
+from zeromatrix.base.errors import Exit
 from zeromatrix.comparison.statements import Difference
 from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.differences import Witness
@@ -14,6 +15,7 @@ Level = Literal["no-go", "could-not-tell", "gain", "change"]
 Part = Literal["training", "checkpoints", "compile", "cost"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 PARTS: tuple[Part, ...] = get_args(Part)
+EXIT_CODES = {"go": Exit.PASSED, "no-go": Exit.FAILED, "could-not-tell": Exit.UNKNOWN}
 # Two rows can be compared only if they agree in these.
 SETTINGS = ("ranks", "backend", "dtype", "steps")
 
@@ -95,6 +97,9 @@ class Unchecked:
     what: str
     reason: str
 
+    def as_json(self) -> dict[str, object]:
+        return {**(self.key._asdict() if self.key else {}), "check": self.what, "reason": self.reason}
+
 
 class Turns(NamedTuple):
     """The step time of each run, where OLD and NEW took turns."""
@@ -115,8 +120,8 @@ class Pair:
     turns: Turns | None = None
     # OLD's and NEW's parity rows, for the axes that bear on their first difference.
     parity: tuple[Result, Result] | None = None
-    # Both once more, in the plainer way in which an axis that NEW has fixed shows OLD to be right too.
-    plainer: "Pair | None" = None
+    # Both once more, in the simpler way in which an axis that NEW has fixed shows OLD to be correct too.
+    simpler: "Pair | None" = None
 
     def allowing(self, allowed: Sequence[str]) -> "Pair":
         return replace(self, gates=self.gates.allowing(allowed))

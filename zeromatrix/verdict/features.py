@@ -13,7 +13,7 @@ def findings(key: Key, old: Facts, new: Facts, decides: bool) -> Iterator[Findin
     items = new.detail.items if new.detail else ()
     causes, errors = {item.name: item.cause for item in items}, {item.name: item.error for item in items}
     old_causes = causes_of(old.detail.items if old.detail else ())
-    mended = {item.name: cause for cause, cases in old_causes.items() for item in cases}
+    old_cause_of = {item.name: cause for cause, cases in old_causes.items() for item in cases}
     groups: dict[tuple[Level, str, str, str], list[str]] = defaultdict(list)
     # Cases that only OLD has were there to get around its faults, and say nothing of NEW.
     for name, now in sorted(new.items.items()):
@@ -23,7 +23,9 @@ def findings(key: Key, old: Facts, new: Facts, decides: bool) -> Iterator[Findin
         if now == "failed" or (was == "passed" and decides):
             groups["no-go", now, causes.get(name, ""), "" if causes.get(name) else errors.get(name, "")].append(name)
         elif now == "passed":
-            groups["gain" if was != "error" else "change", now, "", mended.get(name, f"they were {was}")].append(name)
+            groups["gain" if was != "error" else "change", now, "", old_cause_of.get(name, f"they were {was}")].append(
+                name
+            )
         else:
             groups["change", now, "", ""].append(name)
     smallest = {cause: cases[0].error for cause, cases in causes_of(items).items()}

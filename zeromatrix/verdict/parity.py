@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from zeromatrix.base.errors import Exit
 from zeromatrix.model.records import Item, Key, Result, Row
 from zeromatrix.parity.axes import Outcome
-from zeromatrix.verdict.facts import Unchecked
+from zeromatrix.verdict.facts import EXIT_CODES, Unchecked
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ParityAnswer:
 
     @property
     def exit_code(self) -> Exit:
-        return {"go": Exit.PASSED, "no-go": Exit.FAILED, "could-not-tell": Exit.UNKNOWN}[self.outcome]
+        return EXIT_CODES[self.outcome]
 
 
 def _is_proved(result: Result) -> bool:

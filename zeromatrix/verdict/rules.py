@@ -10,7 +10,7 @@ from zeromatrix.matrix.schema import TOLERANCES
 from zeromatrix.model.records import PARITY, Key, Result
 from zeromatrix.verdict import axes, compiling, cost, evidence, failures, features, handover, restart, sameness
 from zeromatrix.verdict.evidence import Names
-from zeromatrix.verdict.facts import LEVELS, PARTS, SETTINGS, Facts, Finding, Pair, Part, Unchecked
+from zeromatrix.verdict.facts import EXIT_CODES, LEVELS, PARTS, SETTINGS, Facts, Finding, Pair, Part, Unchecked
 
 WORKING = ("passed", "built")
 
@@ -44,7 +44,7 @@ class Verdict:
 
     @property
     def exit_code(self) -> Exit:
-        return {"go": Exit.PASSED, "no-go": Exit.FAILED, "could-not-tell": Exit.UNKNOWN}[self.outcome]
+        return EXIT_CODES[self.outcome]
 
 
 def _outcome(findings: Sequence[Finding]) -> str:
@@ -124,7 +124,7 @@ def _objections(pair: Pair, comparison: Comparison | None, names: Names, usable:
     yield from compiling.findings(key, old, new, decides, pair.gates.breaks)
     if comparison and pair.trained:
         yield from sameness.findings(pair, *pair.trained, comparison)
-        yield from axes.beyond_the_fix(pair, comparison_of(pair.plainer) if pair.plainer else None)
+        yield from axes.beyond_the_fix(pair, comparison_of(pair.simpler) if pair.simpler else None)
         yield from (each for each in restart.findings(pair, *pair.trained, comparison) if not isinstance(each, Need))
         for rules in (handover, cost) if decides else ():
             yield from rules.findings(pair, *pair.trained)

@@ -34,7 +34,7 @@ def findings(pair: Pair, old: Result, new: Result, found: Comparison) -> Iterato
         return Finding(level, key, text, symptom, factor=difference.factor, difference=difference)
 
     for each in found.differences:
-        which = axes.which_is_right(pair) if each is found.differences[0] else ""
+        which = axes.which_is_correct(pair) if each is found.differences[0] else ""
         yield of("no-go", replace(each, text=f"{each.text}. {which}") if which else each)
     yield from (Finding("could-not-tell", key, f"the two can't be compared: {each}") for each in found.doubts)
     for each, checks in found.fixed:

@@ -36,7 +36,7 @@ def with_stored_witnesses(
     def find(witness: Witness) -> Result | None:
         assert pair.trained is not None
         at = ("old", "new").index(witness.side)
-        own, mark = pair.trained[at], giver(witness, *pair.trained, handed_over=False)
+        own, mark = pair.trained[at], lineage(witness, *pair.trained, handed_over=False)
         key = own.row.key._replace(stack=stack_name(own.row.stack, witness))
         stored = (each for each in stores[at].stored_results(key) if each.row.status == "passed")
         found = next((each for each in stored if each.conditions_of("handover").get(GIVER) == mark), None)
@@ -54,7 +54,7 @@ def mark(result: Result) -> str:
     return digest([result.row.definition, result.row.status, result.trace and result.trace.sha256])
 
 
-def giver(witness: Witness, old: Result, new: Result, handed_over: bool) -> str:
+def lineage(witness: Witness, old: Result, new: Result, handed_over: bool) -> str:
     """What a stored run must bear to be this witness. With `handed_over`, it got OLD's weights or checkpoint."""
     follows_old = handed_over and (witness.side == "new" or not {RESEEDED, RESUMED}.isdisjoint(witness.ways))
     return digest([mark(old if witness.side == "old" else new), follows_old and mark(old)])

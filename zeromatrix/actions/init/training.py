@@ -15,6 +15,7 @@ from zeromatrix.base.files import read_user_text
 from zeromatrix.base.secrets import with_variables_for_arguments
 from zeromatrix.matrix import accelerate_config, ds_config, script
 from zeromatrix.matrix.load import Matrix
+from zeromatrix.matrix.named_files import guessed_stage
 from zeromatrix.protocol.stages import Stage, is_zero
 from zeromatrix.tasks.sources import checkout_files
 
@@ -60,6 +61,10 @@ class FoundTraining:
     # Required options for which only the user knows a value.
     unfilled: Sequence[str] = ()
 
+    @property
+    def needs_deepspeed(self) -> bool:
+        return self.stage is None or is_zero(self.stage)
+
 
 @dataclass(frozen=True)
 class Found:
@@ -74,16 +79,17 @@ def discover(root: Path, typed: Sequence[str]) -> Found:
     names.sort(key=lambda name: (name.count("/"), "train" not in name.lower(), name))
     if typed:
         training = _typed(root, typed)
-        return Found(training, requirements.entries(root, names, is_zero(training.stage)), [])
-    install = requirements.entries(root, names)
+        return Found(training, requirements.entries(root, names, training.needs_deepspeed), [])
     scripts, programs = list(_scripts(root, names)), _programs(root)
     configs = [name for name in names if _is_config(root / name)]
     likely = [each for each in scripts if not NO_TRAINING.search(each.path)]
     likely = [each for each in likely if "train" in PurePosixPath(each.path).name.lower()] or likely
     # A project with a program of its own is started through that.
     if len(likely) != 1 or programs:
-        return Found(None, install, _in_the_readme(root, programs) or [each.path for each in likely or scripts])
+        proposed = _in_the_readme(root, programs) or [each.path for each in likely or scripts]
+        return Found(None, requirements.entries(root, names), proposed)
     training = _training(root, likely[0], configs)
+    install = requirements.entries(root, names, training.needs_deepspeed)
     others = [*(each.path for each in scripts), *configs]
     return Found(training, install, [name for name in others if name not in (training.script, training.config)])
 
@@ -166,9 +172,15 @@ def _training(root: Path, found: Script, configs: Sequence[str]) -> FoundTrainin
         " ".join(words),
         config,
         script=found.path,
-        stage=_stage(root / config) if config else None,
+        stage=_stage(root / config) if config else _engine(root, found),
         unfilled=[name for name, required in options.items() if required and name not in values],
     )
+
+
+def _engine(root: Path, found: Script) -> Stage | None:
+    """Without a config, Trainer and accelerate train with one of torch's engines, and a ZeRO cell would be `error`."""
+    guess = guessed_stage([found.path], root)
+    return None if is_zero(guess) or "deepspeed" in found.source.lower() else guess
 
 
 def _stage(path: Path) -> int | None:

@@ -17,10 +17,7 @@ from zeromatrix.base.text import some
 from zeromatrix.ci.origin import origin
 from zeromatrix.matrix.schema import MatrixFile
 from zeromatrix.model.accelerators import accelerator_here
-
-RESULTS_IGNORE = (
-    "# Everything here is output, but for the accepted figures.\n*\n!.gitignore\n!baseline.csv\n!README.md\n"
-)
+from zeromatrix.pages.output import RESULTS_IGNORE
 
 
 def json_schema() -> str:

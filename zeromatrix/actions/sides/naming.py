@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 from zeromatrix.actions.sides import additions
 from zeromatrix.actions.sides.checkout import check_out
-from zeromatrix.actions.sides.own_script import likely_stage, with_script
+from zeromatrix.actions.sides.own_script import likely_stage
+from zeromatrix.actions.sides.request import Request, project_at
 from zeromatrix.base.errors import Unavailable, UsageError, suggest
 from zeromatrix.base.git import top_level
 from zeromatrix.cells.project import Project
 from zeromatrix.environment import pythons
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import requirement_files, schema, script
-from zeromatrix.matrix.load import Matrix, load
+from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.packages import Steps
 from zeromatrix.matrix.requirement_files import Reference
 from zeromatrix.model.accelerators import ACCELERATORS, accelerator_here
@@ -25,28 +26,20 @@ from zeromatrix.protocol.stages import Stage, is_zero
 from zeromatrix.tasks.stack import Stack, file_entries, steps_of
 from zeromatrix.tasks.task import Session
 
-
-@dataclass(frozen=True)
-class Request:
-    matrix: Path
-    results: Path | None = None
-    script: Sequence[str] = ()
-    stages: Sequence[Stage] = ()
-    workloads: Sequence[str] = ()
-    ranks: int | None = None
-    steps: int | None = None
-    python: str | None = None
-    writes: Sequence[str] = ()
-    allowed: Sequence[str] = ()
-    restart: str | None = None
-    # Added to the last side.
-    added: Sequence[str] = ()
+# The name of the stack that stands for the Python on PATH.
+ON_PATH = "python"
 
 
 @dataclass(frozen=True)
 class Side:
     project: Project
     stack: Stack
+
+    @property
+    def title(self) -> str:
+        """For a side that the user has not named."""
+        name = self.stack.name.partition("+")[0]
+        return "the Python on PATH" if name == ON_PATH and self.stack.trial and not self.stack.base else name
 
     def task(self, stage: Stage, workload: str) -> TrainingTask | None:
         """This side's task, or None if the workload doesn't run at that stage."""
@@ -59,26 +52,6 @@ class File(NamedTuple):
     path: str
     ref: str = ""
     extras: tuple[str, ...] = ()
-
-
-def present_project(request: Request) -> Project:
-    if not (request.script or request.matrix.exists()):
-        raise UsageError(f"there is no {request.matrix}, so name the training after --, as in: -- train.py ARGUMENTS")
-    project = _project(request, request.matrix, request.results)
-    project.check_workloads(request.workloads)
-    return project
-
-
-def _project(request: Request, path: Path, results: Path | None) -> Project:
-    matrix = load(path) if path.exists() else Matrix.bare(path)
-    matrix = with_script(matrix, request.script) if request.script else matrix
-    chosen = {name: value for name in ("ranks", "steps", "restart") if (value := getattr(request, name))}
-    typed = [os.path.abspath(os.path.expanduser(place)) for place in request.writes]
-    workloads = {
-        name: each.model_copy(update={**chosen, "writes": [*each.writes, *typed]})
-        for name, each in matrix.workloads.items()
-    }
-    return Project.of(replace(matrix, workloads=workloads), results)
 
 
 def sides(request: Request, names: Sequence[str], project: Project, scratch: Path) -> list[Side]:
@@ -125,16 +98,14 @@ def _in_use(request: Request, project: Project) -> Stack:
     program = Path(next((word for word in request.script if not script.ASSIGNMENT.fullmatch(word)), ""))
     if program.parent.name == "bin" and (program.parent / "python").exists():
         return _environment(str(program.parents[1]), project)
-    needs_deepspeed = not request.script or is_zero(likely_stage(project.matrix))
-    wanted = _bare_stack(
-        project.matrix, "python", (), schema.Stack(inherit=["torch", *["deepspeed"] * needs_deepspeed])
-    )
+    needs_deepspeed = not request.script or any(map(is_zero, request.stages or [likely_stage(project.matrix)]))
+    wanted = _bare_stack(project.matrix, ON_PATH, (), schema.Stack(inherit=["torch", *["deepspeed"] * needs_deepspeed]))
     try:
         python = pythons.find_host(wanted, project.root, os.environ).python.path
     except Unavailable:
         advice = "activate the environment that you train in, or name it or a requirements file as SIDE"
         raise UsageError(f"no Python on PATH has torch{' and DeepSpeed' * needs_deepspeed}; {advice}") from None
-    return _bare_stack(project.matrix, "python", (), schema.Stack(environment=str(python)))
+    return _bare_stack(project.matrix, ON_PATH, (), schema.Stack(environment=str(python)))
 
 
 def _environment(path: str, project: Project) -> Stack:
@@ -240,13 +211,13 @@ def _at_ref(
     try:
         if (root / file.path).is_symlink() and not (root / file.path).resolve().is_relative_to(tree.resolve()):
             raise UsageError(f"no file {file.path!r}")  # only the working tree has it
-        project = _project(request, path, present.results) if path.exists() else None
+        project = project_at(request, path, present.results) if path.exists() else None
         # A pull request may add matrix.yaml itself, a workload or a stack.
         if not (project and _defines(project, present, model, request)):
             path.unlink(missing_ok=True)
             if present.matrix.path.exists():
                 shutil.copy(present.matrix.path, path)
-            project = _project(request, path, present.results)
+            project = project_at(request, path, present.results)
         own = next((stack for stack in project.stacks if model and stack.id == model.id), None)
         return _from_file(project, own, file, files)
     except UsageError as error:

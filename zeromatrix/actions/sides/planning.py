@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Generic, TypeVar
 
 from zeromatrix.actions.sides import ranks
-from zeromatrix.actions.sides.naming import Request, Side
+from zeromatrix.actions.sides.naming import Side
 from zeromatrix.actions.sides.own_script import likely_stage
+from zeromatrix.actions.sides.request import Request
 from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.base.errors import UsageError
 from zeromatrix.kinds.conditions import LAUNCHER_RANKS
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.model.records import STAGE, Result
 from zeromatrix.pages.terminal import Terminal
-from zeromatrix.protocol.stages import Stage, parsed
+from zeromatrix.protocol.stages import Stage, label, parsed
 from zeromatrix.verdict.facts import Unchecked
 
 HINT = "try --ranks 2"
+SEE_STAGES = "see --stage, --workload, and `stages` in matrix.yaml"
 T = TypeVar("T")
 
 
@@ -31,6 +34,8 @@ class Planner(Generic[T]):
     # The first side's result in such a record. It is asked for only where it is needed.
     first_result: Callable[[T], Result]
     terminal: Terminal
+    # In place of the matrix's default workloads.
+    usual_workloads: Sequence[str] = ()
 
     def plan(self) -> tuple[list[T], list[Unchecked]]:
         """A record for each stage and workload, and what their ranks leave unchecked."""
@@ -56,19 +61,24 @@ class Planner(Generic[T]):
         return parsed(self.first_result(record).conditions_of("setting").get(STAGE, guess))
 
     def _at(self, stages: Sequence[Stage], keeps_stage: bool = False) -> list[tuple[T, TrainingTask, str]]:
-        found = []
-        for stage in dict.fromkeys(stages):
-            for name in dict.fromkeys(self.request.workloads or self.sides[-1].project.default_workloads):
-                subjects = [
-                    Subject(side.project, replace(task, keeps_stage=keeps_stage))
-                    for side in self.sides
-                    if (task := side.task(stage, name))
-                ]
-                if len(subjects) == len(self.sides):
-                    found.append(self._with_ranks(subjects))
-        if not found:
-            raise UsageError("no workload runs at these stages; see --stage, --workload, and `stages` in matrix.yaml")
-        return found
+        cells = {}
+        names = self.request.workloads or self.usual_workloads or self.sides[-1].project.default_workloads
+        for stage, name in product(stages, names):
+            subjects = [
+                Subject(side.project, replace(task, keeps_stage=keeps_stage))
+                for side in self.sides
+                if (task := side.task(stage, name))
+            ]
+            if len(subjects) == len(self.sides):
+                cells[stage, name] = subjects
+        if not cells:
+            raise UsageError(f"no workload runs at these stages; {SEE_STAGES}")
+        # The verdict of the other cells would be taken for theirs too.
+        for stage in set(self.request.stages) - {stage for stage, _ in cells}:
+            raise UsageError(f"no workload runs at {label(stage)}; {SEE_STAGES}")
+        for name in set(self.request.workloads) - {name for _, name in cells}:
+            raise UsageError(f"the workload {name} runs at none of these stages; {SEE_STAGES}")
+        return list(map(self._with_ranks, cells.values()))
 
     def _with_ranks(self, subjects: Sequence[Subject]) -> tuple[T, TrainingTask, str]:
         """The record, the last side's task, and why that doesn't have two ranks."""

@@ -7,9 +7,9 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from zeromatrix.actions import faults
-from zeromatrix.actions.init.writing import RESULTS_IGNORE
-from zeromatrix.actions.sides.naming import Request, sides
+from zeromatrix.actions.sides.naming import sides
 from zeromatrix.actions.sides.planning import Planner
+from zeromatrix.actions.sides.request import Request
 from zeromatrix.actions.sides.subject import Measured, Subject
 from zeromatrix.actions.upgrade import remedy
 from zeromatrix.actions.upgrade.mixing import Resolved, build
@@ -17,7 +17,6 @@ from zeromatrix.actions.upgrade.pairing import Pairing, Reuse
 from zeromatrix.actions.upgrade.search import search
 from zeromatrix.base import locks
 from zeromatrix.base.errors import CouldNotTell, StackFault, Unavailable, UsageError
-from zeromatrix.base.files import write_whole
 from zeromatrix.base.secrets import mask_addresses
 from zeromatrix.base.text import counted
 from zeromatrix.cells.project import Project
@@ -48,9 +47,7 @@ def upgrade(
     """`before_search` gets the verdict as soon as there is one, if a search for the culprit follows."""
     with locks.scratch_folder() as scratch:
         both = sides(request, (request.old, request.new or request.old), project, scratch)
-        if not project.results.exists():
-            write_whole(project.results / ".gitignore", RESULTS_IGNORE)
-        files.withdraw(project.results, files.UPGRADE)
+        files.prepare(project.results, files.UPGRADE)
         reuse = Reuse(request.resume, frozenset(folder.name for folder in runs.folders(project.results)))
 
         def pairing_of(subjects: Sequence[Subject]) -> Pairing:

@@ -7,13 +7,12 @@ from functools import cached_property
 
 from packaging.version import InvalidVersion, Version
 
+from zeromatrix.actions.building import environment_of
 from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.base.files import digest
-from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import with_variables_for_secrets, without_credentials
 from zeromatrix.environment import cache
 from zeromatrix.environment.dependencies import needed_by_others
-from zeromatrix.environment.recipe import find_site, make_recipe
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.packages import FIRST_INDEX, Package, PipOptions, options_of
 from zeromatrix.tasks.stack import version_label
@@ -29,10 +28,7 @@ SET_TOKENS = "Set each ADDRESS_TOKEN variable to the secret that stands in its p
 
 
 def build(subject: Subject, progress: Callable[[str], None]) -> cache.Environment:
-    """Builds or reuses the environment. Raises StackFault or CouldNotTell if it can't be installed."""
-    task = subject.task
-    recipe = make_recipe(task, find_site(task), subject.project.contents(), Log(), reuse=True)
-    with cache.provide(recipe, Log(), progress) as environment:
+    with environment_of(subject.project, subject.task, progress) as environment:
         return environment
 
 
@@ -87,6 +83,10 @@ class Resolved:
 
 def by_suspicion(names: set[str]) -> list[str]:
     return [*(name for name in USUAL_SUSPECTS if name in names), *sorted(names - set(USUAL_SUSPECTS))]
+
+
+def pin_texts(pins: Mapping[str, str]) -> list[str]:
+    return [f"{name} {label}" if label else f"no {name}" for name, label in pins.items()]
 
 
 def as_version(label: str) -> Version | None:

@@ -20,6 +20,7 @@ from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.axes import Axis
 from zeromatrix.model.differences import Witness
 from zeromatrix.model.records import Result, Row
+from zeromatrix.pages import names
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.protocol.checks import SLOW_CHECKS
 from zeromatrix.protocol.trace import NUDGED, RESUMED, is_short
@@ -55,14 +56,14 @@ class Pairing:
 
     @property
     def old(self) -> Measured:
-        return self._old or self._giver()
+        return self._old or self._fresh_old()
 
     def _stored(self, subject: Subject) -> Measured | None:
         found = _newest(subject)
         is_usable = found and found.result.row.status not in ("error", "skipped")
         return found if found and is_usable and self.reuse.takes(found.result.row) else None
 
-    def _giver(self) -> Measured:
+    def _fresh_old(self) -> Measured:
         """OLD, as it ran in this command: a stored run has left nothing to hand over."""
         if self._old is None or (self._old.result.steps and not self._old_has_run):
             handover = self._saving(Handover(leave_in=self._folder), ())
@@ -84,30 +85,30 @@ class Pairing:
     def _restart_folder(self, ways: tuple[str, ...]) -> Path:
         return self._folder / "+".join(["restart", *ways])
 
-    def kept(self, subject: Subject, giver: str = "") -> Measured | None:
+    def kept(self, subject: Subject, lineage: str = "") -> Measured | None:
         """A stored run of `subject` that has followed this OLD."""
         found = self._stored(subject)
         if not (found and self._old):
             return None
-        has_followed = found.result.conditions_of("handover").get(GIVER) == (giver or _mark(self._old))
+        has_followed = found.result.conditions_of("handover").get(GIVER) == (lineage or _mark(self._old))
         return found if has_followed or found.result.row.phase == "install" else None
 
     def follow(self, subject: Subject) -> Measured:
         if found := self.kept(subject):
             say_stored(self._terminal, found.result.row)
             return found
-        giver = self._giver()
-        handover = Handover(take_from=self._folder if giver.result.steps else None, giver=_mark(giver))
+        old = self._fresh_old()
+        handover = Handover(take_from=self._folder if old.result.steps else None, giver=_mark(old))
         return self._run(subject, handover, resolve=subject is self.new_subject)
 
     def _witness(self, witness: Witness, new: Measured, may_be_stored: bool = True) -> Result:
         side = self.old if witness.side == "old" else new
         subject = Subject(side.project, as_witness(side.task, witness))
-        giver = witnesses.giver(witness, self.old.result, new.result, handed_over=True)
-        if may_be_stored and (found := self.kept(subject, giver)):
+        lineage = witnesses.lineage(witness, self.old.result, new.result, handed_over=True)
+        if may_be_stored and (found := self.kept(subject, lineage)):
             return found.result
-        self._giver()
-        handover = Handover(take_from=self._folder, giver=giver)
+        self._fresh_old()
+        handover = Handover(take_from=self._folder, giver=lineage)
         if RESUMED in witness.ways:
             saved = Witness("old", witness.ways[:-1])
             if saved.ways and not self._restart_folder(saved.ways).exists():  # a stored run has left no checkpoint
@@ -141,12 +142,12 @@ class Pairing:
             return pair
         self._terminal.say(f"Trying {', '.join(bearing)} on both sides, to see which is correct", "bold")
         pair = replace(pair, parity=(self._parity(self.old, bearing), self._parity(new, bearing)))
-        if (variation := axes.plainer(pair)) is None:
+        if (variation := axes.simpler_variation(pair)) is None:
             return pair
         self._terminal.say("NEW has fixed an axis. Comparing the two where OLD is correct too", "bold")
         old, now = (Subject(side.project, _varied(side.task, variation)) for side in sides)
-        plainer = Pairing(old, now, Path(mkdtemp(dir=self._folder)), self._terminal, self.reuse, self._gates)
-        pair = replace(pair, plainer=plainer.pair(plainer.follow(now), timed=False))
+        simpler = Pairing(old, now, Path(mkdtemp(dir=self._folder)), self._terminal, self.reuse, self._gates)
+        pair = replace(pair, simpler=simpler.pair(simpler.follow(now), timed=False))
         return witnesses.with_witnesses(pair, lambda witness: self._witness(witness, new))
 
     def _parity(self, side: Subject, only: tuple[Axis, ...]) -> Result:
@@ -162,7 +163,8 @@ class Pairing:
         times: tuple[list[float], list[float]] = [], []
         while not cost.is_decided(Turns(*times), limit):
             for subject, own in zip((self.old_subject, new), times, strict=True):
-                with self._terminal.progress(f"{subject.task.key}, timing {len(own) + 1}") as progress:
+                name = names.run(subject.task.key, subject.task.stack.trial)
+                with self._terminal.progress(f"{name}, timing {len(own) + 1}") as progress:
                     result = TaskRun(subject.project, subject.task, Installing(), Log(), progress).run()
                 interrupts.check()
                 if not (seconds := cost.settled_seconds(result)):
@@ -172,7 +174,7 @@ class Pairing:
 
 
 def _varied(task: TrainingTask, variation: Variation) -> TrainingTask:
-    return replace(task.on(task.stack.variant(f"{task.stack.name}+plainer")), variation=variation, spared=SLOW_CHECKS)
+    return replace(task.on(task.stack.variant(f"{task.stack.name}+simpler")), variation=variation, spared=SLOW_CHECKS)
 
 
 def _newest(subject: Subject) -> Measured | None:

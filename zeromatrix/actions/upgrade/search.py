@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from zeromatrix.actions.halving import narrow, releases_between, smallest_set
 from zeromatrix.actions.sides.subject import Measured, Subject
-from zeromatrix.actions.upgrade.mixing import ABSENT, USUAL_SUSPECTS, Mixer, Resolved, as_version
+from zeromatrix.actions.upgrade.mixing import ABSENT, USUAL_SUSPECTS, Mixer, Resolved, as_version, pin_texts
 from zeromatrix.actions.upgrade.pairing import Pairing
 from zeromatrix.actions.upgrade.trials import Trials
 from zeromatrix.base import interrupts
@@ -73,7 +73,7 @@ def _known_to(mixer: Mixer, pins: dict[str, str]) -> dict[str, str]:
 
 
 def _listed(pins: dict[str, str]) -> str:
-    return " and ".join(f"{name} {label}" if label else f"no {name}" for name, label in pins.items())
+    return " and ".join(pin_texts(pins))
 
 
 def _with_pins(found: SearchResult, mixers: Sequence[Mixer], proven: Sequence[Measured]) -> SearchResult:

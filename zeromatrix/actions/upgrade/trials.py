@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from zeromatrix.actions.halving import Judgement
 from zeromatrix.actions.sides.subject import Measured, Subject
-from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build
+from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build, pin_texts
 from zeromatrix.actions.upgrade.pairing import Pairing
 from zeromatrix.base.errors import StackFault
 from zeromatrix.base.files import digest
 from zeromatrix.base.text import counted, one_line, some
+from zeromatrix.pages import names
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.protocol.checks import CHECKS, SLOW_CHECKS
 from zeromatrix.verdict import cost
@@ -45,13 +46,13 @@ class Trials:
         if key in self._installed:
             found = self._installed[key]
             return self._judgements[digest(found.labels)] if found else "not judged"
-        named = some([f"{name} {label}" if label else f"no {name}" for name, label in pins.items()]) or "OLD's packages"
+        named = some(pin_texts(pins)) or "OLD's packages"
         self._terminal.say(f"Trying {named}; then about {counted(left, 'trial')} left", "bold")
         mixed = self._mixer.mixed(self._context, self._mixer.old, pins)
         subject = replace(mixed, task=replace(mixed.task, spared=needless_checks(self._sought)))
         kept = self._pairing.kept(subject)
         try:
-            with self._terminal.progress(str(subject.task.key)) as progress:
+            with self._terminal.progress(names.run(subject.task.key, subject.task.stack.trial)) as progress:
                 found = Resolved(subject, kept.packages if kept else build(subject, progress).versions)
         except StackFault as error:
             self._installed[key] = None

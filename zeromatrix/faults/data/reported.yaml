@@ -71,6 +71,7 @@ faults:
 
   - cause: lightning-accumulation
     package: lightning
+    with_deepspeed: true
     if: it trains with Lightning and accumulate_grad_batches above 1
     effect: >-
       Lightning and DeepSpeed both divide the loss by accumulate_grad_batches, so the gradient is that many times too small.

@@ -24,10 +24,10 @@ def on_go(lead: str, not_checked: Sequence[str]) -> Brief:
     return Brief(LABEL, [lead + limits * bool(not_checked)])
 
 
-def on_doubt(lead: str, rows: Sequence[Row], folder: Path) -> Brief:
+def on_doubt(rows: Sequence[Row], folder: Path) -> Brief:
     logs = [folder / "runs" / row.run / "log.txt" for row in rows if row.run and row.status == "error"]
     where = [f"The log is {shown(log)}." for log in logs if log.is_file()]
-    return Brief(LABEL, [f"{lead} Remove the cause above, and run the command again.", *where[:1]])
+    return Brief(LABEL, ["Don't take this for a go. Remove the cause above, and run the command again.", *where[:1]])
 
 
 def for_upgrade(answer: Answer, folder: Path, pins: Path | None) -> Brief:
@@ -36,7 +36,7 @@ def for_upgrade(answer: Answer, folder: Path, pins: Path | None) -> Brief:
         return on_go("Go ahead with NEW.", findings.not_checked(verdict))
     if verdict.outcome == "could-not-tell":
         rows = [side.row for pair in verdict.pairs for side in (pair.new, pair.old) if side]
-        return on_doubt("Don't take this for a go.", rows, folder)
+        return on_doubt(rows, folder)
     objections = [each for each in verdict.ranked if each.level == "no-go"]
     others = [*dict.fromkeys(each.remedy for each in objections if each.remedy), *_if_intended(verdict, objections)]
     if pins:

@@ -1,16 +1,19 @@
-"""Writes and withdraws an answer's files."""
+"""Writes and removes an answer's files."""
 
 from pathlib import Path
 
+from zeromatrix.base.files import write_whole
 from zeromatrix.pages.answers import as_html, as_markdown
 from zeromatrix.pages.answers.report import Report
-from zeromatrix.pages.output import Output
+from zeromatrix.pages.output import RESULTS_IGNORE, Output
 
 UPGRADE, PARITY, PINS = "upgrade", "parity", "upgrade-requirements.txt"
 
 
-def withdraw(folder: Path, name: str) -> None:
+def prepare(folder: Path, name: str) -> None:
     """Removes an earlier answer, which would be taken for that of a command that then doesn't come to its end."""
+    if not folder.exists():
+        write_whole(folder / ".gitignore", RESULTS_IGNORE)
     output = Output(folder)
     # The pins first, as they may be known only by the page.
     for file in (*[PINS] * (name == UPGRADE), f"{name}.md", f"{name}.html"):

@@ -148,7 +148,7 @@ def _briefs(
     if status == "error":
         doubts = [*failures, *(brief(row, f"{item.name}: {item.error}") for row, item in axes[:AXES_SHOWN])]
         yield Brief("Why", doubts or [in_brief(reason(answer))])
-        yield advice.on_doubt("Don't take this for a go.", [each.row for each in answer.results], folder)
+        yield advice.on_doubt([each.row for each in answer.results], folder)
         return
     if failures or not axes:
         yield Brief("What fails", failures or [in_brief(reason(answer))])
@@ -186,9 +186,6 @@ def as_json(answer: ParityAnswer) -> dict[str, Any]:
             }
             for row, item in answer.axes
         ],
-        "not_checked": [
-            {**(each.key._asdict() if each.key else {}), "check": each.what, "reason": each.reason}
-            for each in not_checked(answer)
-        ],
+        "not_checked": [each.as_json() for each in not_checked(answer)],
         "rows": [{**result.row.public(), **result.row.key.cell._asdict()} for result in answer.results],
     }

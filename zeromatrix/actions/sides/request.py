@@ -1,0 +1,49 @@
+"""What `upgrade` or `parity` was asked to train, and the project that follows from that."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from zeromatrix.actions.sides.own_script import with_script
+from zeromatrix.base.errors import UsageError
+from zeromatrix.cells.project import Project
+from zeromatrix.matrix.load import Matrix, load
+from zeromatrix.protocol.stages import Stage
+
+
+@dataclass(frozen=True)
+class Request:
+    matrix: Path
+    results: Path | None = None
+    script: Sequence[str] = ()
+    stages: Sequence[Stage] = ()
+    workloads: Sequence[str] = ()
+    ranks: int | None = None
+    steps: int | None = None
+    python: str | None = None
+    writes: Sequence[str] = ()
+    allowed: Sequence[str] = ()
+    restart: str | None = None
+    # Added to the last side.
+    added: Sequence[str] = ()
+
+
+def present_project(request: Request) -> Project:
+    if not (request.script or request.matrix.exists()):
+        raise UsageError(f"there is no {request.matrix}, so name the training after --, as in: -- train.py ARGUMENTS")
+    project = project_at(request, request.matrix, request.results)
+    project.check_workloads(request.workloads)
+    return project
+
+
+def project_at(request: Request, path: Path, results: Path | None) -> Project:
+    matrix = load(path) if path.exists() else Matrix.bare(path)
+    matrix = with_script(matrix, request.script) if request.script else matrix
+    chosen = {name: value for name in ("ranks", "steps", "restart") if (value := getattr(request, name))}
+    typed = [os.path.abspath(os.path.expanduser(place)) for place in request.writes]
+    workloads = {
+        name: each.model_copy(update={**chosen, "writes": [*each.writes, *typed]})
+        for name, each in matrix.workloads.items()
+    }
+    return Project.of(replace(matrix, workloads=workloads), results)
