@@ -77,13 +77,6 @@ def memory_held() -> int:
     return int(_module().memory_allocated())
 
 
-def memory_total() -> int:
-    module = _module()
-    if _kind == "hpu":
-        return int(module.memory_stats()["Limit"])
-    return int(module.get_device_properties(module.current_device()).total_memory)
-
-
 def start_period() -> int:
     """Resets an accelerator's peak counter, and gives the number of the period that begins."""
     _peaks.append(int(_module().max_memory_allocated()))

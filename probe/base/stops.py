@@ -55,7 +55,7 @@ def as_stop(error: BaseException) -> Stop:
         return CouldNotTell(describe(error))
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_the_probe(frame.filename)]
     where = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
-    return CouldNotTell(f"zeromatrix's probe failed{where}: {describe(error)}")
+    return CouldNotTell(f"zeromatrix itself failed{where}: {describe(error)}")
 
 
 def is_the_probe(path: str) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.checks import UNKNOWN_RULE, Outcome
 
 from ..audit.masters import Movement
 from ..audit.rules import Prediction, rule_of
@@ -73,7 +73,7 @@ def judge_step(step: AuditedStep) -> Outcome:
         detail = f"at step {step.number} {errors[0].what}, for {some(wrong)}{norms}"
         return Outcome("failed", figure if math.isfinite(figure) else None, limit, detail)
     if unknown:
-        return Outcome("skipped", detail=f"the update was not checked: the probe doesn't know the rule of {unknown}")
+        return Outcome("skipped", detail=f"the update was not checked: zeromatrix {UNKNOWN_RULE} {unknown}")
     return Outcome("passed", figure, limit)
 
 

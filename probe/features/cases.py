@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from zeromatrix.protocol.axes import AXES, BASE_CONFIG, EXCLUDED, Value
+from zeromatrix.protocol.axes import AXES, BASE_CONFIG, BUILD_MARK, EXCLUDED, Value, spelled
 
 from .recipe import Recipe
 
@@ -15,7 +15,6 @@ Feature = tuple[str, str]
 
 VALUES = {(axis, value.name): value for axis, values in AXES.items() for value in values}
 PLAIN = {axis: values[0].name for axis, values in AXES.items()}
-BUILD_MARK = " (C++ build)"
 _ONLY = [
     (axis, name, other, allowed.split())
     for (axis, name), value in VALUES.items()
@@ -28,16 +27,8 @@ def features_of(case: Case) -> Case:
     return {axis: case[axis] for axis in AXES if axis == "stage" or case[axis] != PLAIN[axis]}
 
 
-def spelled(features: Case) -> str:
-    return " ".join(f"{axis}={features[axis]}" for axis in AXES if axis in features)
-
-
-def parsed(text: str) -> Case:
-    return dict(word.partition("=")[::2] for word in text.removesuffix(BUILD_MARK).split())
-
-
 def name_of(case: Case) -> str:
-    return spelled(features_of(case)) + (BUILD_MARK if any(value.op for value in values_of(case)) else "")
+    return spelled(features_of(case)) + (f" {BUILD_MARK}" if any(value.op for value in values_of(case)) else "")
 
 
 def values_of(case: Case) -> list[Value]:
@@ -59,8 +50,8 @@ def is_valid(case: Case) -> bool:
     return _unmet(case) is None and not any(has(case, features.items()) for features in EXCLUDED)
 
 
-def plainest(features: Case) -> Case | None:
-    """The plainest valid case that has these features, if there is one."""
+def simplest(features: Case) -> Case | None:
+    """The simplest valid case that has these features, if there is one."""
     case = {**PLAIN, **features}
     unmet = _unmet(case)
     if unmet is None:
@@ -68,7 +59,7 @@ def plainest(features: Case) -> Case | None:
     axis, allowed = unmet
     if axis in features:
         return None
-    return next(filter(None, (plainest({**features, axis: name}) for name in allowed)), None)
+    return next(filter(None, (simplest({**features, axis: name}) for name in allowed)), None)
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from zeromatrix.protocol.axes import AXES, TRIPLES, WITH_ACCUMULATION
 
-from .cases import PLAIN, VALUES, Case, Feature, has, is_valid, plainest
+from .cases import PLAIN, VALUES, Case, Feature, has, is_valid, simplest
 
 # The stage, then two or three features that one case must hold together.
 Combination = tuple[Feature, ...]
@@ -45,7 +45,7 @@ def combinations(table: Table) -> list[Combination]:
     every = (
         each for stage in features["stage"] for product in products for each in itertools.product([stage], *product)
     )
-    return [each for each in every if _within(plainest(dict(each)), table)]
+    return [each for each in every if _within(simplest(dict(each)), table)]
 
 
 def _within(case: Case | None, table: Table) -> bool:
@@ -76,7 +76,7 @@ class _Stage:
     def cases(self) -> list[Case]:
         cases = []
         for seed in self.wanted:
-            case = plainest(dict([self.stage, *seed])) if seed in self.open[seed[0]] else None
+            case = simplest(dict([self.stage, *seed])) if seed in self.open[seed[0]] else None
             if case is None or not self._allowed(case):
                 continue
             self._fill(case, {"stage", *dict(seed)})

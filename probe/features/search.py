@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from zeromatrix.protocol.axes import AXES
+from zeromatrix.protocol.axes import AXES, features_in, spelled
 from zeromatrix.protocol.trials import HANG, Trial
 
 from ..base.stops import CouldNotTell
-from .cases import PLAIN, VALUES, Case, features_of, has, is_valid, name_of, parsed, plainest, spelled
+from .cases import PLAIN, VALUES, Case, features_of, has, is_valid, name_of, simplest
 from .covering import Combination, Table, combinations, cover
 
 Try = Callable[[Case], Trial]
@@ -68,8 +68,8 @@ class Search:
         """Tries these cases as they are. One without a stage is tried at every stage where it means something."""
         self.wanted = self.open = []
         for name in names:
-            stages = ({"stage": stage, **parsed(name)} for stage in self.table["stage"])
-            cases = list(filter(None, map(plainest, stages)))
+            stages = ({"stage": stage, **features_in(name)} for stage in self.table["stage"])
+            cases = list(filter(None, map(simplest, stages)))
             if not cases:
                 raise CouldNotTell(f"`cases` has {name}, but these features don't go together")
             for case in cases:
@@ -86,7 +86,7 @@ class Search:
         lacking = [each.features.items() for each in self.obstacles if each.outcome.status == "unsupported"]
 
         def is_offered(pair: Combination) -> bool:
-            case = plainest(dict(pair))
+            case = simplest(dict(pair))
             return case is not None and not any(has(case, features) for features in lacking)
 
         unproven = [is_offered(each) for each in self.open if len(each) == 3]
@@ -137,8 +137,8 @@ def shrunk(case: Case, shows: Callable[[Case], bool]) -> Case:
         before = case
         # The slow values go first, so that the other trials are quick.
         for axis in sorted(list(features_of(case))[1:], key=lambda axis: not VALUES[axis, case[axis]].apart):
-            plainer = {**case, axis: PLAIN[axis]}
-            if shows(plainer):
-                case = plainer
+            simpler = {**case, axis: PLAIN[axis]}
+            if shows(simpler):
+                case = simpler
         if case == before:
             return case

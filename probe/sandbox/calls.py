@@ -249,7 +249,7 @@ class FileCalls:
         if _field(f"/proc/{call.thread}/fdinfo/{descriptor}", "pos") == "0":
             self._listings.pop(key, None)
             folder = self._overlay.find(path, True, call.thread)[0]
-            if folder.is_folder and self._overlay.lists_otherwise(folder):
+            if folder.is_folder and self._overlay.lists_differently(folder):
                 self._listings[key] = self._records(folder)
         if (records := self._listings.get(key)) is None:
             return None

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from zeromatrix.protocol.sandbox import Sandbox
+from zeromatrix.protocol.sandbox import WRITES_ADVICE, Sandbox
 
 from ..base import imports
 from ..base.reporter import Reporter
@@ -36,6 +36,7 @@ def sandboxed(sandbox: Sandbox, reporter: Reporter) -> Iterator[Guards]:
     imports.made_by_the_run.append(is_generated)
     if obstacle := divert(Overlay(sandbox, places), reporter.abort):
         unguarded = refuse(places, obstacle, reporter.abort)
+        reporter.publish(refuses_writes=True)
         reporter.remark(f"writes can't be diverted here ({obstacle}), and {unguarded}")
     guards = Guards(places, Path(sandbox.redirected), not obstacle, reporter)
     try:
@@ -43,6 +44,5 @@ def sandboxed(sandbox: Sandbox, reporter: Reporter) -> Iterator[Guards]:
             yield guards
     except StackFault as fault:
         if obstacle and REFUSAL.search(str(fault)):
-            advice = "name the place under `writes` (or --writes) if a run may change it"
-            raise CouldNotTell(f"a write may have been refused; {advice}. It said: {fault}") from fault
+            raise CouldNotTell(f"a write may have been refused; {WRITES_ADVICE}. It said: {fault}") from fault
         raise

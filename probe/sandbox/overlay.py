@@ -168,7 +168,7 @@ class Overlay:
             found.update({each.name: each for each in os.scandir(upper) if each.name not in (ORIGIN, REMOVED)})
         return found
 
-    def lists_otherwise(self, folder: Entry) -> bool:
+    def lists_differently(self, folder: Entry) -> bool:
         """Whether the kernel's listing of `actual` would be wrong."""
         if folder.is_open or (folder.is_diverted and folder.origin is not None):
             return not folder.is_open

@@ -9,13 +9,13 @@ import sys
 
 import pytest
 
-from probe.features.cases import PLAIN, VALUES, has, is_valid, name_of, parsed, plainest, recipe_of
+from probe.features.cases import PLAIN, VALUES, has, is_valid, name_of, recipe_of, simplest
 from probe.features.covering import combinations, cover, narrowed
 from probe.features.script import script_of
 from probe.features.search import Search
 from tests.support.features import only
 from zeromatrix.kinds.features import VERSION
-from zeromatrix.protocol.axes import AXES
+from zeromatrix.protocol.axes import AXES, features_in
 from zeromatrix.protocol.trials import CRASH, HANG, Trial
 
 SMALL = narrowed(
@@ -43,7 +43,7 @@ def searched(faults, table=SMALL):
     def attempt(case):
         assert is_valid(case)
         tried.append(case)
-        return next((trial for text, trial in faults.items() if has(case, parsed(text).items())), Trial("passed"))
+        return next((trial for text, trial in faults.items() if has(case, features_in(text).items())), Trial("passed"))
 
     search = Search(table, attempt)
     search.run()
@@ -56,12 +56,12 @@ def test_every_pair_is_tried_at_every_stage(whole):
         (stage, one, other)
         for stage in "0123"
         for one, other in itertools.combinations(list(VALUES)[4:], 2)
-        if one[0] != other[0] and (stage, one, other) not in held and plainest(dict([("stage", stage), one, other]))
+        if one[0] != other[0] and (stage, one, other) not in held and simplest(dict([("stage", stage), one, other]))
     ]
     assert not missing
     assert all(map(is_valid, whole))
-    assert plainest(parsed("stage=2 init=zero.Init")) is None
-    assert plainest(parsed("stage=2 optimizer=cpuadam"))["offload"] == "optimizer"
+    assert simplest(features_in("stage=2 init=zero.Init")) is None
+    assert simplest(features_in("stage=2 optimizer=cpuadam"))["offload"] == "optimizer"
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_every_pair_is_tried_at_every_stage(whole):
 )
 def test_triples_are_tried_without_a_build_or_a_compile(whole, features):
     quick = [case for case in whole if not any(VALUES[feature].apart for feature in case.items())]
-    assert any(has(case, parsed(features).items()) for case in quick)
+    assert any(has(case, features_in(features).items()) for case in quick)
 
 
 def test_other_cases_need_another_version(whole):
@@ -100,7 +100,7 @@ def test_faults_shrink_and_name_the_stage_only_where_another_passes():
     assert set(search.causes()) == {"stage=2 accumulation=3 offload=optimizer", "dtype=bf16 model=tied"}
     failed = [each for each in search.judged.values() if each.outcome.status == "failed"]
     assert len(failed) > 2
-    assert all(has(each.case, parsed(each.cause).items()) and each.cause for each in failed)
+    assert all(has(each.case, features_in(each.cause).items()) and each.cause for each in failed)
 
 
 def test_kindred_values_share_a_cause():
@@ -161,7 +161,7 @@ def _global_names(table):
 @pytest.mark.parametrize("axis", AXES)
 def test_a_script_stands_alone(axis):
     for value in AXES[axis]:
-        case = plainest({axis: value.name})
+        case = simplest({axis: value.name})
         text = script_of(recipe_of(case, 2, "eager"), name_of(case), "one line\nimport evil")
         table = symtable.symtable(text, "script.py", "exec")
         defined = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}

@@ -166,7 +166,7 @@ def test_two_draws_of_one_distribution_are_alike_and_a_uniform_one_is_no_normal_
 
     def told_apart(old, new):
         pairs = (start.Unequal(Q, size, marks(old()), marks(new()), ("float32",) * 2, True) for _ in range(300))
-        return {start.otherwise_distributed([each]) is not None for each in pairs}
+        return {start.differently_distributed([each]) is not None for each in pairs}
 
     assert told_apart(normal, normal) == told_apart(uniform, uniform) == {False}
     assert size < 4096 or told_apart(uniform, normal) == {True}

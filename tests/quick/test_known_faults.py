@@ -13,8 +13,9 @@ from tests.support.manual import is_quoted_from, quoted_output
 from tests.support.workspace import ROOT, commit, git
 from zeromatrix.faults import catalogue, matching, versions, wording
 from zeromatrix.faults.training import Training
-from zeromatrix.model.features import axes, features_in, holds
+from zeromatrix.model.features import axes, holds
 from zeromatrix.model.records import Item
+from zeromatrix.protocol.axes import features_in
 
 KNOWN = catalogue.shipped()
 LOOP = {

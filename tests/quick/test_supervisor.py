@@ -68,7 +68,7 @@ def in_the_stack(code):
         (in_the_stack("sys.exit(0)"), "failed", "exit(0) called at"),
         (in_the_stack("open('/dev/full', 'wb', 0).write(b'x')"), "error", "No space left"),
         (in_the_stack("raise RuntimeError('No working C++ compiler')"), "error", "compiler"),
-        ("reporter.publish(no_such_field=1)", "error", "zeromatrix's probe failed at reporter.py:"),
+        ("reporter.publish(no_such_field=1)", "error", "zeromatrix itself failed at reporter.py:"),
         ("os._exit(0)", "failed", "exited with code 0 and no result (step 1)"),
         ("ctypes.string_at(0)", "failed", "crashed with SIGSEGV"),
         ("os.kill(os.getpid(), 9)", "error", "when memory runs out"),

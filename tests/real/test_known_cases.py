@@ -260,7 +260,7 @@ def test_fewer_steps_than_the_accumulation_and_an_exception_in_the_probe(real):
     real.run("run", expect=3)
     short, broken = real.csv()
     assert [short[name] for name in ("status", "steps", "optimizer_steps", "settled")] == ["passed", "2", "4", "true"]
-    assert broken["status"] == "error" and "zeromatrix's probe failed" in broken["error"]
+    assert broken["status"] == "error" and "zeromatrix itself failed" in broken["error"]
 
 
 @full

@@ -12,7 +12,7 @@ from zeromatrix.model.records import Step
 from zeromatrix.protocol.trace import (
     FOLD_WIDTH,
     FREQUENCIES,
-    MARKS_WIDTH,
+    SKETCH_WIDTH,
     EngineHeader,
     ModuleCall,
     TensorInfo,
@@ -142,7 +142,7 @@ class Run:
         header = TraceHeader([replace(engine, **self.engine)], replaced, **self.header)
         own = [[marks(values), marks(drawn(SIZES[name], "start", name, 0))] for name, values in self.replaced.items()]
         arrays = {f"0/{name}": np.array(table) for name, table in tables.items()}
-        trace = packed(asdict(header), {**arrays, "replaced": np.array(own).reshape(-1, 2, MARKS_WIDTH)})
+        trace = packed(asdict(header), {**arrays, "replaced": np.array(own).reshape(-1, 2, SKETCH_WIDTH + 3)})
         steps = [
             Step(
                 workload="mlp",

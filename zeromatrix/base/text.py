@@ -1,4 +1,4 @@
-"""Keeps outside text from being read as a terminal code, Markdown or a formula."""
+"""Keeps outside text from being read as a terminal code, Markdown or a formula, and words counts and lists."""
 
 import functools
 import re

@@ -72,7 +72,7 @@ def compare(
 ) -> Comparison:
     """With `restart`, `new` is the resumed run, and is held to the rest of OLD's.
 
-    With `split_until`, the two split their batches otherwise, and have the same samples up to that step.
+    With `split_until`, the two split their batches differently, and have the same samples up to that step.
     """
     walk = _Walk(old, new, excuses, restart)
     if not (restart or (old.trace and new.trace)):

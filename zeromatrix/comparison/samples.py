@@ -7,7 +7,7 @@ import numpy as np
 from zeromatrix.comparison.statements import Difference, Doubt, Link, Position
 from zeromatrix.comparison.trace import Array, EngineTrace
 
-# Values that only round otherwise stay within this.
+# Values that only round differently stay within this.
 VALUES_TOLERANCE = 5e-3
 # Edited samples have much the same tokens as before, and other samples don't.
 LEAST_CORRELATION = 0.7

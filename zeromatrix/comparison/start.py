@@ -109,7 +109,7 @@ def _in_training(old: EngineTrace, new: EngineTrace) -> Iterator[Unequal]:
         yield Unequal(now[news[0]].name, size, marks[0], marks[1], ("float32",) * 2, False, was[olds[0]].name)
 
 
-def otherwise_distributed(tensors: Sequence[Unequal]) -> Difference | None:
+def differently_distributed(tensors: Sequence[Unequal]) -> Difference | None:
     """Whether it was loaded or drawn, such a tensor is not the same start."""
     found = [each for each in tensors if each.size >= FEWEST and not _could_be_drawn_alike(each)]
     return _difference(found, "has different values") if found else None

@@ -139,7 +139,7 @@ class TraceBasis:
             yield from start.structure(*pair)
         if not (unequal := start.unequal(self._old, self._new)):
             return
-        if difference := start.otherwise_distributed(unequal):
+        if difference := start.differently_distributed(unequal):
             yield difference
             return
         try:
@@ -169,7 +169,7 @@ class TraceBasis:
         other = self._other_input if self._other_input and self._other_input.position < horizon else None
         bare = [effects_of(*pair, None, horizon, self._excuses) for pair in self._pairs]
         distance = max((float(each.gradient.figures[0, WHOLE]) for each in bare if each.gradient), default=None)
-        if distance is not None and not (other or _draw_otherwise(self._pairs)):
+        if distance is not None and not (other or _draw_differently(self._pairs)):
             yield Distance(distance)
         try:
             found = list(self._computed(self._pairs, bare, (), horizon, places=not other))
@@ -200,14 +200,14 @@ class TraceBasis:
             yield from self._agreement(bare, horizon)
             return
         may_drop_dropout = not ways and _draws(pairs)
-        if may_drop_dropout and _draw_otherwise(pairs):
+        if may_drop_dropout and _draw_differently(pairs):
             yield from self._without_dropout(horizon, places)
             return
         (nudged,) = self._traces(Witness("old", (*ways, NUDGED)))
         own_pairs = [(pair[0], again) for pair, again in zip(pairs, nudged.engines, strict=False)]
         if len(own_pairs) < len(pairs):
             raise Lacking([], "fewer engines train in OLD's nudged run")
-        if may_drop_dropout and _draw_otherwise(own_pairs):
+        if may_drop_dropout and _draw_differently(own_pairs):
             yield from self._without_dropout(horizon, places)
             return
         if own := next(_own_differences(own_pairs), None):
@@ -220,7 +220,7 @@ class TraceBasis:
         noisy = max(map(_first_limit, found)) > MOST_LIMIT
         if (differences or noisy) and may_drop_dropout and not _have_same_first_loss(pairs):
             yield from self._without_dropout(horizon, places)
-        elif differences and _draw_otherwise(pairs):
+        elif differences and _draw_differently(pairs):
             advice = "draw them from a generator of the script's own, seeded by the step"
             yield Doubt("forward", f"the model draws different random numbers, and not for dropout; {advice}")
         elif differences:
@@ -283,7 +283,7 @@ class TraceBasis:
 
     def _without_noise(self, lack: Lacking, distance: float, horizon: Position) -> Statement:
         """What goes beyond the gate needs no noise to be called a difference."""
-        first, has_other_draws = Position(self._after + 1, Link.FORWARD), _draw_otherwise(self._pairs)
+        first, has_other_draws = Position(self._after + 1, Link.FORWARD), _draw_differently(self._pairs)
         if lack.why:
             return Doubt(None, lack.why, first)
         gated = (
@@ -329,7 +329,7 @@ def _draws(pairs: Pairs) -> bool:
     return any(side.tables["draws"].any() for pair in pairs for side in pair)
 
 
-def _draw_otherwise(pairs: Pairs) -> bool:
+def _draw_differently(pairs: Pairs) -> bool:
     return any(
         was != now for old, new in pairs for was, now in zip(old.tables["draws"], new.tables["draws"], strict=False)
     )

@@ -55,7 +55,7 @@ def _same(left: Path | str, right: Path | str) -> bool:
 
 
 def _link(donor: Path, target: Path) -> None:
-    # Python checks each file against its source's size and time, and mends its path on import.
+    # Python checks each file against its source's size and time, and corrects its path on import.
     for folder, _, files in os.walk(donor):
         if os.path.basename(folder) == "__pycache__":
             twin = target / os.path.relpath(folder, donor)

@@ -11,7 +11,7 @@ from zeromatrix.model.records import Row
 SEARCH_PATH = "LD_LIBRARY_PATH"
 # The errors that come of loading another build of a library.
 WRONG_LIBRARY = re.compile(r"undefined symbol|version [`'][^']+' not found|no version information|sees no \w+ device")
-MENDS = {
+FIXES = {
     r"No module named 'pkg_resources'": "setuptools no longer has pkg_resources: add `setuptools<81` to `install`",
     r"No module named '(setuptools|distutils)": "the environment lacks setuptools: add it to `install`",
     r"\S+: cannot open shared object file": (
@@ -48,11 +48,10 @@ def fix_for(row: Row, folder: Path, variables: Mapping[str, str]) -> str:
         return ""
     if WRONG_LIBRARY.search(row.error) and (found := next(_hiding(folder, variables), None)):
         return f"{found[1]} hides the stack's own {found[1].name}: take it out of {found[0]}, or unset that under `env`"
-    if row.deepspeed or (
-        row.torch and row.phase != "import"
-    ):  # the stack has loaded, so what is missing is the workload's
+    # Once the stack has loaded, what is missing is the workload's.
+    if row.deepspeed or (row.torch and row.phase != "import"):
         return ""
-    return next((advice for pattern, advice in MENDS.items() if re.search(pattern, row.error)), "")
+    return next((advice for pattern, advice in FIXES.items() if re.search(pattern, row.error)), "")
 
 
 def _hiding(folder: Path, variables: Mapping[str, str]) -> Iterator[tuple[str, Path]]:

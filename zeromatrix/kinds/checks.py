@@ -38,10 +38,14 @@ def read(workload: str, names: Sequence[str], ending: "Ending") -> list[Check]:
     ]
 
 
-def _combined(workload: str, name: str, outcomes: Sequence[Outcome]) -> Check:
+def over_ranks(outcomes: Sequence[Outcome]) -> Outcome:
+    """The worst. A crash that is the machine's fault is `error`."""
     outcome = worst(list(outcomes))
-    if outcome.crashed and NOT_THE_STACK.search(outcome.detail):
-        outcome = replace(outcome, status="error")
+    return replace(outcome, status="error") if outcome.crashed and NOT_THE_STACK.search(outcome.detail) else outcome
+
+
+def _combined(workload: str, name: str, outcomes: Sequence[Outcome]) -> Check:
+    outcome = over_ranks(outcomes)
     phase = CHECKS[name].phase if outcome.status == "failed" and not outcome.crashed else CRASH_PHASE
     return Check(
         workload=workload,

@@ -14,9 +14,11 @@ from zeromatrix.base.text import one_line
 from zeromatrix.environment.variables import is_for_ranks
 from zeromatrix.model.records import Row
 from zeromatrix.probing.rig import Rig
+from zeromatrix.probing.supervise import Ending
 from zeromatrix.protocol.blame import NOT_THE_STACK
 from zeromatrix.protocol.jobs import CommandJob, ScriptJob
 from zeromatrix.protocol.launching import Followed, RankCommand
+from zeromatrix.protocol.sandbox import WRITES_ADVICE
 from zeromatrix.protocol.trace import RESUMED
 
 # A shell's codes for a program that is missing or can't be run.
@@ -40,7 +42,7 @@ def follow(rig: Rig, job: ScriptJob, timeout: float) -> RankCommand | Row:
     if ending.status != "passed" or followed is None:
         return rig.row(ending).changed(status="error")
     if followed.found is None:
-        return _row_without_ranks(rig.row(ending), followed, ending.output)
+        return _row_without_ranks(rig.row(ending), followed, ending)
     found = replace(followed.found, variables=_for_ranks(followed.found.variables, followed.found.launcher, rig))
     remember_arguments(found.words)
     rig.log.write(f"{found.launcher or 'the command'} would start: python {shlex.join(found.words)}")
@@ -60,11 +62,10 @@ def _for_ranks(changed: Mapping[str, str | None], launcher: str, rig: Rig) -> di
     return kept
 
 
-def _row_without_ranks(row: Row, followed: Followed, output: str) -> Row:
-    said = followed.exception or last_line(output)
-    if "can't be diverted" in row.remarks and "Permission denied" in output and not followed.stop:
-        advice = "name the place under `writes` (or --writes) if a run may change it"
-        followed = Followed(stop=f"a write of the command was refused; {advice}. It said: {said}")
+def _row_without_ranks(row: Row, followed: Followed, ending: Ending) -> Row:
+    said = followed.exception or last_line(ending.output)
+    if ending.states[0].refuses_writes and "Permission denied" in ending.output and not followed.stop:
+        followed = Followed(stop=f"a write of the command was refused; {WRITES_ADVICE}. It said: {said}")
     if followed.stop or not (followed.exit_code or followed.exception):
         error = followed.stop or f"the command ended without starting a launcher or a training; its last output: {said}"
         return row.changed(status="error", phase="init", error=one_line(error))

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeromatrix.base.text import one_line
+from zeromatrix.kinds.checks import over_ranks
 from zeromatrix.model.records import STAGE, Condition
-from zeromatrix.protocol.blame import NOT_THE_STACK
-from zeromatrix.protocol.checks import TAKEN_CHECKPOINT, worst
+from zeromatrix.protocol.checks import TAKEN_CHECKPOINT
 from zeromatrix.protocol.state import RankState
 
 # The names of the conditions of the kind "handover".
@@ -49,6 +49,6 @@ def _of_handover(states: Sequence[RankState], handover: Handover) -> Iterator[tu
     yield GIVER, handover.giver
     yield RESTART_ASKED, "asked" * handover.restart_asked
     if all(TAKEN_CHECKPOINT in state.checks for state in states):
-        outcome = worst([state.checks[TAKEN_CHECKPOINT] for state in states])
-        yield CHECKPOINT, "error" if outcome.crashed and NOT_THE_STACK.search(outcome.detail) else outcome.status
+        outcome = over_ranks([state.checks[TAKEN_CHECKPOINT] for state in states])
+        yield CHECKPOINT, outcome.status
         yield CHECKPOINT_DETAIL, one_line(outcome.detail)

@@ -114,13 +114,13 @@ class FeaturesTask(Suite):
                 row = row.changed(status=status, error=one_line(f"{cause}: {first.error}") + more)
         found = {item.cause for item in items}
         passed = [item.name for item in items if item.status == "passed"]
-        mended = [
+        fixed = [
             cause
             for entry in listed
             for cause in entry.cause or []
             if cause not in found and any(holds(name, cause) for name in passed)
         ]
-        return noted(result._replace(row=row, items=items), [f"{cause} {NOW_PASSES}" for cause in mended])
+        return noted(result._replace(row=row, items=items), [f"{cause} {NOW_PASSES}" for cause in fixed])
 
     @classmethod
     def summary(cls, result: Result) -> str:

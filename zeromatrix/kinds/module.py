@@ -1,7 +1,6 @@
 """A module workload: `model()` and `batch()`, trained by the probe's own loop."""
 
 import re
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,6 @@ from zeromatrix.matrix import ds_config
 from zeromatrix.matrix.schema import TOLERANCES
 from zeromatrix.model.records import Input, Result, Row
 from zeromatrix.protocol.jobs import ModuleJob
-from zeromatrix.protocol.variation import AS_IT_IS
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.task import PresentInput
 
@@ -45,17 +43,13 @@ class ModuleTask(TrainingTask):
 
     @property
     def ds_config(self) -> dict[str, Any]:
-        own = ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype, self._cells_world)
+        own = ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype, self.own_world)
         return self.variation.of_config(own)
-
-    @property
-    def _cells_world(self) -> int:
-        return replace(self, variation=AS_IT_IS).world
 
     @property
     def _steps_to_run(self) -> int:
         """A module's steps are micro-steps, and fewer ranks take more of those for the same batches."""
-        return super()._steps_to_run * self._cells_world // self.world
+        return super()._steps_to_run * self.own_world // self.world
 
     @property
     def auto_sizes(self) -> list[str]:

@@ -58,7 +58,7 @@ class ParityTask(Suite):
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
         wanted = any(axes_of(each, stack) for each in stack.levels[2].workloads.values() or [None])
-        return [Session(stack, None, cls.kind, "Each workload against plainer runs of itself.")] if wanted else []
+        return [Session(stack, None, cls.kind, "Each workload against simpler runs of itself.")] if wanted else []
 
     @classmethod
     def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence[RunnableTask]:

@@ -56,8 +56,8 @@ class ScriptTask(TrainingTask):
     @property
     def _accumulation_factor(self) -> int:
         """What keeps the global batch on fewer ranks than the launcher's."""
-        asked, world = self.launched.asked if self.launched else 0, self.own_ranks * (self.settings.nodes or 1)
-        return asked // world if asked and asked % world == 0 else 1
+        asked = self.launched.asked if self.launched else 0
+        return asked // self.own_world if asked and asked % self.own_world == 0 else 1
 
     @property
     def backend(self) -> str:
@@ -185,7 +185,7 @@ class ScriptTask(TrainingTask):
         if isinstance(found, Row):
             return Result(found)
         is_variant = self.for_parity and (self.ways or self.variation != AS_IT_IS)
-        if not (self.launched or is_variant or found.ranks in (0, self.own_ranks * (self.settings.nodes or 1))):
+        if not (self.launched or is_variant or found.ranks in (0, self.own_world)):
             raise LauncherFound(found.ranks)
         job = commands.for_its_ranks(job, found, self._filled(self._restart_words, rig))
         variables = self._accelerate_variables(rig.scratch / "ds_config.json", {**self.env, **found.variables})

@@ -88,6 +88,11 @@ class TrainingTask(RunnableTask):
         return self.variation.ranks // self.ranks or super().nodes
 
     @property
+    def own_world(self) -> int:
+        """As `world`, but before any variation."""
+        return self.own_ranks * super().nodes
+
+    @property
     def device(self) -> Device:
         own = super().device
         on_cpu = replace(ACCELERATORS["cpu"].for_probe(), imports=own.imports, hidden=own.device_type)

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 from packaging import pylock
 from uv import find_uv_bin
 
+from zeromatrix.base import toml
 from zeromatrix.base.errors import UsageError
 from zeromatrix.base.files import read_user_text
 from zeromatrix.base.text import one_line
@@ -22,18 +22,13 @@ from zeromatrix.matrix import requirement_files, requirements
 from zeromatrix.matrix.packages import Package, PipOptions
 from zeromatrix.matrix.pip_internals import public_index
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 SELECTION = re.compile(r"""["']([^"']+)["'] (not )?in (extras|dependency_groups)""")
 
 
 def read(path: Path, root: Path) -> tuple[Package, ...]:
     text, name = read_user_text(path, requirement_files.MAX_MB), os.path.relpath(path, root)
     try:
-        document = tomllib.loads(text)
+        document = toml.loads(text)
         packages = _uv_lock(text, document, path, root) if path.suffix == ".lock" else _pylock(document, path, root)
     except (ValueError, pylock.PylockValidationError) as error:
         raise UsageError(f"{name}: not a valid lock file: {one_line(str(error))}") from None

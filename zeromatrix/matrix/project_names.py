@@ -3,13 +3,9 @@
 import ast
 import configparser
 import contextlib
-import sys
 from pathlib import Path
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from zeromatrix.base import toml
 
 
 def stated_name(checkout: Path) -> str | None:
@@ -23,7 +19,7 @@ def stated_name(checkout: Path) -> str | None:
 
 
 def _in_pyproject(text: str) -> object:
-    document = tomllib.loads(text)
+    document = toml.loads(text)
     return document.get("project", {}).get("name") or document.get("tool", {}).get("poetry", {}).get("name")
 
 

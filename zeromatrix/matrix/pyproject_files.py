@@ -1,7 +1,6 @@
 """pyproject.toml: a project with its dependencies, extras and groups, and where `tool.uv` takes them from."""
 
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,17 +11,13 @@ from packaging.errors import ExceptionGroup
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
+from zeromatrix.base import toml
 from zeromatrix.base.errors import UsageError, suggest
 from zeromatrix.base.files import read_user_text
 from zeromatrix.base.text import one_line
 from zeromatrix.matrix import requirement_files, requirements
 from zeromatrix.matrix.lock_files import from_index, from_root
 from zeromatrix.matrix.packages import FIRST_INDEX, Package, PipOptions
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 Table = Mapping[str, Any]
 
@@ -31,7 +26,7 @@ def read(path: Path, chosen: Sequence[str], root: Path) -> tuple[Package, ...]:
     """Each of `chosen` is an extra or a dependency group."""
     name = os.path.relpath(path, root)
     try:
-        document = tomllib.loads(read_user_text(path, requirement_files.MAX_MB))
+        document = toml.loads(read_user_text(path, requirement_files.MAX_MB))
         return tuple(_Project(document, path.parent, root, list(map(canonicalize_name, chosen))).packages())
     except ExceptionGroup as errors:
         raise UsageError(f"{name}: {one_line(str(errors.exceptions[0]))}") from None

@@ -109,8 +109,12 @@ def parse(text: str) -> Requirement:
     try:
         parsed = Pep508(text)
     except InvalidRequirement as error:
-        mended = re.sub(r"(?<![=<>!~])=(?!=)|\s+(?=\d)", "==", text, count=1)
-        hint = f"; did you mean {mended!r}?" if mended != text and _valid(mended) else f": {error}".splitlines()[0]
+        corrected = re.sub(r"(?<![=<>!~])=(?!=)|\s+(?=\d)", "==", text, count=1)
+        hint = (
+            f"; did you mean {corrected!r}?"
+            if corrected != text and _valid(corrected)
+            else f": {error}".splitlines()[0]
+        )
         raise ValueError(f"{text!r} is not a valid requirement{hint}") from error
     if parsed.url:
         raise ValueError(f"{text!r} is not a valid requirement: start the path with ./ or give a whole URL")

@@ -381,7 +381,7 @@ class RunSettings(Section):
     )
     dtype: Dtype | None = None
     steps: PositiveInt | None = None
-    timeout: Limit | None = Field(None, description="Seconds for one workload, its checks included.")
+    timeout: Limit | None = Field(None, description="Seconds for the training; each later check gets as long again.")
     numerics: bool | None = Field(None, description="Whether to check the weight update against plain torch.")
     tolerance: Limit | None = Field(None, description="The largest weight_error that passes.")
     checks: dict[CheckName, bool] = Field({}, description="false turns a check off.")

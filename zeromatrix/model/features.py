@@ -1,26 +1,15 @@
-"""How the features of the features suite are spelled."""
+"""Validates the features that a user names, and matches a cause to cases."""
 
 import functools
 
 from zeromatrix.base.errors import suggest
-from zeromatrix.protocol.axes import AXES
-
-Features = dict[str, str]
+from zeromatrix.protocol.axes import AXES, BUILD_MARK, features_in, spelled
 
 
 @functools.cache
 def axes() -> dict[str, list[str]]:
-    """The values of each axis, the plainest first."""
+    """The values of each axis, the simplest first."""
     return {axis: [value.name for value in values] for axis, values in AXES.items()}
-
-
-def features_in(name: str) -> Features:
-    """The features that a case's or a cause's name spells out."""
-    return dict(word.partition("=")[::2] for word in name.split() if "=" in word)
-
-
-def spelled(features: Features) -> str:
-    return " ".join(f"{axis}={features[axis]}" for axis in axes() if axis in features)
 
 
 def holds(case: str, cause: str) -> bool:
@@ -39,8 +28,8 @@ def checked_value(axis: str, value: str) -> str:
 
 def checked_features(text: str) -> str:
     """`axis=value` words in any order, as the suite spells them."""
-    features: Features = {}
-    for word in text.removesuffix("(C++ build)").split() or [text]:
+    features: dict[str, str] = {}
+    for word in text.removesuffix(BUILD_MARK).split() or [text]:
         axis, separator, value = word.lower().partition("=")
         if not separator:
             raise ValueError(f"{word!r} is not AXIS=VALUE, as in 'stage=2 dtype=bf16'")

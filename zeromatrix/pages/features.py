@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from zeromatrix.kinds.features import causes_of
-from zeromatrix.model.features import axes, features_in
+from zeromatrix.model.features import axes
 from zeromatrix.model.records import Item, Key, Result
+from zeromatrix.protocol.axes import features_in
 
 FOLDER = "causes"
 

@@ -14,6 +14,7 @@ from zeromatrix.base.log import Log
 from zeromatrix.base.text import one_line, printable
 from zeromatrix.environment import libraries
 from zeromatrix.environment.cache import Environment
+from zeromatrix.environment.compatibility import IPEX
 from zeromatrix.environment.variables import compiler, with_settings
 from zeromatrix.model.records import Input, Row
 from zeromatrix.probing import forking
@@ -29,7 +30,7 @@ from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
 
 LOCAL_SIZES = ("LOCAL_SIZE", "LOCAL_WORLD_SIZE")
-PACKAGES = {"torch": "torch", "deepspeed": "deepspeed", "ipex": "intel-extension-for-pytorch"}
+PACKAGES = {"torch": "torch", "deepspeed": "deepspeed", "ipex": IPEX}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The table of features. The first value of each axis is its plainest, and a cause names only the others."""
+"""The table of features. The first value of each axis is its simplest, and a cause names only the others."""
 
 from __future__ import annotations
 
@@ -237,3 +237,14 @@ TRIPLES = (
     ("scheduler", "groups", "resume"),
     ("dtype", "clipping", "offload"),
 )
+# It ends the name of a case that builds an op.
+BUILD_MARK = "(C++ build)"
+
+
+def spelled(features: dict[str, str]) -> str:
+    return " ".join(f"{axis}={features[axis]}" for axis in AXES if axis in features)
+
+
+def features_in(name: str) -> dict[str, str]:
+    """The features that a case's or a cause's name spells out."""
+    return dict(word.partition("=")[::2] for word in name.split() if "=" in word)

@@ -40,9 +40,9 @@ CHECKS = {
 }
 SLOW_CHECKS = frozenset(name for name, spec in CHECKS.items() if spec.is_slow)
 
-# How the reason begins where `update` was skipped for want of the optimizer's rule alone.
-UNKNOWN_RULE = "the probe doesn't know the rule of"
-# What `settings` says where its small model trains rightly without the scheduler.
+# In the reason where `update` was skipped for want of the optimizer's rule alone. Stored rows have these words too.
+UNKNOWN_RULE = "doesn't know the rule of"
+# What `settings` says where its small model trains correctly without the scheduler.
 WRONG_SCHEDULE = "the scheduler gives a wrong learning rate"
 
 # They are reported as checks are, but are no part of a row's status.

@@ -9,6 +9,7 @@ SHARED_MEMORY = "/dev/shm"
 STAND_IN = "/./././."
 # In a job's local folder. It has an empty file for each segment that the job has made in SHARED_MEMORY.
 SEGMENTS = "shm"
+WRITES_ADVICE = "name the place under `writes` (or --writes) if a run may change it"
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,8 @@ FOLD_WIDTH = 1021
 # A sketch is a fold's Fourier coefficients at these frequencies, as real and imaginary parts. It keeps distances, and
 # the sketch of tensors that are laid end to end follows from theirs, which is how fused weights are matched.
 FREQUENCIES = tuple(pow(10, number + 3, FOLD_WIDTH) for number in range(32))
-SKETCH_WIDTH = 2 * len(FREQUENCIES)
 # A weight's marks are its sketch, and then the mean, the root mean square and the mean absolute value.
-MARKS_WIDTH = SKETCH_WIDTH + 3
+SKETCH_WIDTH = 2 * len(FREQUENCIES)
 # Checksums of samples add up modulo this.
 CHECKSUM_PRIME = (1 << 31) - 1
 

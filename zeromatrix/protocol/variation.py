@@ -1,4 +1,4 @@
-"""How a run is made plainer than the user's own, and what that changes in a DeepSpeed config."""
+"""How a run is made simpler than the user's own, and what that changes in a DeepSpeed config."""
 
 from __future__ import annotations
 
