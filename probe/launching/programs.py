@@ -21,6 +21,22 @@ from . import following
 SPREADERS = ("srun", "mpirun", "mpiexec")
 INSTALLERS = ("pip", "pip3", "uv", "poetry", "pdm", "conda", "mamba", "micromamba")
 INSTALLING = {"install", "uninstall", "sync", "add", "remove", "create", "update", "venv", "activate", "deactivate"}
+# Their options whose value may be a program's name too, as in `srun -J test` or `uv run --with accelerate`.
+_OF_SRUN = (
+    *("-J", "--job-name", "-p", "--partition", "-A", "--account", "-q", "--qos", "-C", "--constraint", "--comment"),
+    *("-w", "--nodelist", "-x", "--exclude", "-M", "--clusters", "--reservation", "--container-name", "--mpi"),
+    *("-o", "--output", "-e", "--error", "-D", "--chdir", "--prolog", "--epilog", "--task-prolog", "--task-epilog"),
+)
+_OF_MPI = (
+    *("-H", "-host", "--host", "-hosts", "-f", "-hostfile", "--hostfile", "-machinefile", "--machinefile"),
+    *("-map-by", "--map-by", "-rank-by", "--rank-by", "-bind-to", "--bind-to", "-wdir", "--wdir"),
+    *("-launcher", "-bootstrap", "plm_rsh_agent", "plm"),
+)
+_OF_INSTALLERS = (
+    *("-n", "--name", "-p", "--prefix", "--python", "--cwd", "--directory", "--project", "--package"),
+    *("-w", "--with", "--extra", "--group", "--only-group", "--no-group"),
+)
+TAKING_A_NAME = {"srun": _OF_SRUN, "mpirun": _OF_MPI, "mpiexec": _OF_MPI, **dict.fromkeys(INSTALLERS, _OF_INSTALLERS)}
 REMOTE = (
     *("ssh", "scp", "pdsh", "sbatch", "salloc", "ray", "sky"),
     *("docker", "podman", "apptainer", "singularity", "kubectl"),
@@ -109,15 +125,22 @@ def _kill(folder: Path, name: str, arguments: Sequence[str]) -> None:
 
 
 def _run_here(name: str, arguments: Sequence[str]) -> None:
-    """Runs once what follows the options. An option's value is seldom a program as well."""
-    ranks = next((after for word, after in zip(arguments, arguments[1:]) if word in ("-np", "-n", "--ntasks")), "")
-    ranks = next((word.partition("=")[2] for word in arguments if word.startswith("--ntasks=")), ranks)
+    """Runs once what follows the options."""
     for at, word in enumerate(arguments):
-        if word.endswith(".py") or shutil.which(word):
-            words = ["python"] * word.endswith(".py") + list(arguments[at:])
-            place = dict.fromkeys(("RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0")
-            place |= {"WORLD_SIZE": ranks} if ranks.isdigit() and ranks != "1" else {}
-            os.execvpe(words[0], words, {**os.environ, **(place if name in SPREADERS else {})})
+        options = arguments[:at]
+        if options and options[-1] in TAKING_A_NAME[name]:
+            continue
+        is_for_python = word.endswith(".py") or (name == "uv" and word == "-m")
+        if is_for_python or shutil.which(word):
+            words = ["python"] * is_for_python + list(arguments[at:])
+            os.execvpe(words[0], words, {**os.environ, **(_first_place(options) if name in SPREADERS else {})})
+
+
+def _first_place(options: Sequence[str]) -> dict[str, str]:
+    ranks = next((after for word, after in zip(options, options[1:]) if word in ("-np", "-n", "--ntasks")), "")
+    ranks = next((word.partition("=")[2] for word in options if word.startswith("--ntasks=")), ranks)
+    place = dict.fromkeys(("RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0")
+    return place | ({"WORLD_SIZE": ranks} if ranks.isdigit() and ranks != "1" else {})
 
 
 def stand_in() -> None:
