@@ -191,4 +191,4 @@ def test_an_accelerate_file_is_refused_with_its_line(work, section, precision, c
 def test_an_accelerate_file_for_another_engine_is_refused(work):
     accelerated(work, {})
     work.write("conf/accelerate.yaml", "distributed_type: FSDP")
-    assert "'fsdp' is not valid; choose from deepspeed" in work.run("list", expect=2).err
+    assert "not 'FSDP'; for another engine, name it in `script`" in work.run("list", expect=2).err

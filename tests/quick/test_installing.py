@@ -35,6 +35,7 @@ def assert_no_password(work, done):
 
 @pytest.mark.parametrize("by", ["address", "variable", "netrc", "override"])
 def test_a_tied_package_comes_from_its_index_alone(work, index, vendor, monkeypatch, tmp_path, by):
+    index.add("setuptools", "80")
     vendor.add("torch", "2.3.1+xpu", ["helper"], code="raise ImportError('tiny')")
     vendor.add("helper", "9.0+vendor")
     index.add("torch", "99.0")
@@ -288,11 +289,12 @@ def test_clean_frees_idle_environments_only(work, index):
     [
         ("cpu", ["torch==2.8.0", "torchvision"], ["cpu", "cu128"], "cpu"),
         ("cpu", ["deepspeed", "torchvision"], ["cpu", "cu128"], "cpu"),
+        ("cpu", ["torchvision==0.23"], ["cpu", "cu128"], "cpu"),
         ("cpu", ["deepspeed", "torch==2.8.0+cu128", "torchvision"], ["cpu", "cu128"], "cu128"),
         ("cpu", ["torch==2.8.0", "torchvision"], ["cu128"], "cu128"),
         ("cuda", ["torch==2.8.0", "torchvision"], ["cpu", "cu128"], "cu128"),
     ],
-    ids=["pinned", "brought along", "asked for", "half on offer", "a device"],
+    ids=["pinned", "brought along", "without DeepSpeed", "asked for", "half on offer", "a device"],
 )
 def test_a_cpu_stack_takes_the_cpu_builds_where_the_index_has_them(work, index, accelerator, install, vision, flavour):
     index.add("torch", "2.8.0+cpu")
@@ -307,3 +309,4 @@ def test_a_cpu_stack_takes_the_cpu_builds_where_the_index_has_them(work, index, 
     versions = newest_versions()
     assert (versions["torch"], versions["torchvision"]) == (f"2.8.0+{flavour}", f"0.23+{flavour}")
     assert ("nvidia-cublas" in versions) == (flavour != "cpu")
+    assert "setuptools" in versions

@@ -12,7 +12,8 @@ from tests.support.stored import store
 from zeromatrix.actions.sides.additions import words_of
 from zeromatrix.devices.room import fitted
 from zeromatrix.matrix import script
-from zeromatrix.matrix.named_files import guessed_stage, named_files
+from zeromatrix.matrix.named_files import named_files
+from zeromatrix.matrix.stage_guess import guessed_stage
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,33 @@ def test_a_recipe_names_files_and_a_stage(work):
     assert [each.name for each in named_files(["tuner", "--config=sft.yaml"], work.folder)] == ["sft.yaml", "a.json"]
     assert guessed_stage(["tuner", "sft.yaml"], work.folder) == 3
     assert guessed_stage(["swift", "--deepspeed", "zero1"], work.folder) == 1
+
+
+LEFT_OVER = "deepspeed_config:\n  zero_stage: 3\nfsdp_config:\n  fsdp_version: 2\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "recipe", "code", "stage"),
+    [
+        ("torchrun train.py", "", "import torch", "ddp"),
+        ("torchrun train.py", "", "import torch\n# import deepspeed\nfully_shard(model)", "fsdp2"),
+        ("torchrun train.py", "", "import torch\nimport deepspeed", 2),
+        ("torchrun train.py --fsdp full_shard", "", "", "fsdp2"),
+        ("deepspeed train.py", "", "", 2),
+        ("train.py --engine {stage}", "", "", 2),
+        ("accelerate launch --config_file a.yaml train.py", f"distributed_type: MULTI_GPU\n{LEFT_OVER}", "", "ddp"),
+        ("accelerate launch --config_file a.yaml train.py", f"\ufeffdistributed_type: FSDP\n{LEFT_OVER}", "", "fsdp2"),
+        ("accelerate launch --config_file a.yaml train.py", f"distributed_type: DEEPSPEED\n{LEFT_OVER}", "", 3),
+        ("accelerate launch --config_file a.yaml train.py --deepspeed zero1", "distributed_type: 'NO'", "", 1),
+        ("tuner a.yaml", "deepspeed:\r\nfsdp: []\r\nfsdp_config: null  # later\r\nlr: 1", "", "ddp"),
+        ("tuner a.yaml", "deepspeed: false\nfsdp:\n- full_shard", "", "fsdp2"),
+        ("tuner a.yaml", "fsdp:\ndeepspeed:\n\n  bf16: true", "", 2),
+    ],
+)
+def test_the_engine_that_a_command_seems_to_ask_for(work, line, recipe, code, stage):
+    work.write("a.yaml", recipe)
+    work.write("train.py", code)
+    assert guessed_stage(line.split(), work.folder) == stage
 
 
 def test_a_side_may_list_several_files_and_requirements(work, monkeypatch):

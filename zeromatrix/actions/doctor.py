@@ -119,7 +119,7 @@ def _stack(project: Project, subject: str, tasks: Sequence[Task]) -> list[Diagno
             )
         )
     if nodes == 1:
-        lacks = toolkits.lacks(accelerator, *_pins(project, task), variables)
+        lacks = toolkits.lacks(accelerator, *_pins(project, task), variables, task.stack.uses_deepspeed)
         found += [Diagnosis(subject, "error" if lack.is_fatal else "warning", lack.text) for lack in lacks]
     can_run = not any(each.status in ("problem", "error") for each in found)
     return [*found, Diagnosis(subject, "ok", f"can run: {', '.join(facts)}")] if can_run else found

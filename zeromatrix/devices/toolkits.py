@@ -25,21 +25,30 @@ class Lack(NamedTuple):
     is_fatal: bool = False
 
 
-def lacks(accelerator: str, torch: Version | None, deepspeed: Version | None, variables: Variables) -> Iterator[Lack]:
-    """A version is None where the stack doesn't state one."""
+def lacks(
+    accelerator: str, torch: Version | None, deepspeed: Version | None, variables: Variables, with_ops: bool
+) -> Iterator[Lack]:
+    """A version is None where the stack doesn't state one. Only DeepSpeed's ops need a device compiler."""
     if accelerator == "cuda":
-        yield from _cuda(_built_for(torch), deepspeed, variables)
+        yield from _cuda_driver(_built_for(torch), variables)
+    if not with_ops:
+        return
+    if accelerator == "cuda":
+        yield from _nvcc(_built_for(torch), deepspeed, variables)
     elif accelerator == "rocm" and not _compiler("hipcc", ("ROCM_HOME", "ROCM_PATH"), "opt/rocm", variables):
         yield Lack(f"no hipcc was found, {NO_OPS}: install ROCm, or set ROCM_HOME")
     elif accelerator == "xpu" and not shutil.which("icpx", path=variables.get("PATH")):
         yield Lack(f"no icpx is on PATH, {NO_OPS}: name oneAPI's setvars.sh under `setup_script`")
 
 
-def _cuda(needed: int | None, deepspeed: Version | None, variables: Variables) -> Iterator[Lack]:
+def _cuda_driver(needed: int | None, variables: Variables) -> Iterator[Lack]:
     if needed and (offered := _of_the_driver(variables)) and offered < needed:
         driver = f"driver {FIRST_DRIVERS[needed]} or later" if needed in FIRST_DRIVERS else "a newer driver"
         text = f"its torch is built for CUDA {needed}, and the driver runs only CUDA {offered}"
         yield Lack(f"{text}: install {driver}, or take a CUDA {offered} build of torch", is_fatal=True)
+
+
+def _nvcc(needed: int | None, deepspeed: Version | None, variables: Variables) -> Iterator[Lack]:
     nvcc = _compiler("nvcc", ("CUDA_HOME", "CUDA_PATH"), "usr/local/cuda", variables)
     release = re.search(r"release ((\d+)\.\d+)", tool_output((nvcc, "-V"), variables)) if nvcc else None
     advice = f"install a CUDA {f'{needed} ' if needed else ''}toolkit, or set CUDA_HOME to one"

@@ -1,17 +1,23 @@
 """Gives a CPU stack torch's CPU build. An installer takes the flavour that sorts last, such as +cu128 or +xpu."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from packaging.version import Version
 
 from zeromatrix.matrix.packages import Package
 
 
-def leaves_the_choice(package: Package) -> bool:
-    """Whether it brings torch without saying which file."""
+def leave_the_choice(packages: Sequence[Package], is_first_step: bool) -> bool:
+    """Whether they may bring torch without saying which file. Any may, as trl does, while nothing has yet."""
+    open_names = {each.requirement.name for each in packages if not _is_exact(each)}
+    if is_first_step and not any(each.requirement.name == "torch" for each in packages):
+        return bool(open_names)
+    return not open_names.isdisjoint(("torch", "deepspeed"))
+
+
+def _is_exact(package: Package) -> bool:
     wanted = package.requirement
-    is_exact = wanted.location or package.hashes or package.locked or "+" in wanted.specifier
-    return wanted.name in ("torch", "deepspeed") and not is_exact
+    return bool(wanted.location or package.hashes or package.locked or "+" in wanted.specifier)
 
 
 def cpu_builds(pins: Mapping[str, str], resolve: Callable[[Mapping[str, str]], dict[str, str]]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tomli_w
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from zeromatrix.base.errors import StackFault
 from zeromatrix.base.files import digest
@@ -18,7 +19,8 @@ from zeromatrix.environment.ties import Ties
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.packages import Package
 
-# DeepSpeed imports setuptools without declaring it.
+# DeepSpeed imports setuptools without declaring it. So does Inductor, in many a torch from the oldest supported on.
+OLDEST_TORCH = Version("2.3")
 UNDECLARED = Package(requirements.parse("setuptools"))
 TORCH = Package(requirements.parse("torch"))
 WITH_PKG_RESOURCES = Package(requirements.parse("setuptools<81"))
@@ -36,7 +38,8 @@ def undeclared(recipe: InstallRecipe, versions: Mapping[str, str]) -> Package | 
     old_ipex = IPEX in versions and needs_pkg_resources(versions[IPEX])
     needed = WITH_PKG_RESOURCES if old_ipex and not named else UNDECLARED
     has_it = "setuptools" in versions and needed.requirement.allows(versions["setuptools"])
-    return needed if (old_ipex or "deepspeed" in versions) and not has_it else None
+    has_inductor = host.is_version(versions.get("torch", "")) and Version(versions["torch"]) >= OLDEST_TORCH
+    return needed if (old_ipex or has_inductor or "deepspeed" in versions) and not has_it else None
 
 
 class Builder:
@@ -190,7 +193,7 @@ class Builder:
         is_first = not (self._held or self._steps_done or self._recipe.site.host)  # else what is there comes first
         if loose and is_first and not (pins or "--no-deps" in options):
             pins = priorities.in_pips_order(loose, resolve({}), resolve({}, "--no-deps"), at_least)
-        if self._recipe.for_cpu and "torch" not in self._held and any(map(flavours.leaves_the_choice, packages)):
+        if self._recipe.for_cpu and "torch" not in self._held and flavours.leave_the_choice(packages, is_first):
             pins = flavours.cpu_builds(pins or resolve({}), resolve) or pins
         if self._newest is not None:
             self._newest |= pins or resolve({})

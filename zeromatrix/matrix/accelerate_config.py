@@ -3,7 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from zeromatrix.matrix import ds_config
 from zeromatrix.matrix.yaml_lines import Document
@@ -51,8 +60,15 @@ class _DeepSpeed(_Keys):
     deepspeed_moe_layer_cls_names: str | None = None
 
 
+def _of_deepspeed(kind: str) -> str:
+    if kind.lower() != "deepspeed":
+        advice = "name it in `script`, after `accelerate launch --config_file`, and set `stages` to ddp or fsdp2"
+        raise ValueError(f"a `ds_config` must have DEEPSPEED here, not {kind!r}; for another engine, {advice}")
+    return kind
+
+
 class AccelerateFile(_Keys):
-    distributed_type: Annotated[Literal["deepspeed"], FOLDED]
+    distributed_type: Annotated[str, AfterValidator(_of_deepspeed)]
     deepspeed_config: _DeepSpeed = Field(default_factory=_DeepSpeed)
     mixed_precision: Precision | None = None
     dynamo_config: dict[str, str | None] = {}

@@ -20,7 +20,7 @@ from zeromatrix.matrix.requirement_files import Listing, reference
 from zeromatrix.matrix.requirements import Requirement
 from zeromatrix.model.accelerators import Accelerator
 from zeromatrix.model.records import StackId, TrialKind
-from zeromatrix.protocol.stages import Stage, position
+from zeromatrix.protocol.stages import Stage, is_zero, position
 
 
 def steps_of(entries: Sequence[schema.Entry], listings: Mapping[str, Listing]) -> Steps:
@@ -96,6 +96,13 @@ class Stack:
     @property
     def extra_stages(self) -> list[Stage]:
         return sorted(set(self.settings.extra_stages or ()) - set(self.stages), key=position)
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        """Whether it runs DeepSpeed, in a cell or in a suite that matrix.yaml asks for."""
+        own = self.settings
+        has_suite = own.unit or own.ops or (own.features and own.features.enabled)
+        return bool(has_suite) or any(map(is_zero, (*self.stages, *self.extra_stages)))
 
     @cached_property
     def ci(self) -> schema.Runner:

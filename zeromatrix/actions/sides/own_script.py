@@ -8,8 +8,8 @@ from pathlib import Path
 from zeromatrix.base.errors import UsageError
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.matrix.load import Matrix
-from zeromatrix.matrix.named_files import guessed_stage
 from zeromatrix.matrix.schema import Workload
+from zeromatrix.matrix.stage_guess import guessed_stage
 from zeromatrix.protocol.stages import USUAL_STAGE, Stage
 
 
