@@ -12,6 +12,8 @@ from tests.support.pairs import crashed, pair, result
 from tests.support.stored import store
 from tests.support.traces import SIZES, STEPS, Run, drawn, judged, marks
 from zeromatrix.comparison import start
+from zeromatrix.comparison.compare import compare
+from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.model.records import TraceFile
 from zeromatrix.verdict.rules import judge
 
@@ -97,6 +99,24 @@ def test_each_fault_is_named_by_its_cause(name):
 def test_a_size_that_is_off_by_less_than_the_noise_shows(hook, kind):
     (finding,) = judged(replace(ROUNDED, **{hook: times(1.02)}))[0].findings
     assert (finding.level, finding.difference.kind, finding.factor) == ("no-go", kind, 1.02)
+
+
+def test_a_steady_factor_stands_beside_a_tensor_only_if_it_is_that_tensors():
+    def quartered(name, step, values):
+        return values / 4 if name == Q else values
+
+    one, every = (judged(Run(gradient=hook))[0].ranked[0].text for hook in (quartered, times(0.25)))
+    assert ", a steady factor" not in one and "The whole model's norm differs by a steady factor of 0.8" in one
+    assert ", a steady factor of 0.25" in every and "The whole model's norm" not in every
+
+
+def test_how_far_the_schedule_was_compared_can_be_left_to_the_caller():
+    run = Run(engine={"schedule_cut": "no scheduler was found"}).result()
+    said = [
+        [each.reason for each in compare(run, run, Excuses(notes_schedule_cut=notes), {}).not_compared]
+        for notes in (True, False)
+    ]
+    assert said == [["no scheduler was found"], []]
 
 
 def test_a_burst_that_passes_is_no_difference():

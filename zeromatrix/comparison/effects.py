@@ -153,14 +153,18 @@ def _first(link: Aligned, measures: Measures, old: EngineTrace, new: EngineTrace
     subject = (
         f"{what} of {name}" if column == tensor else f"{what}{'' if column == WHOLE else ' has a different norm, and'}"
     )
+    own = _steady(*(each.norms[:, tensor - FIRST_TENSOR] for each in (link.new, link.old)))
+    is_shared = column != tensor or (factor and own and abs(own / factor - 1) <= min(abs(factor - 1) / 10, 0.05))
     text = (
         f"at step {step} {subject} is off by {percent(figures[column])}, with a norm of about {sizes[0]} against OLD's "
-        f"{sizes[1]}{steady}{_explained(noise[column])}"
+        f"{sizes[1]}{steady if is_shared else ''}{_explained(noise[column])}"
     )
     if count > 1:
         text += (
             f". In all, {counted(count, 'tensor')} differ, and the whole model's is off by {percent(figures[WHOLE])}"
         )
+    if factor and not is_shared:
+        text += f". The whole model's norm differs by a steady factor of {factor:.3g}"
     return Difference(kind, name, position, text, float(figures[column]), float(measures.limits[at, column]), rounded)
 
 

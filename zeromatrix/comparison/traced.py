@@ -98,10 +98,11 @@ class TraceBasis:
         return found
 
     def causes(self) -> Iterator[Statement]:
+        notes_cut = self._excuses.notes_schedule_cut
         found = [
             *(() if self._splits else self._lengths()),
             *(() if self._after else self._start()),
-            *_settings(self._pairs),
+            *(each for each in _settings(self._pairs) if notes_cut or not isinstance(each, NotCompared)),
         ]
         if self._other_input and (self._other_input.is_certain or self._excuses.gate is None):
             found.append(self._of_other_input())

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -133,7 +133,8 @@ class ParityTask(Suite):
 
         may_restart = self.cell.kind == "script" and self.settings.checks.get("resume", True)
         runner = Runner(self.cell, rig, restarts=may_restart and "restart" in self.axes)
-        runs = Runs(runner.train, Excuses.of(self._gates.allow, self._gates.trajectory))
+        excuses = replace(Excuses.of(self._gates.allow, self._gates.trajectory), notes_schedule_cut=False)
+        runs = Runs(runner.train, excuses)
         result, own = runs.result(OWN), own_run(self.cell, runs, may_restart)
         outcomes = {axis: judge(axis, runs, own) for axis in self.axes} if own else {}
         items = [self._item(axis, outcome) for axis, outcome in outcomes.items()]
@@ -142,6 +143,7 @@ class ParityTask(Suite):
                 self.on_outcome(self.key, axis, outcome)
         checks = [each.changed(workload=self.name) for each in result.checks]
         if own and (why := why_not_later(result, own.trace)):
+            why = "; ".join(filter(None, [why, own.trace.engines[0].header.schedule_cut]))
             checks.append(Check(workload=self.name, name=LATER_STEPS, status="skipped", detail=why))
         row = result.row.changed(**self.key._asdict(), **dict.fromkeys(COMPILE_COLUMNS), compile_error="")
         inputs = [each.changed(workload=self.name) for each in result.inputs]
