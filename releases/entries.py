@@ -9,8 +9,8 @@ import yaml
 from packaging.version import Version
 
 from zeromatrix.faults.catalogue import Catalogue, SuiteEntry, SuiteFile, hides, spans
-from zeromatrix.model.features import features_in, spelled
 from zeromatrix.model.records import Item
+from zeromatrix.protocol.axes import features_in, spelled
 
 HEADER = """\
 # The faults that the features suite finds in DeepSpeed. `nox -s releases` measures `seen` and writes this file.

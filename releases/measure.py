@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from packaging.version import Version
 
-from probe.features.cases import VALUES, parsed
+from probe.features.cases import VALUES
 from releases.entries import blocked
 from zeromatrix.actions.building import environment_of
 from zeromatrix.base.errors import CouldNotTell
@@ -21,6 +21,7 @@ from zeromatrix.environment.recipe import find_site
 from zeromatrix.model.features import axes
 from zeromatrix.model.records import Item, Result
 from zeromatrix.pages.features import script_path
+from zeromatrix.protocol.axes import features_in
 from zeromatrix.store.merge import merge
 
 TORCH, OLDEST, RANKS = "2.8.0", Version("0.16.0"), 2
@@ -77,7 +78,7 @@ def searched(work: Path, releases: Sequence[str]) -> set[str]:
 
 
 def _is_quick(cause: str) -> bool:
-    return not any(VALUES[each].op or each[0] == "compile" for each in parsed(cause).items())
+    return not any(VALUES[each].op or each[0] == "compile" for each in features_in(cause).items())
 
 
 def swept(work: Path, releases: Sequence[str], cases: Collection[str]) -> list[Sighting]:

@@ -35,7 +35,6 @@ def assert_no_password(work, done):
 
 @pytest.mark.parametrize("by", ["address", "variable", "netrc", "override"])
 def test_a_tied_package_comes_from_its_index_alone(work, index, vendor, monkeypatch, tmp_path, by):
-    index.add("setuptools", "80")
     vendor.add("torch", "2.3.1+xpu", ["helper"], code="raise ImportError('tiny')")
     vendor.add("helper", "9.0+vendor")
     index.add("torch", "99.0")
@@ -309,4 +308,11 @@ def test_a_cpu_stack_takes_the_cpu_builds_where_the_index_has_them(work, index, 
     versions = newest_versions()
     assert (versions["torch"], versions["torchvision"]) == (f"2.8.0+{flavour}", f"0.23+{flavour}")
     assert ("nvidia-cublas" in versions) == (flavour != "cpu")
-    assert "setuptools" in versions
+
+
+def test_inductor_gets_its_setuptools_without_deepspeed(work, index):
+    index.add("torch", "2.8.0", module="torch/_inductor")
+    index.add("setuptools", "80")
+    work.matrix({"one": ["torch==2.8.0"]}, stages=["ddp"])
+    work.run("run", "--install-only")
+    assert newest_versions() == {"torch": "2.8.0", "setuptools": "80"}

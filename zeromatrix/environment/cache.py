@@ -147,7 +147,7 @@ def _intact(recipe: InstallRecipe, folder: Path, ready: dict[str, Any], log: Log
         log.write(f"the environment {folder.parent.name} is damaged: {damage}")
         # A changed file is a hard link into uv's cache, where it has changed too. A deleted one is still there.
         _forget_downloads(recipe, inventory.packages_of(folder, damage.changed), log)
-    if lacking := undeclared(recipe, ready["versions"]):
+    if lacking := undeclared(recipe, folder, ready["versions"]):
         log.write(f"the environment {folder.parent.name} lacks {lacking.requirement.text}")
     return not (damage or lacking) and (folder / "bin" / "python").exists() and ready.get("listing") == _listing(folder)
 

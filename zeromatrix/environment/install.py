@@ -6,7 +6,6 @@ from pathlib import Path
 
 import tomli_w
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from zeromatrix.base.errors import StackFault
 from zeromatrix.base.files import digest
@@ -19,8 +18,7 @@ from zeromatrix.environment.ties import Ties
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.packages import Package
 
-# DeepSpeed imports setuptools without declaring it. So does Inductor, in many a torch from the oldest supported on.
-OLDEST_TORCH = Version("2.3")
+# DeepSpeed imports setuptools without declaring it. So does Inductor, in many releases of torch.
 UNDECLARED = Package(requirements.parse("setuptools"))
 TORCH = Package(requirements.parse("torch"))
 WITH_PKG_RESOURCES = Package(requirements.parse("setuptools<81"))
@@ -30,7 +28,7 @@ def site_packages(folder: Path) -> Path:
     return next(folder.glob("lib/*/site-packages"), folder / "missing")
 
 
-def undeclared(recipe: InstallRecipe, versions: Mapping[str, str]) -> Package | None:
+def undeclared(recipe: InstallRecipe, folder: Path, versions: Mapping[str, str]) -> Package | None:
     """The setuptools that these packages need and lack. One that the stack names is left as it is."""
     if recipe.is_environment:
         return None
@@ -38,7 +36,7 @@ def undeclared(recipe: InstallRecipe, versions: Mapping[str, str]) -> Package | 
     old_ipex = IPEX in versions and needs_pkg_resources(versions[IPEX])
     needed = WITH_PKG_RESOURCES if old_ipex and not named else UNDECLARED
     has_it = "setuptools" in versions and needed.requirement.allows(versions["setuptools"])
-    has_inductor = host.is_version(versions.get("torch", "")) and Version(versions["torch"]) >= OLDEST_TORCH
+    has_inductor = (site_packages(folder) / "torch/_inductor").is_dir()
     return needed if (old_ipex or has_inductor or "deepspeed" in versions) and not has_it else None
 
 
@@ -67,7 +65,8 @@ class Builder:
         self._held |= host.kept_versions(recipe)
         with host.shown_to_uv(recipe, site_packages(self._folder)):
             installed = self._install_steps()
-            if installed and (lacking := undeclared(recipe, {name: each.version for name, each in installed.items()})):
+            so_far = {name: each.version for name, each in (installed or {}).items()}
+            if lacking := undeclared(recipe, self._folder, so_far):
                 self._install([lacking])
                 installed = None
         if installed is None or recipe.site.host:
@@ -84,7 +83,7 @@ class Builder:
             return False
         self._newest = {}
         self._install_steps(*(f"--refresh-package={name}" for name in free))
-        if lacking := undeclared(self._recipe, self._newest):
+        if lacking := undeclared(self._recipe, self._folder, self._newest):
             self._newest.pop(lacking.requirement.name, None)
         return any(versions.get(canonicalize_name(name)) != version for name, version in self._newest.items())
 
