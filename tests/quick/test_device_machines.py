@@ -58,7 +58,7 @@ def test_doctor_compares_the_driver_and_nvcc_with_torch(work, tools, pins, drive
 
 def test_doctor_asks_for_no_nvcc_where_only_torchs_engines_train(work, tools):
     work.matrix({"zero": ["torch"], "plain": {"install": ["torch"], "stages": ["ddp", "fsdp2"]}}, "cuda")
-    assert [each["subject"] for each in work.run("doctor", "--json").json if "nvcc" in each["text"]] == ["cuda/zero"]
+    assert [each["subject"] for each in work.run("doctor", "--json").json if "no nvcc" in each["text"]] == ["cuda/zero"]
 
 
 def test_doctor_reads_the_build_from_the_index_and_the_driver_from_the_kernel(work, tools):

@@ -102,16 +102,16 @@ def test_a_size_that_is_off_by_less_than_the_noise_shows(hook, kind):
 
 
 def test_a_steady_factor_stands_beside_a_tensor_only_if_it_is_that_tensors():
-    def quartered(name, step, values):
-        return values / 4 if name == Q else values
+    def uneven(name, step, values):
+        return values / (16 if name == Q else 4)
 
-    one, every = (judged(Run(gradient=hook))[0].ranked[0].text for hook in (quartered, times(0.25)))
-    assert ", a steady factor" not in one and "The whole model's norm differs by a steady factor of 0.8" in one
+    one, every = (judged(Run(gradient=hook))[0].ranked[0].text for hook in (uneven, times(0.25)))
+    assert ", a steady factor" not in one and "The whole model's norm differs by a steady factor of 0.2" in one
     assert ", a steady factor of 0.25" in every and "The whole model's norm" not in every
 
 
 def test_how_far_the_schedule_was_compared_can_be_left_to_the_caller():
-    run = Run(engine={"schedule_cut": "no scheduler was found"}).result()
+    run = Run(engine={"schedule_cut": "no scheduler was found"}, header={"planned_steps": STEPS}).result()
     said = [
         [each.reason for each in compare(run, run, Excuses(notes_schedule_cut=notes), {}).not_compared]
         for notes in (True, False)
