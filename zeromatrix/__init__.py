@@ -1,3 +1,3 @@
-"""On which stacks does DeepSpeed ZeRO with torch.compile work, how well, and is an upgrade safe?"""
+"""Is my training correct, is this upgrade safe, and on which stacks does it work?"""
 
 __version__ = "0.1.0"

@@ -7,6 +7,7 @@ and pieces are stretches of the flattened part.
 
 from __future__ import annotations
 
+import abc
 import functools
 import math
 from collections.abc import Sequence
@@ -234,6 +235,25 @@ class Layout:
                 tensor.copy_(values.view(tensor.shape))
             else:
                 piece.of(tensor).copy_(values)
+
+
+class HasLayout(abc.ABC):
+    """Looks for it once, as that may take collectives, and as an engine that has ended no longer shows it."""
+
+    _found: Layout | str | None = None
+
+    @abc.abstractmethod
+    def _find_layout(self) -> Layout: ...
+
+    def layout(self) -> Layout:
+        if self._found is None:
+            try:
+                self._found = self._find_layout()
+            except UnknownLayout as reason:
+                self._found = str(reason)
+        if isinstance(self._found, str):
+            raise UnknownLayout(self._found)
+        return self._found
 
 
 class RowGroups:

@@ -356,7 +356,7 @@ def case_two_networks_that_share_a_loss_are_audited_apart():
         optimizers = [OPTIMIZERS[1](each.parameters()) for each in pair]
         for sign, optimizer in zip((1, -1, 1, -1), optimizers * 2):
             optimizer.zero_grad()
-            (sign * pair(torch.ones(3))).backward()
+            (sign * pair[1](pair[0](torch.ones(3)))).backward()
             torch.nn.utils.clip_grad_norm_(pair.parameters(), 0.1)
             optimizer.step()
 

@@ -37,7 +37,7 @@ def run_for_stored(
     if not isinstance(task, TrainingTask) or Definitions(project).of(task) != row.definition:
         return None
     task = as_witness(task, witness)
-    planned = SessionPlan(task.session, [replace(task, handover=Handover(giver=lineage))], [])
+    planned = SessionPlan(task.session, [replace(task, handover=Handover(lineage=lineage))], [])
     rows = run_plan(project, planned, Options(no_install=True), terminal)
     interrupts.check()
     found = stored(project, task) if rows[0].run else None

@@ -11,7 +11,7 @@ from zeromatrix.protocol.checks import TAKEN_CHECKPOINT
 from zeromatrix.protocol.state import RankState
 
 # The names of the conditions of the kind "handover".
-GIVER, CHECKPOINT, CHECKPOINT_DETAIL = "giver", "checkpoint", "checkpoint detail"
+LINEAGE, CHECKPOINT, CHECKPOINT_DETAIL = "giver", "checkpoint", "checkpoint detail"
 # The script names its own `restart` arguments, so it must save a checkpoint.
 RESTART_ASKED = "restart"
 # How many ranks the command names.
@@ -23,7 +23,7 @@ class Handover:
     leave_in: Path | None = None
     take_from: Path | None = None
     # Stands for the runs that this one follows, so that a stored result can be matched to them.
-    giver: str = ""
+    lineage: str = ""
     # Where the script leaves its own checkpoint, or a resumed run finds it.
     restart_in: Path | None = None
     restart_asked: bool = False
@@ -46,7 +46,7 @@ def read(workload: str, states: Sequence[RankState], handover: Handover, launche
 
 
 def _of_handover(states: Sequence[RankState], handover: Handover) -> Iterator[tuple[str, str]]:
-    yield GIVER, handover.giver
+    yield LINEAGE, handover.lineage
     yield RESTART_ASKED, "asked" * handover.restart_asked
     if all(TAKEN_CHECKPOINT in state.checks for state in states):
         outcome = over_ranks([state.checks[TAKEN_CHECKPOINT] for state in states])

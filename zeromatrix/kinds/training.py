@@ -50,7 +50,9 @@ class TrainingTask(RunnableTask):
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
         return [
-            Session(stack, stage, "", f"{label(stage)} with torch.compile.", default and is_usual, in_ci=is_usual)
+            Session(
+                stack, stage, "", f"Each workload at the stage {label(stage)}.", default and is_usual, in_ci=is_usual
+            )
             for stages, is_usual in ((stack.stages, True), (stack.extra_stages, False))
             for stage in stages
         ]

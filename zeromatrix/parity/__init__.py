@@ -1,1 +1,1 @@
-"""Holds the user's own run against plainer ones that should be the same training. The caller makes each run."""
+"""Compares the user's own run with simpler ones that should be the same training. The caller makes each run."""

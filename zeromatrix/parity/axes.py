@@ -119,7 +119,7 @@ def _compile(runs: Runs, own: Own) -> Outcome:
     (variant,) = variants.uncompiled(own)
     found = attempt(runs, own, Pairing(Run(variant.variation), OWN))
     if found.status == "passed" and runs.result(Run(variant.variation)).row.compiled:
-        found = Attempt("skipped", "the script compiles by other means than torch.compile, which the probe can't undo")
+        found = Attempt("skipped", "the script compiles by other means than torch.compile, which zeromatrix can't undo")
     return _outcome("compile", f"Compiled with {own.row.backend},", variant, found, variant.why_right)
 
 

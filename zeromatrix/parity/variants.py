@@ -1,4 +1,4 @@
-"""For each axis, the plainer runs that can be held against the user's own, the best first; or why there is none."""
+"""For each axis, the simpler runs that the user's own can be compared with, the best first; or why there is none."""
 
 import math
 from collections.abc import Iterator

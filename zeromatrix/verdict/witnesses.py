@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from zeromatrix.base.files import digest
-from zeromatrix.kinds.conditions import GIVER
+from zeromatrix.kinds.conditions import LINEAGE
 from zeromatrix.model.differences import Witness
 from zeromatrix.model.records import Result
 from zeromatrix.protocol.trace import RESEEDED, RESUMED
@@ -39,7 +39,7 @@ def with_stored_witnesses(
         own, mark = pair.trained[at], lineage(witness, *pair.trained, handed_over=False)
         key = own.row.key._replace(stack=stack_name(own.row.stack, witness))
         stored = (each for each in stores[at].stored_results(key) if each.row.status == "passed")
-        found = next((each for each in stored if each.conditions_of("handover").get(GIVER) == mark), None)
+        found = next((each for each in stored if each.conditions_of("handover").get(LINEAGE) == mark), None)
         return found or (run and run(stores[at], own, witness, mark))
 
     return with_witnesses(pair, find, places)

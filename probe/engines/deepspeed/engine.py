@@ -16,7 +16,7 @@ from zeromatrix.protocol.stages import Stage
 
 from ...base.patching import Patches
 from ...tensors import ranks
-from ..layout import Layout, UnknownLayout
+from ..layout import HasLayout, Layout, UnknownLayout
 from ..protocol import Arithmetic, Checkpoints, StepEvents
 from ..weights import NamedWeights
 from . import advice, ulysses
@@ -30,7 +30,7 @@ from .splits import mesh_of
 from .weights import ZeroWeights
 
 
-class ZeroEngine:
+class ZeroEngine(HasLayout):
     def __init__(self, native: Any, blueprint: Blueprint) -> None:
         self.native, self.module, self.device = native, native.module, native.device
         # A pipeline's engine is never called itself.
@@ -60,17 +60,8 @@ class ZeroEngine:
             return torch.bfloat16
         return torch.float16 if self.native.fp16_enabled() else next(self.module.parameters()).dtype
 
-    @functools.cached_property
-    def _layout(self) -> Layout | str:
-        try:
-            return layout_of(self.native, self.mesh, self._blueprint.given_to_optimizer())
-        except UnknownLayout as reason:
-            return str(reason)
-
-    def layout(self) -> Layout:
-        if isinstance(self._layout, str):
-            raise UnknownLayout(self._layout)
-        return self._layout
+    def _find_layout(self) -> Layout:
+        return layout_of(self.native, self.mesh, self._blueprint.given_to_optimizer())
 
     @functools.cached_property
     def _eps(self) -> float:
@@ -95,7 +86,7 @@ class ZeroEngine:
             native.skipped_steps,
             native.gradient_clipping(),
             self._eps,
-            "compiled autograd would trace the probe's hooks" if traced else "",
+            "compiled autograd would trace zeromatrix's hooks" if traced else "",
             "ZeRO++ rounds the gradients to 4 bits on purpose" if quantized else "",
             # It adds up the gradients of a sequence's stretches, but ZeRO-3 long took their mean.
             tuple({float(ranks.count(self.mesh.sequence)), *[1.0] * (self.stage == 3)}),

@@ -115,7 +115,7 @@ class _Finder:
                 weight = self._optimized(parameter, master.group)
                 offset = (parameter.data_ptr() - flat.data_ptr()) // flat.element_size()
                 if not 0 <= offset < flat.numel():
-                    raise UnknownLayout(f"{weight.name} is not where the probe expects it in DeepSpeed's flat buffer")
+                    raise UnknownLayout(f"{weight.name} is not where zeromatrix expects it in DeepSpeed's flat buffer")
                 start, end = max(offset, first), min(offset + weight.part_size, first + tensor.numel())
                 if start < end:
                     master.pieces.append(Piece(weight, start - offset, end - start, start - first))

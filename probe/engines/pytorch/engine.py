@@ -15,7 +15,7 @@ from zeromatrix.protocol.stages import DDP, FSDP2, Stage
 from ... import device
 from ...base.patching import Patches
 from ...tensors import ranks
-from ..layout import Layout, UnknownLayout
+from ..layout import HasLayout, Layout, UnknownLayout
 from ..mesh import Mesh
 from ..protocol import Arithmetic, Checkpoints, StepEvents
 from ..twins import scheduler_for, unused_twin
@@ -29,7 +29,7 @@ DDP_SETTINGS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_vi
 COMPRESSING_HOOKS = {"bf16_compress": torch.bfloat16, "fp16_compress": torch.float16}
 
 
-class TorchEngine:
+class TorchEngine(HasLayout):
     """A script drives it itself. `starting.ModuleEngine` is one that the probe can drive."""
 
     scheduler: Any = None
@@ -78,19 +78,10 @@ class TorchEngine:
     def dtype(self) -> torch.dtype:
         return (self._stepping and self._stepping.autocast_dtype) or self._dtypes[0]
 
-    @functools.cached_property
-    def _layout(self) -> Layout | str:
-        try:
-            if self._unknown:
-                raise UnknownLayout(f"zeromatrix can't follow the weights of {self._unknown}")
-            return layout_of(self.module, self.optimizer, self._wrappers, self._others)
-        except UnknownLayout as reason:
-            return str(reason)
-
-    def layout(self) -> Layout:
-        if isinstance(self._layout, str):
-            raise UnknownLayout(self._layout)
-        return self._layout
+    def _find_layout(self) -> Layout:
+        if self._unknown:
+            raise UnknownLayout(f"zeromatrix can't follow the weights of {self._unknown}")
+        return layout_of(self.module, self.optimizer, self._wrappers, self._others)
 
     def arithmetic(self) -> Arithmetic:
         assert self._stepping is not None

@@ -21,7 +21,7 @@ from ...base.patching import Patches
 from ..protocol import Listener
 from .engine import TorchEngine
 from .stepping import Stepping
-from .weights import reshard
+from .weights import fsdp_groups, reshard
 
 # The attribute under which each wrapper has the model.
 WRAPPERS = {
@@ -36,6 +36,7 @@ MOST_OPTIMIZERS = 8
 class Finder:
     def __init__(self, listener: Listener, patches: Patches) -> None:
         self._listener, self._stepping = listener, Stepping(patches)
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._waiting: list[weakref.ref[Any]] = []
         self._plain_call = Module.__call__
         patches.wrap(torch.optim.Optimizer, "__init__", self._making_optimizer)
@@ -62,6 +63,7 @@ class Finder:
 
     def _making_optimizer(self, start: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         start(optimizer, *args, **kwargs)
+        self._optimizers.add(optimizer)
         self._waiting.append(weakref.ref(optimizer))
         self._listen(True)
 
@@ -89,10 +91,10 @@ class Finder:
             self._listen(any(each() for each in self._waiting))
 
     def _start(self, called: Module | None) -> None:
-        if called is not None:
-            reshard(called)
         if not self._optimizers_of(called):
             return
+        if called is not None:
+            reshard(called)
         gc.collect()  # a framework may have replaced its first optimizer
         optimizers = self._optimizers_of(called)
         # One that another has in an attribute is stepped by that.
@@ -100,8 +102,8 @@ class Finder:
         outer = [each for each in optimizers if id(each) not in inner]
         self._waiting = [each for each in self._waiting if each() not in optimizers]
         unknown = "an optimizer for each weight" * (len(outer) > MOST_OPTIMIZERS)
-        trained = {key for each in outer for key in _weights_of(each)}
-        outermost = _outermost_modules(trained)
+        outermost = _outermost_modules({key for each in outer for key in _weights_of(each)})
+        trained = {key for each in self._optimizers for key in _weights_of(each)}
         for optimizer in outer[:1] if unknown else outer:
             own = _weights_of(optimizer)
             holders = [each for each in outermost if not own.isdisjoint(map(id, each.parameters()))]
@@ -113,8 +115,11 @@ class Finder:
 
     def _optimizers_of(self, called: Module | None) -> list[Any]:
         optimizers = [optimizer for each in self._waiting if (optimizer := each())]
-        weights = None if called is None else set(map(id, called.parameters()))
-        return [each for each in optimizers if weights is None or not weights.isdisjoint(_weights_of(each))]
+        if called is None:
+            return optimizers
+        shards = [each.sharded_param for group in fsdp_groups(called) for each in group.fsdp_params]
+        weights = set(map(id, [*called.parameters(), *shards]))
+        return [each for each in optimizers if not weights.isdisjoint(_weights_of(each))]
 
 
 def _weights_of(optimizer: Any) -> set[int]:

@@ -15,7 +15,7 @@ from zeromatrix.base.files import read_user_text
 from zeromatrix.base.secrets import with_variables_for_arguments
 from zeromatrix.matrix import accelerate_config, ds_config, script
 from zeromatrix.matrix.load import Matrix
-from zeromatrix.matrix.named_files import guessed_stage
+from zeromatrix.matrix.stage_guess import guessed_stage
 from zeromatrix.protocol.stages import Stage, is_zero
 from zeromatrix.tasks.sources import checkout_files
 

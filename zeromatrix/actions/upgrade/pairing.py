@@ -13,7 +13,7 @@ from zeromatrix.actions.witnessing import as_witness
 from zeromatrix.base import interrupts
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
-from zeromatrix.kinds.conditions import GIVER, Handover
+from zeromatrix.kinds.conditions import LINEAGE, Handover
 from zeromatrix.kinds.parity import ParityTask
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix.schema import Gates
@@ -90,7 +90,7 @@ class Pairing:
         found = self._stored(subject)
         if not (found and self._old):
             return None
-        has_followed = found.result.conditions_of("handover").get(GIVER) == (lineage or _mark(self._old))
+        has_followed = found.result.conditions_of("handover").get(LINEAGE) == (lineage or _mark(self._old))
         return found if has_followed or found.result.row.phase == "install" else None
 
     def follow(self, subject: Subject) -> Measured:
@@ -98,7 +98,7 @@ class Pairing:
             say_stored(self._terminal, found.result.row)
             return found
         old = self._fresh_old()
-        handover = Handover(take_from=self._folder if old.result.steps else None, giver=_mark(old))
+        handover = Handover(take_from=self._folder if old.result.steps else None, lineage=_mark(old))
         return self._run(subject, handover, resolve=subject is self.new_subject)
 
     def _witness(self, witness: Witness, new: Measured, may_be_stored: bool = True) -> Result:
@@ -108,7 +108,7 @@ class Pairing:
         if may_be_stored and (found := self.kept(subject, lineage)):
             return found.result
         self._fresh_old()
-        handover = Handover(take_from=self._folder, giver=lineage)
+        handover = Handover(take_from=self._folder, lineage=lineage)
         if RESUMED in witness.ways:
             saved = Witness("old", witness.ways[:-1])
             if saved.ways and not self._restart_folder(saved.ways).exists():  # a stored run has left no checkpoint
