@@ -13,6 +13,7 @@ from zeromatrix.protocol.trace import FOLD_WIDTH
 from ..audit.gradients import Gradients, row_norms
 from ..audit.watcher import AuditedStep
 from ..base.wording import some
+from ..engines.protocol import Arithmetic
 from ._subject import Training
 
 # A tensor's limit is this many times its rounding, within these bounds.
@@ -20,6 +21,8 @@ MARGIN = 5
 LOWEST_LIMIT_16_BITS, LOWEST_LIMIT_32_BITS, HIGHEST_LIMIT = 0.03, 0.01, 0.3
 # The typical relative error of one rounding, as a share of eps.
 ONE_ROUNDING = 0.21
+# The norm, its reciprocal and the factor are each rounded, by up to half of eps, and for all elements alike.
+CLIPPING_ROUNDINGS = 1.5
 # Equal terms all round the same way. Beyond the first few, each adds this share of eps to their sum's relative error.
 DRIFT, TERMS_WITHOUT_DRIFT = 0.04, 16
 # A tensor whose true gradient is zero holds only rounding: judge it against this share of the whole gradient.
@@ -42,7 +45,7 @@ def judge_step(step: AuditedStep) -> Outcome | None:
     autograd, optimizer = found.autograd_fold_norms, found.optimizer_fold_norms
     if not (autograd.any() or optimizer.any()):
         return None
-    names, limits = [weight.name for weight in found.weights], _limits(step.arithmetic.eps, found)
+    names, limits = [weight.name for weight in found.weights], _limits(step.arithmetic, found)
     if not (autograd + optimizer).isfinite().all():
         whose = "the optimizer's" if autograd.isfinite().all() else "autograd's"
         bad = [name for name, norm in zip(names, autograd + optimizer) if not norm.isfinite()]
@@ -104,10 +107,12 @@ def _clipping(step: AuditedStep, found: Gradients, judged: torch.Tensor, scale: 
     return ones * min(1.0, most / (step.autograd_norm * scale + 1e-6)), ""
 
 
-def _limits(eps: float, found: Gradients) -> torch.Tensor:
+def _limits(arithmetic: Arithmetic, found: Gradients) -> torch.Tensor:
     """The engine adds in another order than the audit, and over ranks too. So a tensor's rounding counts as no less
     than that of adding as many unrelated terms, whose running sum has half the final square on average."""
+    eps = arithmetic.eps
     typical = ONE_ROUNDING * eps * math.sqrt((found.micro_steps + found.replicas) / 2)
+    typical = max(typical, CLIPPING_ROUNDINGS * arithmetic.clipping_eps)
     lowest = LOWEST_LIMIT_32_BITS if eps <= torch.finfo(torch.float32).eps else LOWEST_LIMIT_16_BITS
     rounding = torch.maximum(found.rounding, _drift(eps, found)).clamp(min=typical)
     return (MARGIN * rounding).clamp(lowest, HIGHEST_LIMIT)

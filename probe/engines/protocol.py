@@ -39,6 +39,8 @@ class Arithmetic(NamedTuple):
     gradient_factors: tuple[float, ...] = (1.0,)
     # Where the script clips by another norm than that of this optimizer's gradient: the factor, by a weight's id.
     clip_factors: dict[int, float] | None = None
+    # The precision of the norm and the factor of clipping, which torch computes in the gradients' own dtype.
+    clipping_eps: float = 0.0
 
 
 class Exports(NamedTuple):

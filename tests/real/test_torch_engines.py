@@ -135,6 +135,13 @@ def test_trainer_is_the_same_training_at_zero_3_and_under_both_engines(real, sta
 
 
 @full
+def test_trainer_with_weights_in_16_bits_or_with_adapters(real):
+    pure = fine_tune("--gradient_checkpointing", env={"PLANT": "model.bfloat16()"}, steps=8)
+    run(real, {"pure": pure, "lora": fine_tune("--lora --dropout 0.1 --bf16")}, "new")
+    assert_far_below_the_limits(real)
+
+
+@full
 def test_trainer_resumes_on_one_rank_and_a_fault_there_fails_restart(real):
     forgetful = (
         "arguments.world_size > 1 or setattr(transformers.Trainer, '_load_optimizer_and_scheduler', lambda *_: None)"

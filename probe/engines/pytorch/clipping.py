@@ -42,6 +42,12 @@ class Clipping:
     def most(self) -> float:
         return max((each.most for each in self._clips), default=0.0)
 
+    @property
+    def eps(self) -> float:
+        return max(
+            (torch.finfo(each.norm.dtype).eps for each in self._clips if torch.is_tensor(each.norm)), default=0.0
+        )
+
     def factors(self) -> dict[int, float] | None:
         """None where they follow from `most` and the norm of the optimizer's gradient."""
         clips = self._clips

@@ -109,6 +109,7 @@ class TorchEngine(HasLayout):
             why_inexact=next((why for why, holds in inexact.items() if holds), ""),
             gradient_factors=(ranks.count(ranks.world()) / divisor if divisor else 1.0,),
             clip_factors=progress.clipping.factors(),
+            clipping_eps=progress.clipping.eps,
         )
 
     def settings(self) -> dict[str, str]:
