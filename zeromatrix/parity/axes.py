@@ -186,6 +186,8 @@ def _on_one_rank(runs: Runs, own: Own, unbroken: Run, step: int) -> tuple[Attemp
     found = _resumed(runs, Pairing(unbroken, resumed), step)
     if found.difference and found.difference.kind == "data" and not own.trace.header.trainer:
         raise NoVariant("on one rank the script resumes at different samples")
+    if found.status == "error" and found.comparison.doubts:  # as where rounding would hide a fault
+        raise NoVariant(found.reason)
     return found, re.findall(f"{LOST_SETTINGS}[^;]*", row.remarks)
 
 
