@@ -201,7 +201,10 @@ def test_nvme_offload(real):
         config = CONFIG | {"zero_force_ds_cpu_optimizer": False, "zero_optimization": zero, **dict(more)}
         return {"script": "swapped.py {ds_config}", "ds_config": config, "stages": [3], "env": {"PLANT": plant}}
 
-    stale = "engine.optimizer.optimizer_swapper._swap_out_optimizer_state = lambda _: None"
+    stale = (
+        "swapper = engine.optimizer.optimizer_swapper; write = swapper._swap_out_optimizer_state\n"
+        "swapper._swap_out_optimizer_state = lambda info: engine.global_steps or write(info)"
+    )
     workloads = {
         "optimizer": swapped(),
         "weights": swapped(more=BF16, offload_param={**swap, "max_in_cpu": 0, "buffer_size": 2_000_000}),
@@ -218,5 +221,5 @@ def test_nvme_offload(real):
             if each["status"] == "passed"
         )
     assert "gradients" in failed_checks(real, workload="scaled")
-    assert real.row(workload="not-written")["status"] == "failed"
+    assert "update" in failed_checks(real, workload="not-written")
     assert not (real.folder / "swap").exists()
