@@ -136,7 +136,7 @@ def test_a_fix_of_the_scheduler_excuses_the_schedule_and_nothing_else(real):
 @full
 def test_the_trace_is_the_same_whatever_the_stage_and_the_ranks(real):
     real.write(
-        "split.py",
+        "chunked.py",
         """
         import os, sys, deepspeed, torch
         model = torch.nn.Sequential(torch.nn.Embedding(900, 11), torch.nn.Linear(11, 701))
@@ -151,7 +151,7 @@ def test_the_trace_is_the_same_whatever_the_stage_and_the_ranks(real):
             engine.step()
         """,
     )
-    workload = {"script": "split.py {ds_config}", "ds_config": {**CONFIG, "gradient_accumulation_steps": 1}}
+    workload = {"script": "chunked.py {ds_config}", "ds_config": {**CONFIG, "gradient_accumulation_steps": 1}}
     stacks = {name: {"install": STACKS["torch2.13"], "ranks": ranks} for name, ranks in (("one", 1), ("two", 2))}
     two_sides(real, {"split": workload}, stacks, stages=[0, 2, 3], checks=NO_SLOW_CHECKS)
     real.run("run", "cpu-zero0(one)", "cpu-zero2(two)", "cpu-zero3(two)")
