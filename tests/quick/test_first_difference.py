@@ -110,13 +110,10 @@ def test_a_steady_factor_stands_beside_a_tensor_only_if_it_is_that_tensors():
     assert ", a steady factor of 0.25" in every and "The whole model's norm" not in every
 
 
-def test_how_far_the_schedule_was_compared_can_be_left_to_the_caller():
+def test_a_schedule_that_was_not_simulated_is_beyond_the_runs_reach():
     run = Run(engine={"schedule_cut": "no scheduler was found"}, header={"planned_steps": STEPS}).result()
-    said = [
-        [each.reason for each in compare(run, run, Excuses(notes_schedule_cut=notes), {}).not_compared]
-        for notes in (True, False)
-    ]
-    assert said == [["no scheduler was found"], []]
+    (note,) = compare(run, run, Excuses(), {}).not_compared
+    assert (note.reason, note.is_beyond_reach) == ("no scheduler was found", True)
 
 
 def test_a_burst_that_passes_is_no_difference():

@@ -104,4 +104,7 @@ def test_a_model_that_zero_3_cannot_load(real):
 @pytest.mark.parametrize("name", ARCHITECTURES.split())
 def test_a_new_architecture(real, name):
     architecture(real, name)
-    assert statuses(parity(real)) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")
+    answer = parity(real)
+    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")
+    said = axes_of(answer)["restart"]["detail"]  # in some models the noise hides a resume on one rank
+    assert "same when resumed on one rank" in said or "Not compared: a resume on another number of ranks" in said

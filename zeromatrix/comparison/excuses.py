@@ -60,8 +60,6 @@ class Excuses:
     fixes: Sequence[Fix] = ()
     # How far what follows from an allowed difference may go; None allows every computed difference.
     gate: float | None = 0.1
-    # Whether to say how far the schedule was compared. A parity row says that once, for all its axes.
-    notes_schedule_cut: bool = True
 
     @classmethod
     def of(cls, allowed: Sequence[str], gate: float | Literal["off"], fixes: Sequence[Fix] = ()) -> "Excuses":

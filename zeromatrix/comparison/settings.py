@@ -124,7 +124,7 @@ def schedule(old: EngineTrace, new: EngineTrace) -> Iterator[Statement]:
     if cut and is_played[0] != is_played[1] and np.ptp(_rates(old if is_played[0] else new, 0)[1]):
         yield Doubt("schedule", f"only {'OLD' if is_played[0] else 'NEW'}'s schedule could be simulated: {cut}", END)
     elif cut:
-        yield NotCompared(f"the learning rate after step {min(last)}", cut)
+        yield NotCompared(f"the learning rate after step {min(last)}", cut, is_beyond_reach=True)
 
 
 def _rate_difference(weight: str, old: tuple[Array, Array], new: tuple[Array, Array]) -> Difference | None:

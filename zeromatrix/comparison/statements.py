@@ -73,6 +73,8 @@ class Remark:
 class NotCompared:
     what: str
     reason: str
+    # The reason is how far the run itself was followed, whatever it is compared with.
+    is_beyond_reach: bool = False
 
 
 @dataclass(frozen=True)

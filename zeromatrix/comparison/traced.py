@@ -98,11 +98,10 @@ class TraceBasis:
         return found
 
     def causes(self) -> Iterator[Statement]:
-        notes_cut = self._excuses.notes_schedule_cut
         found = [
             *(() if self._splits else self._lengths()),
             *(() if self._after else self._start()),
-            *(each for each in _settings(self._pairs) if notes_cut or not isinstance(each, NotCompared)),
+            *_settings(self._pairs),
         ]
         if self._other_input and (self._other_input.is_certain or self._excuses.gate is None):
             found.append(self._of_other_input())
@@ -118,7 +117,7 @@ class TraceBasis:
                 found += map(Need, lack.witnesses)
         yield from found
         if not self._after and (why := why_not_later(self._results[1], self._new)):
-            yield NotCompared("the later steps", why)
+            yield NotCompared("the later steps", why, is_beyond_reach=True)
 
     def _lengths(self) -> Iterator[Difference]:
         old, new = self._results

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -133,8 +133,7 @@ class ParityTask(Suite):
 
         may_restart = self.cell.kind == "script" and self.settings.checks.get("resume", True)
         runner = Runner(self.cell, rig, restarts=may_restart and "restart" in self.axes)
-        excuses = replace(Excuses.of(self._gates.allow, self._gates.trajectory), notes_schedule_cut=False)
-        runs = Runs(runner.train, excuses)
+        runs = Runs(runner.train, Excuses.of(self._gates.allow, self._gates.trajectory))
         result, own = runs.result(OWN), own_run(self.cell, runs, may_restart)
         outcomes = {axis: judge(axis, runs, own) for axis in self.axes} if own else {}
         items = [self._item(axis, outcome) for axis, outcome in outcomes.items()]

@@ -51,7 +51,7 @@ def sentence(text: str) -> str:
 def _agreement(lead: str, variant: Variant, found: Attempt) -> Iterator[str]:
     yield f"{lead} it is the same training as {variant.description}: {found.comparison.evidence}"
     for each in found.comparison.not_compared:
-        if "script was ended" not in each.reason:  # the row says that once
+        if not each.is_beyond_reach:  # the row says that once, for all its axes
             yield f"not compared: {each.what}: {each.reason}"
 
 
