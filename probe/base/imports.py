@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import compileall
 import hashlib
 import os
 import runpy
+import sys
 import sysconfig
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from pathlib import Path
@@ -15,7 +17,8 @@ from zeromatrix.protocol.state import source_digest
 
 from .reporter import Reporter
 
-OUR_FOLDERS = [os.path.dirname(os.path.dirname(__file__)), *zeromatrix.__path__]
+PROBE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+OUR_FOLDERS = [PROBE_FOLDER, *zeromatrix.__path__]
 GENERATED = ("TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 # Not inside the import hook: sysconfig imports its own data, and would be asked while it is half set up.
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -29,6 +32,12 @@ def is_the_users(path: str) -> bool:
         return False
     folders = [STANDARD_LIBRARY, *OUR_FOLDERS, *filter(None, map(os.environ.get, GENERATED))]
     return not os.path.abspath(path).startswith(tuple(os.path.join(folder, "") for folder in folders))
+
+
+def cache_own_bytecode() -> None:
+    """Inside the sandbox it would be diverted, and every row would compile the probe again."""
+    if not sys.dont_write_bytecode and os.access(PROBE_FOLDER, os.W_OK):
+        compileall.compile_dir(PROBE_FOLDER, quiet=2)
 
 
 def record_imports(reporter: Reporter) -> None:

@@ -28,6 +28,7 @@ def sandboxed(sandbox: Sandbox, reporter: Reporter) -> Iterator[Guards]:
         os.makedirs(folder, exist_ok=True)
     os.environ["TMPDIR"] = tempfile.tempdir = sandbox.temporary
     places = Places(sandbox)
+    imports.cache_own_bytecode()
 
     def is_generated(path: str) -> bool:
         real = os.path.realpath(path)

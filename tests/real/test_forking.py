@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.support.models import module, plant
-from tests.support.workspace import finish, shipped_stack, wait_for
+from tests.support.workspace import ROOT, finish, shipped_stack, wait_for
 
 pytestmark = pytest.mark.real
 FORKED = "forked from a process that has imported the stack"
@@ -89,3 +89,24 @@ def test_a_killed_server_is_an_error_and_the_next_row_gets_another(real):
     first, second = finish(running, 3).json
     assert (first["status"], second["status"]) == ("error", "passed") and "SIGKILL" in first["error"]
     assert not real.processes()
+
+
+@pytest.mark.full
+def test_inductors_header_is_preprocessed_only_for_a_kernel_that_must_be_built(real, tmp_path):
+    told = "sys.addaudithook(lambda event, args: "
+    told += "event == 'subprocess.Popen' and '-E' in args[1] and print('CPP', 'RAN'))"
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")}
+    plant(real, module(top=told, forward="x = x.sin() + 1"), backend="inductor", env=env, numerics=False)
+    for _ in range(2):
+        assert real.run("run", "--json").json[0]["graphs"] == 1
+    assert ["CPP RAN" in (run / "log.txt").read_text() for run in real.runs()] == [True, False]
+
+
+@pytest.mark.full
+def test_the_probe_keeps_the_bytecode_of_what_it_imports_inside_the_sandbox(real):
+    cached = ROOT / "probe/checks/__pycache__"
+    for file in cached.glob("leak.*.pyc"):
+        file.unlink()
+    plant(real, module(), numerics=False)
+    real.run("run")
+    assert list(cached.glob("leak.*.pyc"))
