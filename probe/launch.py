@@ -8,6 +8,9 @@ from pathlib import Path
 # The name `probe` is left free for the user's own modules.
 PACKAGE = "zeromatrix_probe"
 FOLDER = Path(__file__).resolve().parent
+# Since 3.11, Python maps and unmaps memory whenever its stack crosses the edge of a 16 kB chunk, as Dynamo's does all
+# the time. A first frame of 1 MB gets a chunk of 2 MB, which leaves room for all the others.
+FIRST_FRAME_SLOTS = 2**17
 
 
 def register(name: str, folder: Path) -> None:
@@ -31,4 +34,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    main.__code__ = main.__code__.replace(co_stacksize=FIRST_FRAME_SLOTS)
     main()

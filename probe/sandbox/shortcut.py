@@ -1,4 +1,4 @@
-"""Spares the tracer the calls of `os.stat` that ask about the environment, which are most of an import's."""
+"""Spares the tracer the calls of `os.stat` that ask about the environment or the probe, which are most of them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..base.imports import PROBE_FOLDER
 from .places import Places
 
 # The kernel ignores the folder's descriptor where a path is absolute, and the filter lets this one pass.
@@ -25,7 +26,9 @@ def stat_the_environment_untraced(places: Places) -> None:
 
     def stat(original: Any, /, path: Any, *args: Any, **kwargs: Any) -> Any:
         text = str(path) if isinstance(path, (str, Path)) else ""
-        if text in above or (text.startswith(inside) and "/../" not in text):
+        # Dynamo extracts the stack all the time, and Python then asks about the source of each frame.
+        is_own_source = text.startswith(f"{PROBE_FOLDER}/") and text.endswith(".py")
+        if text in above or ((text.startswith(inside) or is_own_source) and "/../" not in text):
             kwargs["dir_fd"] = UNTRACED
         return original(path, *args, **kwargs)
 
