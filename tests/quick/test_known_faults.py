@@ -196,6 +196,15 @@ def test_a_frameworks_fault_is_ruled_out_only_from_a_release_that_was_tried(rele
     assert ("token-mean" in hits) == (depends is not None)
 
 
+def test_a_frameworks_fault_that_needs_deepspeed_is_no_hit_under_ddp():
+    held = versions.installed(KNOWN, {"lightning": "2.6.6"})
+    under_zero, under_ddp = (
+        {hit.fault.entry.cause for hit in matching.report(KNOWN, held, training).hits}
+        for training in (Training.of_config(LOOP), Training.without_deepspeed())
+    )
+    assert under_zero - under_ddp == {"lightning-accumulation"} and "lightning-resume" in under_ddp
+
+
 def test_a_release_on_which_a_smaller_fault_hides_one_does_not_fix_it():
     config = {**LOOP, **zero(2, offload_optimizer={"device": "cpu"})}
     old, hidden = (look_up(config, deepspeed=release) for release in ("0.17.5", "0.18.0"))
