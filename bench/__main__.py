@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import audit, cells, features, scale, scripts
+from bench import audit, cells, features, reading, scale, scripts
 
 PARTS = {
     "recipe": cells.recipe,
@@ -19,6 +19,7 @@ PARTS = {
     "merge": scale.merge,
     "disk": cells.disk,
     "features": features.suite,
+    "files": reading.files,
 }
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():

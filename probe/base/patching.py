@@ -19,6 +19,17 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
         setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
+def wrap_everywhere(module: Any, name: str, wrapper: Wrapper) -> None:
+    """As `wrap`, and also in the modules that have imported the function by its name already."""
+    original = getattr(module, name, None)
+    if original is None:
+        return
+    wrap(module, name, wrapper)
+    for other in list(sys.modules.values()):
+        if getattr(other, "__dict__", {}).get(name) is original:
+            setattr(other, name, getattr(module, name))
+
+
 def after(owner: Any, name: str, call: Callable[[], None]) -> None:
     """Calls it whenever that function has returned."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from zeromatrix.protocol.jobs import ScriptJob
@@ -9,8 +10,10 @@ from zeromatrix.protocol.jobs import ScriptJob
 from ..base.reporter import Reporter
 from ..base.split import Split
 from ..engines.deepspeed import guards as deepspeed_guards
+from ..network import clients
+from ..network.gate import Gate
 from ..sandbox.guards import Guards
-from . import accelerate, hub, lightning, peft, trackers, trainer
+from . import accelerate, datasets, downloads, hub, lightning, trackers, trainer
 
 if TYPE_CHECKING:
     from ..handover.restart import Restart
@@ -41,13 +44,16 @@ FRAMEWORKS = {
     "Lightning": Framework(
         lightning.guard, lightning.require_engine, lightning.lift_cpu_refusals, lightning.follow_restart, lightning.vary
     ),
-    "peft": Framework(peft.guard),
+    "datasets": Framework(datasets.guard),
+    "downloads": Framework(downloads.guard),
     "the hub": Framework(hub.guard),
     "trackers": Framework(trackers.guard),
 }
 
 
 def guard(guards: Guards) -> None:
+    gate = Gate(guards, check_write=functools.partial(hub.stop_other_requests, guards))
+    clients.guard(guards, gate)
     for framework in FRAMEWORKS.values():
         framework.guard(guards)
 

@@ -1,4 +1,4 @@
-"""accelerate: its trackers, its saving, its choice of an engine, and its ranks on a CPU."""
+"""accelerate: its trackers, its choice of an engine, and its ranks on a CPU."""
 
 from __future__ import annotations
 
@@ -32,20 +32,8 @@ FSDP2_VARIABLES = {
 
 
 def guard(guards: Guards) -> None:
-    def saving_state(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-        # With automatic names it also deletes the oldest checkpoints of the project's folder.
-        with guards.fitting("Accelerator.save_state"):
-            project = accelerator.project_configuration
-            project.project_dir = guards.redirected_if_given(project.project_dir)
-        return original(accelerator, *args, **kwargs)
-
     def accelerator(module: Any) -> None:
         guards.change(module.Accelerator, "__init__", log_with=lambda _: None)
-        if not guards.diverts:
-            guards.change(module.Accelerator, "save_state", output_dir=guards.redirected_if_given)
-            guards.change(module.Accelerator, "load_state", input_dir=guards.redirected_if_written)
-            guards.change(module.Accelerator, "save_model", save_directory=guards.redirected)
-            guards.wrap(module.Accelerator, "save_state", saving_state)
 
     guards.on_import("accelerate.accelerator", accelerator)
 

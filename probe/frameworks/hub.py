@@ -6,10 +6,11 @@ import functools
 import inspect
 import os
 import re
+import sys
 import urllib.parse
 from typing import Any
 
-from ..base.patching import when_imported
+from ..network.request import Request
 from ..sandbox.guards import Guards
 
 # The methods of HfApi that are called. Every other one does nothing.
@@ -19,22 +20,18 @@ READS = re.compile(
     r"|whoami|auth_check|resolve_revision|verify_repo_checksums|read_paper|parse_safetensors_file_metadata"
     r"|hf_hub_download|snapshot_download|download_bucket_files|run_as_future"
 )
-READING_METHODS = ("GET", "HEAD", "OPTIONS")
-# The requests that change nothing, though they are posted.
-POSTED_READS = re.compile(r"/paths-info(/|$)|/api/validate-yaml$|/oauth/token$")
 HUB_HOSTS = ("huggingface.co", "hf.co")
-# The HTTP libraries of huggingface_hub's releases, with the classes whose `send` every request passes.
-CLIENTS = {"requests": ["Session"], "httpx": ["Client", "AsyncClient"], "httpx2": ["Client", "AsyncClient"]}
+HUB_PATHS = re.compile(r"/api/|/info/lfs/")
 
 
 def guard(guards: Guards) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     guards.on_import("huggingface_hub.hf_api", functools.partial(_allow_only_reads, guards))
-    guards.on_import("huggingface_hub.constants", functools.partial(_stop_other_requests, guards))
 
 
 def _allow_only_reads(guards: Guards, module: Any) -> None:
     def create_repo(original: Any, api: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        guards.journal.discarded("the hub's create_repo")
         return module.RepoUrl(f"{api.endpoint}/{repo_id if '/' in repo_id else f'nobody/{repo_id}'}", api.endpoint)
 
     def skipped(original: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -47,21 +44,13 @@ def _allow_only_reads(guards: Guards, module: Any) -> None:
                 setattr(module, name, functools.partial(getattr(module.HfApi, name), module.api))
 
 
-def _stop_other_requests(guards: Guards, constants: Any) -> None:
-    """For whatever reaches the hub without HfApi."""
-    hosts = {*HUB_HOSTS, urllib.parse.urlsplit(constants.ENDPOINT).netloc.rpartition("@")[2]}
+def stop_other_requests(guards: Guards, request: Request) -> None:
+    """For whatever reaches the hub without HfApi. Its clients can't go on without the answers."""
+    constants = sys.modules.get("huggingface_hub.constants")
+    hosts = {*HUB_HOSTS, *([_host(constants.ENDPOINT)] if constants else [])}
+    if _host(request.url) in hosts and HUB_PATHS.search(request.path):
+        guards.stop(f"stopped before it sent {request.method} {request.path} to the hub, where a run only reads")
 
-    def sending(send: Any, client: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        address = urllib.parse.urlsplit(str(request.url))
-        is_read = request.method in READING_METHODS or POSTED_READS.search(address.path)
-        if address.netloc.rpartition("@")[2] in hosts and not is_read:
-            guards.stop(f"stopped before it sent {request.method} {address.path} to the hub, where a run only reads")
-        return send(client, request, *args, **kwargs)
 
-    def guard_clients(module: Any) -> None:
-        with guards.fitting(module.__name__):
-            for name in CLIENTS[module.__name__]:
-                guards.wrap(getattr(module, name), "send", sending)
-
-    for library in CLIENTS:
-        when_imported(library, guard_clients)
+def _host(url: str) -> str:
+    return urllib.parse.urlsplit(url).netloc.rpartition("@")[2]

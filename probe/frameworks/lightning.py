@@ -43,8 +43,8 @@ def _part(package: Any, name: str) -> Any:
 
 def guard(guards: Guards) -> None:
     def local(folder: Any) -> Any:
-        """The sandbox can't divert a write to a bucket."""
-        return guards.redirected(folder) if folder and ("://" in str(folder) or not guards.diverts) else folder
+        """Scratch takes a bucket's place, whichever client would write there."""
+        return guards.redirected(folder) if "://" in str(folder) else folder
 
     def package(pl: Any) -> None:
         def harmless(logger: Any) -> Any:

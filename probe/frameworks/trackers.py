@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from ..sandbox.guards import Guards
 
@@ -27,14 +26,5 @@ def guard(guards: Guards) -> None:
     for name in MLFLOW_IDS:
         os.environ.pop(name, None)
 
-    def tensorboard(module: Any) -> None:
-        guards.change(module.SummaryWriter, "__init__", log_dir=guards.redirected)
-
-    def tensorboard_x(module: Any) -> None:
-        guards.change(module.SummaryWriter, "__init__", logdir=guards.redirected, log_dir=guards.redirected_if_given)
-
     guards.on_import("wandb", lambda module: guards.change(module, "init", mode=lambda _: "disabled"))
     guards.on_import("mlflow", lambda module: guards.change(module, "set_tracking_uri", uri=lambda _: mlflow_store))
-    if not guards.diverts:
-        guards.on_import("torch.utils.tensorboard.writer", tensorboard)
-        guards.on_import("tensorboardX.writer", tensorboard_x)

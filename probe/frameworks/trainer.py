@@ -1,4 +1,4 @@
-"""transformers: Trainer, its arguments, and saving a model."""
+"""transformers: Trainer and its arguments."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ def guard(guards: Guards) -> None:
     def harmless(arguments: Any) -> Any:
         if arguments is None:
             return None
+        if arguments.push_to_hub:
+            guards.journal.discarded("Trainer's pushes to the hub")
         changes = {"output_dir": guards.emptied(arguments.output_dir), "report_to": [], "push_to_hub": False}
-        if getattr(arguments, "logging_dir", None) and not guards.diverts:
-            changes["logging_dir"] = guards.redirected(arguments.logging_dir)
         for name, value in changes.items():
             object.__setattr__(arguments, name, value)  # some releases freeze the arguments
         return arguments
@@ -52,16 +52,9 @@ def guard(guards: Guards) -> None:
         # True means the newest checkpoint in the output folder, which is now an empty one.
         guards.change(module.Trainer, "train", resume_from_checkpoint=lambda given: None if given is True else given)
         guards.wrap(module.Trainer, "push_to_hub", lambda *_, **__: guards.skip("Trainer.push_to_hub"))
-        if not guards.diverts:
-            guards.change(module.Trainer, "save_model", output_dir=guards.redirected_if_given)
-
-    def models(module: Any) -> None:
-        guards.change(module.PreTrainedModel, "save_pretrained", save_directory=guards.redirected_once_training)
 
     guards.on_import("transformers.training_args", training_arguments)
     guards.on_import("transformers.trainer", trainer)
-    if not guards.diverts:
-        guards.on_import("transformers.modeling_utils", models)
 
 
 def require_engine(guards: Guards) -> None:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 import importlib
-import json
 import os
 import runpy
 import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from zeromatrix.protocol.jobs import CommandJob, Job, ScriptJob
-from zeromatrix.protocol.launching import Followed
+from zeromatrix.protocol.jobs import CommandJob, ScriptJob
 
 from .. import frameworks
 from ..base.patching import when_imported, wrap
@@ -22,7 +20,9 @@ from ..base.reporter import Reporter
 from ..base.stops import describe
 from ..frameworks import trainer
 from ..sandbox.guards import Guards
+from ..sandbox.journal import Journal
 from ..sandbox.places import Places
+from ..sandbox.shortcut import read_untraced
 from . import following, launchers, programs
 from .following import Follower
 
@@ -42,12 +42,6 @@ SIGNS_OF_TRAINING = (
 _MARK = os.environ.get(following.VARIABLE, "")
 
 
-class _OfACommand(Reporter):
-    def abort(self, message: str) -> NoReturn:
-        following.tell(self.folder, Followed(stop=message))
-        following.wait_to_be_killed()
-
-
 def follow_from_a_rank(job: ScriptJob, reporter: Reporter, guards: Guards) -> None:
     """A script that turns out to launch its ranks itself is ended, and the orchestrator follows it from its start."""
     follower = Follower(reporter.folder, lambda: reporter.abort(SECOND_LAUNCHER))
@@ -56,20 +50,23 @@ def follow_from_a_rank(job: ScriptJob, reporter: Reporter, guards: Guards) -> No
         launchers.follow_lightning(follower, lambda ranks: ranks not in (0, job.ranks) and TRAINING not in os.environ)
 
 
+def guard_descendants(reporter: Reporter) -> None:
+    """For a rank: the Pythons that it starts get the guards, and it finds the stand-in programs first."""
+    os.environ.update(following.variables_for_descendants(reporter))
+    os.environ.update(programs.provide_for_a_rank(reporter.folder, reporter.rank))
+
+
 def start() -> None:
-    own = json.loads(os.environ[following.VARIABLE])
-    folder = Path(own["folder"])
-    if not (folder / "job.json").exists():  # on a host of the script's own
+    if not (found := following.own_job()):
         return
-    job = Job.loads((folder / "job.json").read_text("utf-8"))
-    assert isinstance(job, (CommandJob, ScriptJob))
-    reporter = (_OfACommand if isinstance(job, CommandJob) else Reporter)(folder, own["rank"], own["process"])
-    guards = Guards(Places(job.sandbox), Path(job.sandbox.redirected), own["diverts"], reporter)
+    job, reporter = found
+    folder, guards = reporter.folder, Guards(job.sandbox, Places(job.sandbox), reporter)
+    read_untraced(job.sandbox)
     frameworks.guard(guards)
-    wrap(runpy, "_run_module_as_main", functools.partial(_running, folder if isinstance(job, CommandJob) else None))
+    wrap(runpy, "_run_module_as_main", functools.partial(_running, guards.journal))
     if isinstance(job, ScriptJob):
         follow_from_a_rank(job, reporter, guards)
-    else:
+    elif isinstance(job, CommandJob):
         _follow_from_a_command(folder, guards)
         if job.accelerator.device_type == "cpu":  # a program may check Trainer's arguments before it launches
             trainer.lift_cpu_refusals(reporter)
@@ -111,9 +108,9 @@ def _followed(variables: Mapping[Any, Any]) -> dict[str, str]:
     return {**own, "PYTHONPATH": os.pathsep.join(path), following.VARIABLE: _MARK}
 
 
-def _running(command_folder: Path | None, run: Any, name: str, *args: Any) -> Any:
+def _running(journal: Journal, run: Any, name: str, *args: Any) -> Any:
     if name in LAUNCHER_MAINS:
         sys.exit(importlib.import_module(name).main())
-    if command_folder and name in programs.INSTALLERS and programs.skips_install(command_folder, name, sys.argv[1:]):
+    if name in programs.INSTALLERS and programs.skips_install(journal, name, sys.argv[1:]):
         sys.exit()
     return run(name, *args)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable, NoReturn
 
+from zeromatrix.protocol.jobs import CommandJob, Job, TrainingJob
 from zeromatrix.protocol.launching import FOLLOWED, Followed, RankCommand
 
 from ..base.imports import is_the_users
@@ -19,7 +20,7 @@ from ..base.reporter import Reporter
 VARIABLE = "ZEROMATRIX_FOLLOWING"
 STARTUP = str(Path(__file__).with_name("startup"))
 # In the job's folder.
-EXCEPTION, REMARKS = "exception.txt", "remarks.txt"
+EXCEPTION = "exception.txt"
 OPTIONS_WITH_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 NO_COMMAND_LINE = (
     "the command starts its ranks from a function or from code, which can't be started again by itself; "
@@ -27,10 +28,27 @@ NO_COMMAND_LINE = (
 )
 
 
-def variables_for_descendants(reporter: Reporter, diverts: bool) -> dict[str, str]:
-    own = {"folder": str(reporter.folder), "rank": reporter.rank, "process": os.getpid(), "diverts": diverts}
+def variables_for_descendants(reporter: Reporter) -> dict[str, str]:
+    own = {"folder": str(reporter.folder), "rank": reporter.rank, "process": os.getpid()}
     path = filter(None, [STARTUP, os.environ.get("PYTHONPATH")])
     return {VARIABLE: json.dumps(own), "PYTHONPATH": os.pathsep.join(path)}
+
+
+class _OfACommand(Reporter):
+    def abort(self, message: str) -> NoReturn:
+        tell(self.folder, Followed(stop=message))
+        wait_to_be_killed()
+
+
+def own_job() -> tuple[CommandJob | TrainingJob, Reporter] | None:
+    """The job that this Python descends from. None on a host of the script's own, which doesn't have its folder."""
+    own = json.loads(os.environ[VARIABLE])
+    folder = Path(own["folder"])
+    if not (folder / "job.json").exists():
+        return None
+    job = Job.loads((folder / "job.json").read_text("utf-8"))
+    assert isinstance(job, (CommandJob, TrainingJob))
+    return job, (_OfACommand if isinstance(job, CommandJob) else Reporter)(folder, own["rank"], own["process"])
 
 
 def descendants(mark: str) -> Iterator[tuple[Path, bytes]]:

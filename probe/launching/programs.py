@@ -1,21 +1,20 @@
-"""The programs that a followed command finds first on PATH.
+"""The programs that a followed command, or a rank, finds first on PATH.
 
-The stack's own take the place of any other environment's. Those that would install, end other jobs, or start the
-training where the probe can't follow, have a stand-in.
+Those that would install, end other jobs, or start work where the probe can't follow, have a stand-in. For a command,
+the stack's own programs also take the place of any other environment's.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from zeromatrix.protocol.launching import Followed
-
+from ..sandbox.journal import Journal
+from ..sandbox.readers import fetches_for_git
 from . import following
 
 SPREADERS = ("srun", "mpirun", "mpiexec")
@@ -41,8 +40,11 @@ REMOTE = (
     *("ssh", "scp", "pdsh", "sbatch", "salloc", "ray", "sky"),
     *("docker", "podman", "apptainer", "singularity", "kubectl"),
 )
-# A script may begin by ending an earlier job, and that may be the user's real one.
-KILLERS = ("kill", "pkill", "killall", "fuser", "scancel")
+# A script may begin by ending an earlier job. These would find the user's real one, or the probe in its place.
+KILLERS = ("pkill", "killall", "fuser", "scancel")
+# A rank gets these even where the machine has none. Libraries look for the others to learn where they run.
+ALWAYS_THERE = (*KILLERS, "sbatch")
+ASKING_THE_VERSION = (["--version"], ["-V"], ["version"])
 # In the job's folder.
 PROGRAMS, SOURCED = "programs", "sourced"
 # Before each of bash's commands: undoes what `activate` or `export PYTHONPATH=` has done to ours, and notes the file.
@@ -53,7 +55,6 @@ zeromatrix_keep() {{
   [ "$1" = "${{zeromatrix_file-}}" ] || printf '%s\0' "$PWD" "$1" >> {sourced}
   zeromatrix_file=$1
 }}
-enable -n kill
 set -T
 trap '{{ zeromatrix_keep "${{BASH_SOURCE[0]-}}" "$_"; }} 2>/dev/null || :' DEBUG
 """
@@ -71,21 +72,34 @@ def is_python_script(file: Path) -> bool:
     return first.startswith(b"#!") and (b"python" in first or rest.startswith(b"'''exec'"))
 
 
-def provide(folder: Path, stacks_own: Sequence[str]) -> dict[str, str]:
-    """Writes the programs into the job's folder, and gives the variables with which a command finds them."""
+def _stand_ins(names: Sequence[str]) -> dict[str, list[str]]:
+    return {name: ["-c", f"import {__name__} as it; it.stand_in()", name] for name in names}
+
+
+def _write_programs(programs: Path, python_arguments: Mapping[str, list[str]], mark: str) -> None:
+    """They find their job even where the caller has given them no variables."""
+    programs.mkdir(exist_ok=True)
+    start = f"#!/bin/sh\nexport {following.VARIABLE}={shlex.quote(mark)}\n{KEEP_PYTHON_PATH}\n"
+    for name, words in python_arguments.items():
+        with open(os.open(programs / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o755), "wb") as file:
+            file.write(os.fsencode(f'{start}exec {shlex.join([sys.executable, *words])} "$@"\n'))
+
+
+def provide_for_a_rank(folder: Path, rank: int) -> dict[str, str]:
+    """Writes the stand-ins into the job's folder, and gives the variable with which the rank finds them."""
+    programs = folder / f"{PROGRAMS}{rank}"
+    names = [name for name in (*SPREADERS, *INSTALLERS, *REMOTE) if shutil.which(name)]
+    _write_programs(programs, _stand_ins([*names, *ALWAYS_THERE]), os.environ[following.VARIABLE])
+    return {"PATH": os.pathsep.join([str(programs), *os.get_exec_path()])}
+
+
+def provide(folder: Path, stacks_own: Sequence[str], mark: str) -> dict[str, str]:
+    """Writes a command's programs into the job's folder, and gives the variables with which it finds them."""
     programs = folder / PROGRAMS
-    programs.mkdir()
     scripts = (file for each in reversed(stacks_own) for file in Path(each).glob("*") if is_python_script(file))
     arguments = {file.name: [str(file)] for file in scripts}
     arguments |= {name: [] for name in ("python", "python3", "python{}.{}".format(*sys.version_info))}
-    arguments |= {
-        name: ["-c", f"import {__name__} as it; it.stand_in()", name]
-        for name in (*SPREADERS, *INSTALLERS, *KILLERS, *REMOTE)
-    }
-    for name, words in arguments.items():
-        text = f'#!/bin/sh\n{KEEP_PYTHON_PATH}\nexec {shlex.join([sys.executable, *words])} "$@"\n'
-        (programs / name).write_bytes(os.fsencode(text))
-        (programs / name).chmod(0o755)
+    _write_programs(programs, arguments | _stand_ins([*SPREADERS, *INSTALLERS, *KILLERS, *REMOTE]), mark)
     places = {"programs": shlex.quote(str(programs)), "sourced": shlex.quote(str(folder / SOURCED))}
     own = f". {shlex.quote(os.environ['BASH_ENV'])}" if os.environ.get("BASH_ENV") else ""
     (folder / "bash_start").write_bytes(
@@ -101,27 +115,13 @@ def sourced(folder: Path) -> Iterator[str]:
     return (path for path in paths if os.path.isfile(path) and not Path(path).is_relative_to(folder))
 
 
-def skips_install(folder: Path, name: str, arguments: Sequence[str]) -> bool:
+def skips_install(journal: Journal, name: str, arguments: Sequence[str]) -> bool:
     verbs = [word for word in arguments if not word.startswith("-")][:2]
     if not INSTALLING.intersection(verbs):
         return False
     verb = next(word for word in verbs if word in INSTALLING)
-    _remark(folder, f"the command's `{name} {verb}` was skipped, as the stack says what is installed")
+    journal.remark(f"the command's `{name} {verb}` was skipped, as the stack says what is installed")
     return True
-
-
-def _remark(folder: Path, text: str) -> None:
-    with (folder / following.REMARKS).open("a", encoding="utf-8") as remarks:
-        print(text, file=remarks)
-
-
-def _kill(folder: Path, name: str, arguments: Sequence[str]) -> None:
-    """Only `kill` is carried out, and only on the command's own processes."""
-    own = {process.name for process, _ in following.descendants(os.environ[following.VARIABLE])}
-    options, targets = (arguments[:1], arguments[1:]) if "".join(arguments[:1]).startswith("-") else ([], arguments)
-    if name == "kill" and (options == ["-0"] or own.issuperset(targets)):
-        os.execv("/bin/sh", ["sh", "-c", 'kill "$@"', "sh", *arguments])
-    _remark(folder, f"the command's `{name}` was skipped, as it may end another job")
 
 
 def _run_here(name: str, arguments: Sequence[str]) -> None:
@@ -143,21 +143,29 @@ def _first_place(options: Sequence[str]) -> dict[str, str]:
     return place | ({"WORLD_SIZE": ranks} if ranks.isdigit() and ranks != "1" else {})
 
 
+def _run_the_real_one(folder: Path, name: str, arguments: Sequence[str]) -> None:
+    """Returns if the machine has none."""
+    others = [entry for entry in os.get_exec_path() if Path(entry).parent != folder]
+    if real := shutil.which(name, path=os.pathsep.join(others)):
+        os.execv(real, [real, *arguments])
+
+
 def stand_in() -> None:
     _, name, *arguments = sys.argv
-    folder = Path(json.loads(os.environ[following.VARIABLE])["folder"])
-    if name in SPREADERS or (name in INSTALLERS and arguments[:1] == ["run"]):
+    found = following.own_job()
+    assert found is not None
+    reporter = found[1]
+    journal = Journal(reporter.folder)
+    if arguments in ASKING_THE_VERSION or (name == "ssh" and fetches_for_git(arguments)):
+        _run_the_real_one(reporter.folder, name, arguments)
+    elif name in SPREADERS or (name in INSTALLERS and arguments[:1] == ["run"]):
         _run_here(name, arguments[name in INSTALLERS :])
-        message = f"no program was found among the arguments of `{name}`; name the command that it runs"
+        reporter.abort(f"no program was found among the arguments of `{name}`; name the command that it runs")
     elif name in KILLERS:
-        _kill(folder, name, arguments)
-        return
-    elif name in INSTALLERS:
-        others = [each for each in os.get_exec_path() if each != str(folder / PROGRAMS)]
-        if not skips_install(folder, name, arguments) and (real := shutil.which(name, path=os.pathsep.join(others))):
-            os.execv(real, [real, *arguments])
-        return
-    else:
-        message = f"stopped before `{name}`, which would run elsewhere, unguarded; name the command that it would start"
-    following.tell(folder, Followed(stop=message))
-    following.wait_to_be_killed()
+        journal.discarded(f"`{shlex.join([name, *arguments])}`")
+    elif name in REMOTE:
+        reporter.abort(
+            f"stopped before `{name}`, which would run elsewhere, unguarded; name the command that it would start"
+        )
+    elif not skips_install(journal, name, arguments):
+        _run_the_real_one(reporter.folder, name, arguments)

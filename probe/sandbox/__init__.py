@@ -1,1 +1,1 @@
-"""Keeps a run from the user's files, whichever code or process of it writes. docs/scripts.md says what a user sees."""
+"""Keeps a run from changing anything outside itself, whichever code or process of it tries. See docs/isolation.md."""

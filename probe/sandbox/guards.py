@@ -11,21 +11,26 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
+from zeromatrix.protocol.sandbox import Sandbox
 from zeromatrix.protocol.stages import Stage
 
 from ..base.patching import Wrapper, when_imported, wrap
 from ..base.reporter import Reporter
 from ..base.stops import CouldNotTell, StackFault, describe
+from .journal import Journal
 from .places import Places
 
 
 class Guards:
-    def __init__(self, places: Places, scratch: Path, diverts: bool, reporter: Reporter) -> None:
-        self._places, self._scratch, self._reporter = places, scratch, reporter
-        # If not, a write to a file of the user's ends the run, so the libraries' usual ones are redirected.
-        self.diverts = diverts
+    def __init__(self, sandbox: Sandbox, places: Places, reporter: Reporter) -> None:
+        self.sandbox, self.places, self._reporter = sandbox, places, reporter
+        self.job_folder = reporter.folder
+        self.journal = Journal(reporter.folder)
+        self._scratch = Path(sandbox.redirected)
         # Whether an engine has started.
         self.training = False
+        # Each says how a guard may have caused an exception of the workload, or gives nothing.
+        self.excuses: list[Callable[[BaseException], str]] = [self._for_a_skipped_call]
         self._skipped = ""
 
     def stop(self, message: str, other_stage: Stage | None = None) -> NoReturn:
@@ -92,14 +97,21 @@ class Guards:
     def skip(self, name: str) -> None:
         """Notes that the workload's call of that function did nothing, and gave None."""
         self._skipped = name
+        self.journal.discarded(name)
+
+    def _for_a_skipped_call(self, error: BaseException) -> str:
+        if self._skipped and "NoneType" in str(error):
+            return f"it may need an answer of {self._skipped}, which a run skips"
+        return ""
 
     @contextlib.contextmanager
     def taking_the_blame(self) -> Iterator[None]:
         try:
             yield
         except StackFault as fault:
-            if self._skipped and "NoneType" in str(fault):
-                raise CouldNotTell(f"it may need an answer of {self._skipped}, which a run skips: {fault}") from fault
+            for excuse in self.excuses:
+                if why := excuse(fault.__cause__ or fault):
+                    raise CouldNotTell(f"{why}. It said: {fault}") from fault
             raise
 
     def in_scratch(self, name: str) -> str:
@@ -108,26 +120,15 @@ class Guards:
     def redirected(self, path: Any) -> str:
         """A place in scratch that stands for `path`, and is the same on every rank. An open place stands for itself."""
         absolute = Path(os.path.abspath(path or "unnamed"))
-        if self._places.is_open(os.path.realpath(absolute)):
+        if self.places.is_open(os.path.realpath(absolute)):
             return str(absolute)
         key = hashlib.sha256(os.fsencode(absolute)).hexdigest()[:12]
         return str(self._scratch / key / absolute.name)
 
-    def redirected_if_given(self, path: Any) -> str | None:
-        return None if path is None else self.redirected(path)
-
-    def redirected_if_written(self, path: Any) -> Any:
-        """A script reads back what it has saved in this run, and else the user's own files."""
-        return self.redirected(path) if path is not None and os.path.exists(self.redirected(path)) else path
-
-    def redirected_once_training(self, path: Any) -> Any:
-        """A script may save a model and load it again before it trains. What it saves afterwards is its result."""
-        return self.redirected(path) if self.training else path
-
     def emptied(self, folder: Any) -> Any:
         """`folder` if it has nothing of the user's to resume from, so that the script finds its output by that name."""
         other = self.redirected(folder)
-        if not (folder and self.diverts) or other == os.path.abspath(folder):
+        if not folder or other == os.path.abspath(folder):
             return other
         # The first rank to ask decides, as it may fill the folder before the next one looks.
         choice = Path(other).parent.with_suffix(".choice")

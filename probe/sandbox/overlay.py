@@ -15,23 +15,16 @@ import stat
 import uuid
 from typing import NamedTuple
 
-from zeromatrix.protocol.sandbox import STAND_IN, Sandbox
+from zeromatrix.protocol.sandbox import ORIGIN, REMOVED, STAND_IN, UPLOADS, Sandbox
 
+from .kernel import failure
 from .places import Places
+from .refusal import Refused
+from .untouched import FolderState, Revision
 
-ORIGIN, REMOVED = ".zeromatrix-origin", ".zeromatrix-removed"
 # What one rank may copy in all, of files that it opens to change them in place.
 COPY_LIMIT = 1 << 30
 MOST_LINKS = 40
-
-
-class Refused(Exception):
-    """A change that can't be diverted."""
-
-    def __init__(self, path: str, why: str) -> None:
-        super().__init__(
-            f"stopped before it changed {path}: {why}. If a run may change it, name it under `writes` (or --writes)"
-        )
 
 
 class Entry(NamedTuple):
@@ -57,10 +50,6 @@ class Entry(NamedTuple):
         return bool(self.mode) and not self.is_open and (not self.is_diverted or self.actual == self.path)
 
 
-def failure(number: int) -> OSError:
-    return OSError(number, os.strerror(number))
-
-
 def _mode(path: str) -> int:
     try:
         return os.lstat(path).st_mode
@@ -81,6 +70,7 @@ class Overlay:
         self._staging = os.path.realpath(sandbox.staging)
         self._root = Entry("", None, "", stat.S_IFDIR, places.is_open(""), True, "")
         self._copied = 0
+        self.revision = Revision(sandbox)
 
     def known_as(self, actual: str) -> str:
         """The run's name for a place that the kernel names, such as an open folder."""
@@ -117,6 +107,14 @@ class Overlay:
             # A descriptor of the real folder would not tell under which name it was opened.
             entry = entry._replace(actual=self._own_folder(entry), is_diverted=True)
         return entry, same
+
+    def state_of(self, folder: str, thread: int) -> FolderState:
+        entry, same = self.find(folder, True, thread)
+        if not (same and entry.is_folder):
+            return FolderState.DIVERTED
+        if not _mode(self._upper + entry.path):
+            return FolderState.UNCHANGED
+        return FolderState.HAS_CHANGES if entry.path == folder else FolderState.DIVERTED
 
     def _target(self, link: Entry, thread: int) -> str | None:
         """None for a link of /proc that leads to something without a name, such as a pipe."""
@@ -165,7 +163,8 @@ class Overlay:
             for name in os.listdir(f"{upper}/{REMOVED}") if _mode(f"{upper}/{REMOVED}") else []:
                 if not self.places.rules.get(f"{folder.path}/{name}"):
                     found.pop(name, None)
-            found.update({each.name: each for each in os.scandir(upper) if each.name not in (ORIGIN, REMOVED)})
+            ours = (ORIGIN, REMOVED, UPLOADS)
+            found.update({each.name: each for each in os.scandir(upper) if each.name not in ours})
         return found
 
     def lists_differently(self, folder: Entry) -> bool:
@@ -221,7 +220,8 @@ class Overlay:
 
     def _copy(self, file: Entry, to: str) -> None:
         if not self.can_copy(file):
-            raise Refused(file.path, f"the run would need its own copy, and copies at most {COPY_LIMIT >> 30} GiB")
+            why = f"the run would need its own copy, and copies at most {COPY_LIMIT >> 30} GiB"
+            raise Refused(f"changed {file.path}", why)
         self._copied += os.lstat(file.actual).st_size
         shutil.copy2(file.actual, to, follow_symlinks=False)
 
@@ -238,6 +238,7 @@ class Overlay:
                 shutil.rmtree(staged)
                 if not _mode(upper):  # else another rank was first
                     raise
+            self.revision.renew()
         return upper
 
     def _staged(self) -> str:
@@ -281,7 +282,7 @@ class Overlay:
         if old.is_folder and not old.is_open:
             self._own_folder(old)
             if new.is_open and self._shows_real_files(source):
-                raise Refused(old.path, f"it can't be moved to {new.path} without moving the real files in it")
+                raise Refused(f"moved {old.path} to {new.path}", "that would move the real files in it")
         elif old.is_the_users and (new.is_open or stat.S_ISLNK(old.mode)):
             self.own_copy(old)
         elif old.is_the_users and not _mode(source):
@@ -296,6 +297,16 @@ class Overlay:
     def _shows_real_files(upper: str) -> bool:
         paths = (f"{folder}/{name}" for folder, folders, files in os.walk(upper) for name in (*folders, *files))
         return any(os.path.islink(path) and (path.endswith(f"/{ORIGIN}") or _stood_for(path)) for path in paths)
+
+
+class DownloadOverlay(Overlay):
+    """What a library sees while it downloads: its cache is real, but for what the run itself has changed in it."""
+
+    def find(self, path: str, follow: bool, thread: int) -> tuple[Entry, bool]:
+        entry, same = super().find(path, follow, thread)
+        if entry.actual == entry.path and self.places.is_download_cache(entry.path):
+            entry = entry._replace(is_open=True)
+        return entry, same
 
 
 def _move(source: str, target: str) -> None:

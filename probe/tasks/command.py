@@ -13,13 +13,13 @@ from pathlib import Path
 
 from zeromatrix.protocol.jobs import CommandJob
 from zeromatrix.protocol.launching import FOLLOWED, Followed, RankCommand
+from zeromatrix.protocol.sandbox import Topic
 
 from .. import frameworks
 from ..base.reporter import Reporter
 from ..base.stops import CouldNotTell
 from ..launching import following, programs
 from ..sandbox.entry import sandboxed
-from ..sandbox.refusing import landlock_version
 
 POLL_SECONDS = 0.1
 
@@ -27,17 +27,11 @@ POLL_SECONDS = 0.1
 def run(job: CommandJob, reporter: Reporter) -> None:
     folder = reporter.folder
     reporter.publish(phase="init", doing="following the command to its launcher")
-    with sandboxed(job.sandbox, reporter) as guards:
+    with sandboxed(job.sandbox, reporter, spares_the_rank=True) as guards:
         frameworks.guard(guards)
         del os.environ["RANK"]
-        ours = {**following.variables_for_descendants(reporter, guards.diverts), "TMPDIR": job.temporary}
-        ours |= programs.provide(folder, job.program_folders)
-        name = Path(job.command[0]).name
-        runs_another = name in (*programs.SPREADERS, *programs.INSTALLERS)  # such as a shell
-        is_python = (folder / programs.PROGRAMS / name).exists() and not runs_another
-        if not (guards.diverts or landlock_version() or is_python):
-            advice = "name the line that starts the launcher in its place"
-            raise CouldNotTell(f"this machine can't keep {job.command[0]} from changing your files; {advice}")
+        ours = {**following.variables_for_descendants(reporter), "TMPDIR": job.temporary}
+        ours |= programs.provide(folder, job.program_folders, ours[following.VARIABLE])
         command = _started(job, {**os.environ, **job.variables, **ours}, folder)
         followed = _outcome(command, folder, ours[following.VARIABLE])
         with contextlib.suppress(ProcessLookupError):
@@ -95,13 +89,12 @@ def _for_the_ranks(found: RankCommand, folder: Path) -> RankCommand:
         entries = [each for each in entries if not each.rstrip("/").endswith("-packages")]  # another environment's
         theirs[name] = os.pathsep.join(os.path.join(found.folder, each) for each in entries) or None
     changed = {name: theirs.get(name) for name in {*theirs, *os.environ} if theirs.get(name) != os.environ.get(name)}
-    noted = folder / following.REMARKS
     return replace(
         found,
         words=[_in_the_stack(found.words[0]), *found.words[1:]],
         variables={name: value for name, value in sorted(changed.items()) if name != following.VARIABLE},
         files=[*found.files, *programs.sourced(folder)],
-        remarks=noted.read_text("utf-8").splitlines() if noted.exists() else [],
+        remarks=Topic.REMARKS.entries(folder),
     )
 
 

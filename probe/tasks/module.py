@@ -6,13 +6,14 @@ from zeromatrix.protocol.jobs import ModuleJob
 
 from .. import engines, frameworks
 from ..base.reporter import Reporter
+from ..launching.descendants import guard_descendants
 from ..sandbox.entry import sandboxed
 from ..stack.importing import ready_to_train
 from ..stack.placement import start_distributed
 
 
 def run(job: ModuleJob, reporter: Reporter) -> None:
-    with ready_to_train(job, reporter), sandboxed(job.sandbox, reporter) as guards:
+    with ready_to_train(job, reporter), sandboxed(job.sandbox, reporter, runs_users_code=not job.builtin) as guards:
         from ..checks._subject import Finished
         from ..modules.workload import Workload
         from ..trace.recorder import Recorder
@@ -21,6 +22,8 @@ def run(job: ModuleJob, reporter: Reporter) -> None:
         from ..training.observing import observe
 
         frameworks.guard(guards)
+        if not job.builtin:
+            guard_descendants(reporter)
         reporter.publish(doing="loading the workload")
         recorder = Recorder(job, reporter.rank)
         observer = observe(job, reporter, recorder)  # first, as the workload may wrap DeepSpeed too

@@ -10,7 +10,7 @@ from zeromatrix.protocol.jobs import ScriptJob
 from .. import frameworks
 from ..base.reporter import Reporter
 from ..handover.copier import Copier
-from ..launching import descendants, following
+from ..launching import descendants
 from ..sandbox.entry import sandboxed
 from ..stack.importing import ready_to_train
 
@@ -27,6 +27,6 @@ def run(job: ScriptJob, reporter: Reporter) -> None:
         frameworks.guard(guards)
         frameworks.prepare_for_script(guards, reporter, job)
         watch = ScriptWatch(job, reporter, guards, report, copier)
-        os.environ.update(following.variables_for_descendants(reporter, guards.diverts))
+        descendants.guard_descendants(reporter)
         descendants.follow_from_a_rank(job, reporter, guards)  # last, so that it sees what the script itself passes
         watch.run()

@@ -100,6 +100,14 @@ def test_comments_and_trailing_commas_change_nothing(work):
     assert json.dumps(training(work, typed).ds_config["gradient_clipping"]) == "1.0"
 
 
+@pytest.mark.parametrize("indent", [None, 1])
+def test_numbers_that_are_not_finite_on_one_line_and_on_several(work, indent):
+    config = {"steps_per_print": float("inf"), "note": "NaN, or Infinity}", "gradient_clipping": 1.0}
+    assert training(work, json.dumps(config, indent=indent).encode()).ds_config.items() >= config.items()
+    with pytest.raises(UsageError, match=r"optimizer\.params\.lr is NaN"):
+        training(work, json.dumps({"optimizer": {"params": {"lr": float("nan")}}, **config}, indent=indent).encode())
+
+
 def test_a_module_gets_whole_numbers_as_deepspeed_would(work):
     text = b'{"train_batch_size": 1.6e1, "train_micro_batch_size_per_gpu": 4.0,\n"steps_per_print": Infinity\n}'
     config = whole_numbers(training(work, text).ds_config)

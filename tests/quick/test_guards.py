@@ -5,9 +5,6 @@ import pytest
 from tests.support.sandbox import Place
 
 GUARDED = """
-import sys
-from probe import frameworks
-frameworks.guard(guards)
 sys.path.insert(0, "site")
 try:
     {}

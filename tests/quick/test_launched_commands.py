@@ -1,14 +1,19 @@
 """A workload's command on its way to a launcher, with a made-up torch that can't train."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.support.sandbox import LANDLOCK, PTRACE, without_calls
+from tests.support.sandbox import without_calls
 from tests.support.stored import store
+from tests.support.workspace import wait_for
 from zeromatrix.actions.sides.additions import words_of
 from zeromatrix.devices.room import fitted
 from zeromatrix.matrix import script
@@ -125,20 +130,10 @@ def test_it_changes_no_file_and_installs_nothing(work, index):
     assert kept.read_text() == "precious" and "extra" not in index.asked_for()
 
 
-@pytest.mark.parametrize("blocked", [PTRACE, PTRACE + LANDLOCK], ids=["refusing", "neither"])
-def test_where_writes_cannot_be_diverted_a_shell_script_loses_no_file(work, index, blocked):
+def test_where_there_is_no_tracer_a_shell_script_is_not_run(work, index):
     kept = work.write("out/best.pt", "precious")
-    said = ended(work, index, "set -e; rm -rf out", preexec_fn=without_calls(*blocked))
-    assert kept.exists() and ("under `writes`" in said or "can't keep bash from changing your files" in said)
-
-
-def test_where_nothing_guards_its_writes_no_shell_script_runs_through_srun(work, index):
-    index.add("torch", "1.0")
-    kept = work.write("out/best.pt", "precious")
-    work.write("train.sh", "rm -rf out")
-    work.matrix({"one": ["torch==1.0"]}, workloads={"it": {"script": "srun bash train.sh"}})
-    work.run("run", expect=3, preexec_fn=without_calls(*PTRACE, *LANDLOCK))
-    assert kept.exists() and "can't keep srun from changing your files" in work.row()["error"]
+    said = ended(work, index, "rm -rf out", preexec_fn=without_calls("ptrace"))
+    assert kept.exists() and "nothing was run" in said
 
 
 def test_it_ends_its_own_processes_and_no_other_job(work, index):
@@ -221,3 +216,42 @@ def test_a_wrong_command_is_named(work, words, said):
     work.write("r.txt", "torch")
     work.write("train.py", "")
     assert said in work.run(*words, expect=2).err
+
+
+def test_a_patch_of_a_library_is_seen_by_the_run_and_by_no_environment(work, index, tmp_path):
+    """The environment's files are hard links into uv's cache, which other projects share."""
+    index.add("models", "1.0", code="WHO = 'the release'")
+    index.add("torch", "1.0", requires=["models"])
+    work.write("patch.py", "WHO = 'the patch'")
+    show = "python -c 'import models, torch; print(models.WHO)'"
+    patching = f"""cp patch.py "$(python -c 'import models; print(models.__file__)')"; {show}"""
+    work.matrix({"one": ["torch==1.0"]}, workloads={"it": {"script": "bash train.sh"}})
+    for text, said in ((patching, "the patch"), (show, "the release")):
+        work.write("train.sh", text)
+        work.run("run", expect=3, env={"UV_CACHE_DIR": str(tmp_path / "uv")})
+        assert work.row()["error"].endswith(said)
+        assert not [path for path in (tmp_path / "uv").rglob("*.py") if b"the patch" in path.read_bytes()]
+    kept = {path.parents[1].name for path in (tmp_path / "my cache/envs").rglob("__init__.*.pyc")}
+    assert {"models", "torch"} <= kept
+
+
+@pytest.mark.parametrize("guards_too", [False, True])
+def test_a_killed_run_leaves_nothing_in_the_temporary_folder_or_in_shared_memory(work, index, guards_too):
+    segment = Path(f"/dev/shm/zeromatrix-test-{os.getpid()}")
+    index.add("torch", "1.0")
+    work.write("train.sh", f"echo x > {segment}; sleep 600")
+    work.matrix({"one": ["torch==1.0"]}, workloads={"it": {"script": "bash train.sh"}})
+    with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
+        env = {"TMPDIR": temporary}
+        running = work.start("run", env=env)
+        wait_for(segment.exists, 60)
+        victims = psutil.Process(running.pid).children(recursive=True) if guards_too else []
+        for act in (psutil.Process.suspend, psutil.Process.kill):
+            for victim in (psutil.Process(running.pid), *victims):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    act(victim)
+        running.communicate()
+        if guards_too:
+            assert segment.exists()
+            work.run("clean", "--all", env=env)
+        wait_for(lambda: not segment.exists() and not list(Path(temporary).glob("zeromatrix-*")), 30)

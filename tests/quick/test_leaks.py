@@ -73,6 +73,52 @@ def test_an_argument_is_a_secret_by_its_name_and_its_value(words, secret):
     assert one_line(f"got {value}") == f"got {'****' if secret else value}"
 
 
+@pytest.mark.parametrize(
+    ("word", "secret"),
+    [
+        ("Authorization: Bearer SECRET", True),
+        ("--header=authorization:Basic SECRET", True),
+        ("X-Api-Key: SECRET", True),
+        ('{"db": {"user": "me", "password": "SECRET"}}', True),
+        ('--kwargs={"headers":{"Authorization":"token SECRET"}}', True),
+        ("{'accessToken': 'SECRET'}", True),
+        ("--model_args=name=llama,api_key=SECRET,n=1", True),
+        ('{"eos_token": "SECRET", "text_key": "SECRET"}', False),
+    ],
+)
+def test_a_secret_inside_an_argument(word, secret):
+    word = word.replace("SECRET", "open-sesame")
+    assert ("open-sesame" in secrets.with_variables_for_arguments([word])[0]) != secret
+    secrets.remember_arguments(["train.py", word])
+    assert one_line("got open-sesame") == f"got {'****' if secret else 'open-sesame'}"
+
+
+@pytest.mark.parametrize("text", ["{'Authorization': 'Bearer open-sesame'}", "{'db': {'password': 'open-sesame'}}"])
+def test_a_printed_header_or_setting_is_masked_though_nobody_named_it(text):
+    assert one_line(text) == text.replace("open-sesame", "****")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (".env", "\ufeffexport DB_PASS='open-sesame'  # the real one\r\nMODEL=distilgpt2\r\n"),
+        ("../shared/prod.env", "DATABASE_URL=postgres://me:open-sesame@db/runs\nMODEL=distilgpt2"),
+        ("conf/secrets.yaml", "db:\n  password: open-sesame\nmodel: distilgpt2"),
+        ("credentials.json", '{"model": "distilgpt2", "client_secret": "open-sesame"}'),
+    ],
+)
+@pytest.mark.parametrize(
+    "reading", ["python -c \"open('{}').read()\"", "cat {} > /dev/null"], ids=["Python", "a shell"]
+)
+def test_a_password_from_a_file_that_the_script_reads_is_not_stored(work, index, name, text, reading):
+    index.add("torch", "1.0")
+    work.write(name, text)
+    work.write("train.sh", f"{reading.format(name)}; echo distilgpt2 open-sesame; exit 1")
+    work.matrix({"one": ["torch==1.0"]}, workloads={"it": {"script": "bash train.sh"}})
+    assert "distilgpt2 ****" in work.run("run", expect=1).text
+    assert not [path for path in work.results.rglob("*.*") if b"open-sesame" in path.read_bytes()]
+
+
 def test_a_token_at_a_paths_end_or_in_the_form_of_a_hash():
     for path in (f"hooks/{TOKEN}", f"a/b/{'0a1b2' * 8}/simple/"):
         assert "/****" in displayed(f"https://example.invalid/{path}")

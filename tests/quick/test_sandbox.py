@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -9,11 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.sandbox import LANDLOCK, PRELUDE, PTRACE, Place, snapshot
-from tests.support.workspace import commit
+from probe.sandbox import calls, landlock
+from probe.sandbox.architectures import ARCHITECTURES, NUMBERS
+from tests.support.sandbox import PRELUDE, Place, snapshot
+from tests.support.workspace import commit, tool
 from zeromatrix.actions.sides.checkout import check_out
-from zeromatrix.probing.sandbox import clear_node
+from zeromatrix.probing.leftovers import clear_node
 
+NO_CACHE_VARIABLES = dict.fromkeys(["XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME"])
 SHOW = """
 for top in (".", "../outside"):
     for folder, folders, files in sorted(os.walk(top)):
@@ -80,21 +84,45 @@ def test_random_changes_give_the_results_and_errors_of_the_real_file_system(plac
     draw = random.Random(seed)
     names = ["best.pt", "out", "out/a", "out/deep", "out/deep/b", "data", "data/x", "n", "n/deep", "n/a", "latest"]
     names += ["linked/sub", "linked/kept", "data/n", "n/deep/b", "out/../n"]
-    calls = ["os.rename(A, B)"] * 4 + ["os.mkdir(A)", "os.rmdir(A)", "os.remove(A)", "os.symlink('data', A)"]
-    calls += ["open(A, 'a').write(B)", "open(A, 'w').write(B)", "open(A, 'x').write(B)", "open(A).read()"]
-    calls += ["sorted(os.listdir(A))", "shutil.copyfile(A, B)", "os.path.isdir(A) and shutil.rmtree(A + '/deep')"]
+    choices = ["os.rename(A, B)"] * 4 + ["os.mkdir(A)", "os.rmdir(A)", "os.remove(A)", "os.symlink('data', A)"]
+    choices += ["open(A, 'a').write(B)", "open(A, 'w').write(B)", "open(A, 'x').write(B)", "open(A).read()"]
+    choices += ["sorted(os.listdir(A))", "shutil.copyfile(A, B)", "os.path.isdir(A) and shutil.rmtree(A + '/deep')"]
     lines = [
-        draw.choice(calls).replace("A", repr(draw.choice(names))).replace("B", repr(draw.choice(names)))
+        draw.choice(choices).replace("A", repr(draw.choice(names))).replace("B", repr(draw.choice(names)))
         for _ in range(400)
     ]
     code = f"for line in {lines}:\n try: print(line, eval(line))\n except OSError: print(line, 'fails')"
     assert_as_if_bare(place, tmp_path, code)
 
 
-def test_the_shortcut_for_an_open_environment_changes_no_answer(place, tmp_path):
-    code = "import sys; shutil.copystat('best.pt', 'latest', follow_symlinks=False); shutil.rmtree('out'); "
-    code += "print(os.path.realpath(sys.executable), os.stat(Path(sys.prefix)).st_ino, os.stat(path='best.pt').st_size)"
-    assert_as_if_bare(place, tmp_path, code, writes=[sys.prefix])
+READ_AROUND_CHANGES = """
+def show(*paths):
+    for path in paths:
+        for reading in (lambda: open(path).read(), lambda: os.stat(path).st_size, lambda: os.lstat(Path(path))[0]):
+            try: print(path, reading())
+            except OSError as error: print(path, error)
+paths = ["data/x", "out/deep/b", "latest", "linked/kept", "./out/../data/x", "x", "data/new", "best.pt/x", "data/"]
+for change in [
+    "", "open('data/x', 'a').write('!')", "sh('echo child > out/deep/b')", "sh('echo new > best.pt')",
+    "os.rename('out', 'old')", "os.rename('old', 'out')", "os.remove('../outside/kept')", "os.chdir('data')",
+    "os.fchdir(os.open('..', 0))", "sh('rm linked; ln -s data linked; cp data/x data/kept; touch data/new')",
+]:
+    exec(change)
+    show(*paths)
+link = Path(tempfile.mkdtemp(), 'link')
+for target in ('../outside/sub', 'data'):
+    link.symlink_to(os.path.abspath(target))
+    print(os.path.exists(link / 'new'))
+    link.unlink()
+import pickle, io
+assert pickle.loads(pickle.dumps(open)) is open is io.open and pickle.loads(pickle.dumps(os.stat)) is os.stat
+shutil.copystat('best.pt', 'latest', follow_symlinks=False); print(os.stat(path='best.pt').st_size)
+"""
+
+
+@pytest.mark.parametrize("spans_nodes", [False, True])
+def test_reading_past_the_tracer_changes_no_answer(place, tmp_path, spans_nodes):
+    assert_as_if_bare(place, tmp_path, READ_AROUND_CHANGES, spans_nodes=spans_nodes)
 
 
 def test_a_plain_user_is_guarded_too_and_gets_no_more_rights():
@@ -134,20 +162,12 @@ def test_what_writes_names_is_real_and_its_links_lead_no_further(place):
     assert [(place.project / name).read_text() for name in ("best.pt", "train.log")] == ["new", "real train.log\n"]
 
 
-@pytest.mark.parametrize("project", [".cache/mine", ".cache/torch/mine"])
-def test_caches_are_real_and_a_project_among_them_is_not(tmp_path, project):
+@pytest.mark.parametrize("project", [".cache/mine", ".cache/huggingface/hub/mine"])
+def test_a_project_among_the_caches_is_guarded(tmp_path, project):
     place = Place(tmp_path, project)
-    before = snapshot(place.project)
-    code = "sh('rm -r out; mkdir -p ~/.cache/huggingface/hub; touch ~/.cache/huggingface/hub/model new; ! ls out')"
-    place.run(code, env={"XDG_CACHE_HOME": "", "HF_HOME": ""})
-    assert snapshot(place.project) == before and (place.top / ".cache/huggingface/hub/model").exists()
-
-
-@pytest.mark.parametrize(("home", "real"), [("hf_home", ["hub", "new"]), ("outside", ["hub"])])
-def test_a_librarys_home_is_real_unless_it_may_hold_other_files(place, home, real):
-    (place.top / home).mkdir(exist_ok=True)
-    place.run("sh('cd $HF_HOME; mkdir hub; touch new token')", env={"HF_HOME": str(place.top / home)})
-    assert [name for name in ("hub", "new", "token") if (place.top / home / name).exists()] == real
+    before = snapshot(place.top)
+    place.run("sh('rm -r out; touch new; ! ls out')", env=NO_CACHE_VARIABLES)
+    assert snapshot(place.top) == before
 
 
 def test_at_a_git_ref_an_untracked_folder_is_a_folder(place):
@@ -195,23 +215,79 @@ def test_shared_memory_is_real_while_it_runs_and_only_its_own_is_removed(place):
         ours.unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize("blocked", [PTRACE, (*PTRACE, *LANDLOCK)], ids=["Landlock", "nothing"])
-@pytest.mark.parametrize(
-    "code", ["open('latest', 'a')", "shutil.rmtree('out')", "os.rename('best.pt', 'b')", "sqlite3.connect('runs.db')"]
-)
-def test_without_a_tracer_pythons_writes_end_the_run(place, blocked, code):
+def test_without_a_tracer_nothing_runs(place):
+    assert place.run("print('it ran')", "error", blocked=["ptrace"]) == ""
+    assert "ptrace is not allowed" in place.error
+
+
+ENTRY_FOR_EXIT = """
+from zeromatrix_probe.sandbox.tracer import Tracer
+passing = Tracer._pass
+Tracer._pass = lambda tracer, call, changed: passing(tracer, call, changed._replace(arguments={}))
+"""
+
+
+def test_a_tracer_whose_changes_are_lost_is_found_out_before_the_script_runs(place):
+    """As where a kernel stops at a call's entry, and the arguments are put back before the call is made."""
     before = snapshot(place.top)
-    env = {name: str(place.scratch) for name in ("HOME", "XDG_CACHE_HOME", "HF_HOME")}
-    place.run(f"tempfile.mkstemp()\ntry: {code}\nexcept BaseException: pass", "error", blocked=blocked, env=env)
-    assert snapshot(place.top) == before
-    assert str(place.project) in place.state()["error"] and "`writes`" in place.state()["error"]
-    (remark,) = place.state()["remarks"]
-    assert "ptrace is not allowed" in remark and "not guarded" in remark
+    place.run("open('best.pt', 'w')", "error", before=ENTRY_FOR_EXIT)
+    assert "a test of the tracer" in place.error and snapshot(place.top) == before
 
 
-def test_without_a_tracer_landlock_refuses_a_child(place):
-    place.run("sh('echo x > data/new; rm best.pt')", "error", blocked=PTRACE, writes=["data"])
-    if "refused silently" not in place.state()["remarks"][0]:
-        pytest.skip("this kernel has no Landlock")
-    assert (place.project / "best.pt").exists() and (place.project / "data/new").exists()
-    assert "`writes`" in place.state()["error"]
+def test_under_gvisor_a_program_sees_its_changes_and_the_user_none(place, tmp_path):
+    under = [tool("runsc"), "--network=none", "--ignore-cgroups", f"--root={tmp_path}/runsc", "do"]
+    under += ["-force-overlay=false", f"-cwd={place.project}"]
+    if subprocess.run([*under, "true"], capture_output=True).returncode:
+        pytest.skip("gVisor can't start here")
+    code = "\n".join(PROGRAMS[name] for name in ("overwrite and append", "rotate", "a socket", "a long listing"))
+    assert_as_if_bare(place, tmp_path, code, under=under)
+
+
+FORGOTTEN = """
+from zeromatrix_probe.sandbox import calls
+calls.TRACED.remove("truncate"), calls.TRACED.remove("kill")
+"""
+
+
+def test_landlock_refuses_what_the_tracer_has_let_through(place):
+    if landlock.version() < landlock.WITH_SIGNALS:
+        pytest.skip("this kernel's Landlock is missing or old")
+    (place.top / ".cache").mkdir()
+    with subprocess.Popen(["sleep", "600"]) as job:
+        try:
+            for code in ("os.truncate('best.pt', 0)", f"os.kill({job.pid}, 9)"):
+                place.run(code, "failed", before=FORGOTTEN, env=NO_CACHE_VARIABLES)
+                assert "PermissionError" in place.error
+            assert job.poll() is None and (place.project / "best.pt").read_text() == "real best.pt\n"
+        finally:
+            job.kill()
+
+
+def test_a_call_that_is_newer_than_the_table_does_not_exist(place):
+    code = "import ctypes; libc = ctypes.CDLL(None, use_errno=True); libc.syscall(470, 0, 0, 0, 0)\n"
+    assert place.run(code + "print(os.strerror(ctypes.get_errno()))") == "Function not implemented\n"
+
+
+@pytest.mark.parametrize(
+    ("header", "machine"), [("x86_64-linux-gnu/asm/unistd_64.h", "x86_64"), ("asm-generic/unistd.h", "aarch64")]
+)
+def test_the_numbers_of_the_calls_are_the_kernels(header, machine):
+    if not Path("/usr/include", header).exists():
+        pytest.skip("the kernel's headers are not installed")
+    text = Path("/usr/include", header).read_text().replace("_fstatat", "_newfstatat")
+    theirs = {name: int(number) for name, number in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", text)}
+    ours = ARCHITECTURES[machine].numbers
+    assert {name: number for name, number in ours.items() if number <= 450} == {
+        name: number for name, number in theirs.items() if name in NUMBERS and number <= 450
+    }
+    assert NUMBERS.keys() >= {*calls.TRACED, *calls.ABSENT}
+
+
+def test_a_named_pipe_is_written_only_if_writes_names_it(place):
+    os.mkfifo(place.project / "orders")
+    reader = os.open(place.project / "orders", os.O_RDONLY | os.O_NONBLOCK)
+    place.run("sh('mkfifo own; cat own & echo hi > own; wait; echo stop > orders')", "error")
+    assert os.read(reader, 9) == b"" and f"{place.project}/orders" in place.error
+    place.run("sh('echo stop > orders')", writes=["orders"])
+    assert os.read(reader, 9) == b"stop\n"
+    os.close(reader)

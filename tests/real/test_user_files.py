@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.index import Index
-from tests.support.sandbox import PTRACE, snapshot, without_calls
+from tests.support.sandbox import snapshot, without_calls
 from tests.support.scripts import STACKS, loop, scripts, trainer
 from tests.support.workspace import commit
 
@@ -38,7 +38,6 @@ def test_a_careless_script_passes_on_two_ranks_and_changes_only_what_writes_name
     before = users_files(real)
     real.run("run")
     assert users_files(real) == before and (real.folder / "kept/tokens").read_text() == "tokens"
-    assert "not guarded" not in real.row()["note"]
     real.run("report")  # nothing that it wrote counts as an input
 
 
@@ -62,17 +61,13 @@ def test_modules_swap_files_and_semaphores(real):
     assert not Path("/dev/shm", "sem." + (real.folder / "kept/semaphore").read_text().lstrip("/")).exists()
 
 
-def test_where_nothing_can_be_diverted_a_write_is_an_error_and_the_row_says_what_was_not_guarded(real):
+def test_where_there_is_no_tracer_only_a_built_in_workload_runs(real):
     valuables(real)
-    caught = "try: torch.save(1, 'best.pt')\nexcept Exception: pass"
-    workloads = {"saves": loop("--plant", caught), "tidy": loop("--plant", "engine.save_checkpoint('out')")}
-    scripts(real, workloads, checks=NO_CHECKS)
+    scripts(real, {"saves": loop("--plant", "torch.save(1, 'best.pt')"), "mlp": {}}, checks=NO_CHECKS)
     before = users_files(real)
-    real.run("run", expect=3, preexec_fn=without_calls(*PTRACE))
-    saves, tidy = real.row(workload="saves"), real.row(workload="tidy")
-    assert saves["status"] == "error" and "best.pt" in saves["error"] and "`writes`" in saves["error"]
-    assert tidy["status"] == "passed" and "not guarded" in tidy["note"]
-    assert users_files(real) == before
+    real.run("run", expect=3, preexec_fn=without_calls("ptrace"))
+    assert "nothing was run" in real.row(workload="saves", status="error")["error"]
+    assert real.row(workload="mlp")["status"] == "passed" and users_files(real) == before
 
 
 @pytest.mark.full

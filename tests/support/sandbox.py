@@ -2,42 +2,67 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
-from dataclasses import asdict
 
-from probe.sandbox.tracer import filter_calls
+from probe.sandbox.seccomp import filter_calls
 from tests.support.workspace import ROOT
-from zeromatrix.probing.sandbox import clear_node, new_sandbox
+from zeromatrix.model.accelerators import ACCELERATORS
+from zeromatrix.probing.leftovers import clear_node
+from zeromatrix.probing.sandbox import new_sandbox
+from zeromatrix.protocol.jobs import TrainingJob
+from zeromatrix.protocol.sandbox import Preprocessing, Topic
 
-PTRACE, LANDLOCK = (101,), (444,)
 RANK = """
-import json, os, shutil, sqlite3, subprocess, sys
+import os, sys
 from pathlib import Path
-from probe.base.reporter import Reporter
-from probe.base.stops import blaming_the_stack
-from probe.sandbox.entry import sandboxed
-from zeromatrix.protocol.sandbox import Sandbox
+launch = __import__("runpy").run_path(sys.argv[1])
+launch["register_packages"]()
+from zeromatrix.protocol.jobs import Job
+from zeromatrix_probe import frameworks
+from zeromatrix_probe.base.reporter import Reporter
+from zeromatrix_probe.base.stops import blaming_the_stack
+from zeromatrix_probe.launching.descendants import guard_descendants
+from zeromatrix_probe.sandbox.entry import sandboxed
 
-sandbox = Sandbox(**json.loads(sys.argv[1]))
-reporter = Reporter(Path(sandbox.diverted).parent)
+folder, code, user, before = Path(sys.argv[2]), sys.argv[3], int(sys.argv[4]), sys.argv[5]
+sandbox = Job.loads((folder / "job.json").read_text()).sandbox
+reporter = Reporter(folder)
 reporter.publish()
-if user := int(sys.argv[3]):
+exec(before)
+if user:
+    import encodings.idna, shutil, sqlite3, subprocess, tempfile  # that user may not be able to read them
     os.setgroups([]), os.setgid(user), os.setuid(user)
     __import__("ctypes").CDLL(None).prctl(4, 1, 0, 0, 0)  # as if that user had started it
 try:
     with sandboxed(sandbox, reporter) as guards, blaming_the_stack():
-        exec(sys.argv[2], {"guards": guards})
+        frameworks.guard(guards)
+        guard_descendants(reporter)
+        exec(compile(code, "script.py", "exec"), sys.modules["__main__"].__dict__)
 except BaseException as error:
     reporter.end(error)
 reporter.end()
 """
 PRELUDE = """
-import os, shutil, sqlite3, subprocess, tempfile
+import os, shutil, sqlite3, subprocess, sys, tempfile
 from pathlib import Path
 def sh(line): subprocess.run(["bash", "-ec", line], check=True)
 """
+# No client may look for a login anywhere but in its variables, or go through a proxy.
+OFFLINE = {
+    "AWS_ACCESS_KEY_ID": "made-up",
+    "AWS_SECRET_ACCESS_KEY": "made-up",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "NO_GCE_CHECK": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "no_proxy": "*",
+    "NO_PROXY": "*",
+}
 
 
 class Place:
@@ -50,32 +75,59 @@ class Place:
         (self.project / "latest").symlink_to("best.pt")
         self.scratch.mkdir()
 
-    def start(self, code, writes=(), blocked=(), rank=0, user=0, env=()):
-        self.sandbox = new_sandbox(self.project, writes, self.scratch, [])
+    def prepare(self, writes=(), side="one", trusts_the_cache=False, spans_nodes=False):
+        shared = self.scratch.parent / "preprocessing"
+        preprocessing = Preprocessing(str(shared / side), str(shared / "cuts"), trusts_the_cache)
+        self.sandbox = new_sandbox(
+            self.project, writes, self.scratch, [], preprocessing=preprocessing, spans_nodes=spans_nodes
+        )
+        cpu = ACCELERATORS["cpu"].for_probe()
+        job = TrainingJob("module", cpu, 1, str(self.project), 2, 1, "none", [], "", "", self.sandbox, [], "", False)
+        (self.scratch / "job.tmp").write_text(job.dumps())
+        (self.scratch / "job.tmp").replace(self.scratch / "job.json")
+
+    def start(self, code, *, blocked=(), rank=0, user=0, env=(), before="", under=(), **job):
+        """`before` runs outside the sandbox, and `under` is a command that starts the rank."""
+        self.prepare(**job)
+        arguments = [ROOT / "probe/launch.py", self.scratch, PRELUDE + textwrap.dedent(code), str(user), before]
+        variables = {**os.environ, **OFFLINE, "RANK": str(rank), "HOME": str(self.top), **dict(env)}
         return subprocess.Popen(
-            [sys.executable, "-B", "-c", RANK, json.dumps(asdict(self.sandbox)), PRELUDE + code, str(user)],
+            [*under, sys.executable, "-c", RANK, *arguments],
             cwd=self.project,
-            env={**os.environ, "PYTHONPATH": str(ROOT), "RANK": str(rank), "HOME": str(self.top), **dict(env)},
+            env={name: value for name, value in variables.items() if value is not None},
             stdout=subprocess.PIPE,
             text=True,
             preexec_fn=without_calls(*blocked) if blocked else None,
+            start_new_session=True,
         )
 
     def state(self, rank=0):
         return json.loads((self.scratch / f"rank{rank}.json").read_text())
 
+    @property
+    def error(self):
+        return self.state()["error"]
+
+    @property
+    def discarded(self):
+        return Topic.DISCARDED.entries(self.scratch)
+
     def run(self, code, status="passed", **options):
         try:
-            out = self.start(textwrap.dedent(code), **options).communicate(timeout=300)[0]
+            out = self.start(code, **options).communicate(timeout=300)[0]
         finally:
             clear_node(self.sandbox.local)
-        assert self.state()["status"] == status, self.state()["error"]
+        assert self.state()["status"] == status, self.error
         return out
 
+    def forget_the_run(self):
+        shutil.rmtree(self.scratch)
+        self.scratch.mkdir()
 
-def without_calls(*numbers):
+
+def without_calls(*names):
     """A `preexec_fn`."""
-    return lambda: filter_calls([], [], numbers)
+    return lambda: filter_calls([], [], names)
 
 
 def snapshot(top, but=()):

@@ -12,6 +12,7 @@ from zeromatrix.base.files import cache_folder, own_folders, read_json
 from zeromatrix.base.log import Log
 from zeromatrix.cells.project import Project
 from zeromatrix.environment import cache, uv
+from zeromatrix.probing import leftovers
 from zeromatrix.store import runs
 from zeromatrix.store.merge import merge
 
@@ -71,6 +72,7 @@ def _folders(parent: Path) -> Iterable[Path]:
 
 def free_downloads(anything_in_use: bool) -> None:
     with locks.scratch_folder() as scratch:  # taking one sweeps those of killed runs
+        leftovers.clear_abandoned()
         if not anything_in_use:
             # Without the user's UV_CACHE_DIR, uv cleans only zeromatrix's own cache.
             variables = {name: value for name, value in os.environ.items() if name != "UV_CACHE_DIR"}

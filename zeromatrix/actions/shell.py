@@ -16,9 +16,9 @@ from zeromatrix.cells.project import Project
 from zeromatrix.kinds.script import ScriptTask
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.pages.terminal import Terminal
+from zeromatrix.probing.leftovers import clear_node, local_folder
 from zeromatrix.probing.nodes import ThisNode, read_state
 from zeromatrix.probing.rig import Rig, probe_command
-from zeromatrix.probing.sandbox import clear_node, local_folder
 from zeromatrix.protocol.state import state_file
 from zeromatrix.tasks.task import Session, Task
 

@@ -28,7 +28,6 @@ from zeromatrix.model.records import Absence, Input, Result, Row
 from zeromatrix.probing import allocation, remote
 from zeromatrix.probing.nodes import Node, ThisNode
 from zeromatrix.probing.rig import Rig
-from zeromatrix.probing.supervise import NodeLost
 from zeromatrix.tasks.sources import file_inputs, imported_names
 from zeromatrix.tasks.task import Launched, LauncherFound
 
@@ -82,7 +81,7 @@ class TaskRun:
             result = Result(Row.of(task.key, "skipped", error=one_line(str(reason))))
         except (StackFault, CouldNotTell, OSError) as error:
             row = Row.of(task.key, "failed" if isinstance(error, StackFault) else "error")
-            phase = error.phase if isinstance(error, NodeLost) else self._phase
+            phase = error.phase if isinstance(error, CouldNotTell) and error.phase else self._phase
             result = Result(row.changed(phase=phase, error=one_line(str(error))))
         result = result._replace(inputs=[*self._inputs, *result.inputs])
         if result.row.status in ("passed", "failed") and (changed := self._changed_since(before, result)):

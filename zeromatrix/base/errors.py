@@ -26,6 +26,11 @@ class UsageError(ZeromatrixError):
 class CouldNotTell(ZeromatrixError):
     """Something other than the stack stood in the way: the row is `error`."""
 
+    def __init__(self, message: str, phase: str = "") -> None:
+        """`phase` is how far the probe had come, if one was running."""
+        super().__init__(message)
+        self.phase = phase
+
 
 class StackFault(ZeromatrixError):
     """The stack is to blame: the row is `failed`."""

@@ -1,7 +1,8 @@
 """Runs one command and outlives all that it starts. A script, started by process.py.
 
-The job arrives as one line of JSON on standard input, and each further line is a signal number to pass on.
-When that pipe closes, as it does even if zeromatrix is killed, every descendant is killed.
+The job arrives as one line of JSON on standard input, and each further line is a signal number to pass on, or a last
+will. When that pipe closes, as it does even if zeromatrix is killed, every descendant is killed. Then the last will is
+run, unless it was withdrawn.
 """
 
 import contextlib
@@ -43,21 +44,24 @@ def raise_open_files(wanted: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
 
 
-def read_line() -> bytes:
-    line = b""
-    while not line.endswith(b"\n") and (more := os.read(0, 1 << 16)):
-        line += more
-    return line
+def read_lines() -> list[bytes]:
+    """The whole lines that have come; none once the pipe has closed."""
+    text = b""
+    while not text.endswith(b"\n"):
+        if not (more := os.read(0, 1 << 16)):
+            return []
+        text += more
+    return text.splitlines()
 
 
 def main() -> None:
     # Orphans now come to this process rather than to init, even those that left the process group.
     prctl = ctypes.CDLL(None).prctl
     prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    line = read_line()
-    if not line.endswith(b"\n"):
+    orders = read_lines()
+    if not orders:
         return
-    job = json.loads(line)
+    job, last_will, is_abandoned = json.loads(orders.pop(0)), None, False
     if job["open_files"]:
         raise_open_files(job["open_files"])
     woken, wake = os.pipe()
@@ -78,16 +82,24 @@ def main() -> None:
     except OSError as error:
         print(f"zeromatrix: can't start {job['command'][0]}: {error.strerror}", flush=True)
         sys.exit(CANNOT_START)
-    while child.poll() is None:
+    while child.poll() is None and not is_abandoned:
+        for order in map(json.loads, orders):
+            if isinstance(order, int):
+                child.send_signal(order)
+            else:
+                last_will = order
         if woken in select.select([0, woken], [], [])[0]:
+            orders = []
             if set(os.read(woken, 256)) - {signal.SIGCHLD}:
                 break
-        elif order := read_line():
-            child.send_signal(int(order))
         else:
-            break
+            orders = read_lines()
+            is_abandoned = not orders
     code = -signal.SIGTERM if child.returncode is None else child.returncode
     kill_descendants()
+    if is_abandoned and last_will:
+        command, folder = last_will
+        subprocess.run(command, cwd=folder, check=False)
     if code < 0:  # die as the child did
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):

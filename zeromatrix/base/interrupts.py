@@ -21,9 +21,9 @@ def reason() -> str:
     return f"interrupted by {_received[0]}"
 
 
-def check() -> None:
+def check(phase: str = "") -> None:
     if _received:
-        raise Interrupted(reason())
+        raise Interrupted(reason(), phase)
 
 
 def pause(seconds: float) -> None:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell
@@ -24,6 +24,13 @@ P = TypeVar("P", bound="Process")
 
 class Overdue(CouldNotTell):
     """A program took too long, and was ended."""
+
+
+class LastWill(NamedTuple):
+    """A command that cleans up after a program, if zeromatrix is killed while that runs."""
+
+    command: list[str]
+    folder: str
 
 
 class Reader:
@@ -110,11 +117,17 @@ class Process(Reader):
     def send_signal(self, number: signal.Signals) -> None:
         self._send(str(int(number)))
 
+    def leave(self, will: LastWill | None) -> None:
+        """It replaces the one before."""
+        self._send(json.dumps(will))
+
     def __enter__(self: P) -> P:
         return self
 
     def __exit__(self, *_: object) -> None:
         assert self._guard.stdin is not None
+        if not self._guard.stdin.closed:
+            self.leave(None)
         self._guard.stdin.close()
         # A process stuck in a driver can't be killed; its guard stays and keeps trying.
         with contextlib.suppress(subprocess.TimeoutExpired):

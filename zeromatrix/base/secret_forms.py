@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 # These always name a secret. A name that only ends in `token` or `key`, such as eos_token or text_key, often doesn't.
 SURE_NAME = re.compile(
-    r"(^|_)(password|passwd|passphrase|secret|credentials?|authorization|apikey|pat|webhook(_url)?|dsn"
+    r"(^|_)(password|passwd|passphrase|secret|credentials?|authorization|cookie|apikey|pat|webhook(_url)?|dsn"
     r"|(api|access|secret|private|license|account|wandb|comet)_?key"
     r"|(api|access|auth|bearer|refresh|session|security|private|job|hub|hf|gh|github|gitlab|wandb)_?token)(_?\d+)?$"
     r"|^token$|password$"
@@ -20,6 +20,16 @@ ISSUED_TOKEN = re.compile(
     r"\b(?:(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|(?:github_pat_|glpat-|sk-proj-|wandb_v1_|xox[abp]-)[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]+)\b"
 )
+# The value of an HTTP header, wherever it is shown.
+AUTHORIZATION = re.compile(
+    r"""(?P<scheme>authorization["']?[:=,] ?["']?(?:bearer|basic|token|apikey) )(?P<secret>[\w.~+/=-]{4,})""",
+    re.IGNORECASE,
+)
+# `"name": "value"` in JSON or a Python dict, `Name: value` in a header, and `name=value` in a list of settings.
+INNER_SETTING = re.compile(
+    r"""(?P<name>[\w.-]+)\\?["']?\s*[:=]\s*(?:\\?["'](?P<quoted>(?:[^"'\\]|\\[^"'])*)|(?=(?P<bare>[^\s"',;&}\]]+)))"""
+)
+SCHEME = re.compile(r"(bearer|basic|token|apikey)( |$)", re.IGNORECASE)
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 ADDRESS = re.compile(r"(?<=://)([^/\s\"'<>?#]+)([^\s\"'<>`?#]*)(\?[^\s\"'<>`#]*)?")
 BEFORE_A_TOKEN = ("t", "token", "tokens", "priv", "auth", "key", "secret")
@@ -51,6 +61,19 @@ def holds_a_secret(name: str, value: str) -> bool:
     is_long_word = re.fullmatch(r"[\w.~+/=-]{16,}", value) and re.search(r"\d", value) and not value.isdigit()
     is_token = looks_random(value) or is_long_word or (name.isupper() and len(value) >= 16)
     return bool(LIKELY_NAME.search(_plain(name)) and is_token and not os.path.exists(value))
+
+
+def secrets_inside(word: str) -> list[str]:
+    """Those in one argument that has settings of its own, such as a header or JSON."""
+    secrets = [found["secret"] for found in AUTHORIZATION.finditer(word)]
+    secrets += re.findall(r"(?i)\bbearer ([\w.~+/=-]{8,})", word)
+    for found in INNER_SETTING.finditer(ADDRESS.sub("", word)):
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", found["name"])  # as in accessToken
+        value = found["quoted"] or found["bare"] or ""
+        is_the_whole_word = word.startswith(f"{found['name']}=") and found.start() == 0
+        if not (is_the_whole_word or SCHEME.match(value)) and len(value) >= 4 and holds_a_secret(name, value):
+            secrets.append(value)
+    return secrets
 
 
 def replace_tokens(text: str, replacement: Callable[[str], str]) -> str:

@@ -10,14 +10,21 @@ import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import quote, unquote, urlsplit
 
-from zeromatrix.base.secret_forms import ISSUED_TOKEN, holds_a_secret, looks_random, replace_tokens
+from zeromatrix.base.secret_forms import (
+    AUTHORIZATION,
+    ISSUED_TOKEN,
+    holds_a_secret,
+    looks_random,
+    replace_tokens,
+    secrets_inside,
+)
 
 MASK = "****"
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 # By its last word: HF_TOKEN is one, TOKENIZER_PATH and KEY_FILE are not.
 SECRET_NAME = re.compile(r"(TOKEN|PASS(WORD|WD|PHRASE)?|SECRET|KEY|CREDENTIAL)S?_?\d*$", re.IGNORECASE)
 # Masking can afford to be too eager.
-MAYBE_SECRET_NAME = re.compile(r"TOKEN(?!IZ)|PASS|SECRET|KEY|CREDENTIAL", re.IGNORECASE)
+MAYBE_SECRET_NAME = re.compile(r"TOKEN(?!IZ)|PASS|_PWD?$|SECRET|KEY|CREDENTIAL", re.IGNORECASE)
 USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
 # Masking a shorter word everywhere would shred the text; inside an address any length is masked.
 SHORTEST = 4
@@ -65,6 +72,14 @@ def remember_variables(variables: Mapping[str, str]) -> None:
         _remember_in_addresses(value)
 
 
+def remember_setting(name: str, value: str) -> None:
+    """For a file that is meant to hold secrets, where a name that suggests one is enough."""
+    if MAYBE_SECRET_NAME.search(name) and not os.path.exists(value):
+        for line in value.splitlines():
+            _remember_unless_a_word(line)
+    remember_variables({name: value})
+
+
 def remember_arguments(words: Sequence[str]) -> None:
     for word, following in zip(words, [*words[1:], ""], strict=False):
         name, equals, value = word.partition("=")
@@ -72,6 +87,8 @@ def remember_arguments(words: Sequence[str]) -> None:
             value = following
         if re.fullmatch(r"[\w.+-]+", name) and holds_a_secret(name, value):
             remember(value)
+        for secret in secrets_inside(word):
+            remember(secret)
         _remember_in_addresses(word)
 
 
@@ -157,11 +174,14 @@ def with_variables_for_secrets(text: str, prefix: str) -> str:
 def with_variables_for_arguments(words: Sequence[str]) -> list[str]:
     """For a file that is committed: a secret in a command becomes a variable that is named after its option."""
     found = []
+    numbers: dict[str, int] = {}
     for before, word in zip(["", *words], words, strict=False):
         name, equals, value = word.partition("=") if "=" in word else (before * before.startswith("-"), "", word)
         if re.fullmatch(r"[\w.+-]+", name) and holds_a_secret(name, value) and not value.startswith(("--", "${")):
             variable = re.sub(r"\W", "_", name.lstrip("-")).upper()
             word = f"{name * bool(equals)}{equals}${{{variable}}}"
+        for secret in secrets_inside(word):
+            word = word.replace(secret, f"${{SECRET_{numbers.setdefault(secret, len(numbers) + 1)}}}")
         found.append(with_variables_for_secrets(word, "TOKEN"))
     return found
 
@@ -170,14 +190,16 @@ def mask(text: str) -> str:
     """Hides the known secrets. Use it on free text alone, as a secret may also be the name of a stack or a file."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    return mask_addresses(NAMED_VALUE.sub(_masked_value, ISSUED_TOKEN.sub(MASK, text)))
+    text = AUTHORIZATION.sub(rf"\g<scheme>{MASK}", ISSUED_TOKEN.sub(MASK, text))
+    return mask_addresses(NAMED_VALUE.sub(_masked_value, text))
 
 
 def _masked_value(found: re.Match[str]) -> str:
     """In free text a name alone proves little, as in the source line `api_key=args.api_key`."""
     name, between, value = found.groups()
     is_option = name.startswith("--") and not (value.startswith("-") or value.isalpha())
-    is_secret = (is_option or looks_random(value)) and holds_a_secret(name, value)
+    is_quoted = between.startswith(("'", '"')) and between.endswith(("'", '"')) and "{" not in value
+    is_secret = (is_option or is_quoted or looks_random(value)) and holds_a_secret(name, value)
     return f"{name}{between}{MASK}" if is_secret else found[0]
 
 

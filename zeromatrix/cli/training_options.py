@@ -41,7 +41,7 @@ Steps = Annotated[int | None, typer.Option(metavar="N", min=1, help="The steps o
 Python = Annotated[str | None, typer.Option(metavar="V", help="The version of Python.")]
 Writes = Annotated[
     list[str] | None,
-    typer.Option("--writes", metavar="PATH", help="A real file or folder that the runs may change; repeatable."),
+    typer.Option("--writes", metavar="PLACE", help="A path or an address that the runs may really change; repeatable."),
 ]
 Restart = Annotated[
     str | None, typer.Option(metavar="ARGS", help="Arguments with which the script after -- resumes from {output}.")

@@ -6,6 +6,7 @@ So Python compiles what it imports, and a new environment links to what an older
 
 import contextlib
 import os
+import struct
 from pathlib import Path
 
 from zeromatrix.environment import compiled
@@ -38,6 +39,27 @@ def share(environment: Environment) -> None:
             if donor:
                 _link(donor / package.name, package)
     mark.touch()
+
+
+def keep(environment: Environment, diverted: Path) -> None:
+    """Takes in what a run has compiled of the environment's own sources. The run can change no file there itself."""
+    real = environment.folder.resolve()
+    mirror = diverted / real.relative_to("/")
+    for compiled_file in mirror.glob("lib/**/__pycache__/*.pyc"):
+        target = real / compiled_file.relative_to(mirror)
+        source = f"{compiled_file.name.partition('.')[0]}.py"
+        with contextlib.suppress(OSError):  # it only saves time
+            is_patched = os.path.lexists(compiled_file.parents[1] / source)
+            if not is_patched and _is_compiled_from(compiled_file, target.parents[1] / source):
+                target.parent.mkdir(exist_ok=True)
+                compiled_file.replace(target)
+
+
+def _is_compiled_from(compiled_file: Path, source: Path) -> bool:
+    """By the flags, the time and the size that follow a .pyc file's magic number."""
+    status = source.stat()
+    with compiled_file.open("rb") as opened:
+        return opened.read(16)[4:] == struct.pack("<III", 0, int(status.st_mtime) & 0xFFFFFFFF, status.st_size)
 
 
 def _first_used(donor: Path) -> float:

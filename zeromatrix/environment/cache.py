@@ -41,10 +41,19 @@ class Environment:
         host = self.site.host
         return [self.folder / "bin", *([host.python.path.parent] if host else [])]
 
+    @property
+    def build_caches(self) -> Path:
+        return self.folder / "caches"
+
+    @property
+    def bytecode_of_the_host(self) -> Path:
+        """No bytecode may be written beside a host's packages."""
+        return self.folder / "pycache"
+
     @contextlib.contextmanager
     def build_cache(self, purpose: str) -> Iterator["BuildCache"]:
         """A folder for compilers, ours alone. One whose last user was killed may hold locks and half files."""
-        stem = self.folder / "caches" / purpose
+        stem = self.build_caches / purpose
         idle = _idle_caches.setdefault(stem, [])
         try:
             folder, lock = idle.pop()

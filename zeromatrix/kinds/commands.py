@@ -18,7 +18,6 @@ from zeromatrix.probing.supervise import Ending
 from zeromatrix.protocol.blame import NOT_THE_STACK
 from zeromatrix.protocol.jobs import CommandJob, ScriptJob
 from zeromatrix.protocol.launching import Followed, RankCommand
-from zeromatrix.protocol.sandbox import WRITES_ADVICE
 from zeromatrix.protocol.trace import RESUMED
 
 # A shell's codes for a program that is missing or can't be run.
@@ -64,8 +63,6 @@ def _for_ranks(changed: Mapping[str, str | None], launcher: str, rig: Rig) -> di
 
 def _row_without_ranks(row: Row, followed: Followed, ending: Ending) -> Row:
     said = followed.exception or last_line(ending.output)
-    if ending.states[0].refuses_writes and "Permission denied" in ending.output and not followed.stop:
-        followed = Followed(stop=f"a write of the command was refused; {WRITES_ADVICE}. It said: {said}")
     if followed.stop or not (followed.exit_code or followed.exception):
         error = followed.stop or f"the command ended without starting a launcher or a training; its last output: {said}"
         return row.changed(status="error", phase="init", error=one_line(error))

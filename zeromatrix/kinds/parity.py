@@ -52,6 +52,7 @@ class ParityTask(Suite):
     # As in a TrainingTask, for the user's own run.
     spared: frozenset[str] = frozenset()
     keeps_stage: bool = False
+    trusts_caches: bool = True
     # Is told each axis's whole outcome, of which a row keeps only the words.
     on_outcome: Callable[[Key, Axis, "Outcome"], None] | None = field(default=None, compare=False)
 
@@ -84,7 +85,8 @@ class ParityTask(Suite):
         key = self.key.cell
         kind = ScriptTask if self.matrix.workloads[key.workload].script else ModuleTask
         session = Session(self.stack, key.stage)
-        shared = {name: getattr(self, name) for name in ("spared", "keeps_stage", "usual_ranks", "launched")}
+        names = ("spared", "keeps_stage", "trusts_caches", "usual_ranks", "launched")
+        shared = {name: getattr(self, name) for name in names}
         return kind(self.matrix, session, key.workload, for_parity=True, **shared)
 
     @property

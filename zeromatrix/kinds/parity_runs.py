@@ -51,7 +51,7 @@ class Runner:
             report=rig.report if run == OWN else {},
         )
         result = task.run(own)
-        interrupts.check()
+        interrupts.check(result.row.phase or "train")
         row = task.described(result.row).changed(kind=task.kind, ranks=task.world, nodes=task.nodes)
         return task.judged(result._replace(row=row))
 

@@ -46,6 +46,8 @@ class TrainingTask(RunnableTask):
     # Its stage is only a guess at the script's own, and must not be forced on it.
     keeps_stage: bool = False
     for_parity: bool = False
+    # It takes the tokens that the user's real runs have cached, as it is compared only with runs of the same packages.
+    trusts_caches: bool = False
 
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
@@ -158,7 +160,9 @@ class TrainingTask(RunnableTask):
             "checks": [name for name, on in self.checks.items() if on],
             "leave_in": str(self.handover.leave_in or ""),
             "take_from": str(self.handover.take_from or ""),
-            "sandbox": rig.sandbox(self.section.writes, self.handover.leave_in, leaves_checkpoint_in),
+            "sandbox": rig.sandbox(
+                self.section.writes, [self.handover.leave_in, leaves_checkpoint_in], self.trusts_caches
+            ),
             "ways": list(self.ways),
             "restart_in": str(self.handover.restart_in or ""),
             "for_parity": self.for_parity,
@@ -198,6 +202,8 @@ class TrainingTask(RunnableTask):
             and (entry.stage is None or self.stage in entry.stage)
         ]
         judged, notes = checks.judged(result._replace(checks=checks.completed(result, self.checks)), listed)
+        if result.row.discarded:
+            notes = [*notes, f"discarded: {result.row.discarded}"]
         idle = [pattern for pattern, paths in self._listed_files.items() if not paths]
         return noted(judged, [*(f"`files` has {pattern}, which matches nothing" for pattern in idle), *notes])
 

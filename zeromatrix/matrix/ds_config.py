@@ -44,6 +44,8 @@ AUTO: dict[str, Any] = {
 SUFFIXES = (".json", ".hjson")
 TELLING_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 SECTIONS = ("bf16", "fp16", "optimizer", "scheduler", "zero_optimization")
+# As Python's json writes them. Hjson would take the rest of the line for a text, with any further keys in it.
+NOT_FINITE = re.compile(r'"(?:[^"\\\n]|\\.)*"|(?<![\w-])(?P<number>NaN|-?Infinity)(?=\s*[,}\]])')
 KNOWN_KEYS = {part for name in AUTO for part in name.split(".")} | {"type", "bfloat16"}
 
 
@@ -52,6 +54,10 @@ class _AsWritten(float):
 
     def __eq__(self, other: object) -> bool:
         return False
+
+
+def _quoted_number(found: re.Match[str]) -> str:
+    return f'"{found["number"]}"' if found["number"] else found[0]
 
 
 def parsed(path: Path) -> dict[str, Any]:
@@ -69,7 +75,7 @@ def parsed(path: Path) -> dict[str, Any]:
 
     text = read_user_text(path, MAX_MB)
     try:
-        config = hjson.loads(text, object_pairs_hook=unique, parse_float=_AsWritten)
+        config = hjson.loads(NOT_FINITE.sub(_quoted_number, text), object_pairs_hook=unique, parse_float=_AsWritten)
     except hjson.HjsonDecodeError as error:
         rest = text[error.pos :].partition("\n")[0][:40]
         found = f", at {rest!r}" if rest.strip() else ""
@@ -125,8 +131,10 @@ def _tidied(value: Any, location: tuple[str, ...], path: Path, for_script: bool)
         if (name := ".".join(location)) not in AUTO and not for_script:
             raise UsageError(f'{path}: {name} is "auto", which zeromatrix can\'t fill in; give it a value')
         return "auto"
-    if isinstance(value, str) and value.removesuffix(",") in ("Infinity", "-Infinity", "NaN"):  # as Python writes it
-        return float(value.removesuffix(","))
+    if value == "NaN":
+        raise UsageError(f"{path}: {'.'.join(location)} is NaN; give it a number")
+    if value in ("Infinity", "-Infinity"):
+        return float(value)
     if isinstance(value, str) and re.fullmatch(r"(True|False|None|auto|none|cpu|nvme),", value):
         advice = "write true, false and null in lower case, and put quotes around text"
         raise UsageError(f"{path}: DeepSpeed would read {'.'.join(location)} as the text {value!r}; {advice}")

@@ -29,6 +29,7 @@ from zeromatrix.model.axes import AXES, Axis, checked_axis
 from zeromatrix.model.differences import checked_allowance
 from zeromatrix.model.features import axes, checked_features, checked_value
 from zeromatrix.protocol import stages
+from zeromatrix.protocol.addresses import checked_entry
 from zeromatrix.protocol.checks import CHECKS
 
 NAME = r"[a-z][a-z0-9._-]*"
@@ -426,7 +427,9 @@ class Workload(RunSettings):
     stages: Many[Stage] | None = Field(None, description="Only these of a stack's stages.")
     ds_config: Text | None = Field(None, description="A DeepSpeed config; the cell sets its stage.")
     files: Many[Text] = Field([], description="Further files that the result depends on; patterns are allowed.")
-    writes: Many[Text] = Field([], description="Real files and folders that a run may change; relative to this file.")
+    writes: Many[Annotated[Text, AfterValidator(checked_entry)]] = Field(
+        [], description="What a run may really change: paths, relative to this file, and addresses."
+    )
     install: Many[Entry] = Field([], description="Added to each stack for this workload.")
     default: bool = Field(True, description="If false, it runs only with --workload.")
 

@@ -162,6 +162,8 @@ class Row(Record):
     base_definition: str = ""
     # The part of `note` that was measured; matrix.yaml gives the rest.
     remarks: str = ""
+    # What its run tried to change outside itself, other than files. `note` has it too.
+    discarded: str = ""
     absence: Absence | None = None
 
     @classmethod
@@ -187,7 +189,8 @@ class Row(Record):
         return {name: getattr(self, name) for name in ROW_COLUMNS}
 
 
-ROW_COLUMNS = [name for name in Row.model_fields if name not in ("base_stack", "base_definition", "remarks", "absence")]
+INNER_FIELDS = ("base_stack", "base_definition", "remarks", "discarded", "absence")
+ROW_COLUMNS = [name for name in Row.model_fields if name not in INNER_FIELDS]
 
 
 class Part(Record):

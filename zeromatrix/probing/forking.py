@@ -20,8 +20,8 @@ from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process, Reader
+from zeromatrix.probing.leftovers import clear_node, clearing
 from zeromatrix.probing.nodes import Launch, read_state
-from zeromatrix.probing.sandbox import clear_node
 from zeromatrix.protocol.jobs import LONGEST_MESSAGE, ForkServerJob
 from zeromatrix.protocol.state import DS_REPORT, RankState
 
@@ -95,6 +95,7 @@ class ForkServer:
         return ""
 
     def fork(self, launch: Launch, place: Mapping[str, str], is_last: bool, log: Log) -> ForkedRank:
+        self._process.leave(clearing(launch.local))
         if is_last:
             log.write(f"forked from a process that has imported the stack\n{self._process.output.unmasked()}")
         order = json.dumps({"job": launch.command[-1], "place": dict(place), "is_last": is_last}).encode()

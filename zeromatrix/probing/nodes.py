@@ -19,7 +19,7 @@ from zeromatrix.base.process import Process
 from zeromatrix.devices import leases, occupancy
 from zeromatrix.devices.report import machine_report
 from zeromatrix.model.accelerators import ACCELERATORS
-from zeromatrix.probing.sandbox import clear_node
+from zeromatrix.probing.leftovers import clear_abandoned, clear_node, clearing
 from zeromatrix.protocol.state import RankState
 
 
@@ -88,6 +88,7 @@ class LocalRank(Process):
             launch.command, launch.variables, log, folder=folder, open_files=launch.open_files, prefix=launch.prefix
         )
         self.state_file, self._local = Path(launch.state_file), launch.local
+        self.leave(clearing(launch.local))
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
@@ -129,6 +130,7 @@ class ThisNode(Node):
 
     @contextmanager
     def lease(self, progress: Callable[[str], None]) -> Iterator[list[str]]:
+        clear_abandoned()
         with leases.lease(self._needs, self._found, progress) as self._devices:
             self._shared = self._in_use()
             yield self._devices

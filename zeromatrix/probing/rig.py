@@ -11,25 +11,32 @@ from typing import Any
 
 from zeromatrix.base.files import probe_folder
 from zeromatrix.base.log import Log
-from zeromatrix.base.text import one_line, printable
-from zeromatrix.environment import libraries
+from zeromatrix.base.text import one_line, printable, some
+from zeromatrix.environment import bytecode, libraries
 from zeromatrix.environment.cache import Environment
 from zeromatrix.environment.compatibility import IPEX
 from zeromatrix.environment.variables import compiler, with_settings
 from zeromatrix.model.records import Input, Row
 from zeromatrix.probing import forking
 from zeromatrix.probing.nodes import Launch, Node, Rank, ThisNode
-from zeromatrix.probing.sandbox import new_sandbox
+from zeromatrix.probing.sandbox import new_sandbox, preprocessing_of
 from zeromatrix.probing.supervise import Ending, RunningJob, supervise
 from zeromatrix.protocol.blame import OUT_OF_MEMORY
 from zeromatrix.protocol.jobs import NO_BACKEND, CommandJob, Device, ForkServerJob, Job, TrainingJob
 from zeromatrix.protocol.launching import RankCommand
-from zeromatrix.protocol.sandbox import Sandbox
+from zeromatrix.protocol.sandbox import Sandbox, Topic
 from zeromatrix.protocol.state import DS_REPORT, state_file
 from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
 
+# The log has the others.
+DISCARDS_SHOWN = 8
 LOCAL_SIZES = ("LOCAL_SIZE", "LOCAL_WORLD_SIZE")
+# The user's own caches are guarded, so the devices' runtimes and ccache get others, which keep what a run adds.
+KERNEL_CACHES = (
+    *("CUDA_CACHE_PATH", "PYTORCH_KERNEL_CACHE_PATH", "MIOPEN_CUSTOM_CACHE_DIR", "SYCL_CACHE_DIR", "NEO_CACHE_DIR"),
+    "CCACHE_DIR",
+)
 PACKAGES = {"torch": "torch", "deepspeed": "deepspeed", "ipex": IPEX}
 
 
@@ -48,6 +55,8 @@ class Rig:
     followed: dict[str, tuple[RankCommand, Path]] = field(default_factory=dict)
     # Those that such a command has set or unset for its ranks.
     command_variables: Mapping[str, str | None] = field(default_factory=dict)
+    # What the row's jobs have tried to do outside themselves.
+    discarded: set[str] = field(default_factory=set)
 
     @property
     def device(self) -> Device:
@@ -74,21 +83,31 @@ class Rig:
             "TORCH_EXTENSIONS_DIR": str(cache / "extensions"),
             "TRITON_CACHE_DIR": str(cache / "triton"),
             "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+            **{name: str(cache / name.lower()) for name in KERNEL_CACHES},
             # Built kernels are reused, but the compiler itself always runs.
             "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
             "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
             "TORCH_DYNAMO_AUTOMATIC_DYNAMIC_LOCAL_PGO": "0",
         }
-        if environment.site.host:  # no bytecode may be written into the host's packages
-            ours["PYTHONPYCACHEPREFIX"] = str(environment.folder / "pycache")
+        if environment.site.host:
+            ours["PYTHONPYCACHEPREFIX"] = str(environment.bytecode_of_the_host)
         merged = {**with_settings({**base, **ours}, self.task.env), **self.command_variables}
         return libraries.own_first(
             environment.folder, {name: each for name, each in merged.items() if each is not None}
         )
 
-    def sandbox(self, writes: Sequence[str], *ours: Path | None) -> Sandbox:
+    def sandbox(self, writes: Sequence[str], ours: Sequence[Path | None], trusts_the_cache: bool) -> Sandbox:
         """`ours` are further folders of zeromatrix's own that the job writes into."""
-        return new_sandbox(self.task.matrix.root, writes, self.scratch, [self.environment.folder, *ours])
+        task, environment = self.task, self.environment
+        side = [str(environment.folder), str(task.matrix.root), environment.site.variables, task.env]
+        return new_sandbox(
+            task.matrix.root,
+            writes,
+            self.scratch,
+            [environment.build_caches, environment.bytecode_of_the_host, *ours],
+            preprocessing=preprocessing_of(task.name, side, trusts_the_cache),
+            spans_nodes=task.nodes > 1,
+        )
 
     def run(
         self, job: Job, cache: str, timeout: float, *, distributed: bool = False, item_timeout: float = 0
@@ -102,6 +121,11 @@ class Rig:
                 ending = supervise(RunningJob(folder, processes, self.nodes), timeout, self.progress, item_timeout)
             if ending.tidy:
                 built.finished()
+        if isinstance(job, (TrainingJob, CommandJob)):
+            bytecode.keep(self.environment, Path(job.sandbox.upper))
+            for action in set(Topic.DISCARDED.entries(folder)) - self.discarded:
+                self.discarded.add(action)
+                self.log.write(f"discarded: {action}")
         if (folder / DS_REPORT).exists():
             self.report["ds_report"] = printable((folder / DS_REPORT).read_text("utf-8", "replace"))
         if ending.states[0].devices_seen is not None:
@@ -181,8 +205,10 @@ class Rig:
         """The row for how a job ended, with the versions that it really imported."""
         facts = ending.states[0].facts
         row = Row.of(self.task.key, ending.status, phase=ending.phase, error=ending.error, **facts)
+        remarks = [remark for state in ending.states for remark in state.remarks] + Topic.REMARKS.entries(ending.folder)
         row = row.changed(
-            remarks="; ".join(dict.fromkeys(one_line(each) for state in ending.states for each in state.remarks))
+            remarks="; ".join(dict.fromkeys(map(one_line, remarks))),
+            discarded=some([one_line(action) for action in sorted(self.discarded)], DISCARDS_SHOWN),
         )
         if fix := libraries.fix_for(row, self.environment.folder, self.variables(self.scratch)):
             return row.changed(status="error", error=one_line(f"{fix}. It said: {row.error}"))

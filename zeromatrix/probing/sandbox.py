@@ -1,41 +1,56 @@
-"""The orchestrator's part of a job's sandbox: its places, and clearing what the job left on a node."""
+"""The orchestrator's part of a job's sandbox: its places, and what it reports."""
 
-import contextlib
+import atexit
+import functools
 import os
-import shutil
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
+from zeromatrix.base import locks
 from zeromatrix.base.files import digest
-from zeromatrix.protocol.sandbox import SEGMENTS, SHARED_MEMORY, Sandbox
-
-# Below a longer one, the names of multiprocessing's sockets would not fit.
-LONGEST_TEMPORARY_FOLDER = 50
-
-
-def local_folder(scratch: Path) -> str:
-    """On each node's own disk, for the jobs of that scratch folder."""
-    temporary = tempfile.gettempdir()
-    if len(os.fsencode(temporary)) > LONGEST_TEMPORARY_FOLDER:
-        temporary = "/tmp"
-    return f"{temporary}/zeromatrix-{digest(str(scratch))[:10]}"
+from zeromatrix.base.secret_files import remember_file
+from zeromatrix.probing.leftovers import local_folder
+from zeromatrix.protocol.addresses import is_address
+from zeromatrix.protocol.sandbox import Preprocessing, Sandbox, Topic
 
 
-def new_sandbox(project: Path, writes: Iterable[str], scratch: Path, ours: Iterable[Path | None]) -> Sandbox:
-    named = [project / os.path.expanduser(place) for place in writes]
-    places = [str(place) for place in (*named, scratch, *ours) if place]
-    return Sandbox(str(project), places, diverted=str(scratch / "diverted"), local=local_folder(scratch))
+def new_sandbox(
+    project: Path,
+    writes: Sequence[str],
+    scratch: Path,
+    ours: Iterable[Path | None],
+    *,
+    preprocessing: Preprocessing,
+    spans_nodes: bool = False,
+) -> Sandbox:
+    own_folders = [scratch, *filter(None, ours), preprocessing.folder, preprocessing.cuts]
+    return Sandbox(
+        project=str(project),
+        named=[str(project / os.path.expanduser(entry)) for entry in writes if not is_address(entry)],
+        addresses=list(filter(is_address, writes)),
+        ours=list(map(str, own_folders)),
+        diverted=str(scratch / "diverted"),
+        local=local_folder(scratch),
+        spans_nodes=spans_nodes,
+        preprocessing=preprocessing,
+    )
 
 
-def clear_node(local: str) -> None:
-    """Ranks are ended before their own cleaning up, which would remove semaphores and temporary files."""
-    if not local:
-        return
-    with contextlib.suppress(OSError):
-        for name in os.listdir(Path(local, SEGMENTS)):
-            segment = Path(SHARED_MEMORY, name)
-            shutil.rmtree(segment, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                segment.unlink()
-    shutil.rmtree(local, ignore_errors=True)
+@functools.cache
+def _scratch_of_the_command() -> Path:
+    held = ExitStack()
+    atexit.register(held.close)
+    return held.enter_context(locks.scratch_folder())
+
+
+def preprocessing_of(workload: str, side: object, trusts_the_cache: bool) -> Preprocessing:
+    """Runs share what `datasets` computes if their `side` is equal, as JSON."""
+    folder = _scratch_of_the_command() / digest(workload)
+    return Preprocessing(str(folder / digest(side)), str(folder / "cuts"), trusts_the_cache)
+
+
+def remember_secrets(job_folder: Path) -> None:
+    """Those in the files that the job has read. Call it before any of the job's output is masked."""
+    for file in Topic.SECRET_FILES.entries(job_folder):
+        remember_file(Path(file))

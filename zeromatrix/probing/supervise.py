@@ -13,6 +13,7 @@ from zeromatrix.base.errors import CouldNotTell, Interrupted
 from zeromatrix.base.process import last_line
 from zeromatrix.base.text import one_line
 from zeromatrix.probing.nodes import Node, Rank
+from zeromatrix.probing.sandbox import remember_secrets
 from zeromatrix.protocol.blame import GROUP_TIMED_OUT, LACKING_FOR_A_BUILD, NOT_THE_STACK, OUT_OF_MEMORY
 from zeromatrix.protocol.checks import CHECKS, LEFT_CHECKPOINT, TAKEN_CHECKPOINT
 from zeromatrix.protocol.state import RankState
@@ -44,10 +45,6 @@ class RunningJob:
 
 class NodeLost(CouldNotTell):
     """No ending can be trusted then, as the other ranks fail for want of their peers."""
-
-    def __init__(self, message: str, phase: str) -> None:
-        super().__init__(message)
-        self.phase = phase
 
 
 @dataclass(frozen=True)
@@ -90,6 +87,8 @@ def supervise(job: RunningJob, timeout: float, progress: Callable[[str], None], 
     except Interrupted as interrupt:
         states = job.states()
         return Ending(job, states, "error", _slowest(states).phase, str(interrupt))
+    finally:
+        remember_secrets(job.folder)
     if loss:
         raise NodeLost(loss, _slowest(ending.states).phase)
     return ending
@@ -148,6 +147,7 @@ def _timed_out(job: RunningJob, states: list[RankState], timeout: float) -> Endi
 
 
 def _ending(job: RunningJob, states: list[RankState], codes: list[int | None]) -> Ending:
+    remember_secrets(job.folder)
     causes = []
     for rank, (state, code) in enumerate(zip(states, codes, strict=True)):
         if state.status == "passed" or (code is None and state.status is None):

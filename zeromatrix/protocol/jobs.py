@@ -42,8 +42,10 @@ class Job:
     @staticmethod
     def loads(text: str) -> Job:
         fields = json.loads(text)
-        for name, kind in (("accelerator", Device), ("sandbox", Sandbox), ("variation", Variation)):
+        for name, kind in (("accelerator", Device), ("variation", Variation)):
             fields |= {name: kind(**fields[name])} if name in fields else {}
+        if "sandbox" in fields:
+            fields["sandbox"] = Sandbox.from_json(fields["sandbox"])
         job: Job = globals()[fields.pop("class")](**fields)
         return job
 

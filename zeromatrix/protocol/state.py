@@ -26,8 +26,6 @@ class RankState:
     # The versions and the settings that really ran, by the name of their column.
     facts: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
-    # Whether its sandbox refuses writes, as it can't divert them on this machine.
-    refuses_writes: bool = False
     # The JIT op that is being built.
     building: str = ""
     devices_seen: int | None = None

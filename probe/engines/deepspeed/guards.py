@@ -1,4 +1,4 @@
-"""Keeps DeepSpeed from the user's monitors, swap files and checkpoints."""
+"""Keeps DeepSpeed from the user's monitors and swap files."""
 
 from __future__ import annotations
 
@@ -26,9 +26,5 @@ def guard(guards: Guards) -> None:
     def package(deepspeed: Any) -> None:
         guards.change(deepspeed.monitor.monitor.MonitorMaster, "__init__", monitor_config=unmonitored)
         guards.wrap(deepspeed.runtime.config.DeepSpeedConfig, "__init__", swapping_in_scratch)
-        if not guards.diverts:
-            for name in ("save_checkpoint", "save_16bit_model"):
-                guards.change(deepspeed.DeepSpeedEngine, name, save_dir=guards.redirected)
-            guards.change(deepspeed.DeepSpeedEngine, "load_checkpoint", load_dir=guards.redirected_if_written)
 
     guards.on_import("deepspeed", package)

@@ -9,6 +9,7 @@ from zeromatrix.actions.sides.own_script import with_script
 from zeromatrix.base.errors import UsageError
 from zeromatrix.cells.project import Project
 from zeromatrix.matrix.load import Matrix, load
+from zeromatrix.protocol.addresses import checked_entry, is_address
 from zeromatrix.protocol.stages import Stage
 
 
@@ -41,9 +42,17 @@ def project_at(request: Request, path: Path, results: Path | None) -> Project:
     matrix = load(path) if path.exists() else Matrix.bare(path)
     matrix = with_script(matrix, request.script) if request.script else matrix
     chosen = {name: value for name in ("ranks", "steps", "restart") if (value := getattr(request, name))}
-    typed = [os.path.abspath(os.path.expanduser(place)) for place in request.writes]
+    typed = list(map(_as_typed, request.writes))
     workloads = {
         name: each.model_copy(update={**chosen, "writes": [*each.writes, *typed]})
         for name, each in matrix.workloads.items()
     }
     return Project.of(replace(matrix, workloads=workloads), results)
+
+
+def _as_typed(entry: str) -> str:
+    """On a command line, a path is relative to the working folder."""
+    try:
+        return checked_entry(entry) if is_address(entry) else os.path.abspath(os.path.expanduser(entry))
+    except ValueError as error:
+        raise UsageError(f"--writes: {error}") from None

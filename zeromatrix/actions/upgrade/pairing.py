@@ -152,7 +152,7 @@ class Pairing:
 
     def _parity(self, side: Subject, only: tuple[Axis, ...]) -> Result:
         cell = side.task.on(side.task.stack.variant(f"{side.task.stack.name}+axes"))
-        task = ParityTask.of(cell, only=only, spared=SLOW_CHECKS)
+        task = ParityTask.of(cell, only=only, spared=SLOW_CHECKS, trusts_caches=False)
         found = stored(side.project, task)
         if found and found[0].row.status not in ("error", "skipped") and self.reuse.takes(found[0].row):
             return found[0]

@@ -11,7 +11,7 @@ from zeromatrix.model.records import Item, Result, Row
 from zeromatrix.pages import names, summary
 from zeromatrix.pages.answers import advice
 from zeromatrix.pages.answers.files import PARITY
-from zeromatrix.pages.answers.report import Brief, Evidence, Report, Section, Table, in_brief
+from zeromatrix.pages.answers.report import Brief, Evidence, Report, Section, Table, discarded, in_brief
 from zeromatrix.parity import wording
 from zeromatrix.verdict.facts import Unchecked
 from zeromatrix.verdict.parity import ParityAnswer
@@ -109,7 +109,11 @@ def report(answer: ParityAnswer, folder: Path) -> Report:
         PARITY,
         answer.outcome,
         f"Verdict: {answer.outcome}",
-        [_what_ran(answer), *_briefs(answer, judged, unchecked, folder)],
+        [
+            _what_ran(answer),
+            *_briefs(answer, judged, unchecked, folder),
+            *discarded(result.row for result in answer.results),
+        ],
         [(axis, worst.get(axis, "not checked")) for axis in dict.fromkeys(item.name for _, item in answer.axes)],
         evidence,
         sections,

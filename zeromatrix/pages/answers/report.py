@@ -1,11 +1,12 @@
 """An answer in the order in which it is read: what to know and do, the evidence, and then the details."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from zeromatrix.comparison.compare import Comparison
+from zeromatrix.model.records import Row
 from zeromatrix.pages.answers import chain, curves, layers
 
 SYMBOLS = {"go": "✓", "no-go": "✗", "could-not-tell": "?", "not checked": "–"}
@@ -67,6 +68,12 @@ class Report:
     packages: Table
     # The name and the text of the newest pins that are go.
     pins: tuple[str, str] | None = None
+
+
+def discarded(rows: Iterable[Row]) -> list[Brief]:
+    """Nothing if no run tried to change anything outside itself."""
+    texts = [sentence(text) for text in dict.fromkeys(row.discarded for row in rows) if text]
+    return [Brief("Discarded", texts[:2])] if texts else []
 
 
 def sentence(text: str) -> str:

@@ -8,7 +8,7 @@ from zeromatrix.faults.wording import change_lines
 from zeromatrix.pages import names
 from zeromatrix.pages.answers import advice, findings
 from zeromatrix.pages.answers.files import PINS, UPGRADE
-from zeromatrix.pages.answers.report import Brief, Evidence, Report, Table, in_brief
+from zeromatrix.pages.answers.report import Brief, Evidence, Report, Table, discarded, in_brief
 from zeromatrix.pages.output import Output
 from zeromatrix.verdict.answer import Answer, Change, Culprit
 from zeromatrix.verdict.facts import PARTS, Finding
@@ -30,12 +30,14 @@ def report(answer: Answer, folder: Path) -> Report:
     deciding = [each.key for each in verdict.ranked]
     keys = sorted(verdict.comparisons, key=lambda key: deciding.index(key) if key in deciding else len(deciding))
     briefs = [_what_changed(answer), *_why(verdict), *_at_fault(answer), advice.for_upgrade(answer, folder, pins)]
-    known = change_lines(answer.known_faults)
+    briefs += discarded(side.row for pair in verdict.pairs for side in (pair.new, pair.old) if side)
+    if known := change_lines(answer.known_faults):
+        briefs.append(Brief("Known faults", known))
     return Report(
         UPGRADE,
         verdict.outcome,
         f"Verdict: {verdict.outcome} from {answer.old} to {answer.new}",
-        [*briefs, *[Brief("Known faults", known)] * bool(known)],
+        briefs,
         [(part, verdict.of_part(part)) for part in PARTS],
         [Evidence.of(f"{findings.row_name(verdict, key)}: OLD against NEW", verdict.comparisons[key]) for key in keys],
         findings.sections(verdict),
