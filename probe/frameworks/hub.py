@@ -10,6 +10,7 @@ import sys
 import urllib.parse
 from typing import Any
 
+from ..base.patching import when_imported, wrap
 from ..network.request import Request
 from ..sandbox.guards import Guards
 
@@ -26,7 +27,13 @@ HUB_PATHS = re.compile(r"/api/|/info/lfs/")
 
 def guard(guards: Guards) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    # transformers has a service open a pull request for each model that it loads without safetensors.
+    when_imported("transformers.safetensors_conversion", lambda module: wrap(module, "spawn_conversion", _nothing))
     guards.on_import("huggingface_hub.hf_api", functools.partial(_allow_only_reads, guards))
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
 
 
 def _allow_only_reads(guards: Guards, module: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import sys
 from pathlib import Path
 from typing import Any, Callable
 
@@ -38,6 +39,8 @@ def follow(follower: Follower, guards: Guards, is_wanted: Callable[[], bool]) ->
         replace(module, "main", lambda args=None: _deepspeed(follower, module, module.parse_args(args)))
 
     def accelerate(module: Any) -> None:
+        # It would connect to whichever job has its usual port. The ranks get another port anyway.
+        wrap(sys.modules.get("accelerate.utils.launch"), "is_port_in_use", lambda *_, **__: False)
         replace(module, "simple_launcher", lambda options: _accelerate(follower, module, options))
         for name in filter(vars(module).get, ELSEWHERE):
             replace(module, name, lambda *_: follower.stop("`accelerate launch` would train on SageMaker or a TPU"))

@@ -70,7 +70,8 @@ class Request(NamedTuple):
         is_login = TOKEN_REQUEST.search(self.body) and re.search(r"/token/?$", self.path)
         is_lfs_download = LFS_DOWNLOAD.search(self.body) and self.path.endswith("/objects/batch")
         is_aws_read = AWS_READS.fullmatch(self.aws_operation) or "select-type" in self.query
-        return bool(is_login or is_lfs_download or is_aws_read or POSTED_READ_PATHS.search(self.path))
+        is_query = self.path.endswith("/graphql") and b'"query"' in self.body and b"mutation" not in self.body
+        return bool(is_login or is_lfs_download or is_aws_read or is_query or POSTED_READ_PATHS.search(self.path))
 
     def __str__(self) -> str:
         """Without a login or a query, which may hold secrets."""

@@ -134,6 +134,14 @@ def test_a_crash_that_the_script_reports_to_a_webhook_stays_its_own(place):
         place.run(f"import requests\ntry: 1 / 0\nexcept Exception: requests.post({service.url!r}); raise", "failed")
 
 
+def test_a_graphql_query_goes_out_and_a_mutation_does_not(place):
+    code = "import requests; print(requests.post({!r}, json={{'query': {!r}}}).text)"
+    with Service(answers={"/graphql": "rows"}) as service:
+        assert place.run(code.format(f"{service.url}/graphql", "query Runs {runs}")) == "rows\n"
+        assert place.run(code.format(f"{service.url}/graphql", "mutation {deleteRun}")) == "\n"
+    assert len(service.writes) == 1
+
+
 def test_a_websocket_is_stopped(place):
     code = (
         "import aiohttp, asyncio\nasync def main(): await aiohttp.ClientSession().ws_connect({!r})\nasyncio.run(main())"
