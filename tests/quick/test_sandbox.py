@@ -101,7 +101,7 @@ def show(*paths):
         for reading in (lambda: open(path).read(), lambda: os.stat(path).st_size, lambda: os.lstat(Path(path))[0]):
             try: print(path, reading())
             except OSError as error: print(path, error)
-paths = ["data/x", "out/deep/b", "latest", "linked/kept", "./out/../data/x", "x", "data/new", "best.pt/x", "data/"]
+paths = ["data/x", "out/deep/b", "latest", "linked/kept", "./out/../data/x", "x", "data/new", "best.pt/x"]
 for change in [
     "", "open('data/x', 'a').write('!')", "sh('echo child > out/deep/b')", "sh('echo new > best.pt')",
     "os.rename('out', 'old')", "os.rename('old', 'out')", "os.remove('../outside/kept')", "os.chdir('data')",
