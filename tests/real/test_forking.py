@@ -95,8 +95,9 @@ def test_a_killed_server_is_an_error_and_the_next_row_gets_another(real):
 def test_inductors_header_is_preprocessed_only_for_a_kernel_that_must_be_built(real, tmp_path):
     told = "sys.addaudithook(lambda event, args: "
     told += "event == 'subprocess.Popen' and '-E' in args[1] and print('CPP', 'RAN'))"
-    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")}
-    plant(real, module(top=told, forward="x = x.sin() + 1"), backend="inductor", env=env, numerics=False)
+    kernels = str(tmp_path / "kernels")
+    keys = {"backend": "inductor", "env": {"TORCHINDUCTOR_CACHE_DIR": kernels}, "writes": [kernels], "numerics": False}
+    plant(real, module(top=told, forward="x = x.sin() + 1"), **keys)
     for _ in range(2):
         assert real.run("run", "--json").json[0]["graphs"] == 1
     assert ["CPP RAN" in (run / "log.txt").read_text() for run in real.runs()] == [True, False]
