@@ -16,7 +16,7 @@ from bench.timing import ONE_RANK, STACK, ZEROMATRIX, Figure, timed, write_matri
 from tests.support.stand_in import added_waits
 from tests.support.workspace import Workspace
 from zeromatrix.cells.project import Project
-from zeromatrix.protocol.variation import with_stage
+from zeromatrix.protocol.changes import with_stage
 
 ROUNDS = 3
 AFTER_THE_STEPS = ("settings", "export", "resume")

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from zeromatrix.faults.catalogue import DEEPSPEED, Catalogue, Fault, ReportedEntry, SuiteEntry, spans
 from zeromatrix.faults.matching import conditions
-from zeromatrix.faults.training import Training
+from zeromatrix.faults.training import TrainingTraits
 from zeromatrix.faults.wording import title
 
 TEMPLATE = Path(__file__).with_name("page.md.in")
@@ -21,7 +21,7 @@ def _cell(text: str) -> str:
 
 def _takes(fault: Fault) -> str:
     """As `faults` words it where there is no config."""
-    unknown, stages = Training(), frozenset[int]().union(*fault.stages.values())
+    unknown, stages = TrainingTraits(), frozenset[int]().union(*fault.stages.values())
     needs = [] if isinstance(fault.entry, SuiteEntry) else [unknown.at_stages(stages)]
     texts = [each.text for each in [*needs, *conditions(fault, unknown, stages)] if each and each.text]
     return _cell("; ".join(texts))

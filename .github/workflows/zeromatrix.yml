@@ -432,7 +432,7 @@ jobs:
         import json, os, sys
         needs, names = json.loads(os.environ["NEEDS"]), json.loads(os.environ["NAMES"])
         plan = needs["plan"].get("outputs") or {}
-        planned = {"plan", *["merge"] * bool(plan.get("sessions"))}
+        planned = {"plan", "merge"} if plan.get("sessions") else {"plan"}
         planned |= {names.get(name, name) for name in json.loads(plan.get("jobs") or "[]")}
         planned |= {"upgrade-" + names.get(name, name) for name in json.loads(plan.get("upgrades") or "[]")}
         results = {job: needs.get(job, {}).get("result", "missing") for job in sorted({*needs, *planned})}

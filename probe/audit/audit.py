@@ -13,7 +13,7 @@ from typing import Any, Callable, TypeVar
 import torch
 
 from zeromatrix.protocol.checks import Outcome
-from zeromatrix.protocol.measurements import Step
+from zeromatrix.protocol.measurements import RankStep
 
 from .. import device
 from ..engines.entry import before_forward
@@ -36,7 +36,7 @@ class Audit:
 
     def __init__(self, engine: Engine, watchers: Iterable[Watcher], guarded: Callable[..., Any]) -> None:
         self.engine = engine
-        self.trajectory: list[Step] = []
+        self.trajectory: list[RankStep] = []
         # For each check that judges steps, its outcome at each.
         self.outcomes: dict[str, list[Outcome]] = {}
         # The bytes in tensors after each step that was not skipped.
@@ -134,7 +134,7 @@ class Audit:
             self.held.append(held)
         figures["held_mb"] = round(held / MIB, 3)
         known = {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
-        self.trajectory.append(Step(number, self._rates, round(seconds, 4), round(peak / MIB, 3), **known))
+        self.trajectory.append(RankStep(number, self._rates, round(seconds, 4), round(peak / MIB, 3), **known))
         self._resumed = time.perf_counter()
 
     def _tell(self, step: AuditedStep) -> dict[str, float | None]:

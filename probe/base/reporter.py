@@ -44,6 +44,11 @@ class Reporter:
     def remark(self, *remarks: str) -> None:
         self.publish(remarks=list(dict.fromkeys([*self.state.remarks, *remarks])))
 
+    def note(self, topic: str, remark: str) -> None:
+        """A remark that a verdict can also find by its topic."""
+        self.remark(remark)
+        self.publish(notes={topic: remark})
+
     def end(self, error: BaseException | None = None) -> NoReturn:
         try:
             if error is None:
@@ -52,7 +57,7 @@ class Reporter:
                 traceback.print_exception(type(error), error, error.__traceback__)
                 stop = as_stop(error)
                 phase = stop.phase or self.state.phase
-                self.publish(status=stop.status, error=str(stop), phase=phase, ended=time.time())
+                self.publish(status=stop.status, error=str(stop), cause=stop.cause, phase=phase, ended=time.time())
         except OSError as unwritable:
             print(unwritable, file=sys.stderr)
         for stream in (sys.stdout, sys.stderr):

@@ -4,80 +4,76 @@ from __future__ import annotations
 
 from typing import Any
 
+from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH, WHOLE_BATCH
 from zeromatrix.protocol.jobs import ScriptJob
-from zeromatrix.protocol.variation import ACCUMULATION, MICRO_BATCH, WHOLE_BATCH
 
 
 class Split:
-    """A variation states them. Without one, the accumulation makes up for ranks that the launcher would have had."""
+    """The job's changes state them. Otherwise the accumulation makes up for ranks that the launcher would have had."""
 
     def __init__(self, job: ScriptJob) -> None:
-        self._job, self._variation = job, job.variation
-        self._factor = 1 if job.variation.accumulation else job.accumulation_factor
+        self._job, self._changes = job, job.changes
+        self._factor = 1 if job.changes.accumulation else job.accumulation_factor
         # Each accumulation that was raised, with the script's own. A framework passes it on, and it must stay then.
         self._raised: dict[int, int] = {}
         self._is_left_to_a_framework = False
         self._kept_batch = self._engines_accumulation = 0
 
-    @property
-    def changes_anything(self) -> bool:
-        return bool(self._variation.micro_batch or self._variation.accumulation or self._factor > 1)
+    def micro_batch(self, stated: int) -> int:
+        return self._changes.micro_batch or stated
 
-    def micro_batch(self, own: int) -> int:
-        return self._variation.micro_batch or own
+    def accumulation(self, stated: int) -> int:
+        if self._factor == 1 or stated in self._raised:
+            return self._changes.accumulation or stated
+        self._raised[stated * self._factor] = stated
+        return stated * self._factor
 
-    def accumulation(self, own: int) -> int:
-        if self._factor == 1 or own in self._raised:
-            return self._variation.accumulation or own
-        self._raised[own * self._factor] = own
-        return own * self._factor
-
-    def never_raised_from_one(self, own: int) -> int:
+    def never_raised_from_one(self, stated: int) -> int:
         """For a framework under which a run with accumulation is another training than one without."""
         self._is_left_to_a_framework = True
-        return self.accumulation(own) if own > 1 else self._variation.accumulation or own
+        return self.accumulation(stated) if stated > 1 else self._changes.accumulation or stated
 
     def of_arguments(self, words: list[str]) -> tuple[list[str], list[int]]:
         """A script's own loop often takes Trainer's two options. Also gives their values, if both are there."""
         changes = {"per_device_train_batch_size": self.micro_batch, "gradient_accumulation_steps": self.accumulation}
-        found, seen = list(words), {}
+        changed_words, seen = list(words), {}
         for at, word in enumerate(words[1:], 1):
             option, equals, value = word.partition("=") if word.startswith("--") else (words[at - 1], "", word)
             if value.isdigit() and (name := option[2:].replace("-", "_")) in changes:
                 seen[name] = changes[name](int(value))
-                found[at] = f"{option * bool(equals)}{equals}{seen[name]}"
-        return found, [seen[name] for name in changes] if len(seen) == len(changes) else []
+                changed_words[at] = f"{option}={seen[name]}" if equals else str(seen[name])
+        return changed_words, [seen[name] for name in changes] if len(seen) == len(changes) else []
 
     def of_frameworks_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """One that may still have "auto". A framework then ends each step itself, so the engine's must stay its own."""
-        found, own = self._variation.of_config(config), config.get(ACCUMULATION)
-        self._is_left_to_a_framework |= own == "auto"
-        return {**found, ACCUMULATION: self.accumulation(own)} if isinstance(own, int) else found
+        changed, stated = self._changes.of_config(config), config.get(ACCUMULATION)
+        self._is_left_to_a_framework |= stated == "auto"
+        return {**changed, ACCUMULATION: self.accumulation(stated)} if isinstance(stated, int) else changed
 
     def of_engines_config(self, config: dict[str, Any]) -> dict[str, Any]:
-        found = self._variation.of_config(config)
-        whole, micro, own = map(config.get, (WHOLE_BATCH, MICRO_BATCH, ACCUMULATION))
+        changed = self._changes.of_config(config)
+        whole, micro, stated = map(config.get, (WHOLE_BATCH, MICRO_BATCH, ACCUMULATION))
         if self._factor > 1 and not self._is_left_to_a_framework:
             one_each = (micro or 1) * self._job.ranks
             is_told = whole and whole // one_each in self._raised  # through its arguments
-            if whole and not (own or is_told) and (not micro or whole % (one_each * self._factor) == 0):
+            if whole and not (stated or is_told) and (not micro or whole % (one_each * self._factor) == 0):
                 self._kept_batch = whole  # the engine works out the rest
-                return found
-            found[ACCUMULATION] = self.accumulation(own or (whole // one_each if whole else 1))
-        if found != config and found.get(MICRO_BATCH) and found.get(ACCUMULATION):
-            found.pop(WHOLE_BATCH, None)  # the script may have worked it out from the ranks that it finds
-        self._engines_accumulation = found.get(ACCUMULATION, 0)
-        return found
+                return changed
+            changed[ACCUMULATION] = self.accumulation(stated or (whole // one_each if whole else 1))
+        if changed != config and changed.get(MICRO_BATCH) and changed.get(ACCUMULATION):
+            changed.pop(WHOLE_BATCH, None)  # the script may have worked it out from the ranks that it finds
+        self._engines_accumulation = changed.get(ACCUMULATION, 0)
+        return changed
 
     def remark(self) -> str:
         job, accumulation = self._job, self._engines_accumulation
         if not job.uses_deepspeed:
-            accumulation = self._variation.accumulation or next(iter(self._raised), 0)
-        if job.launcher_ranks in (None, 0, job.ranks) or job.variation.ranks:
+            accumulation = self._changes.accumulation or next(iter(self._raised), 0)
+        if job.launcher_ranks in (None, 0, job.ranks) or job.changes.ranks:
             return ""
         if accumulation in self._raised:
             batch = f"the accumulation was raised from {self._raised[accumulation]} to {accumulation}, which keeps"
-        elif job.accumulation_factor > 1 and self._variation.accumulation:
+        elif job.accumulation_factor > 1 and self._changes.accumulation:
             batch = f"an accumulation of {accumulation} keeps"
         else:
             batch = f"the config's {WHOLE_BATCH} of {self._kept_batch} gives" if self._kept_batch else "that changes"

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from zeromatrix.protocol.blame import StopCause
+
 MACHINE_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EADDRINUSE}
 
 EXPLANATION = "Explanation: "
@@ -20,16 +22,17 @@ FAKE_ARGUMENTS = re.compile(r"\(\*\(.*\), \*\*\{.*\}\)")
 class Stop(Exception):
     status: Literal["failed", "error"] = "error"
 
-    def __init__(self, message: str, phase: str = "") -> None:
+    def __init__(self, message: str, phase: str = "", cause: StopCause = "") -> None:
         super().__init__(message)
         self.phase = phase
+        self.cause: StopCause = cause
 
 
-class CouldNotTell(Stop):
+class NotMeasured(Stop):
     """Something other than the stack kept the probe from measuring."""
 
 
-class StackFault(Stop):
+class StackFailed(Stop):
     status = "failed"
 
 
@@ -41,7 +44,7 @@ def blaming_the_stack() -> Iterator[None]:
     except Stop:
         raise
     except BaseException as error:  # SystemExit too: libraries call exit()
-        raise (CouldNotTell if is_the_machine(error) else StackFault)(describe(error)) from error
+        raise (NotMeasured if is_the_machine(error) else StackFailed)(describe(error)) from error
 
 
 def is_the_machine(error: BaseException) -> bool:
@@ -52,10 +55,10 @@ def as_stop(error: BaseException) -> Stop:
     if isinstance(error, Stop):
         return error
     if is_the_machine(error):
-        return CouldNotTell(describe(error))
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_the_probe(frame.filename)]
-    where = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
-    return CouldNotTell(f"zeromatrix itself failed{where}: {describe(error)}")
+        return NotMeasured(describe(error))
+    probe_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_the_probe(frame.filename)]
+    where = f" at {Path(probe_frames[-1].filename).name}:{probe_frames[-1].lineno}" if probe_frames else ""
+    return NotMeasured(f"zeromatrix itself failed{where}: {describe(error)}")
 
 
 def is_the_probe(path: str) -> bool:

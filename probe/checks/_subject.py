@@ -12,7 +12,7 @@ from ..base.meetings import Meetings
 from ..base.reporter import Reporter
 from ..checkpoints.saving import Checkpoint
 from ..features.twin import Twin
-from ..modules.workload import Workload
+from ..modules.workload import LoadedWorkload
 
 
 class Skip(Exception):
@@ -25,7 +25,7 @@ class Finished:
 
     job: TrainingJob
     reporter: Reporter
-    workload: Workload | None
+    workload: LoadedWorkload | None
     # For each of a script's engines, what the `settings` check trains.
     twins: list[Twin | Outcome]
 

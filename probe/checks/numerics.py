@@ -18,14 +18,14 @@ from zeromatrix.protocol.jobs import NO_BACKEND, ModuleJob
 from .. import device
 from ..base.meetings import Meetings
 from ..base.reporter import Reporter
-from ..base.stops import CouldNotTell, Stop, blaming_the_stack, describe
+from ..base.stops import NotMeasured, Stop, blaming_the_stack, describe
 from ..checkpoints.room import lack_of_room, ran_out_of_memory
 from ..engines.layout import UnknownLayout
 from ..engines.protocol import Engine, Overrides
 from ..engines.weights import trainable
 from ..modules import reference
 from ..modules.reference import Plan, Weights, distance, gap
-from ..modules.workload import Workload
+from ..modules.workload import LoadedWorkload
 from ..trace.dropout import functional_dropout_off
 from ._subject import Finished
 
@@ -59,7 +59,7 @@ def run(training: Finished) -> Outcome:
         return _check(job, training.reporter, workload, training.meetings("numerics"))
 
 
-def _lack_of_room(training: Finished, workload: Workload) -> str:
+def _lack_of_room(training: Finished, workload: LoadedWorkload) -> str:
     """Rank 0 builds and casts the whole model, and keeps its start and its end. The other ranks map those."""
     weights, trained = sum(workload.sizes.values()), sum(workload.sizes[name] for name in workload.trained)
     kept = 4 * (weights + trained)
@@ -68,7 +68,7 @@ def _lack_of_room(training: Finished, workload: Workload) -> str:
     return lack_of_room(training.reporter.folder, disk, host=6 * weights + kept + in_plain_torch)
 
 
-def _expectation(job: ModuleJob, workload: Workload) -> tuple[Plan, Weights] | str:
+def _expectation(job: ModuleJob, workload: LoadedWorkload) -> tuple[Plan, Weights] | str:
     """The plan and the weights that it gives in plain torch, or why there are none."""
     try:
         plan = reference.make_plan(workload, job.ranks, device.current())
@@ -84,7 +84,7 @@ def _expectation(job: ModuleJob, workload: Workload) -> tuple[Plan, Weights] | s
 
 
 def _shared_expectation(
-    job: ModuleJob, reporter: Reporter, workload: Workload, meetings: Meetings
+    job: ModuleJob, reporter: Reporter, workload: LoadedWorkload, meetings: Meetings
 ) -> tuple[Plan, Weights] | str:
     if job.ranks == 1:
         return _expectation(job, workload)
@@ -96,7 +96,7 @@ def _shared_expectation(
     return torch.load(file, weights_only=False, mmap=True)
 
 
-def _check(job: ModuleJob, reporter: Reporter, workload: Workload, meetings: Meetings) -> Outcome:
+def _check(job: ModuleJob, reporter: Reporter, workload: LoadedWorkload, meetings: Meetings) -> Outcome:
     expectation = _shared_expectation(job, reporter, workload, meetings)
     if isinstance(expectation, str):
         reason = ran_out_of_memory(expectation)
@@ -124,7 +124,9 @@ def _check(job: ModuleJob, reporter: Reporter, workload: Workload, meetings: Mee
     return Outcome("failed", figure, tolerance, what + blame)
 
 
-def _without_compile(job: ModuleJob, reporter: Reporter, workload: Workload, plan: Plan, expected: Weights) -> str:
+def _without_compile(
+    job: ModuleJob, reporter: Reporter, workload: LoadedWorkload, plan: Plan, expected: Weights
+) -> str:
     reporter.publish(doing="checking numerics without compile")
     gc.enable()
     try:
@@ -134,7 +136,7 @@ def _without_compile(job: ModuleJob, reporter: Reporter, workload: Workload, pla
     return "also wrong without compile" if uncompiled.exceeds(job.tolerance) else "correct without compile"
 
 
-def _noise(workload: Workload, plan: Plan, expected: Weights, found: Mismatch, tolerance: float) -> str:
+def _noise(workload: LoadedWorkload, plan: Plan, expected: Weights, found: Mismatch, tolerance: float) -> str:
     """A stack is not to blame where plain torch differs as much from itself."""
     trials: list[tuple[dict[str, Any], str]] = [({"noise": 10_000}, "the workload is random beyond dropout")]
     if workload.dtype != torch.float32:
@@ -159,7 +161,7 @@ def _noise(workload: Workload, plan: Plan, expected: Weights, found: Mismatch, t
 
 
 def _under_engine(
-    job: ModuleJob, rank: int, workload: Workload, plan: Plan, expected: Weights, backend: str
+    job: ModuleJob, rank: int, workload: LoadedWorkload, plan: Plan, expected: Weights, backend: str
 ) -> Mismatch:
     with blaming_the_stack():
         model = plan.model(workload, plain=False)
@@ -179,7 +181,7 @@ def _error_of(engine: Engine, name: str, expected: torch.Tensor) -> float:
     try:  # the module's own weights are rounded too coarsely to show a small update
         master = engine.read_master(name)
     except UnknownLayout as reason:
-        raise CouldNotTell(
+        raise NotMeasured(
             f"the numerics can't be checked without the fp32 master weight of {name}: {reason}"
         ) from reason
     # The next forward pass uses the module's copy, which must be the master, rounded.

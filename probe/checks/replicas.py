@@ -66,7 +66,9 @@ def _compared(weights: list[Weight], holders: list[RowGroups], marks: list[list[
     low, high = lowest[differing[0], 2], highest[differing[0], 2]
     norms = f"the first has a norm of about {low:.6g} on one rank and {high:.6g} on another"
     names = some([weights[at].name for at in differing])
-    unmarked = "; if it is split over the ranks, set its `tensor_model_parallel`" * bool(weights[differing[0]].mirrors)
+    unmarked = ""
+    if weights[differing[0]].mirrors:
+        unmarked = "; if it is split over the ranks, set its `tensor_model_parallel`"
     return Outcome(
         "failed", len(differing), 0, f"{when} the ranks hold different weights for {names}; {norms}{unmarked}"
     )

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import torch
 
-from zeromatrix.protocol.checks import WRONG_SCHEDULE, Outcome, worst
+from zeromatrix.protocol.checks import CheckCause, Outcome, worst
 from zeromatrix.protocol.trials import Trial
 
-from ..base.stops import CouldNotTell, StackFault
+from ..base.stops import NotMeasured, StackFailed
 from ..checkpoints.room import ran_out_of_memory
 from ..features import trial
 from ..features.answers import RightAnswers
@@ -42,21 +42,24 @@ def _attempt(recipe: Recipe, ranks: Ranks) -> tuple[Trial, bool]:
 
 
 def _train(twin: Twin, ranks: Ranks) -> Outcome:
-    found, in_step = _attempt(twin.recipe, ranks)
-    if in_step and found.status == "failed" and not found.raised and "scheduler" in twin.recipe.config:
+    attempt, in_step = _attempt(twin.recipe, ranks)
+    cause: CheckCause = "stale copy" if attempt.symptom == "16-bit copy" else ""
+    if in_step and attempt.status == "failed" and not attempt.raised and "scheduler" in twin.recipe.config:
         config = {key: value for key, value in twin.recipe.config.items() if key != "scheduler"}
         without, in_step = _attempt(replace(twin.recipe, scheduler="none", config=config), ranks)
-        found = replace(found, error=f"{WRONG_SCHEDULE}: {found.error}") if without.status == "passed" else found
+        if without.status == "passed":
+            attempt = replace(attempt, error=f"the scheduler gives a wrong learning rate: {attempt.error}")
+            cause = "wrong schedule"
     small = f"zeromatrix's own test model, trained with this config's features ({twin.features})"
     # The user's model has no tensor of that name.
-    found = replace(found, error=re.sub(r" of \S+ is off by ", " of one of its weights is off by ", found.error))
-    if found.raised and (reason := ran_out_of_memory(found.error)):
+    attempt = replace(attempt, error=re.sub(r" of \S+ is off by ", " of one of its weights is off by ", attempt.error))
+    if attempt.raised and (reason := ran_out_of_memory(attempt.error)):
         if not in_step:
             raise Skip(reason)
         return Outcome("skipped", detail=reason)
     if not in_step:
-        raise (StackFault if found.status == "failed" else CouldNotTell)(f"in {small}, {found.error}")
-    if found.status == "unsupported":
-        return Outcome("skipped", detail=f"DeepSpeed refuses {small}: {found.error}")
-    detail = f"in {small}, {found.error}" if found.error else small
-    return Outcome(found.status, found.figure, twin.recipe.limit, detail, crashed=found.raised)
+        raise (StackFailed if attempt.status == "failed" else NotMeasured)(f"in {small}, {attempt.error}")
+    if attempt.status == "unsupported":
+        return Outcome("skipped", detail=f"DeepSpeed refuses {small}: {attempt.error}")
+    detail = f"in {small}, {attempt.error}" if attempt.error else small
+    return Outcome(attempt.status, attempt.figure, twin.recipe.limit, detail, crashed=attempt.raised, cause=cause)

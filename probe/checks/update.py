@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from zeromatrix.protocol.checks import UNKNOWN_RULE, Outcome
+from zeromatrix.protocol.checks import Outcome
 
 from ..audit.masters import Movement
 from ..audit.rules import Prediction, rule_of
@@ -49,8 +49,8 @@ def judge_step(step: AuditedStep) -> Outcome:
         return Outcome("failed", None, LIMIT, detail)
     errors: list[Error] = []
     unknown, moved, due = "", 0.0, 0.0
-    limit = max([LIMIT, *(8 * torch.finfo(each.master.tensor.dtype).eps for each in step.movements)])
-    for movement in (portion for each in step.movements for portion in each.in_portions()):
+    limit = max([LIMIT, *(8 * torch.finfo(movement.master.tensor.dtype).eps for movement in step.movements)])
+    for movement in (portion for whole in step.movements for portion in whole.in_portions()):
         if prediction := _nearest(_predictions(movement, step.skipped), movement):
             errors += _against(movement, prediction)
             moved += float(movement.norms(movement.change).square().sum())
@@ -73,14 +73,15 @@ def judge_step(step: AuditedStep) -> Outcome:
         detail = f"at step {step.number} {errors[0].what}, for {some(wrong)}{norms}"
         return Outcome("failed", figure if math.isfinite(figure) else None, limit, detail)
     if unknown:
-        return Outcome("skipped", detail=f"the update was not checked: zeromatrix {UNKNOWN_RULE} {unknown}")
+        detail = f"the update was not checked: zeromatrix doesn't know the rule of {unknown}"
+        return Outcome("skipped", detail=detail, cause="unknown rule")
     return Outcome("passed", figure, limit)
 
 
 def _nearest(predictions: list[Prediction], movement: Movement) -> Prediction | None:
     if len(predictions) < 2:
         return next(iter(predictions), None)
-    return min(predictions, key=lambda each: float(each.values.dist(movement.after.values)))
+    return min(predictions, key=lambda prediction: float(prediction.values.dist(movement.after.values)))
 
 
 def _predictions(movement: Movement, skipped: bool) -> list[Prediction]:
@@ -104,8 +105,8 @@ def _against(movement: Movement, prediction: Prediction) -> Iterator[Error]:
     what = "the update is not what the optimizer's settings give"
     yield from _errors(movement, what, gap, prediction.values - before.values, movement.change)
     for key, expected in prediction.state.items():
-        found = after.state[key] if key in after.state else torch.zeros_like(expected)
-        gap = _beyond_rounding(found, expected, getattr(master.state.get(key), "dtype", torch.float32))
+        actual = after.state[key] if key in after.state else torch.zeros_like(expected)
+        gap = _beyond_rounding(actual, expected, getattr(master.state.get(key), "dtype", torch.float32))
         what = f"the optimizer's {key} is not what its settings give"
         yield from _errors(movement, what, gap, expected, before.state.get(key, expected))
     if (
@@ -129,10 +130,10 @@ def _stale(movement: Movement) -> Iterator[Error]:
 
 
 def _beyond_rounding(
-    found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, roundings: int = ROUNDINGS
+    actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, roundings: int = ROUNDINGS
 ) -> torch.Tensor:
     places = torch.finfo(dtype)
-    return (found - expected).abs_().sub_(expected.abs(), alpha=roundings * places.eps).sub_(places.tiny).clamp_(min=0)
+    return (actual - expected).abs_().sub_(expected.abs(), alpha=roundings * places.eps).sub_(places.tiny).clamp_(min=0)
 
 
 def _errors(movement: Movement, what: str, gap: torch.Tensor, *scales: torch.Tensor) -> Iterator[Error]:

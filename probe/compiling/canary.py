@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from .dynamo import Recorder, own_counts, unreadable
+from .dynamo import DynamoRecorder, own_counts, unreadable
 
 
 def _breaks(value: torch.Tensor, flag: str) -> torch.Tensor:
@@ -19,7 +19,7 @@ def _breaks_in_a_loop(value: torch.Tensor) -> torch.Tensor:
     return value
 
 
-def verify(recorder: Recorder) -> None:
+def verify(recorder: DynamoRecorder) -> None:
     recorder.events.clear()
     counts, traces, graphs = own_counts(), recorder.traces, recorder.model_graphs
     value = torch.zeros(1)

@@ -15,7 +15,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..base.stops import CouldNotTell, describe
+from ..base.stops import NotMeasured, describe
 from .breaks import Event
 
 RECOMPILE_LIMIT = 100
@@ -42,7 +42,7 @@ class _Attempt:
 
 
 @dataclass
-class Recorder:
+class DynamoRecorder:
     events: Counter[Event] = field(default_factory=Counter)
     frames: int = 0
     traces: int = 0
@@ -192,8 +192,8 @@ def _located(kind: str, attempt: _Attempt, stack: Any, reason: str) -> Event:
     return Event(kind, code.co_filename, code.co_name, code.co_firstlineno, str(reason), callers)
 
 
-def unreadable(detail: str) -> CouldNotTell:
-    return CouldNotTell(f"Dynamo's internals in torch {torch.__version__} can't be read ({detail}); upgrade zeromatrix")
+def unreadable(detail: str) -> NotMeasured:
+    return NotMeasured(f"Dynamo's internals in torch {torch.__version__} can't be read ({detail}); upgrade zeromatrix")
 
 
 def own_counts() -> dict[str, int]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from zeromatrix.protocol.measurements import SETTLED_STEPS, Compiling
 
 from . import breaks, canary
-from .dynamo import Recorder, own_counts, unreadable
+from .dynamo import DynamoRecorder, own_counts, unreadable
 
 
 class CompileWatch:
     def __init__(self, places: breaks.Places) -> None:
         self._places = places
-        self._recorder = Recorder()
+        self._recorder = DynamoRecorder()
         self._recorder.install()
         self._traces = [0]
 

@@ -37,7 +37,7 @@ class ParameterGroup:
 
 
 @dataclass(frozen=True, eq=False)
-class Split:
+class WeightSplit:
     """This rank's part is `weight.index_select(dimension, indices)`."""
 
     dimension: int
@@ -62,7 +62,7 @@ class Weight:
     shape: tuple[int, ...]
     # The ranks that compute with the same part, and average its gradient: all of them, or an expert's few.
     replicas: ranks.Group
-    split: Split | None = None
+    split: WeightSplit | None = None
     # The ranks of tensor parallelism that each hold all of it, and compute the same gradient.
     mirrors: ranks.Group = None
     # The ranks that each hold it and add up their gradients, as a pipeline's stages do for a tied layer.

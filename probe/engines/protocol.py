@@ -200,8 +200,8 @@ class Adapter(Protocol):
     def keep_engines(self, is_needed: Callable[[Any], bool], patches: Patches) -> None:
         """Keeps a script from destroying those of its native engines that are still needed."""
 
-    def vary(self, job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str], None]) -> None:
-        """Gives the engines that a script starts the job's stage and variation."""
+    def vary(self, job: ScriptJob, split: Split, patches: Patches, note: Callable[[str, str], None]) -> None:
+        """Gives the engines that a script starts the job's stage and other changes."""
 
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:
         """A workload's code may ask for its model to be sharded as it is built. That is done only if `may_shard`."""

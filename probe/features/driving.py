@@ -28,7 +28,9 @@ class Driving:
     def driver(self) -> str:
         if not self._calls_backward:
             return "loss.backward"
-        return "trainer" if self._scales_itself else "accelerate" if self._sets_boundary else "engine"
+        if self._scales_itself:
+            return "trainer"
+        return "accelerate" if self._sets_boundary else "engine"
 
     def first_step_ended(self) -> None:
         """One step shows the shape of the loss, and the later ones are timed."""

@@ -47,7 +47,7 @@ class Ranks:
         return max(outcomes, key=lambda each: (each.status == "failed", each.figure or 0, each.symptom)), True
 
 
-class Runner:
+class CaseRunner:
     """`announce` is told the name of each trial before it starts, and whether it builds or compiles."""
 
     def __init__(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from zeromatrix.protocol.axes import AXES, features_in, spelled
 from zeromatrix.protocol.trials import HANG, Trial
 
-from ..base.stops import CouldNotTell
+from ..base.stops import NotMeasured
 from .cases import PLAIN, VALUES, Case, features_of, has, is_valid, name_of, simplest
 from .covering import Combination, Table, combinations, cover
 
@@ -71,7 +71,7 @@ class Search:
             stages = ({"stage": stage, **features_in(name)} for stage in self.table["stage"])
             cases = list(filter(None, map(simplest, stages)))
             if not cases:
-                raise CouldNotTell(f"`cases` has {name}, but these features don't go together")
+                raise NotMeasured(f"`cases` has {name}, but these features don't go together")
             for case in cases:
                 outcome = self.attempt(case)
                 cause = spelled(features_of(case)) if outcome.status == "failed" else ""

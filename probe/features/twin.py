@@ -91,21 +91,24 @@ def _case(engine: Any, driving: Driving) -> Case:
     offload = [_offloads(engine.zero_offload_optimizer()), _offloads(engine.zero_offload_param())]
     autocast = getattr(engine, "torch_autocast_enabled", bool)()
     scheduler = (engine.scheduler_name() or "").lower() if engine.client_lr_scheduler is None else "torch"
+    dtypes = {"fp16": engine.fp16_enabled(), "bf16": engine.bfloat16_enabled(), "autocast": autocast}
+    models = {"tied": tied, "frozen": not all(parameter.requires_grad for parameter in parameters)}
+    has_groups = len(engine.basic_optimizer.param_groups) > 1 and not _takes_optimizers_rate(engine)
     wanted = {
         "stage": str(int(engine.zero_optimization_stage())),
-        "dtype": "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "autocast" * autocast,
-        "accumulation": "3" * (engine.gradient_accumulation_steps() > 1),
-        "clipping": "on" * (engine.gradient_clipping() > 0),
+        "dtype": next((name for name, is_on in dtypes.items() if is_on), ""),
+        "accumulation": "3" if engine.gradient_accumulation_steps() > 1 else "",
+        "clipping": "on" if engine.gradient_clipping() > 0 else "",
         "offload": ("", "optimizer", "parameters", "both")[offload[0] + 2 * offload[1]],
         "optimizer": _optimizer(engine.basic_optimizer),
-        "given": "named" * (engine.client_optimizer is None),
-        "groups": "several" * (len(engine.basic_optimizer.param_groups) > 1 and not _takes_optimizers_rate(engine)),
+        "given": "named" if engine.client_optimizer is None else "",
+        "groups": "several" if has_groups else "",
         "scheduler": scheduler,
-        "buckets": "small" * (sum(sizes) > engine.zero_reduce_bucket_size()),
-        "persistent": "none" * (not all(getattr(parameter, "ds_persist", True) for parameter in parameters)),
-        "model": "tied" if tied else "frozen" * (not all(parameter.requires_grad for parameter in parameters)),
+        "buckets": "small" if sum(sizes) > engine.zero_reduce_bucket_size() else "",
+        "persistent": "none" if not all(getattr(parameter, "ds_persist", True) for parameter in parameters) else "",
+        "model": next((name for name, holds in models.items() if holds), ""),
         "driver": driving.driver,
-        "loss": "bypass" * driving.bypasses,
+        "loss": "bypass" if driving.bypasses else "",
     }
     case = dict(PLAIN)
     for axis, name in wanted.items():

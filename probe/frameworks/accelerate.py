@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
+from zeromatrix.protocol.changes import stage_of, with_stage
 from zeromatrix.protocol.jobs import ScriptJob
 from zeromatrix.protocol.stages import DDP
-from zeromatrix.protocol.variation import stage_of, with_stage
 
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
@@ -79,15 +79,17 @@ def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -
     """Trainer reads its config through the same class, and asks it whether to build the model in shards."""
 
     def reading(read: Any, holder: Any) -> None:
-        own = holder.config
-        own.update(split.of_frameworks_config(own))
-        if job.sets_stage and isinstance(job.stage, int) and stage_of(own) != job.stage:
-            reporter.remark(f"the script's ZeRO stage of {stage_of(own)} was set to {job.stage}")
-            own.update(with_stage(own, job.stage))
+        config = holder.config
+        config.update(split.of_frameworks_config(config))
+        if job.sets_stage and isinstance(job.stage, int) and stage_of(config) != job.stage:
+            reporter.remark(f"the script's ZeRO stage of {stage_of(config)} was set to {job.stage}")
+            config.update(with_stage(config, job.stage))
         read(holder)
 
     def without_other_engines(start: Any, /, *args: Any, **kwargs: Any) -> None:
-        others = ["deepspeed_plugin", "deepspeed_plugins", *["fsdp_plugin"] * (job.stage == DDP)]
+        others = ["deepspeed_plugin", "deepspeed_plugins"]
+        if job.stage == DDP:
+            others.append("fsdp_plugin")
         _choose_engine(job)  # a plugin turns its own engine on as it is made
         start(*args, **{name: value for name, value in kwargs.items() if name not in others})
 

@@ -15,6 +15,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from zeromatrix.protocol.state import CACHE_NOTE
+
 from ..sandbox.guards import Guards
 from .slow_maps import SlowMaps
 
@@ -48,8 +50,13 @@ class _SideCache:
     def for_results(self, path: str) -> str:
         """With several processes, a result lies in several files whose names start alike."""
         if self.trusts_the_users and (glob.glob(f"{glob.escape(os.path.splitext(path)[0])}*") or self.is_named(path)):
+            self.note_if_the_users(path)
             return path
         return self.in_place_of(path)
+
+    def note_if_the_users(self, path: str) -> None:
+        if not self.has(path):
+            self._guards.note(CACHE_NOTE, "it used what the datasets cache of your real runs holds")
 
     def is_named(self, path: str) -> bool:
         return self._guards.places.is_named(os.path.realpath(path))
@@ -72,6 +79,8 @@ def _guard_dataset(guards: Guards, cache: _SideCache, module: Any) -> None:
         named_file = call.arguments.get("cache_file_name")
         if named_file and cache.is_from_another_run(os.fspath(named_file)):
             call.arguments["load_from_cache_file"] = False
+        elif named_file and cache.trusts_the_users and glob.glob(f"{glob.escape(os.path.splitext(named_file)[0])}*"):
+            cache.note_if_the_users(os.fspath(named_file))
         with _same_draws_afterwards():
             return slow_maps.limited(args[0], lambda: original(*call.args, **call.kwargs))
 
@@ -90,6 +99,8 @@ def _guard_builder(guards: Guards, cache: _SideCache, module: Any) -> None:
         is_missing = not os.path.exists(os.path.join(folder, module.config.DATASET_INFO_FILENAME))
         if is_computed or (is_missing and is_in_usual_place and not cache.is_named(folder)):
             return cache.in_place_of(folder)
+        if type(builder).__name__ == GENERATOR_BUILDER and not is_missing:
+            cache.note_if_the_users(folder)
         return folder
 
     def preparing(prepare: Any, /, *args: Any, **kwargs: Any) -> Any:

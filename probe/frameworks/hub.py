@@ -11,7 +11,7 @@ import urllib.parse
 from typing import Any
 
 from ..base.patching import when_imported, wrap
-from ..network.request import Request
+from ..network.request import HttpRequest
 from ..sandbox.guards import Guards
 
 # The methods of HfApi that are called. Every other one does nothing.
@@ -51,7 +51,7 @@ def _allow_only_reads(guards: Guards, module: Any) -> None:
                 setattr(module, name, functools.partial(getattr(module.HfApi, name), module.api))
 
 
-def stop_other_requests(guards: Guards, request: Request) -> None:
+def stop_other_requests(guards: Guards, request: HttpRequest) -> None:
     """For whatever reaches the hub without HfApi. Its clients can't go on without the answers."""
     constants = sys.modules.get("huggingface_hub.constants")
     hosts = {*HUB_HOSTS, *([_host(constants.ENDPOINT)] if constants else [])}

@@ -7,10 +7,10 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any, Callable
 
+from zeromatrix.protocol.changes import stage_of, with_stage
 from zeromatrix.protocol.jobs import ScriptJob
 from zeromatrix.protocol.stages import DDP
 from zeromatrix.protocol.trace import TrainerPlan
-from zeromatrix.protocol.variation import stage_of, with_stage
 
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
@@ -109,22 +109,22 @@ def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -
         # Both it and DeepSpeed divide the loss by the accumulation.
         accumulation = split.never_raised_from_one(kwargs.get("accumulate_grad_batches") or 1)
         start(trainer, *args, **{**kwargs, **places, "accumulate_grad_batches": accumulation})
-        if job.variation.epoch_steps and trainer.max_epochs == 1:
+        if job.changes.epoch_steps and trainer.max_epochs == 1:
             trainer.fit_loop.max_epochs = 2
 
     def configuring(start: Any, strategy: Any, /, *args: Any, **kwargs: Any) -> None:
         start(strategy, *args, **kwargs)
-        if job.sets_stage and isinstance(job.stage, int) and (own := stage_of(strategy.config)) != job.stage:
-            reporter.remark(f"the script's ZeRO stage of {own} was set to {job.stage}")
+        if job.sets_stage and isinstance(job.stage, int) and (written := stage_of(strategy.config)) != job.stage:
+            reporter.remark(f"the script's ZeRO stage of {written} was set to {job.stage}")
             strategy.config = with_stage(strategy.config, job.stage)
 
     def preparing(prepare: Any, connector: Any, /, *args: Any, **kwargs: Any) -> Any:
         loader, trainer = prepare(connector, *args, **kwargs), connector.trainer
         if trainer.training and (sampler := _batch_sampler(loader)):
             sampler.batch_size = split.micro_batch(sampler.batch_size)
-            if job.variation.epoch_steps:
+            if job.changes.epoch_steps:
                 whole = len(sampler) // trainer.accumulate_grad_batches
-                trainer.limit_train_batches = min(whole, job.variation.epoch_steps) * trainer.accumulate_grad_batches
+                trainer.limit_train_batches = min(whole, job.changes.epoch_steps) * trainer.accumulate_grad_batches
         return loader
 
     def package(pl: Any) -> None:
@@ -142,8 +142,9 @@ def _plan(trainer: Any) -> TrainerPlan | None:
         return None
     epoch_steps, left_over = divmod(trainer.num_training_batches, accumulation)
     saves_by_steps = any(
-        getattr(each, "_every_n_train_steps", 0) or getattr(each, "_train_time_interval", None)
-        for each in trainer.checkpoint_callbacks
+        getattr(checkpoint_callback, "_every_n_train_steps", 0)
+        or getattr(checkpoint_callback, "_train_time_interval", None)
+        for checkpoint_callback in trainer.checkpoint_callbacks
     )
     inside = bool(saves_by_steps or hasattr(loader, "state_dict"))
     # DeepSpeed carries what is left over into the next epoch, and no checkpoint holds that.

@@ -120,12 +120,12 @@ def follow_restart(restart: Restart) -> None:
 def _save(trainer: Any, folder: str) -> None:
     """It passes the script's `on_save` callbacks by, which may upload what was saved."""
     for_now = {"output_dir": folder, "save_only_model": False}
-    own = {name: getattr(trainer.args, name) for name in for_now if hasattr(trainer.args, name)}
-    vars(trainer.args).update({name: for_now[name] for name in own})
+    original = {name: getattr(trainer.args, name) for name in for_now if hasattr(trainer.args, name)}
+    vars(trainer.args).update({name: for_now[name] for name in original})
     try:
         trainer._save_checkpoint(trainer.model_wrapped, None)
     finally:
-        vars(trainer.args).update(own)
+        vars(trainer.args).update(original)
 
 
 def _length(data: Any) -> int:
@@ -136,13 +136,11 @@ def _length(data: Any) -> int:
 
 
 def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -> None:
-    variation = job.variation
-
     def change(arguments: Any) -> None:
         vars(arguments).update(
             per_device_train_batch_size=split.micro_batch(arguments.per_device_train_batch_size),
             gradient_accumulation_steps=split.accumulation(arguments.gradient_accumulation_steps),
-            max_steps=variation.last_step or arguments.max_steps,
+            max_steps=job.changes.last_step or arguments.max_steps,
         )
 
     def after_init(original: Any, arguments: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -156,8 +154,8 @@ def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -
 
     def trainer_module(module: Any) -> None:
         def training(train: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if variation.epoch_steps:
-                _shorten(trainer, variation.epoch_steps)
+            if job.changes.epoch_steps:
+                _shorten(trainer, job.changes.epoch_steps)
             trainer.add_callback(_logging(module.TrainerCallback, trainer, recorder.logged))
             return train(trainer, *args, **kwargs)
 
@@ -179,11 +177,10 @@ def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -
             "transformers.training_args",
             lambda module: wrap(module.TrainingArguments, "__post_init__", choosing_engine),
         )
-    if job.for_parity or split.changes_anything:
-        when_imported(
-            "transformers.training_args", lambda module: wrap(module.TrainingArguments, "__post_init__", after_init)
-        )
-        when_imported("transformers.trainer", trainer_module)
+    when_imported(
+        "transformers.training_args", lambda module: wrap(module.TrainingArguments, "__post_init__", after_init)
+    )
+    when_imported("transformers.trainer", trainer_module)
 
 
 def _shorten(trainer: Any, steps: int) -> None:
@@ -206,7 +203,7 @@ def _logging(base: Any, trainer: Any, logged: list[float]) -> Any:
 
     class Logging(base):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            logged.append(float(sum(each.detach().float().mean() for each in losses)))
+            logged.append(float(sum(loss.detach().float().mean() for loss in losses)))
             losses.clear()
 
     wrap(trainer, "training_step", stepping)

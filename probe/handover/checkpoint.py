@@ -14,7 +14,10 @@ from ..tensors.ranks import MIN, over_ranks
 
 
 def _state_file(folder: str, training: Training) -> Path:
-    return Path(folder, f"{training.checkpoint.folder.name}-rank{training.reporter.rank}.json")
+    """A run in another layout finds none, and so never tries a checkpoint that is not meant for it."""
+    job = training.job
+    layout = f"{job.stage}-{job.ranks}-{training.audit.engine.dtype}"
+    return Path(folder, f"{training.checkpoint.folder.name}-{layout}-rank{training.reporter.rank}.json")
 
 
 def leave(training: Training) -> Outcome:

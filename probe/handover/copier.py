@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..base.stops import CouldNotTell
+from ..base.stops import NotMeasured
 
 PROGRAM = """
 import shutil, sys
@@ -29,4 +29,4 @@ class Copier:
         error = self._process.communicate("\n")[1].strip()
         if error or self._process.returncode:
             why = error.splitlines()[-1] if error else f"its copying ended with code {self._process.returncode}"
-            raise CouldNotTell(f"the script's checkpoint can't be kept for the restart: {why}")
+            raise NotMeasured(f"the script's checkpoint can't be kept for the restart: {why}")

@@ -5,13 +5,20 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Callable
 
+from zeromatrix.protocol.changes import PERTURBED, RESUMED
 from zeromatrix.protocol.jobs import ScriptJob
-from zeromatrix.protocol.trace import MOST_STEPS_TO_A_CHECKPOINT, RESUMED, TraceHeader, TrainerPlan, restart_steps
-from zeromatrix.protocol.variation import first_epochs_end, needs_shorter_epochs, stop_step
+from zeromatrix.protocol.restart import (
+    MOST_STEPS_TO_A_CHECKPOINT,
+    first_epochs_end,
+    needs_shorter_epochs,
+    restart_steps,
+    stop_step,
+)
+from zeromatrix.protocol.trace import TraceHeader, TrainerPlan
 
 from ..audit.audit import Audit
 from ..base.reporter import Reporter
-from ..base.stops import CouldNotTell, describe
+from ..base.stops import NotMeasured, describe
 from ..checkpoints.room import lack_of_room, sizes
 from ..tensors import ranks
 from .copier import Copier
@@ -31,7 +38,7 @@ class Restart:
     @property
     def checkpoint(self) -> Path | None:
         """The folder in which OLD's framework has saved, if this run's is to resume from it."""
-        return self._folder if RESUMED in self._job.ways and not self._job.own_saves else None
+        return self._folder if RESUMED in self._job.changes and not self._job.own_saves else None
 
     def plans(self, steps: int, plan: TrainerPlan | None) -> None:
         """The framework means to take that many optimizer steps from here on; 0 if it knows no end."""
@@ -42,17 +49,21 @@ class Restart:
     def _due(self) -> int | None:
         job, header = self._job, self._header
         planned = header.planned_steps or job.steps
-        if not header.trainer or (header.trainer.resumes_inside_epochs and not job.for_parity):
-            return min(job.steps, planned) // 2
-        reach = job.steps, planned, header.trainer
-        if not job.for_parity:
-            return first_epochs_end(*reach)
-        return None if needs_shorter_epochs(*reach) and not job.variation.epoch_steps else stop_step(*reach)
+        if header.trainer:
+            reach = job.steps, planned, header.trainer
+            if job.changes.epoch_steps or not needs_shorter_epochs(*reach):
+                return stop_step(*reach)
+            if not header.trainer.resumes_inside_epochs:
+                return first_epochs_end(*reach)
+        return min(job.steps, planned) // 2
 
     def may_save(self, save: Callable[[str], None]) -> None:
         """A framework calls it between two steps, where it would save."""
         header, audit = self._header, self._audit
         if not (self._saves and audit and self._taken == self._due) or self._job.own_saves or header.saved_after:
+            return
+        if PERTURBED in self._job.changes:  # nothing resumes it, but it must go on for as long as the run that saved
+            header.saved_after = self._taken
             return
         needs = sizes(audit.layout) if audit.layout else None
         header.why_unsaved = lack_of_room(self._folder, needs.optimizer + 2 * needs.module, 0) if needs else ""
@@ -63,7 +74,7 @@ class Restart:
             save(str(self._folder))
         except Exception as error:  # the script itself may never save, and the other ranks wait for this one
             advice = "to go without a restart, set `checks: {resume: false}` in matrix.yaml"
-            self._reporter.end(CouldNotTell(f"it can't save a checkpoint: {describe(error)}; {advice}"))
+            self._reporter.end(NotMeasured(f"it can't save a checkpoint: {describe(error)}; {advice}"))
         header.saved_after = self._taken
 
     def script_has_saved(self) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from zeromatrix.protocol.changes import RESUMED
 from zeromatrix.protocol.jobs import TrainingJob
-from zeromatrix.protocol.trace import RESUMED, TensorInfo, paired_in_order
+from zeromatrix.protocol.trace import TensorInfo, paired_in_order
 
 from .. import device
 from ..audit.watcher import Watcher
@@ -34,7 +35,7 @@ class SameStart(Watcher):
     def __init__(self, job: TrainingJob, rank: int, number: int, recorder: Recorder) -> None:
         self._job, self._rank, self._number, self._recorder = job, rank, number, recorder
         # torch's engines are seen only at their first forward pass, and a resumed script has its weights by then.
-        is_too_late = RESUMED in job.ways and not job.uses_deepspeed
+        is_too_late = RESUMED in job.changes and not job.uses_deepspeed
         self._leave_in, self._take_from = job.leave_in, "" if is_too_late else job.take_from
 
     def _file(self, folder: str, name: str, rank: int) -> Path:
@@ -76,19 +77,24 @@ class SameStart(Watcher):
         )
         for name in holding.names:
             file = self._file(folder, renamed.get(name, name), holding.owner(name))
-            if not file.exists() or (own := holding.read(name)) is None:
+            if not file.exists() or (present_value := holding.read(name)) is None:
                 continue
             given = torch.load(file, map_location="cpu", weights_only=True)
-            has_moved = name in renamed and [list(own.shape), checksum(own)] in gone.values()
-            if own.shape == given.shape and not has_moved and not _same_but_for_rounding(own, given):
+            has_moved = name in renamed and [list(present_value.shape), checksum(present_value)] in gone.values()
+            if (
+                present_value.shape == given.shape
+                and not has_moved
+                and not _same_but_for_rounding(present_value, given)
+            ):
                 holding.write(name, given)
-                self._note(name, own, given)
+                self._note(name, present_value, given)
 
-    def _note(self, name: str, own: torch.Tensor, given: torch.Tensor) -> None:
+    def _note(self, name: str, present_value: torch.Tensor, given: torch.Tensor) -> None:
         shown = name if self._number == 1 else f"{name} of engine {self._number}"
-        sums = torch.stack([sums_of(each.reshape(-1).real) for each in (own, given)])
+        sums = torch.stack([sums_of(value.reshape(-1).real) for value in (present_value, given)])
         self._recorder.note_replaced(
-            TensorInfo(shown, list(own.shape), dtype_name(own.dtype)), marks(sums, [own.numel()] * 2)
+            TensorInfo(shown, list(present_value.shape), dtype_name(present_value.dtype)),
+            marks(sums, [present_value.numel()] * 2),
         )
 
     def engine_started(self, engine: Engine) -> None:
@@ -112,13 +118,13 @@ class SameStart(Watcher):
                 device.set_generator_state(given[2])
 
 
-def _same_but_for_rounding(own: torch.Tensor, given: torch.Tensor) -> bool:
-    if own.dtype == given.dtype and torch.equal(own, given):
+def _same_but_for_rounding(present_value: torch.Tensor, given: torch.Tensor) -> bool:
+    if present_value.dtype == given.dtype and torch.equal(present_value, given):
         return True
-    if not (own.is_floating_point() and given.is_floating_point()):
-        return torch.equal(own, given.to(own))
-    eps = max(4 * torch.finfo(torch.float32).eps, *(torch.finfo(each.dtype).eps for each in (own, given)))
-    for mine, theirs in zip(*(each.reshape(-1).split(CHUNK) for each in (own, given))):
+    if not (present_value.is_floating_point() and given.is_floating_point()):
+        return torch.equal(present_value, given.to(present_value))
+    eps = max(4 * torch.finfo(torch.float32).eps, *(torch.finfo(value.dtype).eps for value in (present_value, given)))
+    for mine, theirs in zip(*(value.reshape(-1).split(CHUNK) for value in (present_value, given))):
         typical = float(theirs.float().nan_to_num(0, 0, 0).abs().mean())
         if not torch.allclose(mine.float(), theirs.float(), rtol=eps, atol=eps * typical, equal_nan=True):
             return False

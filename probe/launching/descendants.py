@@ -21,7 +21,7 @@ from ..base.stops import describe
 from ..frameworks import trainer
 from ..sandbox.guards import Guards
 from ..sandbox.journal import Journal
-from ..sandbox.places import Places
+from ..sandbox.places import SandboxPlaces
 from ..sandbox.shortcut import read_untraced
 from . import following, launchers, programs
 from .following import Follower
@@ -60,7 +60,7 @@ def start() -> None:
     if not (found := following.own_job()):
         return
     job, reporter = found
-    folder, guards = reporter.folder, Guards(job.sandbox, Places(job.sandbox), reporter)
+    folder, guards = reporter.folder, Guards(job.sandbox, SandboxPlaces(job.sandbox), reporter)
     read_untraced(job.sandbox)
     frameworks.guard(guards)
     wrap(runpy, "_run_module_as_main", functools.partial(_running, guards.journal))

@@ -105,7 +105,8 @@ def _deepspeed(follower: Follower, runner: Any, options: Any) -> None:
     arguments = [*([] if options.no_local_rank else [f"--local_rank={LOCAL_RANK}"]), *options.user_args]
     if options.no_python:
         _without_python(options.user_script, arguments, ranks, variables)
-    follower.launches("deepspeed", [*["-m"] * options.module, options.user_script, *arguments], ranks, variables)
+    script = ["-m", options.user_script] if options.module else [options.user_script]
+    follower.launches("deepspeed", [*script, *arguments], ranks, variables)
 
 
 def _deepspeed_ranks(runner: Any, options: Any, hosts: dict[str, int] | None) -> int:

@@ -132,7 +132,7 @@ def _run_here(name: str, arguments: Sequence[str]) -> None:
             continue
         is_for_python = word.endswith(".py") or (name == "uv" and word == "-m")
         if is_for_python or shutil.which(word):
-            words = ["python"] * is_for_python + list(arguments[at:])
+            words = ["python", *arguments[at:]] if is_for_python else list(arguments[at:])
             os.execvpe(words[0], words, {**os.environ, **(_first_place(options) if name in SPREADERS else {})})
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..base.stops import CouldNotTell
+from ..base.stops import NotMeasured
 from ..engines.weights import trainable
 from ..trace.dropout import without_dropout
 from ..trace.randomness import seed
-from .workload import Workload, moved
+from .workload import LoadedWorkload, moved
 
 Weights = dict[str, torch.Tensor]
 
@@ -34,13 +34,15 @@ class Plan:
     ranks: int
     rate: float = 0.0
 
-    def loss(self, workload: Workload, model: Any, device: Any, micro_step: int, rank: int, **how: Any) -> torch.Tensor:
+    def loss(
+        self, workload: LoadedWorkload, model: Any, device: Any, micro_step: int, rank: int, **how: Any
+    ) -> torch.Tensor:
         number = micro_step * self.ranks + rank
         seed(how.get("noise", 0) + number)
         factor = LOSS_FACTORS[micro_step % ACCUMULATION] * (1 + rank % 2 / 2)
         return workload.loss(model, self.batches[number], device, how.get("dtype")) * factor
 
-    def model(self, workload: Workload, dtype: torch.dtype | None = None, plain: bool = True) -> torch.nn.Module:
+    def model(self, workload: LoadedWorkload, dtype: torch.dtype | None = None, plain: bool = True) -> torch.nn.Module:
         model = without_dropout(workload.model(plain))
         weights = workload.adapter.weights_of(model)
         partitioned = [name for name, _ in model.named_parameters(remove_duplicate=False) if weights.is_sharded(name)]
@@ -52,7 +54,7 @@ class Plan:
         return _cast(model, workload, dtype)
 
 
-def _cast(model: torch.nn.Module, workload: Workload, dtype: torch.dtype | None = None) -> torch.nn.Module:
+def _cast(model: torch.nn.Module, workload: LoadedWorkload, dtype: torch.dtype | None = None) -> torch.nn.Module:
     """Gives each weight the dtype that it had in the measured engine, unless `dtype` asks for another."""
     weights = {name: parameter.data for name, parameter in model.named_parameters()}
     model.to(dtype or workload.dtype)
@@ -61,7 +63,7 @@ def _cast(model: torch.nn.Module, workload: Workload, dtype: torch.dtype | None 
     return model
 
 
-def make_plan(workload: Workload, ranks: int, device: Any) -> Plan:
+def make_plan(workload: LoadedWorkload, ranks: int, device: Any) -> Plan:
     start = moved(_cast(workload.model(plain=True), workload).state_dict(), "cpu")
     batches = [moved(workload.batch(1000 + number), "cpu") for number in range(STEPS * ACCUMULATION * ranks)]
     plan = Plan(start, batches, ranks)
@@ -72,7 +74,7 @@ def make_plan(workload: Workload, ranks: int, device: Any) -> Plan:
 class _PlainTraining:
     """SGD on fp32 master weights. Adam would hide a gradient of the wrong size."""
 
-    def __init__(self, plan: Plan, workload: Workload, device: Any, dtype: torch.dtype, noise: int = 0) -> None:
+    def __init__(self, plan: Plan, workload: LoadedWorkload, device: Any, dtype: torch.dtype, noise: int = 0) -> None:
         self.plan, self.workload, self.device, self.dtype, self.noise = plan, workload, device, dtype, noise
         self.model = plan.model(workload, dtype).to(device)
         self.parameters = trainable(self.model)
@@ -104,7 +106,7 @@ def _learning_rate(training: _PlainTraining) -> float:
     before = training.gradient(range(ACCUMULATION))
     size = norm(before)
     if not 0 < size < float("inf"):
-        raise CouldNotTell(f"the numerics can't be checked: in plain torch the gradient's norm is {size}")
+        raise NotMeasured(f"the numerics can't be checked: in plain torch the gradient's norm is {size}")
     unit = (norm(training.masters) or 1.0) / size
     training.step(before, TRIAL_STEP * unit)
     change = distance(training.gradient(range(ACCUMULATION)), before) / size
@@ -112,7 +114,9 @@ def _learning_rate(training: _PlainTraining) -> float:
     return min(max(step, STEP_RANGE[0]), STEP_RANGE[1]) * unit
 
 
-def train(plan: Plan, workload: Workload, device: Any, dtype: torch.dtype | None = None, noise: int = 0) -> Weights:
+def train(
+    plan: Plan, workload: LoadedWorkload, device: Any, dtype: torch.dtype | None = None, noise: int = 0
+) -> Weights:
     """The master weights after the plan's steps."""
     training = _PlainTraining(plan, workload, device, dtype or workload.dtype, noise)
     for step in range(STEPS):

@@ -15,13 +15,13 @@ import torch
 
 from zeromatrix.protocol.stages import Stage
 
-from ..base.stops import CouldNotTell, describe
+from ..base.stops import NotMeasured, describe
 from ..engines.protocol import Adapter, Engine
 from ..engines.weights import DTYPES
 from ..trace.randomness import seed
 
 
-class Workload:
+class LoadedWorkload:
     def __init__(self, adapter: Adapter, path: str, dtype: str, builtin: bool, stage: Stage) -> None:
         self.adapter, self.dtype = adapter, DTYPES[dtype]
         # The dtype in which the engine computes with each weight.
@@ -43,10 +43,10 @@ class Workload:
             seed(0)
             spec.loader.exec_module(self._module)
         except (Exception, SystemExit) as error:
-            raise CouldNotTell(f"{self._file.name} can't be loaded: {describe(error)}") from error
+            raise NotMeasured(f"{self._file.name} can't be loaded: {describe(error)}") from error
         for function in ("model", "batch"):
             if not callable(getattr(self._module, function, None)):
-                raise CouldNotTell(f"{self._file.name} defines no {function}()")
+                raise NotMeasured(f"{self._file.name} defines no {function}()")
 
     def note_weights(self, engine: Engine) -> None:
         self.dtypes, model, weights = self.adapter.compute_dtypes(engine), engine.module, engine.weights
@@ -62,9 +62,9 @@ class Workload:
         finally:
             self._plain = False
         if not isinstance(model, torch.nn.Module):
-            raise CouldNotTell(f"model() in {self._file.name} returned {type(model).__name__}, not a torch.nn.Module")
+            raise NotMeasured(f"model() in {self._file.name} returned {type(model).__name__}, not a torch.nn.Module")
         if model in self._handed_out:
-            raise CouldNotTell(f"model() in {self._file.name} must build a new module at each call")
+            raise NotMeasured(f"model() in {self._file.name} must build a new module at each call")
         self._handed_out.add(model)
         return model.train()
 
@@ -72,7 +72,7 @@ class Workload:
         seed(number)
         batch = self._module.batch()
         if not isinstance(batch, (torch.Tensor, tuple, list, Mapping)):
-            raise CouldNotTell(
+            raise NotMeasured(
                 f"batch() in {self._file.name} returned {type(batch).__name__}, not a tensor, a tuple or a dict"
             )
         return batch
@@ -90,7 +90,7 @@ class Workload:
             return own
         squares = [tensor.float().square().mean() for tensor in _float_tensors(output)]
         if not squares:
-            raise CouldNotTell(f"the model's output holds no float tensor: define loss(output) in {self._file.name}")
+            raise NotMeasured(f"the model's output holds no float tensor: define loss(output) in {self._file.name}")
         return sum(squares[1:], squares[0])
 
 

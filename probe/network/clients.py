@@ -19,7 +19,7 @@ from ..base.patching import when_imported
 from ..sandbox.asking import as_a_guarded_client
 from ..sandbox.guards import Guards
 from .gate import Gate
-from .request import Request
+from .request import HttpRequest
 from .unanswered import watch_answers
 
 # Set while a client sends a request that the gate has let through.
@@ -92,7 +92,7 @@ def _url_of(connection: Any, target: str) -> str:
 def _guard_http_client(guards: Guards, gate: Gate, client: Any) -> None:
     def starting(start: Any, connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> None:
         headers, body = vars(connection).pop(PENDING, (None, None))
-        request = Request.of(method, _url_of(connection, url or "/"), headers, body)
+        request = HttpRequest.of(method, _url_of(connection, url or "/"), headers, body)
         sink = gate.sink_for(request)
         start(connection, method, url, *args, **kwargs)
         if sink:
@@ -102,7 +102,7 @@ def _guard_http_client(guards: Guards, gate: Gate, client: Any) -> None:
             connection.putheader(sink.url_header, request.url)
 
     def adding_header(add: Any, connection: Any, name: Any, *values: Any) -> None:
-        gate.check_upgrade(Request.of("GET", _url_of(connection, "/"), {name: ""}, None))
+        gate.check_upgrade(HttpRequest.of("GET", _url_of(connection, "/"), {name: ""}, None))
         add(connection, name, *values)
 
     _note_requests(guards, client.HTTPConnection)
@@ -114,7 +114,7 @@ def _guard_httpx(guards: Guards, gate: Gate, httpx: Any) -> None:
     def routed(transport: Any, given: Any, plain_transport: Any) -> tuple[Any, Any]:
         """The transport and the request that take the place of those given."""
         body = given.read() if isinstance(given.stream, httpx.ByteStream) else None
-        request = Request.of(given.method, given.url, given.headers, body)
+        request = HttpRequest.of(given.method, given.url, given.headers, body)
         gate.check_upgrade(request)
         if not (sink := gate.sink_for(request)):
             return transport, given
@@ -140,7 +140,7 @@ def _guard_httpx(guards: Guards, gate: Gate, httpx: Any) -> None:
 def _guard_aiohttp(guards: Guards, gate: Gate, aiohttp: Any) -> None:
     async def connecting(connect: Any, connector: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
         """A session asks its connector for each request, also where that has a connection already."""
-        request = Request.of(given.method, given.url, given.headers, getattr(given.body, "_value", given.body))
+        request = HttpRequest.of(given.method, given.url, given.headers, getattr(given.body, "_value", given.body))
         gate.check_upgrade(request)
         if not (sink := gate.sink_for(request)):
             with _let_through():

@@ -18,7 +18,7 @@ from ..sandbox.endpoints import TCP, Endpoint, resolved
 from ..sandbox.guards import Guards
 from ..sandbox.own_sockets import OwnSockets
 from ..sandbox.refusal import Refused
-from .request import Request
+from .request import HttpRequest
 
 if TYPE_CHECKING:
     from .replies import Reply
@@ -34,7 +34,7 @@ LINES_OF_A_CHECK = 5
 
 
 class Gate:
-    def __init__(self, guards: Guards, check_write: Callable[[Request], None]) -> None:
+    def __init__(self, guards: Guards, check_write: Callable[[HttpRequest], None]) -> None:
         """`check_write` may stop the run at a write that would otherwise be discarded."""
         self._guards, self._check_write = guards, check_write
         self._named = [Address.parse(text) for text in guards.sandbox.addresses]
@@ -44,7 +44,7 @@ class Gate:
         self._last_callers: list[tuple[str, int]] = []
         guards.excuses.append(self._excuse)
 
-    def sink_for(self, request: Request) -> Sink | None:
+    def sink_for(self, request: HttpRequest) -> Sink | None:
         """None if the request may go out."""
         if getattr(self._answering, "now", False):
             return None
@@ -59,7 +59,7 @@ class Gate:
             self._last_callers = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
         return self._sink()
 
-    def check_upgrade(self, request: Request) -> None:
+    def check_upgrade(self, request: HttpRequest) -> None:
         """After an upgrade, as to a WebSocket, no further request is seen."""
         if "upgrade" in request.headers and not self._may_change(request.url):
             refusal = Refused(f"sent {request} with an upgrade", "what would follow can't be told from a write")
@@ -77,7 +77,7 @@ class Gate:
         port = parts.port or HTTP_PORTS.get(parts.scheme, 0)
         return own.has_port(port) and any(own.has(Endpoint(TCP, ip, port)) for ip in resolved(parts.hostname or ""))
 
-    def _is_changed(self, request: Request) -> bool:
+    def _is_changed(self, request: HttpRequest) -> bool:
         if request.method not in ("GET", "HEAD") or not os.path.isdir(self._guards.sandbox.uploads):
             return False
         from . import services, uploads
@@ -92,7 +92,7 @@ class Gate:
             self._sinks[os.getpid()] = Sink(self._answer)
         return self._sinks[os.getpid()]
 
-    def _answer(self, request: Request, body: Iterator[bytes]) -> Reply:
+    def _answer(self, request: HttpRequest, body: Iterator[bytes]) -> Reply:
         from . import replies, services, uploads
 
         self._answering.now = True

@@ -16,22 +16,22 @@ from urllib.parse import urlencode
 from zeromatrix.protocol.addresses import GOOGLE_OBJECT
 
 from .replies import NeedsTheService, Reply, as_json, content_of
-from .request import Request
+from .request import HttpRequest
 from .uploads import State, Upload, Uploads, blocks_of, key_of
 
 CHUNK_RANGE = re.compile(r"bytes (?:(?P<start>\d+)-\d+|\*)/(?P<total>\d+|\*)")
 MORE_TO_COME = 308
 
 
-def concerns(request: Request) -> bool:
+def concerns(request: HttpRequest) -> bool:
     return GOOGLE_OBJECT.fullmatch(request.path) is not None
 
 
-def is_changed(request: Request, uploads: Uploads) -> bool:
+def is_changed(request: HttpRequest, uploads: Uploads) -> bool:
     return uploads.get(key_of(request.url)) is not None
 
 
-def read(request: Request, uploads: Uploads) -> Reply:
+def read(request: HttpRequest, uploads: Uploads) -> Reply:
     upload = uploads.get(key_of(request.url))
     if upload is None or upload.state is State.UNKNOWN:
         raise NeedsTheService
@@ -40,7 +40,7 @@ def read(request: Request, uploads: Uploads) -> Reply:
     return content_of(upload, request) if request.query.get("alt") == "media" else _described(upload)
 
 
-def write(request: Request, body: Iterator[bytes], uploads: Uploads) -> Reply | None:
+def write(request: HttpRequest, body: Iterator[bytes], uploads: Uploads) -> Reply | None:
     """None for what only the service could do, such as a copy."""
     key, query = key_of(request.url), request.query
     kind = query.get("uploadType")
@@ -69,7 +69,7 @@ def _two_parts(body: bytes, content_type: str) -> list[bytes]:
     return [part.partition(line_end * 2)[2] for part in parts]
 
 
-def _chunk(request: Request, body: Iterator[bytes], uploads: Uploads) -> Reply:
+def _chunk(request: HttpRequest, body: Iterator[bytes], uploads: Uploads) -> Reply:
     chunks = uploads.parts_of(request.query["upload_id"])
     where = CHUNK_RANGE.fullmatch(request.headers.get("content-range", ""))
     chunks.put(f"{int(where['start'] or 1 << 62) if where else 0:020}", body)

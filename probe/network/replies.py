@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from email.utils import formatdate
 from typing import Any
 
-from .request import Request
+from .request import HttpRequest
 from .uploads import BLOCK_BYTES, Upload
 
 RANGE = re.compile(r"bytes=(\d*)-(\d*)")
@@ -38,7 +38,7 @@ def as_xml(text: str, status: int = 200) -> Reply:
     return Reply(status, {"Content-Type": "application/xml"}, text.encode())
 
 
-def content_of(upload: Upload, request: Request) -> Reply:
+def content_of(upload: Upload, request: HttpRequest) -> Reply:
     start, end, status = 0, upload.size, 200
     headers = {"ETag": upload.etag, "Last-Modified": formatdate(upload.time, usegmt=True), "Accept-Ranges": "bytes"}
     if wanted := RANGE.fullmatch(request.headers.get("range", "")):

@@ -29,7 +29,7 @@ AWS_READS = re.compile(r"(Get|BatchGet|List|Describe|AssumeRole)\w*|Query|Scan|D
 LONGEST_LOGIN = 1 << 16
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     method: str
     url: str
     # With their names in lower case.
@@ -38,12 +38,12 @@ class Request(NamedTuple):
     body: bytes
 
     @staticmethod
-    def of(method: Any, url: Any, headers: Mapping[Any, Any] | None, body: Any) -> Request:
+    def of(method: Any, url: Any, headers: Mapping[Any, Any] | None, body: Any) -> HttpRequest:
         """From whatever a client holds."""
         is_short = isinstance(body, (str, bytes, bytearray)) and len(body) <= LONGEST_LOGIN
         named = {_text(name).lower(): _text(value) for name, value in (headers or {}).items()}
         content = _text(body).encode(errors="replace") if is_short else b""
-        return Request(_text(method).upper(), _text(url), named, content)
+        return HttpRequest(_text(method).upper(), _text(url), named, content)
 
     @property
     def path(self) -> str:

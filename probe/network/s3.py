@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from .replies import NeedsTheService, Reply, as_xml, content_of
-from .request import Request
+from .request import HttpRequest
 from .uploads import AMAZON_HOST, State, Upload, Uploads, blocks_of, key_of
 
 # These belong to a signed URL, or only say how to answer. Any other key of a query names a part of the object.
@@ -27,11 +27,11 @@ NAMESPACE = "http://s3.amazonaws.com/doc/2006-03-01/"
 LISTING_SECONDS = 60
 
 
-def _names_the_object(request: Request) -> bool:
+def _names_the_object(request: HttpRequest) -> bool:
     return all(map(PLAIN_QUERY.fullmatch, request.query))
 
 
-def _listed_prefix(request: Request) -> str | None:
+def _listed_prefix(request: HttpRequest) -> str | None:
     """The start of the keys that it lists, if it is a listing."""
     query = request.query
     if request.method != "GET" or not LISTING_QUERY & query.keys() or {"uploads", "versions"} & query.keys():
@@ -39,19 +39,19 @@ def _listed_prefix(request: Request) -> str | None:
     return f"{_bucket_key(request)}{query.get('prefix', '')}"
 
 
-def _bucket_key(request: Request) -> str:
+def _bucket_key(request: HttpRequest) -> str:
     """For a request to a bucket itself."""
     return f"{key_of(request.url).rstrip('/')}/"
 
 
-def is_changed(request: Request, uploads: Uploads) -> bool:
+def is_changed(request: HttpRequest, uploads: Uploads) -> bool:
     """Whether the real service would answer this read without the run's own changes."""
     if (prefix := _listed_prefix(request)) is not None:
         return bool(uploads.under(prefix))
     return uploads.get(key_of(request.url)) is not None and _names_the_object(request)
 
 
-def read(request: Request, uploads: Uploads) -> Reply:
+def read(request: HttpRequest, uploads: Uploads) -> Reply:
     if (prefix := _listed_prefix(request)) is not None:
         return _listing(request, uploads.under(prefix))
     upload = uploads.get(key_of(request.url))
@@ -60,7 +60,7 @@ def read(request: Request, uploads: Uploads) -> Reply:
     return as_xml(NO_SUCH_KEY, 404) if upload.state is State.DELETED else content_of(upload, request)
 
 
-def write(request: Request, body: Iterator[bytes], uploads: Uploads) -> Reply | None:
+def write(request: HttpRequest, body: Iterator[bytes], uploads: Uploads) -> Reply | None:
     """None if S3 has no such request."""
     key, query = key_of(request.url), request.query
     if "uploadId" in query:
@@ -87,7 +87,7 @@ def write(request: Request, body: Iterator[bytes], uploads: Uploads) -> Reply | 
     return reply
 
 
-def _of_parts(request: Request, body: Iterator[bytes], uploads: Uploads) -> Reply:
+def _of_parts(request: HttpRequest, body: Iterator[bytes], uploads: Uploads) -> Reply:
     parts, number = uploads.parts_of(request.query["uploadId"]), request.query.get("partNumber", "")
     if request.method == "PUT" and "x-amz-copy-source" in request.headers:
         return _copied("CopyPartResult", request, uploads, into=parts, key=number)
@@ -107,7 +107,7 @@ def _of_parts(request: Request, body: Iterator[bytes], uploads: Uploads) -> Repl
     return _result("CompleteMultipartUploadResult", f"<ETag>{whole.etag}</ETag>")
 
 
-def _copied(result: str, request: Request, uploads: Uploads, *, into: Uploads, key: str) -> Reply:
+def _copied(result: str, request: HttpRequest, uploads: Uploads, *, into: Uploads, key: str) -> Reply:
     path = "/" + request.headers["x-amz-copy-source"].lstrip("/").partition("?")[0]
     is_amazon = AMAZON_HOST.fullmatch(urlsplit(request.url).hostname or "")
     source = uploads.get(f"s3{unquote(path)}" if is_amazon else key_of(urljoin(request.url, path)))
@@ -121,7 +121,7 @@ def _copied(result: str, request: Request, uploads: Uploads, *, into: Uploads, k
     return _result(result, f"<ETag>{copy.etag}</ETag><LastModified>{_timestamp(copy)}</LastModified>")
 
 
-def _kept_headers(request: Request) -> dict[str, str]:
+def _kept_headers(request: HttpRequest) -> dict[str, str]:
     return {name: value for name, value in request.headers.items() if KEPT_HEADERS.fullmatch(name)}
 
 
@@ -137,7 +137,7 @@ def _timestamp(upload: Upload) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(upload.time))
 
 
-def _listing(request: Request, changes: list[Upload]) -> Reply:
+def _listing(request: HttpRequest, changes: list[Upload]) -> Reply:
     """The real page, without what the run has replaced or deleted. The last page gets what it has uploaded."""
     page, query = _real_listing(request), request.query
     is_encoded = page.findtext("{*}EncodingType") == "url"
@@ -174,7 +174,7 @@ def _listing(request: Request, changes: list[Upload]) -> Reply:
     return as_xml(ElementTree.tostring(page, encoding="unicode"))
 
 
-def _real_listing(request: Request) -> ElementTree.Element:
+def _real_listing(request: HttpRequest) -> ElementTree.Element:
     """The client has signed the request, so it goes out with the same headers."""
     headers = {**request.headers, "accept-encoding": "identity"}
     context = ssl.create_default_context(cafile=os.environ.get("AWS_CA_BUNDLE"))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from . import google, s3
 from .replies import Reply, as_json, as_xml
-from .request import Request
+from .request import HttpRequest
 from .uploads import State, Uploads, key_of
 
 # A caller of these wants to hear only that it went well.
@@ -18,14 +18,14 @@ MLFLOW = re.compile(r".*/api/2\.0/mlflow/.+")
 MLFLOW_LOGGING = re.compile(r"[\w-]+/(log-[\w-]+|set-[\w-]*tag|delete[\w-]*|update|outputs)")
 
 
-def is_changed(request: Request, uploads: Uploads) -> bool:
+def is_changed(request: HttpRequest, uploads: Uploads) -> bool:
     """Whether the real service would answer this read without the run's own changes."""
     if google.concerns(request):
         return google.is_changed(request, uploads)
     return s3.is_changed(request, uploads) or uploads.get(_mlflow_key(request)) is not None
 
 
-def read(request: Request, uploads: Uploads) -> Reply:
+def read(request: HttpRequest, uploads: Uploads) -> Reply:
     if google.concerns(request):
         return google.read(request, uploads)
     if made := uploads.get(_mlflow_key(request)):
@@ -34,7 +34,7 @@ def read(request: Request, uploads: Uploads) -> Reply:
     return s3.read(request, uploads)
 
 
-def write(request: Request, body: Iterator[bytes], uploads: Uploads) -> Reply:
+def write(request: HttpRequest, body: Iterator[bytes], uploads: Uploads) -> Reply:
     if google.concerns(request):
         reply = google.write(request, body, uploads)
     elif "x-ms-version" in request.headers:
@@ -49,7 +49,7 @@ def write(request: Request, body: Iterator[bytes], uploads: Uploads) -> Reply:
     return reply or Reply(is_blank=True)
 
 
-def _as_azure(request: Request, uploads: Uploads) -> Reply | None:
+def _as_azure(request: HttpRequest, uploads: Uploads) -> Reply | None:
     if request.method not in ("PUT", "DELETE"):
         return None
     is_deletion = request.method == "DELETE"
@@ -59,13 +59,13 @@ def _as_azure(request: Request, uploads: Uploads) -> Reply | None:
     return Reply(200 if request.query.get("comp") in ("metadata", "properties") else 201)
 
 
-def _mlflow_key(request: Request) -> str:
+def _mlflow_key(request: HttpRequest) -> str:
     """What it asks for, if it asks MLflow for a run or an experiment by its id."""
     query = request.query
     return f"mlflow {query.get('run_id') or query.get('experiment_id')}" if request.path.endswith("/get") else ""
 
 
-def _as_mlflow(request: Request, body: Iterator[bytes], uploads: Uploads) -> Reply | None:
+def _as_mlflow(request: HttpRequest, body: Iterator[bytes], uploads: Uploads) -> Reply | None:
     operation = request.path.partition("/mlflow/")[2]
     if MLFLOW_LOGGING.fullmatch(operation):
         return as_json({})

@@ -14,11 +14,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Callable
 
 from .replies import Reply
-from .request import LONGEST_LOGIN, Request
+from .request import LONGEST_LOGIN, HttpRequest
 from .unanswered import BLANK_HEADER
 from .uploads import BLOCK_BYTES
 
-Answering = Callable[[Request, Iterator[bytes]], Reply]
+Answering = Callable[[HttpRequest, Iterator[bytes]], Reply]
 
 
 class Sink(ThreadingHTTPServer):
@@ -57,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self._body(headers)
         is_short = 0 < int(headers.get("content-length", 0)) <= LONGEST_LOGIN
         start = b"".join(body) if is_short else b""
-        request = Request(self.command, url, headers, start)
+        request = HttpRequest(self.command, url, headers, start)
         reply = self.server.answer(request, iter([start]) if is_short else body)
         for _ in body:  # a client may not listen before it has sent all
             pass
@@ -76,7 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             yield from blocks
 
-    def _send(self, request: Request, reply: Reply) -> None:
+    def _send(self, request: HttpRequest, reply: Reply) -> None:
         # The client would otherwise send its next request here too.
         headers = {"Content-Length": str(len(reply.body)), **reply.headers, "Connection": "close"}
         if reply.is_blank:

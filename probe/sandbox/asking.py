@@ -13,7 +13,7 @@ from .kernel import syscall
 ASKING = 0x7A65726E
 
 
-class Request(IntEnum):
+class TracerRequest(IntEnum):
     # How far the run has changed a folder, as a `FolderState`.
     SURVEY = 100
     # What the calling thread does from now on, or no longer does.
@@ -23,12 +23,12 @@ class Request(IntEnum):
     END_DOWNLOAD = 104
 
 
-def ask(request: Request, path: str = "") -> int:
+def ask(request: TracerRequest, path: str = "") -> int:
     return syscall("faccessat", ASKING, os.fsencode(path), int(request))
 
 
 @contextlib.contextmanager
-def _between(start: Request, end: Request) -> Iterator[None]:
+def _between(start: TracerRequest, end: TracerRequest) -> Iterator[None]:
     ask(start)
     try:
         yield
@@ -38,9 +38,9 @@ def _between(start: Request, end: Request) -> Iterator[None]:
 
 def as_a_guarded_client() -> contextlib.AbstractContextManager[None]:
     """Meanwhile this thread may connect to any address, as each request that it sends there will be judged."""
-    return _between(Request.START_HTTP, Request.END_HTTP)
+    return _between(TracerRequest.START_HTTP, TracerRequest.END_HTTP)
 
 
 def as_a_download() -> contextlib.AbstractContextManager[None]:
     """Meanwhile this thread really writes into the libraries' download caches."""
-    return _between(Request.START_DOWNLOAD, Request.END_DOWNLOAD)
+    return _between(TracerRequest.START_DOWNLOAD, TracerRequest.END_DOWNLOAD)

@@ -12,13 +12,13 @@ from typing import Any, Callable
 from zeromatrix.protocol.sandbox import Sandbox
 
 from . import readers
-from .asking import ASKING, Request
+from .asking import ASKING, TracerRequest
 from .file_calls import AT_EMPTY_PATH, FileCalls, Name
 from .journal import Journal
 from .kernel import failure
 from .overlay import DownloadOverlay, Overlay
 from .own_processes import OwnProcesses
-from .places import Places
+from .places import SandboxPlaces
 from .process_calls import ProcessCalls
 from .seccomp import IF_ANY_BIT, IF_EQUAL, Exemption
 from .socket_calls import SocketCalls
@@ -121,7 +121,7 @@ ABSENT = (
 class Calls:
     """Make it in the tracer."""
 
-    def __init__(self, sandbox: Sandbox, places: Places, job_folder: Path, spared: int | None) -> None:
+    def __init__(self, sandbox: Sandbox, places: SandboxPlaces, job_folder: Path, spared: int | None) -> None:
         journal, processes = Journal(job_folder), OwnProcesses(job_folder)
         self._overlay = Overlay(sandbox, places)
         untouched = Untouched(sandbox, lambda folder: self._overlay.state_of(folder, os.getpid()))
@@ -152,15 +152,15 @@ class Calls:
 
     def _grant(self, call: Call, request: int) -> int:
         asker = Counter([call.thread])
-        if request == Request.SURVEY:
+        if request == TracerRequest.SURVEY:
             return self._overlay.state_of(call.text(1), call.thread)
-        if request == Request.START_HTTP:
+        if request == TracerRequest.START_HTTP:
             self._sockets.guarded_clients += asker
-        elif request == Request.END_HTTP:
+        elif request == TracerRequest.END_HTTP:
             self._sockets.guarded_clients -= asker
-        elif request == Request.START_DOWNLOAD:
+        elif request == TracerRequest.START_DOWNLOAD:
             self._downloading += asker
-        elif request == Request.END_DOWNLOAD:
+        elif request == TracerRequest.END_DOWNLOAD:
             self._downloading -= asker
         else:
             raise failure(errno.EINVAL)

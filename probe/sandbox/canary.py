@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from .places import Places
+from .places import SandboxPlaces
 from .untouched import UNTRACED
 
 REAL, CHANGED = b"real", b"changed"
@@ -15,7 +15,7 @@ NAMES = ("moved", "removed", "written")
 class Canary:
     """Make it before the tracer starts. Its files count as the user's."""
 
-    def __init__(self, parent: str, places: Places) -> None:
+    def __init__(self, parent: str, places: SandboxPlaces) -> None:
         self._folder = Path(os.path.realpath(parent), f"canary-{os.urandom(4).hex()}")
         self._folder.mkdir()
         for name in NAMES:

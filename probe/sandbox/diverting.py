@@ -18,14 +18,14 @@ from . import kernel, tracer
 from .architectures import ARCHITECTURES
 from .calls import ABSENT, EXEMPTIONS, TRACED, Calls
 from .canary import Canary
-from .places import Places
+from .places import SandboxPlaces
 from .refusal import Refused
 from .seccomp import filter_calls
 
 ATTACHED = b"attached"
 
 
-def divert(sandbox: Sandbox, places: Places, reporter: Reporter, spares_the_rank: bool) -> str:
+def divert(sandbox: Sandbox, places: SandboxPlaces, reporter: Reporter, spares_the_rank: bool) -> str:
     """Gives the reason if it can't be done here. It holds for the calling thread and all that it starts."""
     if platform.machine() not in ARCHITECTURES:
         return f"the processor is {platform.machine()}"

@@ -11,11 +11,11 @@ from zeromatrix.protocol.sandbox import Sandbox
 
 from ..base import imports
 from ..base.reporter import Reporter
-from ..base.stops import CouldNotTell
+from ..base.stops import NotMeasured
 from . import landlock
 from .diverting import divert
 from .guards import Guards
-from .places import Places
+from .places import SandboxPlaces
 from .shortcut import read_untraced
 
 NEEDS_A_TRACER = (
@@ -39,7 +39,7 @@ def sandboxed(
     for folder in (*folders, *sandbox.ours):
         os.makedirs(folder, exist_ok=True)
     os.environ["TMPDIR"] = tempfile.tempdir = sandbox.temporary
-    places = Places(sandbox)
+    places = SandboxPlaces(sandbox)
     imports.cache_own_bytecode()
 
     def is_generated(path: str) -> bool:
@@ -49,7 +49,7 @@ def sandboxed(
     imports.made_by_the_run.append(is_generated)
     obstacle = divert(sandbox, places, reporter, spares_the_rank)
     if obstacle and runs_users_code:
-        raise CouldNotTell(NEEDS_A_TRACER.format(obstacle))
+        raise NotMeasured(NEEDS_A_TRACER.format(obstacle))
     if not obstacle:
         landlock.allow_writes_only_under(places.really_written())
         read_untraced(sandbox)

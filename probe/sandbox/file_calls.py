@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .journal import Journal
 from .kernel import failure
-from .overlay import Entry, Overlay
+from .overlay import Overlay, OverlayEntry
 from .own_processes import OwnProcesses, proc_fields
 from .refusal import Refused
 from .tracer import Answer, Call, Changed
@@ -35,8 +35,8 @@ class Name(NamedTuple):
     follow: bool = True
 
 
-class Found(NamedTuple):
-    entry: Entry
+class FoundPath(NamedTuple):
+    entry: OverlayEntry
     position: int
     # Whether the kernel would find the same entry by itself.
     same: bool
@@ -58,7 +58,7 @@ class FileCalls:
         self._overlay, self._untouched, self._processes, self._journal = overlay, untouched, processes, journal
         self._listings: dict[tuple[str, int, str], deque[bytes]] = {}
 
-    def find(self, call: Call, name: Name, text: str | None = None) -> Found:
+    def find(self, call: Call, name: Name, text: str | None = None) -> FoundPath:
         text = call.text(name.path) if text is None else text
         flags = 0 if name.flags is None else call.integer(name.flags)
         follow = bool(flags & AT_SYMLINK_FOLLOW) or (name.follow and not flags & AT_SYMLINK_NOFOLLOW)
@@ -72,19 +72,19 @@ class FileCalls:
             path = f"{self._overlay.known_as(start)}/{text}"
         ending = "/" if text.endswith("/") else ""
         entry, same = self._overlay.find(path, follow or bool(ending), call.thread)
-        return Found(entry, name.path, same and start == self._overlay.known_as(start), ending)
+        return FoundPath(entry, name.path, same and start == self._overlay.known_as(start), ending)
 
     @staticmethod
     def _place_of(call: Call, descriptor: int) -> str:
         return os.readlink(f"/proc/{call.thread}/cwd") if descriptor == AT_FDCWD else call.opened(descriptor)
 
-    def _existing(self, call: Call, name: Name) -> Found:
+    def _existing(self, call: Call, name: Name) -> FoundPath:
         found = self.find(call, name)
         if not found.entry.mode:
             raise failure(errno.ENOENT)
         return found
 
-    def _new(self, call: Call, name: Name) -> Found:
+    def _new(self, call: Call, name: Name) -> FoundPath:
         found = self.find(call, name)
         if found.entry.mode:
             raise failure(errno.EEXIST)
@@ -124,7 +124,7 @@ class FileCalls:
 
         return Changed(arguments, renew)
 
-    def _going_ahead_on(self, entry: Entry, arguments: dict[int, bytes]) -> Answer:
+    def _going_ahead_on(self, entry: OverlayEntry, arguments: dict[int, bytes]) -> Answer:
         """Paths lead through folders and links, so their meaning changes when one is moved or removed."""
         if entry.is_folder or stat.S_ISLNK(entry.mode):
             return self._then_renewing(arguments)
@@ -149,7 +149,7 @@ class FileCalls:
             place = self._to_write(entry, empty=bool(flags & os.O_TRUNC))
         return _go_ahead(found.at(place))
 
-    def _to_write(self, entry: Entry, empty: bool) -> str:
+    def _to_write(self, entry: OverlayEntry, empty: bool) -> str:
         if stat.S_ISBLK(entry.mode) and not self._overlay.places.is_named(entry.path):
             raise Refused(f"wrote to {entry.path}", "that is a disk")
         if stat.S_ISFIFO(entry.mode) and entry.is_the_users:
@@ -203,7 +203,7 @@ class FileCalls:
         self._overlay.revision.renew()
         return 0
 
-    def _entry_itself(self, call: Call, name: Name) -> Found:
+    def _entry_itself(self, call: Call, name: Name) -> FoundPath:
         text = call.text(name.path)
         if os.path.basename(text.rstrip("/")) in (".", ".."):
             raise failure(errno.EINVAL)
@@ -284,7 +284,7 @@ class FileCalls:
         if folder.is_folder and self._overlay.lists_differently(folder):
             self._listings[key] = self._records(folder)
 
-    def _records(self, folder: Entry) -> deque[bytes]:
+    def _records(self, folder: OverlayEntry) -> deque[bytes]:
         """Each is a linux_dirent64."""
         entries = [(".", 1, DT_DIR), ("..", 1, DT_DIR)]
         for name, each in self._overlay.listing(folder).items():

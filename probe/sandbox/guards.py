@@ -16,13 +16,13 @@ from zeromatrix.protocol.stages import Stage
 
 from ..base.patching import Wrapper, when_imported, wrap
 from ..base.reporter import Reporter
-from ..base.stops import CouldNotTell, StackFault, describe
+from ..base.stops import NotMeasured, StackFailed, describe
 from .journal import Journal
-from .places import Places
+from .places import SandboxPlaces
 
 
 class Guards:
-    def __init__(self, sandbox: Sandbox, places: Places, reporter: Reporter) -> None:
+    def __init__(self, sandbox: Sandbox, places: SandboxPlaces, reporter: Reporter) -> None:
         self.sandbox, self.places, self._reporter = sandbox, places, reporter
         self.job_folder = reporter.folder
         self.journal = Journal(reporter.folder)
@@ -32,6 +32,9 @@ class Guards:
         # Each says how a guard may have caused an exception of the workload, or gives nothing.
         self.excuses: list[Callable[[BaseException], str]] = [self._for_a_skipped_call]
         self._skipped = ""
+
+    def note(self, topic: str, remark: str) -> None:
+        self._reporter.note(topic, remark)
 
     def stop(self, message: str, other_stage: Stage | None = None) -> NoReturn:
         """Not by an exception, which the workload might catch."""
@@ -108,10 +111,10 @@ class Guards:
     def taking_the_blame(self) -> Iterator[None]:
         try:
             yield
-        except StackFault as fault:
+        except StackFailed as fault:
             for excuse in self.excuses:
                 if why := excuse(fault.__cause__ or fault):
-                    raise CouldNotTell(f"{why}. It said: {fault}") from fault
+                    raise NotMeasured(f"{why}. It said: {fault}") from fault
             raise
 
     def in_scratch(self, name: str) -> str:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from zeromatrix.protocol.sandbox import ORIGIN, REMOVED, STAND_IN, UPLOADS, Sandbox
 
 from .kernel import failure
-from .places import Places
+from .places import SandboxPlaces
 from .refusal import Refused
 from .untouched import FolderState, Revision
 
@@ -27,10 +27,10 @@ COPY_LIMIT = 1 << 30
 MOST_LINKS = 40
 
 
-class Entry(NamedTuple):
+class OverlayEntry(NamedTuple):
     # As the run knows it, without links. The root is "".
     path: str
-    parent: Entry | None
+    parent: OverlayEntry | None
     # Where it is now, and its st_mode; 0 if there is no such entry.
     actual: str
     mode: int = 0
@@ -63,12 +63,12 @@ def _stood_for(link: str) -> str | None:
 
 
 class Overlay:
-    def __init__(self, sandbox: Sandbox, places: Places) -> None:
+    def __init__(self, sandbox: Sandbox, places: SandboxPlaces) -> None:
         self.places = places
         self._upper = os.path.realpath(sandbox.upper)
         self._project = os.path.realpath(sandbox.project)
         self._staging = os.path.realpath(sandbox.staging)
-        self._root = Entry("", None, "", stat.S_IFDIR, places.is_open(""), True, "")
+        self._root = OverlayEntry("", None, "", stat.S_IFDIR, places.is_open(""), True, "")
         self._copied = 0
         self.revision = Revision(sandbox)
 
@@ -76,7 +76,7 @@ class Overlay:
         """The run's name for a place that the kernel names, such as an open folder."""
         return actual[len(self._upper) :] if actual.startswith(f"{self._upper}/") else actual
 
-    def find(self, path: str, follow: bool, thread: int) -> tuple[Entry, bool]:
+    def find(self, path: str, follow: bool, thread: int) -> tuple[OverlayEntry, bool]:
         """Resolves an absolute path as the kernel does. Also says whether the kernel would come to the same place."""
         entry, same, links = self._root, True, 0
         names = path.split("/")[::-1]
@@ -116,7 +116,7 @@ class Overlay:
             return FolderState.UNCHANGED
         return FolderState.HAS_CHANGES if entry.path == folder else FolderState.DIVERTED
 
-    def _target(self, link: Entry, thread: int) -> str | None:
+    def _target(self, link: OverlayEntry, thread: int) -> str | None:
         """None for a link of /proc that leads to something without a name, such as a pipe."""
         if link.path in ("/proc/self", "/proc/thread-self"):
             return str(thread)
@@ -129,32 +129,34 @@ class Overlay:
                 return os.path.join(os.path.dirname(link.actual), target)
         return None if nameless else target
 
-    def _child(self, folder: Entry, name: str) -> Entry:
+    def _child(self, folder: OverlayEntry, name: str) -> OverlayEntry:
         path, rule = f"{folder.path}/{name}", self.places.rule(folder.path, name)
         upper = self._upper + path
         is_open = folder.is_open if rule is None else rule
         if is_open:
-            return Entry(path, folder, path, _mode(path), is_open=True, origin=path)
+            return OverlayEntry(path, folder, path, _mode(path), is_open=True, origin=path)
         if folder.is_diverted or folder.is_open:
             mode = _mode(upper)
             if stat.S_ISDIR(mode):
                 origin = os.readlink(f"{upper}/{ORIGIN}") if _mode(f"{upper}/{ORIGIN}") else None
-                return Entry(path, folder, path if origin == path else upper, mode, is_diverted=True, origin=origin)
+                return OverlayEntry(
+                    path, folder, path if origin == path else upper, mode, is_diverted=True, origin=origin
+                )
             if stat.S_ISLNK(mode) and (real := _stood_for(upper)):
                 return self._real(path, folder, real)
             if mode:
-                return Entry(path, folder, upper, mode, is_diverted=True)
+                return OverlayEntry(path, folder, upper, mode, is_diverted=True)
             if folder.origin is None or _mode(f"{self._upper}{folder.path}/{REMOVED}/{name}"):
-                return Entry(path, folder, upper)
+                return OverlayEntry(path, folder, upper)
         return self._real(path, folder, f"{folder.origin}/{name}")
 
-    def _real(self, path: str, folder: Entry, real: str) -> Entry:
+    def _real(self, path: str, folder: OverlayEntry, real: str) -> OverlayEntry:
         mode = _mode(real)
         if stat.S_ISLNK(mode) and (stood_for := _stood_for(real)):
             real, mode = stood_for, _mode(stood_for)
-        return Entry(path, folder, real, mode, is_open=real != path and self.places.is_open(real), origin=real)
+        return OverlayEntry(path, folder, real, mode, is_open=real != path and self.places.is_open(real), origin=real)
 
-    def listing(self, folder: Entry) -> dict[str, os.DirEntry[str]]:
+    def listing(self, folder: OverlayEntry) -> dict[str, os.DirEntry[str]]:
         found: dict[str, os.DirEntry[str]] = {}
         upper = self._upper + folder.path
         if folder.origin is not None:
@@ -167,14 +169,14 @@ class Overlay:
             found.update({each.name: each for each in os.scandir(upper) if each.name not in ours})
         return found
 
-    def lists_differently(self, folder: Entry) -> bool:
+    def lists_differently(self, folder: OverlayEntry) -> bool:
         """Whether the kernel's listing of `actual` would be wrong."""
         if folder.is_open or (folder.is_diverted and folder.origin is not None):
             return not folder.is_open
         with os.scandir(folder.actual) as entries:
             return any(each.is_symlink() and _stood_for(each.path) for each in entries)
 
-    def place_for(self, new: Entry) -> str:
+    def place_for(self, new: OverlayEntry) -> str:
         """Where to make an entry, or to put one in its stead."""
         if new.is_open:
             if not new.mode:
@@ -187,7 +189,7 @@ class Overlay:
         self._own_folder(new.parent)
         return self._upper + new.path
 
-    def place_for_folder(self, new: Entry) -> str:
+    def place_for_folder(self, new: OverlayEntry) -> str:
         """An open place is real, so the folders that lead to it must be."""
         assert new.parent is not None
         real = f"{new.parent.origin}/{os.path.basename(new.path)}"
@@ -195,10 +197,10 @@ class Overlay:
             return real
         return self.place_for(new)
 
-    def can_copy(self, file: Entry) -> bool:
+    def can_copy(self, file: OverlayEntry) -> bool:
         return self._copied + os.lstat(file.actual).st_size <= COPY_LIMIT
 
-    def own_copy(self, file: Entry, empty: bool = False) -> str:
+    def own_copy(self, file: OverlayEntry, empty: bool = False) -> str:
         """The run's own copy of a file of the user's."""
         assert file.parent is not None
         self._own_folder(file.parent)
@@ -218,14 +220,14 @@ class Overlay:
             os.unlink(staged)
         return upper
 
-    def _copy(self, file: Entry, to: str) -> None:
+    def _copy(self, file: OverlayEntry, to: str) -> None:
         if not self.can_copy(file):
             why = f"the run would need its own copy, and copies at most {COPY_LIMIT >> 30} GiB"
             raise Refused(f"changed {file.path}", why)
         self._copied += os.lstat(file.actual).st_size
         shutil.copy2(file.actual, to, follow_symlinks=False)
 
-    def _own_folder(self, folder: Entry) -> str:
+    def _own_folder(self, folder: OverlayEntry) -> str:
         upper = self._upper + folder.path
         if folder.parent is not None and not folder.is_diverted and not _mode(upper):
             self._own_folder(folder.parent)
@@ -244,7 +246,7 @@ class Overlay:
     def _staged(self) -> str:
         return f"{self._staging}/{uuid.uuid4().hex}"
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: OverlayEntry) -> None:
         if entry.is_folder and self.listing(entry):
             raise failure(errno.ENOTEMPTY)
         upper = self.place_for(entry)
@@ -255,7 +257,7 @@ class Overlay:
         elif _mode(upper):
             os.unlink(upper)
 
-    def _hide_the_real(self, entry: Entry) -> None:
+    def _hide_the_real(self, entry: OverlayEntry) -> None:
         assert entry.parent is not None
         name = os.path.basename(entry.path)
         if entry.parent.origin is not None and _mode(f"{entry.parent.origin}/{name}"):
@@ -263,14 +265,14 @@ class Overlay:
             os.makedirs(removed, exist_ok=True)
             os.close(os.open(f"{removed}/{name}", os.O_CREAT | os.O_WRONLY, 0o600))
 
-    def link(self, file: Entry, new: Entry) -> None:
+    def link(self, file: OverlayEntry, new: OverlayEntry) -> None:
         """A second name for a file of the user's. A real hard link would let a write through."""
         if new.is_open or stat.S_ISLNK(file.mode):
             self._copy(file, self.place_for(new))
         else:
             os.symlink(STAND_IN + file.actual, self.place_for(new))
 
-    def rename(self, old: Entry, new: Entry) -> None:
+    def rename(self, old: OverlayEntry, new: OverlayEntry) -> None:
         """It copies nothing of the user's, unless `new` is open."""
         if new.path.startswith(f"{old.path}/"):
             raise failure(errno.EINVAL)
@@ -302,7 +304,7 @@ class Overlay:
 class DownloadOverlay(Overlay):
     """What a library sees while it downloads: its cache is real, but for what the run itself has changed in it."""
 
-    def find(self, path: str, follow: bool, thread: int) -> tuple[Entry, bool]:
+    def find(self, path: str, follow: bool, thread: int) -> tuple[OverlayEntry, bool]:
         entry, same = super().find(path, follow, thread)
         if entry.actual == entry.path and self.places.is_download_cache(entry.path):
             entry = entry._replace(is_open=True)

@@ -32,7 +32,7 @@ def _real(place: str) -> str:
     return os.path.realpath(place).rstrip("/")
 
 
-class Places:
+class SandboxPlaces:
     """Its paths are absolute and free of links. The innermost rule decides."""
 
     def __init__(self, sandbox: Sandbox) -> None:

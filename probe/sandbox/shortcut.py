@@ -14,7 +14,7 @@ from typing import Any, Callable
 from zeromatrix.protocol.sandbox import Sandbox
 
 from ..base.patching import when_imported
-from .asking import Request, ask
+from .asking import TracerRequest, ask
 from .untouched import MAY_HOLD_SECRETS, UNTRACED, Untouched
 
 READING_MODES = ("r", "rb", "rt")
@@ -76,7 +76,7 @@ class _Stat(_BuiltIn):
 def read_untraced(sandbox: Sandbox) -> None:
     # Dynamo would trace these functions, and count their graph breaks with the script's.
     when_imported("torch._dynamo.trace_rules", lambda rules: rules.add(__package__))
-    untouched = Untouched(sandbox, functools.partial(ask, Request.SURVEY))
+    untouched = Untouched(sandbox, functools.partial(ask, TracerRequest.SURVEY))
     opening = _Open(io, "open", untouched)
     for module in (builtins, io):
         setattr(module, "open", opening)  # noqa: B010  (mypy lets no function be assigned)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from zeromatrix.protocol.launching import LOCAL_RANK
 
-from ..base.stops import CouldNotTell, StackFault, describe, is_the_machine
+from ..base.stops import NotMeasured, StackFailed, describe, is_the_machine
 from ..compiling.breaks import Places, locate
 
 
@@ -29,16 +29,20 @@ def run_script(words: list[str], places: Places) -> None:
     except BaseException as error:
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return
-        blame = CouldNotTell if is_the_machine(error) else StackFault
-        raise blame(f"{_cause(error)}{_users_line(error, places)}") from error
+        place = _users_line(error, places)
+        if (refusal := _refusal_of_arguments(error)) is not None:
+            raise StackFailed(f"the script refused its arguments: {refusal}{place}", cause="arguments") from error
+        blame = NotMeasured if is_the_machine(error) else StackFailed
+        raise blame(f"{describe(error)}{place}") from error
 
 
-def _cause(error: BaseException) -> str:
+def _refusal_of_arguments(error: BaseException) -> str | None:
     for frame, _ in traceback.walk_tb(error.__traceback__):
         # argparse prints its message and exits.
         if Path(frame.f_code.co_filename).name == "argparse.py" and frame.f_code.co_name == "error":
-            return f"the script refused its arguments: {frame.f_locals.get('message')}"
-    return describe(error)
+            return str(frame.f_locals.get("message"))
+    raisers = [frame.name for frame in traceback.extract_tb(error.__traceback__)[-1:]]
+    return str(error) if raisers == ["parse_args_into_dataclasses"] else None  # transformers' own parser
 
 
 def _users_line(error: BaseException, places: Places) -> str:

@@ -10,19 +10,20 @@ from typing import Any, Callable, NoReturn
 
 import torch
 
+from zeromatrix.protocol.changes import RESUMED
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
 from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.protocol.stages import DDP, label
-from zeromatrix.protocol.trace import is_uncompiled
+from zeromatrix.protocol.state import RANKS_NOTE
 
-from .. import engines, frameworks
+from .. import changes, engines, frameworks
 from ..audit.audit import Audit
 from ..audit.watcher import Watcher
 from ..base.imports import is_the_users
 from ..base.patching import Patches
 from ..base.reporter import Reporter
 from ..base.split import Split
-from ..base.stops import CouldNotTell
+from ..base.stops import NotMeasured
 from ..checks._subject import Finished
 from ..compiling.breaks import Places, locate
 from ..compiling.watch import CompileWatch
@@ -89,7 +90,8 @@ class ScriptWatch:
         self._backend = ""
         self._patches = Patches()
         self._patches.wrap(torch, "compile", self._compile)
-        engines.adapter().vary(job, self._split, self._patches, reporter.remark)
+        engines.adapter().vary(job, self._split, self._patches, reporter.note)
+        changes.apply(job.changes, self._patches)
         stop_at_other_engines(job, guards, self._patches)
         # A script that ends by itself must leave its engine and its ranks for the checks.
         engines.adapter().keep_engines(self._has_stepped, self._patches)
@@ -100,26 +102,24 @@ class ScriptWatch:
         gc.freeze()  # all that the imports made
         gc.enable()
         self._reporter.publish(doing="starting the script")
-        seed_script(self._reporter.rank)
+        seed_script(self._reporter.rank, is_resumed=RESUMED in self._job.changes)
         command, self._recorder.header.split_options = self._split.of_arguments(self._job.command)
         run_script(command, self._places)
         if not (self._observer.audits or self._job.uses_deepspeed):
-            raise CouldNotTell(f"the script ended without training: {NO_TRAINING}")
+            raise NotMeasured(f"the script ended without training: {NO_TRAINING}")
         if not self._observer.audits:
             self._reporter.publish(other_stage=DDP)
-            raise CouldNotTell(
+            raise NotMeasured(
                 "the script ended without starting a DeepSpeed engine that has an optimizer; "
                 "give it its config with {ds_config}, as in `--deepspeed {ds_config}`, or run it at the stage `ddp`"
             )
         if self._lead is None:
-            raise CouldNotTell(
+            raise NotMeasured(
                 "the script ended before its first optimizer step; give it the data for a whole accumulation"
             )
         self._finish()
 
     def _compile(self, compile: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_uncompiled(self._job.ways) or self._job.variation.uncompiled:
-            return args[0] if args else kwargs.get("model", lambda function: function)
         target = args[0] if args else None
         # Libraries compile small functions of their own as they are imported.
         if isinstance(getattr(target, "__self__", target), torch.nn.Module) or self._is_the_users(target):
@@ -187,17 +187,18 @@ class ScriptWatch:
         self._reporter.publish(facts={"dtype": DTYPE_NAMES.get(engine.dtype, "fp32")})
         if stage != job.stage:
             self._reporter.publish(other_stage=stage)
-            raise CouldNotTell(
+            raise NotMeasured(
                 f"the script's engine is {label(stage)}, not the cell's {label(job.stage)}; give it {{stage}} in "
                 f"`script`, or set the workload's `stages` to [{stage}]"
             )
         if ranks != job.ranks:
-            raise CouldNotTell(
+            raise NotMeasured(
                 f"the script's engine has {ranks} rank(s), not the cell's {job.ranks}; let it take RANK and WORLD_SIZE "
                 f"from the environment, or set the workload's `ranks` to {ranks}"
             )
         prove_placement(job, self._reporter, engine)
-        self._reporter.remark(*filter(None, [self._split.remark()]))
+        if remark := self._split.remark():
+            self._reporter.note(RANKS_NOTE, remark)
 
     def _finish(self) -> NoReturn:
         """Never returns to the script, whose own ending may save or publish."""
@@ -212,9 +213,9 @@ class ScriptWatch:
             seconds = statistics.median(step.seconds for step in self._lead.trajectory[-SETTLED_STEPS:])
             measured.report(self._reporter, self._recorder, self._observer.stepped, seconds, compiling)
             twins = [
-                twin_of(each.engine.native, self._driving[id(each.engine)], self._job.ranks)
-                for each in self._observer.stepped
-                if id(each.engine) in self._driving
+                twin_of(audit.engine.native, self._driving[id(audit.engine)], self._job.ranks)
+                for audit in self._observer.stepped
+                if id(audit.engine) in self._driving
             ]
             run_checks(Finished(self._job, self._reporter, None, twins), self._observer)
         self._report.wait()

@@ -11,7 +11,7 @@ from zeromatrix.protocol.stages import FSDP2
 
 from .. import device, engines
 from ..base.reporter import Reporter
-from ..base.stops import CouldNotTell, StackFault, blaming_the_stack, describe
+from ..base.stops import NotMeasured, StackFailed, blaming_the_stack, describe
 
 if TYPE_CHECKING:
     from ..engines.protocol import Engine
@@ -31,17 +31,19 @@ def require_devices(job: Job, reporter: Reporter, torch: Any) -> None:
     reporter.publish(devices_seen=count)
     if count == 0 and _is_built_for(wanted, torch):
         sees = f"torch {torch.__version__} is a {wanted.name} build, and sees no {wanted.name} device"
-        raise CouldNotTell(f"{sees}, which points to this machine's driver{_reason(torch, wanted, said)}", phase="init")
+        why = f"{sees}, which points to this machine's driver{_reason(torch, wanted, said)}"
+        raise NotMeasured(why, phase="init", cause="no device")
     if count == 0:
-        raise StackFault(
+        raise StackFailed(
             f"torch {torch.__version__} sees no {wanted.name} device, "
             f"so the cell would be running on CPU instead of {wanted.name}",
             phase="init",
+            cause="no device",
         )
     if count < (here := job.ranks // node_count()):
-        raise CouldNotTell(f"torch sees {count} {wanted.name} device(s) for {here} ranks", phase="init")
+        raise NotMeasured(f"torch sees {count} {wanted.name} device(s) for {here} ranks", phase="init")
     if bool(getattr(torch.version, "hip", None)) != wanted.hip:
-        raise StackFault(f"torch {torch.__version__} is not a {wanted.name} build", phase="init")
+        raise StackFailed(f"torch {torch.__version__} is not a {wanted.name} build", phase="init")
 
 
 def _is_built_for(wanted: Device, torch: Any) -> bool:
@@ -73,8 +75,8 @@ def prove_placement(job: TrainingJob, reporter: Reporter, engine: Engine) -> Non
     _require_group(job)
     _require("the stage", engine.stage, [job.stage])
     _require("the engine's device", engine.device.type, wanted)
-    for found in devices if job.stage != FSDP2 else ():  # which may keep its shards on the host
-        _require("the parameters' device", found, wanted)
+    for place in devices if job.stage != FSDP2 else ():  # which may keep its shards on the host
+        _require("the parameters' device", place, wanted)
 
 
 def prove_group(job: Job, reporter: Reporter) -> None:
@@ -107,6 +109,6 @@ def _backend_for(device_type: str) -> str:
     return entries.get(device_type, f"missing for {device_type}")
 
 
-def _require(what: str, found: Any, allowed: list[Any]) -> None:
-    if found not in allowed:
-        raise StackFault(f"{what} is {found}, not {' or '.join(map(str, allowed))}")
+def _require(what: str, actual: Any, allowed: list[Any]) -> None:
+    if actual not in allowed:
+        raise StackFailed(f"{what} is {actual}, not {' or '.join(map(str, allowed))}")

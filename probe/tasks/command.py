@@ -17,7 +17,7 @@ from zeromatrix.protocol.sandbox import Topic
 
 from .. import frameworks
 from ..base.reporter import Reporter
-from ..base.stops import CouldNotTell
+from ..base.stops import NotMeasured
 from ..launching import following, programs
 from ..sandbox.entry import sandboxed
 
@@ -52,9 +52,9 @@ def _started(job: CommandJob, variables: dict[str, str], folder: Path) -> subpro
     try:
         return subprocess.Popen([program, *arguments], env=variables, cwd=job.sandbox.project, start_new_session=True)
     except FileNotFoundError:
-        raise CouldNotTell(f"the stack has no program {program!r}, and neither has PATH; install its package") from None
+        raise NotMeasured(f"the stack has no program {program!r}, and neither has PATH; install its package") from None
     except OSError as error:
-        raise CouldNotTell(f"{program} can't be started: {error.strerror}") from None
+        raise NotMeasured(f"{program} can't be started: {error.strerror}") from None
 
 
 def _outcome(command: subprocess.Popen[bytes], folder: Path, mark: str) -> Followed:
@@ -106,4 +106,4 @@ def _in_the_stack(script: str) -> str:
     for site in sys.path:
         if os.path.isfile(own := os.path.join(site, inner)):
             return own
-    raise CouldNotTell(f"the command trains with {inner} of another environment, and the stack doesn't have it")
+    raise NotMeasured(f"the command trains with {inner} of another environment, and the stack doesn't have it")

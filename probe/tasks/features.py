@@ -31,7 +31,7 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
     import_stack(job, reporter)
     with blaming_the_stack():
         from ..features.answers import RightAnswers
-        from ..features.runner import OutOfStep, Ranks, Runner
+        from ..features.runner import CaseRunner, OutOfStep, Ranks
 
     def announce(trial: str, compiles: bool) -> None:
         # Each change of `doing` is a line in the terminal, and there are hundreds of trials.
@@ -41,7 +41,9 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
     # Several ranks keep the cores busy by themselves, and must all learn of plain torch's exception before they train.
     answers = RightAnswers(beside=job.ranks == 1 and job.accelerator.device_type == "cpu")
     # Before the ranks meet, so that all read the same journal.
-    runner = Runner(Ranks(reporter.folder, reporter.rank, job.ranks), Path(job.journal), job.backend, announce, answers)
+    runner = CaseRunner(
+        Ranks(reporter.folder, reporter.rank, job.ranks), Path(job.journal), job.backend, announce, answers
+    )
     ds_report = None if runner.known or job.cases else DsReport(job, reporter)
     reporter.publish(phase="init", doing="starting the ranks")
     start_distributed()
@@ -68,7 +70,7 @@ def run(job: FeaturesJob, reporter: Reporter) -> None:
 
 
 def _report(job: FeaturesJob, search: Search, facts: dict[str, str]) -> FeaturesReport:
-    extensions = [*[IPEX] * ("ipex" in facts), *job.accelerator.imports]
+    extensions = [IPEX, *job.accelerator.imports] if "ipex" in facts else list(job.accelerator.imports)
 
     def script(obstacle: Obstacle) -> str:
         stack = f"DeepSpeed {facts['deepspeed']} and torch {facts['torch']}, {job.ranks} rank(s) on {facts['device']}"

@@ -19,7 +19,7 @@ from zeromatrix.protocol.jobs import LONGEST_MESSAGE, ForkServerJob
 
 from ..base.imports import is_the_users
 from ..base.reporter import Reporter
-from ..base.stops import CouldNotTell
+from ..base.stops import NotMeasured
 from ..main import main
 from ..stack.importing import import_stack
 
@@ -39,7 +39,7 @@ def run(job: ForkServerJob, reporter: Reporter) -> None:
         reporter.publish(doing="importing the compiler")
         _load_compiler(job.backend)
     if obstacle := _why_not_to_fork(started):
-        raise CouldNotTell(obstacle)
+        raise NotMeasured(obstacle)
     channel = socket.socket(fileno=job.channel)
     channel.set_inheritable(False)
 

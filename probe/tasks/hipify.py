@@ -11,7 +11,7 @@ from pathlib import Path
 from zeromatrix.protocol.jobs import Job
 
 from ..base.reporter import Reporter
-from ..base.stops import StackFault, blaming_the_stack
+from ..base.stops import StackFailed, blaming_the_stack
 
 SOURCE_SUFFIXES = {".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp"}
 INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
@@ -31,13 +31,13 @@ def run(job: Job, reporter: Reporter) -> None:
     package = importlib.util.find_spec("deepspeed")
     sources = Path(package.origin).parent / "ops" / "csrc" if package and package.origin else None
     if sources is None or not sources.is_dir():
-        raise StackFault("the installed DeepSpeed has no ops/csrc folder")
+        raise StackFailed("the installed DeepSpeed has no ops/csrc folder")
     reporter.publish(phase="init", doing="hipifying")
     copy = reporter.folder.resolve() / "csrc"
     shutil.copytree(sources, copy)  # hipify writes beside its input, whatever it is told
     originals = sorted(path for path in copy.rglob("*") if path.suffix in SOURCE_SUFFIXES)
     if not any(path.suffix == ".cu" for path in originals):
-        raise StackFault("the installed DeepSpeed has no CUDA sources to convert")
+        raise StackFailed("the installed DeepSpeed has no CUDA sources to convert")
     with blaming_the_stack():
         results = hipify_python.hipify(
             project_directory=str(copy),

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from zeromatrix.protocol.jobs import ScriptJob
+from zeromatrix.protocol.state import COMMAND_NOTE
 
 from .. import frameworks
 from ..base.reporter import Reporter
@@ -23,7 +24,8 @@ def run(job: ScriptJob, reporter: Reporter) -> None:
         from ..scripts.watch import ScriptWatch
 
         os.chdir(job.folder)  # the command may have made it, and then it is only in the sandbox
-        reporter.remark(*job.remarks)
+        if job.remarks:
+            reporter.note(COMMAND_NOTE, "; ".join(job.remarks))
         frameworks.guard(guards)
         frameworks.prepare_for_script(guards, reporter, job)
         watch = ScriptWatch(job, reporter, guards, report, copier)

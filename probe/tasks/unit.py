@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 from zeromatrix.protocol.jobs import UnitJob
 
 from ..base.reporter import Reporter
-from ..base.stops import CouldNotTell, blaming_the_stack
+from ..base.stops import NotMeasured, blaming_the_stack
 
 NOT_XML = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 PYTEST_RAN = (0, 1, 5)  # passed, failed, nothing selected
@@ -35,7 +35,7 @@ def run(job: UnitJob, reporter: Reporter) -> None:
         pytest = importlib.import_module("pytest")
     code = pytest.main(arguments, plugins=[_Plugin(job, reporter)])
     if code not in PYTEST_RAN:
-        raise CouldNotTell(f"pytest stopped with exit code {int(code)}")
+        raise NotMeasured(f"pytest stopped with exit code {int(code)}")
 
 
 class _Plugin:

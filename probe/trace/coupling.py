@@ -29,7 +29,8 @@ def _router_coefficients(model: torch.nn.Module) -> Iterator[tuple[Any, str]]:
 
 
 def couplings(model: torch.nn.Module) -> list[str]:
-    return [BATCH_NORM] * bool(_batch_norms(model)) + [ROUTER_LOSS] * any(_router_coefficients(model))
+    present = {BATCH_NORM: bool(_batch_norms(model)), ROUTER_LOSS: any(_router_coefficients(model))}
+    return [name for name, is_there in present.items() if is_there]
 
 
 def uncouple(model: torch.nn.Module) -> None:

@@ -14,7 +14,7 @@ from ..audit.watcher import AuditedStep, Watcher
 from ..base.patching import when_imported, wrap
 from ..tensors.views import checksum
 
-SCRIPT_SEED, OTHER_SEED = 20_011, 7_919
+SCRIPT_SEED, RESUMED_SEED, OTHER_SEED = 20_011, 40_009, 7_919
 _offset = 0
 
 
@@ -26,10 +26,11 @@ def seed(value: int) -> None:
         sys.modules["numpy.random"].seed(value)
 
 
-def seed_script(rank: int) -> None:
-    """A script that sets no seed then repeats itself. Its ranks draw other numbers, as they would without."""
-    seed(SCRIPT_SEED + rank)
-    when_imported("numpy.random", lambda module: module.seed(SCRIPT_SEED + rank))
+def seed_script(rank: int, *, is_resumed: bool) -> None:
+    """A script that sets no seed then repeats itself. Its ranks and a resumed run draw other numbers, as they would."""
+    value = rank + (RESUMED_SEED if is_resumed else SCRIPT_SEED)
+    seed(value)
+    when_imported("numpy.random", lambda module: module.seed(value))
 
 
 def change_every_seed() -> None:

@@ -9,18 +9,10 @@ from pathlib import Path
 
 import torch
 
+from zeromatrix.protocol.changes import COMPILED, MODULES, NO_DROPOUT, PERTURBED, RESEEDED
 from zeromatrix.protocol.jobs import TrainingJob
 from zeromatrix.protocol.measurements import PooledCall, RankTrace
-from zeromatrix.protocol.trace import (
-    COMPILED,
-    MODULES,
-    NO_DROPOUT,
-    NUDGED,
-    RESEEDED,
-    TRACE_FILE,
-    TensorInfo,
-    TraceHeader,
-)
+from zeromatrix.protocol.trace import TRACE_FILE, TensorInfo, TraceHeader
 
 from ..audit.audit import Audit
 from ..audit.watcher import Watcher
@@ -28,8 +20,9 @@ from ..engines.mesh import Mesh
 from ..tensors import ranks
 from . import dropout, pipeline, randomness, tables
 from .calls import CallWatch, PooledCallWatch
+from .epochs import EpochWatch, Loaders
 from .inputs import InputWatch
-from .nudge import Nudge
+from .perturbation import Perturbation
 from .randomness import DrawWatch
 from .schedule import ScheduleWatch
 from .steps import StepWatch
@@ -41,22 +34,22 @@ class Recorder:
 
     def __init__(self, job: TrainingJob, rank: int) -> None:
         self._job, self._writes = job, rank == 0
-        has_calls = not {NUDGED, MODULES}.isdisjoint(job.ways)
-        self._follows_calls = has_calls
-        self._pools_calls = has_calls and job.for_parity and COMPILED not in job.ways
+        self._follows_calls = PERTURBED in job.changes or MODULES in job.changes
+        self._pools_calls = self._follows_calls and COMPILED not in job.changes
         self.header = TraceHeader([])
+        self._loaders = Loaders()
         # The loss that the script's framework would log for each step.
         self.logged: list[float] = []
         self._replaced: list[tuple[TensorInfo, list[list[float]]]] = []
-        if NO_DROPOUT in job.ways:
+        if NO_DROPOUT in job.changes:
             dropout.turn_functional_dropout_off()
-        if RESEEDED in job.ways:
+        if RESEEDED in job.changes:
             randomness.change_every_seed()
 
     def watchers(self) -> Iterator[Watcher]:
-        yield from (StepWatch(self._job.ways), InputWatch(), DrawWatch(), ScheduleWatch())
-        if NUDGED in self._job.ways:
-            yield Nudge()
+        yield from (StepWatch(self._job.changes), InputWatch(), DrawWatch(), ScheduleWatch(), EpochWatch(self._loaders))
+        if PERTURBED in self._job.changes:
+            yield Perturbation()
         if self._follows_calls:
             yield CallWatch(self._job.root)
         if self._pools_calls:
@@ -68,14 +61,17 @@ class Recorder:
 
     def finish(self, audits: list[Audit], folder: Path) -> list[RankTrace]:
         """Every rank calls it. Rank 0 writes what is the same on all, and each gets its own part, for each engine."""
-        found = {"replaced": self._all_replaced(audits[0].engine.mesh)}
+        all_tables = {"replaced": self._all_replaced(audits[0].engine.mesh)}
         for number, audit in enumerate(audits):
             if (mesh := audit.engine.mesh).leads_its_stage:
-                header, own = pipeline.joined(ranks.gathered(self._of_stage(audit, number == 0), mesh.pipeline))
+                header, engine_tables = pipeline.joined(
+                    ranks.gathered(self._of_stage(audit, number == 0), mesh.pipeline)
+                )
                 self.header.engines.append(header)
-                found |= {f"{number}/{name}": table for name, table in own.items()}
+                all_tables |= {f"{number}/{name}": table for name, table in engine_tables.items()}
+        self.header.epoch_ends = audits[0].watcher(EpochWatch).epoch_ends
         if self._writes:
-            tables.write(folder / TRACE_FILE, json.dumps(asdict(self.header)), found)
+            tables.write(folder / TRACE_FILE, json.dumps(asdict(self.header)), all_tables)
         return [
             RankTrace(
                 audit.watcher(InputWatch).marks,
@@ -96,19 +92,19 @@ class Recorder:
 
     def _pooled(self, audit: Audit) -> list[PooledCall]:
         group = audit.engine.mesh.pipeline
-        every = [each for stage in ranks.gathered(audit.watcher(PooledCallWatch).pooled(), group) for each in stage]
+        every = [pooled for stage in ranks.gathered(audit.watcher(PooledCallWatch).pooled(), group) for pooled in stage]
         if ranks.count(group) == 1:
             return every
-        layers = {} if ranks.rank_in(group) else pipeline.numbered_anew([each.call for each in every])
+        layers = {} if ranks.rank_in(group) else pipeline.numbered_anew([pooled.call for pooled in every])
         return [PooledCall(call, every[at].sketches) for at, call in layers.items()]
 
     def _of_stage(self, audit: Audit, leads: bool) -> pipeline.StageTrace:
         steps = audit.watcher(StepWatch)
-        found = dict(steps.tables)
+        stage_tables = dict(steps.tables)
         planned = self.header.planned_steps if leads else None
         schedule, steps.header.schedule_cut = audit.watcher(ScheduleWatch).played(planned)
         if schedule is not None:
-            found["schedule"] = Table.of(schedule)
+            stage_tables["schedule"] = Table.of(schedule)
         if self._follows_calls and (calls := audit.watcher(CallWatch)).calls:
-            steps.header.calls, found["calls"] = calls.calls, Table.of(calls.sketches())
-        return pipeline.StageTrace(steps.header, found)
+            steps.header.calls, stage_tables["calls"] = calls.calls, Table.of(calls.sketches())
+        return pipeline.StageTrace(steps.header, stage_tables)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from zeromatrix.protocol.trace import NO_DROPOUT, SKETCH_WIDTH, UNCOUPLED, EngineHeader
+from zeromatrix.protocol.changes import NO_DROPOUT, UNCOUPLED, Changes
+from zeromatrix.protocol.trace import SKETCH_WIDTH, EngineHeader
 
 from ..audit.gradients import row_norms
 from ..audit.rules import decouples_decay
@@ -28,10 +28,10 @@ NO_SETTINGS = ("foreach", "fused", "capturable", "differentiable", "step", "init
 
 
 class StepWatch(Watcher):
-    def __init__(self, ways: Sequence[str]) -> None:
+    def __init__(self, changes: Changes) -> None:
         self.header = EngineHeader()
         self.tables: dict[str, Table] = defaultdict(Table)
-        self._ways = ways
+        self._changes = changes
         self._has_begun = False
         self._backward_passes = 0
         self._layout: Layout | None = None
@@ -56,9 +56,9 @@ class StepWatch(Watcher):
         self._has_begun, module = True, self._engine.module
         self.header.module_settings = dropout.module_settings(module)
         self.header.couplings = coupling.couplings(module)
-        if UNCOUPLED in self._ways:
+        if UNCOUPLED in self._changes:
             coupling.uncouple(module)
-        if NO_DROPOUT in self._ways:
+        if NO_DROPOUT in self._changes:
             dropout.without_dropout(module, everywhere=False)
             dropout.asked.clear()
         try:
@@ -68,39 +68,41 @@ class StepWatch(Watcher):
         self.header.tensors, marks = first_marks(layout, module, with_buffers)
         self.header.model_parallelism = layout.mesh.degrees
         self.header.guessed_split = next(
-            (each.name for each in layout.weights if each.split and each.split.is_guess), ""
+            (weight.name for weight in layout.weights if weight.split and weight.split.is_guess), ""
         )
         self.tables["start"].append(marks)
-        self.tables["groups"].append(_whole([each.group.number for each in layout.optimized if each.group]))
+        self.tables["groups"].append(_whole([weight.group.number for weight in layout.optimized if weight.group]))
         # An update's sketch is of a sample, and is scaled to the size of the whole.
-        self._scales = [math.sqrt(max(1, each.size / SAMPLE_SIZE)) for each in layout.optimized]
-        self._master_eps = max((torch.finfo(each.tensor.dtype).eps for each in layout.masters), default=0.0)
+        self._scales = [math.sqrt(max(1, weight.size / SAMPLE_SIZE)) for weight in layout.optimized]
+        self._master_eps = max((torch.finfo(master.tensor.dtype).eps for master in layout.masters), default=0.0)
 
     def step_ends(self, step: AuditedStep) -> None:
         self.header.micro_steps = self.header.micro_steps or self._backward_passes
         if self._layout is None or step.masters_before is None or step.masters_after is None:
             return
-        header, tables, found = self.header, self.tables, step.gradients
+        header, tables, gradients = self.header, self.tables, step.gradients
         header.skipped.append(step.skipped)
         header.clipping.append(float(step.arithmetic.clipping))
         header.eps = step.arithmetic.eps
         tables["loss"].append(
             torch.tensor(math.nan if step.loss is None else step.loss, dtype=torch.float64, device="cpu")
         )
-        numbers = {id(each): self._number_of(each) for each in {id(each): each for each in step.settings}.values()}
-        tables["settings"].append(_whole([numbers[id(each)] for each in step.settings]))
+        numbers = {
+            id(group): self._number_of(group) for group in {id(setting): setting for setting in step.settings}.values()
+        }
+        tables["settings"].append(_whole([numbers[id(setting)] for setting in step.settings]))
         unknown = torch.full((len(step.settings), SKETCH_WIDTH), math.nan, dtype=torch.float32, device="cpu")
-        tables["autograd_grad"].append(unknown if found is None else sketches(found.autograd_grad))
-        tables["optimizer_grad"].append(unknown if found is None else sketches(found.optimizer_grad))
+        tables["autograd_grad"].append(unknown if gradients is None else sketches(gradients.autograd_grad))
+        tables["optimizer_grad"].append(unknown if gradients is None else sketches(gradients.optimizer_grad))
         scales, change = unknown.new_tensor(self._scales), step.masters_after - step.masters_before
         tables["update"].append(sketches(change) * scales[:, None])
         norms = [
-            unknown[:, 0] if found is None else found.optimizer_norms,
+            unknown[:, 0] if gradients is None else gradients.optimizer_norms,
             row_norms(change) * scales,
             row_norms(step.masters_after) * scales * self._master_eps,
         ]
-        for name, own in zip(("gradient_norms", "update_norms", "master_roundings"), norms):
-            tables[name].append(own.float())
+        for name, column in zip(("gradient_norms", "update_norms", "master_roundings"), norms):
+            tables[name].append(column.float())
 
     def _number_of(self, settings: dict[str, Any]) -> int:
         plain = {key: value for key, value in settings.items() if key not in NO_SETTINGS and _is_plain(value)}
@@ -117,7 +119,7 @@ class StepWatch(Watcher):
 
 def _is_plain(value: Any) -> bool:
     members = value if isinstance(value, (list, tuple)) else [value]
-    return all(isinstance(each, (bool, int, float)) and math.isfinite(each) for each in members)
+    return all(isinstance(member, (bool, int, float)) and math.isfinite(member) for member in members)
 
 
 def _whole(numbers: list[int]) -> torch.Tensor:

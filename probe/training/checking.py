@@ -27,18 +27,17 @@ CATCH_UP_SECONDS = 10
 def run_checks(finished: Finished, observer: Observer) -> None:
     """Every check runs, also after another has failed."""
     job, names = finished.job, finished.job.checks
-    kept_in = "" if job.for_parity else job.leave_in
-    folder = Path(kept_in or finished.reporter.folder)
+    folder = Path(job.leave_in or finished.reporter.folder)
     trainings = [
         Training(
             **vars(finished),
             audit=audit,
-            checkpoint=Checkpoint(audit.engine, folder / f"checkpoint{number}", kept=bool(kept_in)),
+            checkpoint=Checkpoint(audit.engine, folder / f"checkpoint{number}", kept=bool(job.leave_in)),
         )
         for number, audit in enumerate(observer.stepped)
     ]
     observer.stop()
-    first = [each for name in names if CHECKS[name].needs_engine for each in _with_handover(name, job)]
+    first = [check for name in names if CHECKS[name].needs_engine for check in _with_handover(name, job)]
     later = [name for name in names if not CHECKS[name].needs_engine]
     with Skipping(finished.reporter, job.ranks, [*first, *later]) as skipping:
         for name in first:
@@ -53,9 +52,11 @@ def run_checks(finished: Finished, observer: Observer) -> None:
 
 
 def _with_handover(name: str, job: TrainingJob) -> list[str]:
-    if name != "resume" or job.for_parity:
+    if name != "resume":
         return [name]
-    return [*[LEFT_CHECKPOINT] * bool(job.leave_in), name, *[TAKEN_CHECKPOINT] * bool(job.take_from)]
+    before = [LEFT_CHECKPOINT] if job.leave_in else []
+    after = [TAKEN_CHECKPOINT] if job.take_from else []
+    return [*before, name, *after]
 
 
 def _function_of(name: str) -> Callable[[Any], Outcome]:

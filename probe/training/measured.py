@@ -7,7 +7,7 @@ from zeromatrix.protocol.measurements import Compiling, Trained
 from .. import device
 from ..audit.audit import Audit
 from ..base.reporter import Reporter
-from ..base.stops import CouldNotTell, StackFault
+from ..base.stops import NotMeasured, StackFailed
 from ..trace.recorder import Recorder
 
 # fp16 may skip its first steps, and a warm-up may move nothing. A run goes up to this far for a step to judge.
@@ -35,7 +35,7 @@ def report(
         )
     )
     if bad_loss := next((audit.first_bad_loss for audit in audits if audit.first_bad_loss), ""):
-        raise StackFault(bad_loss, phase="numerics")
+        raise StackFailed(bad_loss, phase="numerics")
     if not any(audit.has_judged for audit in audits):
         if not lead.held:
             why = "the engine skipped every one, as it does when a gradient overflows"
@@ -43,4 +43,4 @@ def report(
             why = "the learning rate was 0 throughout"
         else:
             why = "none had a gradient that moved a weight"
-        raise CouldNotTell(f"none of {len(lead.trajectory)} optimizer steps can be judged: {why}")
+        raise NotMeasured(f"none of {len(lead.trajectory)} optimizer steps can be judged: {why}")

@@ -13,10 +13,10 @@ from zeromatrix.protocol.measurements import SETTLED_STEPS
 
 from ..audit.observer import Observer
 from ..base.reporter import Reporter
-from ..base.stops import StackFault, blaming_the_stack
+from ..base.stops import StackFailed, blaming_the_stack
 from ..compiling.breaks import Places
 from ..compiling.watch import CompileWatch
-from ..modules.workload import Workload
+from ..modules.workload import LoadedWorkload
 from ..stack.placement import prove_placement
 from ..trace.recorder import Recorder
 from . import measured
@@ -24,7 +24,7 @@ from . import measured
 FEWEST_OPTIMIZER_STEPS = 4
 
 
-def train(job: ModuleJob, reporter: Reporter, workload: Workload, observer: Observer, recorder: Recorder) -> None:
+def train(job: ModuleJob, reporter: Reporter, workload: LoadedWorkload, observer: Observer, recorder: Recorder) -> None:
     places = Places(Path(job.root), Path(job.module), job.builtin)
     watch = None if job.backend == NO_BACKEND else CompileWatch(places)
     gc.freeze()  # all that the imports made; the model, which must be freed, comes after
@@ -58,7 +58,7 @@ def train(job: ModuleJob, reporter: Reporter, workload: Workload, observer: Obse
         if step >= counted and measured.is_enough(audit, optimizer_steps):
             break
         if len(audit.trajectory) < step // accumulation:
-            raise StackFault(f"the engine took {len(audit.trajectory)} optimizer steps in {step} micro-steps")
+            raise StackFailed(f"the engine took {len(audit.trajectory)} optimizer steps in {step} micro-steps")
 
     if watch:
         watch.prove()

@@ -30,6 +30,10 @@ class _Announcing(Watcher):
         if engine.optimizer is not None:
             self._reporter.remark(*engine.advice())
 
+    def step_ends(self, step: AuditedStep) -> None:
+        if not self._reporter.state.has_stepped:
+            self._reporter.publish(has_stepped=True)
+
 
 class Judging(Watcher):
     """Has each step judged by those of the checks that do so."""

@@ -14,7 +14,7 @@ from probe.audit.observer import Observer
 from probe.audit.watcher import Watcher
 from probe.base.patching import Patches
 from probe.checkpoints.state import overwrite, state_of
-from probe.engines.layout import Layout, Master, Piece, Split
+from probe.engines.layout import Layout, Master, Piece, WeightSplit
 from probe.engines.pytorch.engine import TorchEngine
 from probe.engines.pytorch.stepping import WATCHED, Stepping
 from probe.tensors import views
@@ -236,7 +236,7 @@ def case_parts_by_rows_or_columns_add_up_to_the_whole():
     for dimension in (0, 1):
         parts = []
         for own_indices in (slice(0, 11), slice(11, None, 2), slice(12, None, 2)):
-            splits = [Split(dimension, torch.arange(shape[dimension])[own_indices], None) for shape in shapes]
+            splits = [WeightSplit(dimension, torch.arange(shape[dimension])[own_indices], None) for shape in shapes]
 
             def own(number, splits=splits):
                 pairs = zip(drawn(number, shapes), splits)

@@ -11,20 +11,21 @@ from playwright.sync_api import sync_playwright
 
 from tests.quick.test_pages import NASTY, QUIET
 from tests.support import traces
-from tests.support.pairs import KEY, result, verdict
+from tests.support.lab import judged, result, verdict
+from tests.support.rows import KEY
 from tests.support.stored import a_break, store
-from tests.support.traces import Run, judged
+from tests.support.traces import Run
 from tests.support.trajectories import conditions, steps
 from tests.support.workspace import tool
 from zeromatrix.comparison.statements import Link, Position
+from zeromatrix.experiments.attempt import AxisResult
+from zeromatrix.experiments.parity_answer import ParityAnswer
 from zeromatrix.model.records import Condition, Item, Result, Row
 from zeromatrix.pages import terminal
 from zeromatrix.pages.answers import as_html, as_markdown, as_text, files, parity, upgrade
 from zeromatrix.pages.answers.layers import Layer, Layers
 from zeromatrix.pages.output import Output
-from zeromatrix.parity.axes import Outcome
 from zeromatrix.verdict.answer import Answer, Change, Culprit, SearchResult
-from zeromatrix.verdict.parity import ParityAnswer
 
 ROUNDED = Run(noise=0.003, rounding="new")
 PACKAGES = [*(Change(f"library{number}", "1", "2") for number in range(35)), Change("deepspeed", "1.0", "2.0")]
@@ -66,8 +67,8 @@ def a_parity(status, comparison):
     item = Item(workload="mlp", name="accumulation", status=status, error=said)
     skipped = Item(workload="mlp", name="ranks", status="skipped", error="one rank only")
     row = Row.of(KEY.parity, status)
-    outcome = Outcome(
-        status, said, first, comparison=comparison, sides=("your run", "the one-batch run"), at_fault="yours"
+    outcome = AxisResult(
+        status, said, difference=first, comparison=comparison, sides=("your run", "the one-batch run"), at_fault="yours"
     )
     return ParityAnswer([Result(row, items=[item, skipped])], [], {}, {(row.key, item.name): outcome}, [("torch", "2")])
 
@@ -75,12 +76,14 @@ def a_parity(status, comparison):
 @pytest.fixture
 def compared(work):
     work.matrix({"old": ["a"], "new": ["b"]})
-    store(work, "cpu-zero2(old)", trajectory=steps(), conditions=conditions(), packages={"deepspeed": "1", "a": "1"})
+    store(work, "cpu-zero2(old)", trajectory=Run().result().steps, packages={"deepspeed": "1", "a": "1"})
+    halved = Run(optimizer_gradient=scaled(0.5)).result()
     store(
         work,
         "cpu-zero2(new)",
         breaks=[a_break(3, reason=NASTY)],
-        trajectory=steps(used_norm=0.5),
+        trajectory=halved.steps,
+        trace=halved.trace,
         conditions=conditions(setting="1.0"),
         packages={"deepspeed": "2", "a": "2"},
     )
@@ -93,7 +96,7 @@ def test_the_terminal_starts_with_what_to_know_and_do(compared):
     assert headline == "Verdict: no-go from old to new"
     assert "deepspeed 1 → 2, a 1 → 2. Engine settings: gradient_clipping 0.0 → 1.0." in changed
     assert (
-        "the gradient norm at the optimizer is 1.05 against OLD's 2.1 at step 1, a steady factor of 0.5" in difference
+        "the gradient norm at the optimizer is 36.5 against OLD's 73.1 at step 1, a steady factor of 0.5" in difference
     )
     assert "breaks rose from 0 to 1" in also and "`zeromatrix upgrade`" in release and "Stay on OLD" in advice
     assert "used_norm" not in compared.out
@@ -144,9 +147,9 @@ def test_what_to_do_follows_from_the_finding(tmp_path):
     assert "NEW with deepspeed==1.2." in advice(decayed, FOUND)
     assert advice(decayed, FOUND).endswith(f"pip install -r {tmp_path}/upgrade-requirements.txt")
     assert "Go ahead" in advice(judged(ROUNDED)[0])
-    assert "Don't take this for a go" in advice(verdict(result(under=conditions(weights="other"))))
+    assert "Don't take this for a go" in advice(verdict(result()._replace(trace=None)))
     # What a check has shown to be wrong is never offered as intended, unless OLD does it too.
-    assert advice(verdict(result(steps(update_norm=2), failing=["update"]))) == "Stay on OLD for now."
+    assert advice(verdict(Run(update=scaled(2), failing=["update"]))) == "Stay on OLD for now."
     both = advice(verdict(result(failing=["update"]), result(failing=["update"])))
     assert "OLD has a fault too" in both and "an EMA" in both and "`checks: {update: false}`" in both
     not_the_script = result(failing=["update", "settings"])

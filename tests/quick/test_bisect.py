@@ -1,36 +1,43 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.index import source_tree
+from tests.support.lab import StoredLadder, result
 from tests.support.stored import a_break, outcomes
+from tests.support.traces import Run
 from tests.support.workspace import commit
 from zeromatrix.actions.bisect import Candidate, candidates, search
 from zeromatrix.base.errors import UsageError
+from zeromatrix.experiments.runs import Runs
+from zeromatrix.experiments.spec import RunSpec, StoredSide
 from zeromatrix.model.records import Key, Result, Row
+from zeromatrix.store.merge import Merged
 
 KEY, SUITE = Key("cpu", "one", 2, "mlp"), Key("cpu", "one", None, "unit")
 RESULTS = {
-    ".": Result(Row.of(KEY, "passed", breaks=0)),
-    "b": Result(Row.of(KEY, "passed", breaks=1), [a_break(3)]),
-    "W": Result(Row.of(KEY, "failed", phase="numerics", error="off by 0.87")),
+    ".": result(),
+    "b": result(lines=[a_break(3)]),
+    "W": result(failing=["gradients"]),
     "i": Result(Row.of(KEY, "failed", phase="import", error="NameError: x")),
     "j": Result(Row.of(KEY, "failed", phase="import", error="AttributeError: y")),
     "?": Result(Row.of(KEY, "error", error="the index is down")),
     "p": Result(Row.of(SUITE, "failed"), items=outcomes(a="passed", old="failed")),
     "s": Result(Row.of(SUITE, "failed"), items=outcomes(a="skipped", old="failed")),
     "F": Result(Row.of(SUITE, "failed"), items=outcomes(a="failed", old="failed")),
+    "=": Run().result(),
+    "G": Run(gradient=lambda name, step, values: values * 2).result(),
+    # Another difference, which hides whether it has that of G.
+    "h": Run(start=lambda name, step, values: values * 2, gradient=lambda name, step, values: values * 2).result(),
 }
 
 
 def bisect(history, scan=False):
-    asked = []
-
-    def measure(candidate):
-        asked.append(candidate.label)
-        return [RESULTS[candidate.requirement]]
-
-    return search([Candidate(str(at), letter) for at, letter in enumerate(history)], measure, scan), asked
+    ladder = StoredLadder(lambda version: RunSpec(StoredSide(RESULTS[version.requirement], Merged(Path()))), Runs())
+    versions = [Candidate(str(at), letter) for at, letter in enumerate(history)]
+    return search(versions, ladder, scan=scan), ladder.asked
 
 
 @pytest.mark.parametrize(
@@ -40,6 +47,7 @@ def bisect(history, scan=False):
         ("..?b", "1", "3", ["2"]),
         (".bW", "1", "2", []),
         (".jii", "0", "2", ["1"]),
+        ("==hG", "1", "3", ["2"]),
         ("ppsF", "1", "3", ["2"]),
     ],
 )
@@ -63,11 +71,10 @@ def test_a_scan_runs_every_version():
 
 
 @given(st.text(".i?", max_size=20), st.text("Wi?", max_size=20))
-def test_it_finds_the_first_bad_and_runs_nothing_twice(before, after):
+def test_it_finds_the_first_bad(before, after):
     history = f".{before}{after}W"
-    found, asked = bisect(history)
+    found, _ = bisect(history)
     assert (int(found.first_bad), int(found.last_good)) == (history.index("W"), history.rindex("."))
-    assert len(asked) == len(set(asked))
 
 
 def test_it_halves():

@@ -1,199 +1,189 @@
-"""Go needs evidence. These rows have no trace, and are held together by five figures of each step."""
+"""Go needs evidence, in every command."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.pairs import crashed, pair, result, verdict
-from tests.support.stored import a_check, store
-from tests.support.trajectories import conditions, steps
-from zeromatrix.comparison.series import SERIES_NAMES
-from zeromatrix.kinds.checks import TURNED_OFF
-from zeromatrix.verdict.rules import judge
+from tests.support.lab import ACCUMULATION, SPLIT_SCRIPT, Lab, StoredLadder, judged, made, result, side, verdict
+from tests.support.rows import a_check, crashed
+from tests.support.stored import store
+from tests.support.traces import Run
+from zeromatrix.actions.bisect import Candidate, search
+from zeromatrix.model.reasons import Reason
+from zeromatrix.model.records import TraceFile
+from zeromatrix.protocol.changes import FP32
+from zeromatrix.verdict.verdict import joined
 
-OTHER_DATA = "1 4 -2 5 0.7 4 1 4 -2 5 0.5 4"
+
+def times(factor, since=0):
+    return lambda name, step, values: values * (factor if step >= since else 1)
+
+
+def why(found):
+    return found.outcome, found.ranked[0].reason
 
 
 def test_a_run_against_itself_has_no_finding():
     assert verdict(result(), gates={"memory": 1}).findings == []
 
 
-@pytest.mark.parametrize("name", ["loss", "grad_norm", "used_norm", "update_norm"])
-@pytest.mark.parametrize(("factor", "level"), [(0.25, "no-go"), (1.11, "no-go"), (1.03, "change"), (0.95, "change")])
-def test_a_steady_difference_has_its_factor(name, factor, level):
-    (finding,) = verdict(result(steps(**{name: factor}))).findings
-    assert (finding.level, finding.factor, finding.part) == (level, factor, "training")
-    assert SERIES_NAMES[name] in finding.text
-
-
-@given(st.lists(st.floats(0.995, 1.005), min_size=6, max_size=6))
-def test_rounding_is_no_finding(noise):
-    assert verdict(result(steps(loss=noise, update_norm=noise))).findings == []
-
-
-def test_one_step_is_enough_to_differ_and_the_gate_can_be_moved():
-    new = result(steps(used_norm=[1, 1, 1, 0.8, 1, 1]))
-    (finding,) = verdict(new).findings
-    assert (finding.level, finding.difference.kind, finding.difference.step) == ("no-go", "gradient", 4)
-    assert verdict(new, gates={"trajectory": 0.3}).outcome == "go"
-    off = verdict(new, gates={"trajectory": "off"})
-    assert off.outcome == "go" and "trajectory" in [each.what for each in off.unchecked]
-
-
-@pytest.mark.parametrize("gate", [0.1, "off"])
-@pytest.mark.parametrize(
-    ("lr", "outcome"), [("0.001 0.001", "go"), ("0.001 0.002", "no-go"), ("0.00105", "no-go"), ("0", "no-go")]
-)
-def test_every_groups_rate_counts(lr, outcome, gate):
-    assert verdict(result(steps(lr=lr)), gates={"trajectory": gate}).outcome == outcome
-
-
-@pytest.mark.parametrize("in_upgrade", [True, False])
-@pytest.mark.parametrize(
-    ("changed", "why"),
-    [
-        ({"weights": "other"}, "different weights"),
-        ({"data": OTHER_DATA}, "input x has different data from step 3"),
-        ({"random": "1 9 3 4 5 6"}, "different random numbers from step 2"),
-    ],
-)
-def test_what_did_not_run_alike_is_never_go(changed, why, in_upgrade):
-    for factor in (1, 2):
-        new = result(steps(loss=[1, 1, *[factor] * 4]), conditions(**changed))
-        (finding,) = verdict(new, in_upgrade=in_upgrade).findings
-        assert finding.level == "could-not-tell" and why in finding.text
-    assert verdict(result(steps(lr="0.002"), conditions(**changed))).outcome == "no-go"
-
-
-def test_dropout_that_has_stopped_is_a_change_of_training_and_not_of_randomness():
-    assert verdict(result(steps(loss=0.5), conditions(random="0 0 0 0 0 0"))).outcome == "no-go"
-
-
-@pytest.mark.parametrize(
-    ("fixed", "new", "outcome"),
-    [
-        ("settings", result(steps(grad_norm=4)), "go"),
-        ("gradients", result(steps(used_norm=2, loss=[1, 2, 2, 2, 2, 2])), "go"),
-        ("gradients", result(steps(used_norm=2, lr="0.01")), "no-go"),
-        ("gradients", result(steps(used_norm=2), conditions(weights="other")), "could-not-tell"),
-        ("gradients", result(steps(used_norm=2), conditions(data=OTHER_DATA)), "could-not-tell"),
-        ("gradients", result(steps(used_norm=2, loss=1.02)), "could-not-tell"),
-        ("gradients", result(steps(used_norm=2)[:3]), "no-go"),
-        ("update", result(steps(used_norm=2)), "no-go"),
-        ("update", result(steps(loss=[1, 1, 1, 2, 2, 2])), "could-not-tell"),
-        ("resume", result(steps(grad_norm=4)), "no-go"),
-    ],
-)
-def test_a_fix_excuses_only_what_it_explains(fixed, new, outcome):
-    assert verdict(new, old=result(failing=[fixed])).outcome == outcome
-
-
 def test_an_old_that_crashes_leaves_nothing_to_compare():
-    found = verdict(result(), old=crashed())
-    assert (found.outcome, found.of_part("training")) == ("could-not-tell",) * 2
-    assert "OLD didn't train" in found.ranked[0].text
+    assert why(verdict(result(), old=crashed())) == ("could-not-tell", Reason.NO_RESULT)
 
 
 def test_a_known_crash_on_both_sides_is_allowed_beside_a_row_that_trains():
-    known = pair(crashed("xfailed"), crashed("xfailed"))
-    assert (judge([known]).outcome, judge([known, pair(result())]).outcome) == ("could-not-tell", "go")
+    known = verdict(crashed("xfailed"), crashed("xfailed"))
+    assert known.outcome == "could-not-tell"
+    alone = replace(known, findings=[finding for finding in known.findings if finding.key])
+    assert joined([alone, verdict(result())]).outcome == "go"
 
 
-def test_a_run_that_ends_early_is_no_go_and_one_that_the_probe_prolongs_is_not():
-    (finding,) = verdict(result(steps()[:3])).findings
-    assert (finding.level, finding.difference.kind) == ("no-go", "length")
-    assert verdict(result(steps()[:4], steps=4), old=result(steps=4)).outcome == "go"
+@pytest.mark.parametrize("cause", ["no device", "memory", "time", "missing module", "arguments"])
+def test_a_limit_that_stops_both_sides_cannot_tell_and_a_crash_of_new_alone_is_no_go(cause):
+    stopped = crashed().with_row(phase="init", cause=cause)
+    assert why(verdict(stopped, stopped)) == ("could-not-tell", Reason(cause))
+    assert why(verdict(stopped)) == ("no-go", Reason.FAILS)
 
 
 def test_unchecked_gradients_cannot_tell_unless_the_user_has_turned_the_check_off():
-    unchecked = result(skipped=["gradients"])
-    assert verdict(unchecked, old=unchecked).of_part("training") == "could-not-tell"
-    off = unchecked._replace(checks=[a_check("gradients", "skipped", detail=TURNED_OFF), *unchecked.checks[1:]])
-    assert verdict(off, old=off).outcome == "go"
+    unchecked = Run(skipped=["gradients"], gradient=times(np.nan)).result()
+    assert why(verdict(unchecked, old=unchecked)) == ("could-not-tell", Reason.NOT_AUDITED)
+    off = unchecked._replace(checks=[a_check("gradients", "skipped", cause="turned off"), *unchecked.checks[1:]])
+    found = verdict(off, old=off)
+    assert found.outcome == "go" and found.comparison.evidence.startswith("the losses and updates are the same")
 
 
-@pytest.mark.parametrize(
-    ("allow", "new", "outcome"),
-    [
-        ("settings:lr", result(steps(lr="0.00105", update_norm=1.05)), "go"),
-        ("settings:lr", result(steps(lr="0.01", update_norm=10)), "no-go"),
-        ("settings:eps", result(steps(lr="0.00105")), "no-go"),
-        ("data", result(steps(loss=2), conditions(data=OTHER_DATA)), "no-go"),
-        ("data", result(steps(loss=[1, 1, 2, 2, 2, 2]), conditions(data=OTHER_DATA)), "go"),
-        ("start", result(steps(loss=2), conditions(weights="other")), "go"),
-        ("start", result(steps(lr="0.01"), conditions(weights="other")), "no-go"),
-        ("length", result(steps()[:3]), "go"),
-    ],
-)
-def test_what_is_allowed_excuses_only_itself_and_its_effects(allow, new, outcome):
-    assert verdict(new, gates={"allow": allow}).outcome == outcome
+def test_gradients_that_are_all_zero_are_no_evidence():
+    idle = Run(gradient=times(0))
+    assert why(verdict(idle, idle)) == ("could-not-tell", Reason.INCONCLUSIVE)
 
 
-def without(name):
-    return lambda side: side._replace(steps=[step.changed(**{name: None}) for step in side.steps])
+@pytest.mark.parametrize("in_upgrade", [True, False])
+@pytest.mark.parametrize("trace", [None, TraceFile("damaged", lambda: b"PK")])
+def test_a_missing_or_damaged_trace_is_never_go(trace, in_upgrade):
+    without = result()._replace(trace=trace)
+    for old in (result(), without):
+        assert why(verdict(without, old, in_upgrade=in_upgrade)) == ("could-not-tell", Reason.NO_TRACE)
 
 
-def skipping(name):
-    def skip(side):
-        return side._replace(checks=[a_check(name, "skipped") if each.name == name else each for each in side.checks])
-
-    return skip
-
-
-def scaled(name, factor):
-    def scale(side):
-        known = [step for step in side.steps if getattr(step, name) is not None]
-        return side._replace(
-            steps=[step.changed(**{name: getattr(step, name) * factor}) for step in known] or side.steps
-        )
-
-    return scale
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("is_new", [True, False])
+def test_an_update_that_is_not_finite_on_one_side_is_a_difference(value, is_new):
+    with np.errstate(invalid="ignore"):
+        broken = Run(update=times(value, since=3))
+        found = verdict(broken, Run()) if is_new else verdict(Run(), broken)
+    first = found.ranked[0].difference
+    assert (found.outcome, first.kind, first.step) == ("no-go", "update", 3)
 
 
-def under(**changed):
-    def change(side):
-        return side._replace(
-            conditions=[each.changed(value=changed.get(each.kind, each.value)) for each in side.conditions]
-        )
-
-    return change
+def noisy(run):
+    """As a pretrained model's perturbed run is in bf16."""
+    return replace(run, noise=0.07 if run.dtype == "bfloat16" else 3e-5, rounding="perturbed")
 
 
-LOSSES_OF_EVIDENCE = [
-    lambda side: crashed(),
-    lambda side: side._replace(steps=[]),
-    lambda side: side.with_row(status="error"),
-    lambda side: side._replace(conditions=[]),
-    *map(without, ("loss", "grad_norm", "used_norm", "update_norm")),
-    *map(skipping, ("gradients", "update")),
-]
-DIFFERENCES = [
-    lambda side: side._replace(steps=side.steps[:3]),
-    lambda side: side._replace(steps=[step.changed(lr="0.01") for step in side.steps]),
-    lambda side: side.with_row(dtype="fp32"),
-    under(weights="other"),
-    under(data=OTHER_DATA),
-    under(random="9 9 9 9 9 9"),
-    *(scaled(name, 1.5) for name in ("loss", "grad_norm", "used_norm", "update_norm")),
-]
+ROUNDED = Run(noise=0.06, rounding="new")
 
 
-@settings(max_examples=1500)
+def slightly_off(name, step, values):
+    return values + 0.08 * np.roll(values, 1)
+
+
+def test_where_16_bits_would_hide_a_fault_the_pair_is_repeated_in_fp32():
+    right, asked = judged(ROUNDED, nudged=noisy)
+    assert right.outcome == "go" and {"old+fp32", "new+fp32"} <= set(asked)
+    (hidden,) = [limit.reason for limit in right.unchecked if "16 bits" in limit.what]
+    assert 0.18 < float(hidden.split("up to ")[1].partition("%")[0]) / 100 < 0.26
+    assert why(verdict(replace(ROUNDED, gradient=slightly_off), nudged=noisy)) == ("no-go", Reason.DIFFERS)
+    assert verdict(ROUNDED, nudged=noisy, new_fp32=lambda _: crashed()).outcome == "could-not-tell"
+    assert verdict(ROUNDED, nudged=noisy, fp32=lambda run: run).outcome == "could-not-tell"
+
+
+def test_a_difference_in_16_bits_counts_without_a_run_in_fp32():
+    found, asked = judged(replace(ROUNDED, gradient=times(2)), nudged=noisy)
+    assert found.outcome == "no-go" and not any(FP32 in name for name in asked)
+
+
+FAULTS = {
+    "gradient": {"gradient": times(1.5)},
+    "gradient within bf16's noise": {"gradient": slightly_off, "noise": 0.06, "rounding": "faulty"},
+    "loss": {"loss": times(1.5)},
+    "update": {"update": times(2)},
+    "late update": {"update": times(np.nan, since=4)},
+    "rate": {"rate": times(10)},
+    "setting": {"settings": {"weight_decay": 0.0}},
+    "start": {"start": times(2)},
+    "samples": {"tokens": lambda name, step, tokens: tokens + (step > 1)},
+    "length": {"steps": range(1, 2)},
+}
+LOSSES_OF_EVIDENCE = {
+    "can't be made": lambda run: None,
+    "crashes": lambda run: crashed(),
+    "error": lambda run: crashed("error"),
+    "times out": lambda run: crashed().with_row(phase="train", cause="time"),
+    "no trace": lambda run: run.result()._replace(trace=None),
+    "damaged trace": lambda run: run.result()._replace(trace=TraceFile("damaged", lambda: b"PK")),
+    "gradients unseen": lambda run: replace(run, gradient=times(np.nan), skipped=["gradients"]),
+    "update unjudged": lambda run: replace(run, skipped=["update"]),
+    "samples unseen": lambda run: replace(run, engine={**run.engine, "inputs": {}}),
+}
+
+
+def lab_with(fault, is_faulty, losses):
+    """`losses` says, by their number, which runs lose what evidence."""
+
+    def train(side, changes):
+        training = Run(engine={"micro_steps": changes.accumulation or ACCUMULATION})
+        training = replace(training, **FAULTS[fault]) if is_faulty(side, changes) else training
+        training = made(training, changes, **({"nudged": noisy} if "noise" in fault else {}))
+        lose = LOSSES_OF_EVIDENCE.get(losses.get(len(lab.asked) - 1))
+        # With the samples unseen, this made-up fault would be no fault at all.
+        is_needless = losses.get(len(lab.asked) - 1) == "samples unseen" and fault == "samples"
+        return lose(training) if lose and not is_needless else training
+
+    lab = Lab(train)
+    return lab
+
+
+def parity_is_go(fault, losses):
+    lab = lab_with(fault, lambda _, changes: changes.accumulation, losses)
+    return lab.parity(side(SPLIT_SCRIPT)).outcome == "go"
+
+
+def upgrade_is_go(fault, losses, command=Lab.upgrade):
+    old, new = side(), side()
+    return command(lab_with(fault, lambda side, _: side is new, losses), old, new).outcome == "go"
+
+
+def compare_is_go(fault, losses):
+    return upgrade_is_go(fault, losses, Lab.compare)
+
+
+def bisect_calls_it_good(fault, losses):
+    sides = {Candidate(label, ""): side() for label in ("good", "faulty", "bad")}
+    lab = lab_with(fault, lambda side, _: side is not sides[Candidate("good", "")], losses)
+    found = search(list(sides), StoredLadder(lambda version: lab.stored(sides[version]), lab.runs))
+    has_another_symptom = found.ladder[-1].results[0].row.status == "failed"
+    return found.last_good == "faulty" and not has_another_symptom
+
+
+@pytest.mark.parametrize("is_go", [parity_is_go, upgrade_is_go, compare_is_go, bisect_calls_it_good])
+@settings(max_examples=60)
 @given(
-    st.sampled_from([(), ["gradients"], ["update"], ["settings"]]),
-    st.lists(
-        st.tuples(st.just([1]), st.sampled_from(DIFFERENCES))
-        | st.tuples(st.sampled_from([[0], [1], [0, 1]]), st.sampled_from(LOSSES_OF_EVIDENCE)),
-        max_size=4,
-    ),
-    st.booleans(),
+    st.sampled_from(list(FAULTS)),
+    st.dictionaries(st.integers(0, 7), st.sampled_from(list(LOSSES_OF_EVIDENCE)), max_size=3),
 )
-def test_less_evidence_or_another_difference_never_turns_a_verdict_into_go(old_fails, changes, in_upgrade):
-    sides, outcomes = [result(failing=old_fails), result()], []
-    for changed, change in changes:
-        sides = [change(side) if at in changed else side for at, side in enumerate(sides)]
-        outcomes.append(verdict(sides[1], sides[0], in_upgrade=in_upgrade).outcome == "go")
-    assert outcomes == sorted(outcomes, reverse=True)
+def test_less_evidence_never_gives_go(is_go, fault, losses):
+    with np.errstate(invalid="ignore"):
+        assert not is_go(fault, losses)
+
+
+@pytest.mark.parametrize("is_go", [parity_is_go, upgrade_is_go, compare_is_go])
+def test_without_a_fault_those_same_commands_are_go(is_go, monkeypatch):
+    monkeypatch.setitem(FAULTS, "none", {})
+    assert is_go("none", {})
 
 
 def test_a_row_whose_training_was_not_checked_has_not_passed(work):

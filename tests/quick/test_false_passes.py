@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.index import source_tree
-from tests.support.stored import a_break, a_check, store
+from tests.support.rows import a_check
+from tests.support.stored import a_break, store
 from tests.support.workspace import ROOT, Workspace, commit
 from zeromatrix.actions import run
 from zeromatrix.model.records import Input

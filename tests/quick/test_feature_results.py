@@ -7,8 +7,8 @@ from tests.support.stored import store
 from zeromatrix.base.errors import UsageError
 from zeromatrix.cells.project import Project
 from zeromatrix.store.merge import merge
+from zeromatrix.verdict.check import against_baseline
 from zeromatrix.verdict.facts import Facts, Pair
-from zeromatrix.verdict.rules import judge
 
 OLD, NEW = "cpu-features(old)", "cpu-features(new)"
 TIED, BF16 = "stage=2 model=tied", "dtype=bf16 optimizer=adamw"
@@ -105,7 +105,7 @@ def test_one_known_cause_hides_no_other(work):
 def test_compare(two, old, new, code, said):
     keys = [store(two, session, items=items).key for session, items in ((OLD, old), (NEW, new))]
     results = merge(two.project).results
-    verdict = judge([Pair(keys[1], *(Facts.of(results[key]) for key in keys))])
+    verdict = against_baseline([Pair(keys[1], *(Facts.of(results[key]) for key in keys))])
     assert verdict.exit_code == code
     assert any(said in finding.text for finding in verdict.findings) if said else not verdict.findings
 

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.pairs import crashed, pair, result
+from tests.support.lab import judged
+from tests.support.rows import crashed
 from tests.support.stored import store
-from tests.support.traces import SIZES, STEPS, Run, drawn, judged, marks
+from tests.support.traces import SIZES, STEPS, Run, drawn, marks
 from zeromatrix.comparison import start
 from zeromatrix.comparison.compare import compare
 from zeromatrix.comparison.excuses import Excuses
-from zeromatrix.model.records import TraceFile
-from zeromatrix.verdict.rules import judge
+from zeromatrix.model.reasons import Reason
 
 Q, NORM = "layers.0.q.weight", "layers.0.norm.weight"
 ROUNDED = Run(noise=0.012, rounding="new")
@@ -144,8 +144,9 @@ def test_a_steady_factor_is_a_change_only_within_the_gate_and_with_the_same_upda
 
 
 def test_noise_that_would_hide_a_fault_cannot_tell():
-    verdict, _ = judged(Run(noise=0.2, rounding="new"), nudged=lambda run: replace(run, noise=0.2))
-    assert verdict.outcome == "could-not-tell" and "fp32" in verdict.ranked[0].text
+    noisy = Run(dtype="float32", noise=0.2, rounding="new")
+    verdict, _ = judged(noisy, nudged=lambda run: replace(run, noise=0.2))
+    assert (verdict.outcome, verdict.ranked[0].reason) == ("could-not-tell", Reason.TOO_NOISY)
 
 
 def test_without_a_nudged_run_the_distance_is_shown_and_not_judged():
@@ -195,7 +196,7 @@ def test_dropout_that_draws_otherwise_is_left_out_but_must_still_be_applied():
 
     new, old, usual = Run(draws=2, gradient=off(0.5), loss=times(1.01)), Run(draws=1), {"0.1": 4}
     verdict, asked = judged(new, old, no_dropout=without(usual))
-    assert (verdict.outcome, asked) == ("go", ["old+no-dropout", "new+no-dropout"])
+    assert (verdict.outcome, sorted(asked)) == ("go", ["new+no-dropout", "old+no-dropout"])
     for faulty, kind in ((without({}), "settings"), (without(usual, gradient=off(0.2)), "gradient")):
         assert first(judged(new, old, no_dropout=without(usual), new_no_dropout=faulty)[0])[1][0] == kind
 
@@ -305,19 +306,6 @@ WITNESSES = ["old+nudged", "old+modules", "new+modules", "old+reseeded", "new+re
 def test_no_further_fault_and_no_missing_run_makes_a_fault_go(harms, lacking):
     new = Run(**{name: value for harm in harms for name, value in harm.items()})
     assert judged(new, replace(SAVED, dtype=new.dtype), lacking=lacking)[0].outcome != "go"
-
-
-def test_a_missing_or_damaged_trace_is_never_go():
-    whole = Run().result()
-    for trace in (None, TraceFile("damaged", lambda: b"PK")):
-        assert judge([pair(whole._replace(trace=trace), whole)]).outcome == "could-not-tell"
-
-
-@pytest.mark.parametrize(("factor", "outcome"), [(1, "go"), (1.05, "could-not-tell")])
-def test_against_a_row_without_a_trace_the_first_loss_must_show_the_same_start(factor, outcome):
-    new = Run(loss=times(factor)).result()
-    old = result(Run().result().steps, breaks=None, model_graphs=None)
-    assert judge([pair(new, old)]).outcome == outcome
 
 
 def test_compare_judges_two_cells_by_their_stored_traces(work):

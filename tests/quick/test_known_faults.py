@@ -12,7 +12,7 @@ from releases import entries
 from tests.support.manual import is_quoted_from, quoted_output
 from tests.support.workspace import ROOT, commit, git
 from zeromatrix.faults import catalogue, matching, versions, wording
-from zeromatrix.faults.training import Training
+from zeromatrix.faults.training import TrainingTraits
 from zeromatrix.model.features import axes, holds
 from zeromatrix.model.records import Item
 from zeromatrix.protocol.axes import features_in
@@ -33,7 +33,7 @@ def zero(stage, **keys):
 
 
 def look_up(config, **installed):
-    return matching.report(KNOWN, versions.installed(KNOWN, installed), Training.of_config(config))
+    return matching.report(KNOWN, versions.installed(KNOWN, installed), TrainingTraits.of_config(config))
 
 
 def applies(answer):
@@ -200,7 +200,7 @@ def test_a_frameworks_fault_that_needs_deepspeed_is_no_hit_under_ddp():
     held = versions.installed(KNOWN, {"lightning": "2.6.6"})
     under_zero, under_ddp = (
         {hit.fault.entry.cause for hit in matching.report(KNOWN, held, training).hits}
-        for training in (Training.of_config(LOOP), Training.without_deepspeed())
+        for training in (TrainingTraits.of_config(LOOP), TrainingTraits.without_deepspeed())
     )
     assert under_zero - under_ddp == {"lightning-accumulation"} and "lightning-resume" in under_ddp
 
@@ -219,7 +219,7 @@ def test_where_no_later_release_helps_it_names_an_earlier_one():
 
 def test_a_runs_own_settings_decide_what_an_upgrade_fixes():
     settings = {"zero_optimization.stage": "2", "gradient_accumulation_steps": "4", "the optimizer": '"AdamW"'}
-    training = Training.of_run({**settings, "the scheduler": "null", "cut": '"a long te...'}, 2)
+    training = TrainingTraits.of_run({**settings, "the scheduler": "null", "cut": '"a long te...'}, 2)
     old, new = (
         matching.report(KNOWN, versions.installed(KNOWN, {"deepspeed": each}), training)
         for each in ("0.18.2", "0.20.3")
@@ -269,7 +269,7 @@ def test_every_entry_has_a_sentence_and_every_feature_has_words():
         effect = fault.entry.effect
         assert effect.endswith(".") and not effect.startswith(entries.UNWORDED) and fault.releases, fault.entry.cause
     for axis, (_, *values) in axes().items():
-        assert axis == "stage" or all(Training().has(axis, value, catalogue.ZERO_STAGES) for value in values)
+        assert axis == "stage" or all(TrainingTraits().has(axis, value, catalogue.ZERO_STAGES) for value in values)
     assert len({(each.entry.cause, each.entry.crash) for each in KNOWN.faults}) == len(KNOWN.faults)
 
 

@@ -172,7 +172,7 @@ def test_an_environment_is_a_side_and_is_never_written_to(work, venv):
         (row,) = answer["rows"]
         assert row["old"]["error"].endswith("ImportError: 1.0 1.0") and row["new"]["error"].endswith(said)
         assert len(answer["packages"]) == 1
-    assert "ImportError: 1.0 1.0" in work.run("parity", "--", ".venv/bin/python", "-c", "import torch", expect=1).out
+    assert "ImportError: 1.0 1.0" in work.run("parity", "--", ".venv/bin/python", "-c", "import torch", expect=3).out
     assert (
         "has models 1.0; name the version"
         in work.run("upgrade", ".venv", "--with=models", "--", "train.py", expect=2).err
@@ -197,7 +197,7 @@ def test_with_keeps_the_other_versions_of_old(work, index):
     work.write("a b.txt", "torch==1.0\nloose")
     work.write("more.txt", "models==1.0")
     old = "'a b.txt' more.txt"
-    work.run("parity", old, "--", "train.py", expect=1)
+    work.run("parity", old, "--", "train.py", expect=3)
     index.add("loose", "2.0")
     answer = work.run("upgrade", old, "--with=models==2.0", "--json", "--no-search", "--", "train.py", expect=1).json
     assert ["models" in str(each) for each in answer["packages"]] == [True]

@@ -3,10 +3,10 @@
 import pytest
 
 from tests.quick.test_upgrade_search import resolve
-from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.actions.upgrade.mixing import Mixer, Resolved
 from zeromatrix.base import secrets
 from zeromatrix.base.text import displayed, one_line
+from zeromatrix.experiments.spec import Side
 
 TOKEN = "q7Zt2Lx9Vb4Nc8Kd3Wm6"
 
@@ -162,7 +162,7 @@ def pins_of(work, tmp_path, monkeypatch, requirements, versions):
     work.write("requirements.txt", requirements)
     work.write("train.py", "")
     sides = resolve(work, tmp_path, monkeypatch, "requirements.txt", "requirements.txt", "train.py")
-    old, new = (Resolved(Subject(side.project, side.task(2, "train")), versions) for side in sides)
+    old, new = (Resolved(Side(side.project, side.task(2, "train")), versions) for side in sides)
     return Mixer(old, new).requirements_file(new).splitlines()
 
 

@@ -13,8 +13,8 @@ from zeromatrix.model.csv_text import from_csv, to_csv
 from zeromatrix.model.records import Break
 from zeromatrix.store.merge import as_stored, merge
 from zeromatrix.verdict import baseline
+from zeromatrix.verdict.check import against_baseline
 from zeromatrix.verdict.facts import Facts, Pair
-from zeromatrix.verdict.rules import judge
 
 CELL = "cpu-zero2(one)"
 CONTRACT = [
@@ -236,4 +236,4 @@ def test_results_of_format_1_open_whole():
     assert [(item.name, item.status) for item in ops.items] == [("cpu_adam", "built")]
     accepted = baseline.read(sample / "baseline.csv")
     pairs = [Pair(key, accepted[key], Facts.of(result)) for key, result in merged.results.items()]
-    assert (len(accepted), list(judge(pairs).findings)) == (2, [])
+    assert (len(accepted), list(against_baseline(pairs).findings)) == (2, [])

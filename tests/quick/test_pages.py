@@ -7,7 +7,8 @@ from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
-from tests.support.stored import a_break, a_check, store
+from tests.support.rows import a_check
+from tests.support.stored import a_break, store
 from tests.support.workspace import tool
 from zeromatrix.pages import html
 from zeromatrix.store.merge import merge

@@ -7,151 +7,235 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.pairs import crashed
-from tests.support.traces import STEPS
-from tests.support.traces import Run as Training
-from zeromatrix.comparison.excuses import Excuses
-from zeromatrix.parity.axes import judge
-from zeromatrix.parity.runs import OWN, Runs
-from zeromatrix.parity.variants import Own, Setup
-from zeromatrix.protocol.trace import NUDGED, RESUMED, TrainerPlan
-from zeromatrix.protocol.variation import stop_step
-
-MICRO, ACCUMULATION = 2, 4
-SETUP = Setup(True, {"micro_batch": MICRO, "accumulation": ACCUMULATION}, True, True, 1800)
+from tests.support.lab import ACCUMULATION, MICRO, SPLIT_SCRIPT, Lab, made, side
+from tests.support.rows import KEY, crashed
+from tests.support.traces import STEPS, Run
+from zeromatrix.axes.axis import Variant, one_variant
+from zeromatrix.axes.table import AXES
+from zeromatrix.model.reasons import Reason
+from zeromatrix.pages import names
+from zeromatrix.pages.answers import parity as words
+from zeromatrix.protocol.changes import NO_CHANGES, PERTURBED, RESUMED, Changes, switched
+from zeromatrix.protocol.restart import stop_step
+from zeromatrix.protocol.trace import TrainerPlan
 
 
 def larger(name, step, values):
     return values * 1.5
 
 
-def judged(axis, change=lambda run, training: training, stage=2, ranks=1, allow=(), setup=SETUP):
-    """`change` gets the run that is asked for and the right training, and gives that run's training or result."""
-    asked = []
+def parity(change=lambda changes, run: run, only=(), allow=(), script=SPLIT_SCRIPT, restart="--resume", **layout):
+    """`change` gets a run's changes and the right training, and gives that run's training or result."""
 
-    def train(run):
-        asked.append(run)
-        training = Training(
-            engine={"micro_steps": run.variation.accumulation or ACCUMULATION},
-            header={"saved_after": 3},
-            steps=range(4 if RESUMED in run.ways else 1, STEPS + 1),
-        )
-        if NUDGED in run.ways:
-            training = replace(training, noise=0.01, rounding="nudged")
-        found = change(run, training)
-        result = found.result() if isinstance(found, Training) else found
-        return result.with_row(stage=stage if run.variation.stage is None else run.variation.stage, ranks=ranks)
+    def train(side, changes):
+        right = Run(engine={"micro_steps": changes.accumulation or ACCUMULATION}, header={"saved_after": 3})
+        return change(changes, made(right, changes))
 
-    runs = Runs(train, Excuses.of(list(allow), 0.1))
-    own = Own(setup, runs.result(OWN).row, runs.trace(OWN), MICRO, ACCUMULATION)
-    return judge(axis, runs, own), [run.variation for run in asked[1:] if not run.ways]
+    lab = Lab(train)
+    answer = lab.parity(side(script, restart, **layout), only, allow)
+    return answer, [changes for _, changes in lab.asked if changes.settings and not changes.is_control]
+
+
+def judged(axis, *args, **options):
+    answer, variants = parity(*args, only=[axis], **options)
+    return next(iter(answer.outcomes.values())), variants
+
+
+def axes(answer):
+    return {name: (axis.status, axis.reason) for (_, name), axis in answer.outcomes.items()}
 
 
 def wrong_where(holds, **fault):
     fault = fault or {"gradient": larger}
-    return lambda run, training: replace(training, **fault) if holds(run.variation) else training
+    return lambda changes, run: replace(run, **fault) if holds(changes) else run
 
 
 @pytest.mark.parametrize("axis", ["stage", "accumulation", "ranks", "restart"])
 def test_the_same_training_passes_with_one_further_run(axis):
-    outcome, variations = judged(axis, ranks=2)
-    assert outcome.status == "passed" and len(variations) == 1
+    outcome, variants = judged(axis, ranks=2)
+    assert outcome.status == "passed" and len(variants) == 1
     assert ("when resumed on one rank" in outcome.detail) == (axis == "restart")
 
 
+def test_a_fault_that_zero_1_and_zero_2_share_is_found():
+    outcome, variants = judged("stage", wrong_where(lambda changes: changes.stage in (None, 1)))
+    assert (outcome.status, outcome.reason, [one.stage for one in variants]) == ("failed", Reason.DIFFERS, [0, 3])
+
+
 def test_a_third_stage_says_which_is_the_odd_one_out():
-    own, _ = judged("stage", wrong_where(lambda way: way.stage is None))
+    own, _ = judged("stage", wrong_where(lambda changes: changes.stage is None), stage=3)
     assert (own.status, own.difference.kind) == ("failed", "gradient")
-    assert "Your run is the odd one out, as it differs from the ZeRO-0 run too" in own.detail
-    witness, _ = judged("stage", wrong_where(lambda way: way.stage == 1))
-    assert witness.status == "passed" and "The ZeRO-1 run differs from both" in witness.detail
-    alone, _ = judged("stage", wrong_where(lambda way: way.stage is None), stage=1)
-    assert alone.status == "failed" and "No third run says which" in alone.detail
+    assert "Your run is the odd one out, as it differs from the ZeRO-1 run too" in own.detail
+    other, _ = judged("stage", wrong_where(lambda changes: changes.stage == 0), stage=3)
+    assert other.status == "passed" and "The ZeRO-0 run differs from both" in other.detail
 
 
-def test_a_variant_that_fails_its_checks_or_crashes_is_no_witness():
-    def change(run, training):
-        return {2: replace(training, failing=("gradients",)), 1: crashed()}.get(run.variation.stage, training)
+def test_no_stage_outvotes_ddp():
+    def change(changes, run):
+        header = {"trainer": TrainerPlan(MICRO, ACCUMULATION, 40, 40)}
+        run = replace(run, dtype="float32", header=header, noise=min(run.noise, 3e-5))
+        return run if changes.stage == "ddp" else replace(run, gradient=larger)
 
-    outcome, variations = judged("stage", change, stage=3)
-    assert (outcome.status, [each.stage for each in variations]) == ("passed", [2, 1, 0])
-    outcome, _ = judged("stage", lambda run, training: training if run == OWN else crashed())
-    assert outcome.status == "error" and "didn't finish: ImportError" in outcome.detail
+    outcome, variants = judged("stage", change)
+    assert (outcome.status, [one.stage for one in variants]) == ("failed", ["ddp", 0])
+
+
+def test_a_variant_that_fails_its_checks_or_crashes_is_passed_over():
+    def change(changes, run):
+        return {0: replace(run, failing=("gradients",)), 1: crashed()}.get(changes.stage, run)
+
+    outcome, variants = judged("stage", change, stage=3)
+    assert (outcome.status, [one.stage for one in variants]) == ("passed", [0, 1, 2])
+    outcome, _ = judged("stage", lambda changes, run: crashed() if changes else run)
+    assert (outcome.status, outcome.reason) == ("error", Reason.NO_RESULT)
+
+
+def too_large(holds):
+    return lambda changes, run: crashed().with_row(cause="memory") if holds(changes) else run
 
 
 def test_a_batch_that_does_not_fit_is_split_the_other_way():
-    def change(run, training):
-        is_large = run.variation.micro_batch > MICRO
-        return crashed().with_row(error="torch.OutOfMemoryError: CUDA out of memory") if is_large else training
-
-    outcome, variations = judged("accumulation", change)
+    outcome, variants = judged("accumulation", too_large(lambda changes: changes.micro_batch > MICRO))
     assert outcome.status == "passed"
-    assert [(each.micro_batch, each.accumulation) for each in variations] == [(8, 1), (4, 2), (1, 8)]
+    assert [(one.micro_batch, one.accumulation) for one in variants] == [(8, 1), (4, 2), (1, 8)]
+
+
+def test_the_headline_names_each_exception_and_only_has_none(tmp_path):
+    change = too_large(lambda changes: changes.stage is not None)
+    answer, _ = parity(change, restart="")
+    assert words.report(answer, tmp_path).headline == (
+        "Verdict: go for the checks and for accumulation; not tried: stage, restart"
+    )
+    for axis, reason in (("stage", Reason.DOES_NOT_FIT), ("restart", Reason.NO_RESTART)):
+        answer, _ = parity(change, restart="", only=[axis, "accumulation"])
+        assert (answer.outcome, axes(answer)[axis]) == ("could-not-tell", ("error", reason))
 
 
 def test_a_fault_that_grows_with_the_accumulation_is_not_blamed_on_the_ranks():
-    def change(run, training):
-        steps = run.variation.accumulation or ACCUMULATION
-        return replace(training, gradient=lambda name, step, values: values / steps)
+    def change(changes, run):
+        return replace(run, gradient=lambda name, step, values: values / (changes.accumulation or ACCUMULATION))
 
     assert [judged(axis, change, ranks=2)[0].status for axis in ("accumulation", "ranks")] == ["failed", "passed"]
-    assert judged("ranks", wrong_where(lambda way: not way.ranks), ranks=2)[0].status == "failed"
+    assert judged("ranks", wrong_where(lambda changes: not changes.ranks), ranks=2)[0].status == "failed"
 
 
-def other_tokens(name, step, values):
-    return values + 1
+def other_tokens(since):
+    return lambda name, step, values: values + (step >= since)
 
 
-def test_other_samples_are_never_compared_but_after_a_restart():
-    split, _ = judged("accumulation", wrong_where(lambda way: way.accumulation, tokens=other_tokens, gradient=larger))
-    assert split.status == "error" and "different samples" in split.detail
-
-    def forgetful(run, training):
-        return replace(training, tokens=other_tokens) if RESUMED in run.ways else training
-
-    restart, _ = judged("restart", forgetful)
-    assert (restart.status, restart.difference.kind) == ("failed", "data")
-
-
-def test_a_script_that_keeps_its_own_accumulation_does_not_pass_that_axis():
-    outcome, _ = judged("accumulation", lambda _, training: replace(training, engine={"micro_steps": ACCUMULATION}))
-    assert outcome.status == "skipped" and "{accumulation}" in outcome.detail
-
-
-def test_a_loss_that_is_only_logged_wrongly_says_so_and_may_be_allowed():
-    def change(run, training):
-        return replace(training, more_tables={"logged": np.full(STEPS, 3.0 if run.variation.accumulation else 12.0)})
-
-    outcome, _ = judged("accumulation", change)
-    assert outcome.status == "failed" and "Only the log is affected" in outcome.detail
-    assert judged("accumulation", change, allow=["loss"])[0].status == "passed"
+@pytest.mark.parametrize("script", [SPLIT_SCRIPT, "train.py {accumulation=4}"])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"tokens": other_tokens(1)}, Reason.OTHER_SAMPLES),
+        ({"tokens": other_tokens(2)}, Reason.OTHER_SAMPLES),
+        ({"steps": range(1, 2)}, Reason.OTHER_LENGTH),
+        ({"engine": {"micro_steps": ACCUMULATION}}, Reason.NO_EFFECT),
+    ],
+)
+def test_an_axis_that_applies_and_gives_no_result_is_not_made_up_for_by_another(fault, reason, script):
+    answer, _ = parity(wrong_where(lambda changes: changes.accumulation, **fault), script=script)
+    assert (answer.outcome, axes(answer)["accumulation"]) == ("could-not-tell", ("error", reason))
+    assert axes(answer)["stage"] == ("passed", None)
 
 
 @pytest.mark.parametrize(
-    ("axis", "options", "words"),
-    [
-        ("stage", {"stage": 0}, "lowest stage"),
-        ("ranks", {}, "--ranks 2"),
-        ("compile", {}, "nothing is compiled"),
-        ("device", {}, "needs an accelerator"),
-        ("restart", {"setup": replace(SETUP, has_restart_arguments=False)}, "--restart"),
-    ],
+    ("own_ends", "other_ends", "epoch_steps", "status"),
+    [([3], [2], 3, "passed"), ([], [3], 3, "failed"), ([], [3], 0, "error"), ([6], [6], 6, "error")],
 )
-def test_an_axis_that_does_not_apply_says_what_would_make_it_run(axis, options, words):
-    outcome, variations = judged(axis, **options)
-    assert (outcome.status, variations) == ("skipped", []) and words in outcome.detail
+def test_other_samples_are_excused_only_where_both_loaders_came_to_their_end(own_ends, other_ends, epoch_steps, status):
+    def change(changes, run):
+        plan = TrainerPlan(MICRO, ACCUMULATION, 40, epoch_steps) if epoch_steps else None
+        if changes.accumulation:
+            return replace(run, tokens=other_tokens(3), header={"trainer": plan, "epoch_ends": other_ends})
+        return replace(run, header={"trainer": plan, "epoch_ends": own_ends})
+
+    assert judged("accumulation", change)[0].status == status
+
+
+def test_other_samples_after_a_restart_are_a_failure():
+    restart, _ = judged("restart", wrong_where(lambda changes: RESUMED in changes, tokens=other_tokens(1)))
+    assert (restart.status, restart.difference.kind) == ("failed", "data")
+
+
+def test_gradients_that_were_not_judged_are_never_go():
+    unseen = wrong_where(lambda _: True, skipped=["gradients"], gradient=lambda name, step, values: values * np.nan)
+    for options in ({}, {"script": "train.py", "stage": "ddp", "restart": ""}):
+        answer, _ = parity(unseen, **options)
+        assert (answer.outcome, words.as_json(answer)["cause"]) == ("could-not-tell", Reason.NOT_AUDITED)
+        assert "to the last bit" not in str(words.as_json(answer))
+
+
+def test_a_run_to_which_no_axis_applies_is_judged_by_its_checks():
+    for failing, outcome in (((), "go"), (["update"], "no-go")):
+        change = wrong_where(lambda _: True, engine={"micro_steps": 1}, failing=failing)
+        assert parity(change, script="train.py", stage="ddp", restart="")[0].outcome == outcome
+
+
+@pytest.mark.parametrize("cause", ["no device", "memory", "time", "missing module", "arguments", "not started"])
+def test_a_run_that_is_stopped_by_no_fault_of_its_training_cannot_tell_and_says_what_to_do(cause, tmp_path):
+    answer, _ = parity(lambda *_: crashed().with_row(phase="init", cause=cause))
+    assert (answer.outcome, words.as_json(answer)["cause"]) == ("could-not-tell", cause)
+    advice = words.report(answer, tmp_path).briefs[-1].texts
+    assert len(advice) == 2 and "release" not in str(advice)
+    assert parity(lambda *_: crashed().with_row(phase="train"))[0].outcome == "no-go"
+
+
+def test_a_loss_that_is_only_logged_wrongly_says_so_and_may_be_allowed():
+    def change(changes, run):
+        return replace(run, more_tables={"logged": np.full(STEPS, 3.0 if changes.accumulation else 12.0)})
+
+    outcome, _ = judged("accumulation", change)
+    assert (outcome.status, outcome.reason) == ("failed", Reason.ONLY_THE_LOG)
+    assert judged("accumulation", change, allow=["loss"])[0].status == "passed"
+
+
+@pytest.mark.parametrize("axis", ["stage", "ranks", "compile", "device"])
+def test_an_axis_that_does_not_apply_is_left_out_unless_it_is_named(axis):
+    assert axes(parity(stage=0)[0])[axis] == ("skipped", Reason.DOES_NOT_APPLY)
+    named, _ = parity(stage=0, only=[axis, "accumulation"])
+    assert (named.outcome, axes(named)[axis]) == ("could-not-tell", ("error", Reason.DOES_NOT_APPLY))
+
+
+def test_a_script_that_stays_compiled_does_not_pass_that_axis():
+    outcome, _ = judged("compile", wrong_where(lambda _: True, row={"model_graphs": 1}))
+    assert (outcome.status, outcome.reason) == ("error", Reason.NO_EFFECT)
+
+
+def test_a_new_axis_takes_one_entry(monkeypatch, tmp_path):
+    variant = Variant(changes=switched("unfused"), description="the same run unfused", name="the unfused run")
+    offered = one_variant(variant, applies=lambda own_run: True, why_not="")
+    monkeypatch.setitem(AXES, "fusion", replace(AXES["stage"], variants=offered, workaround="Don't fuse."))
+    answer, _ = parity(wrong_where(lambda changes: "unfused" in changes))
+    assert axes(answer)["fusion"] == ("failed", Reason.DIFFERS)
+    assert "Don't fuse." in words.report(answer, tmp_path).briefs[-1].texts
 
 
 def test_a_long_first_epoch_is_shortened_for_the_restart():
-    def change(run, training):
-        epoch = run.variation.epoch_steps or 20
-        plan = TrainerPlan(MICRO, ACCUMULATION, 40, epoch)
+    def change(changes, run):
+        plan = TrainerPlan(MICRO, ACCUMULATION, 40, changes.epoch_steps or 20)
         header = {"trainer": plan, "planned_steps": 40, "saved_after": stop_step(STEPS, 40, plan)}
-        first = header["saved_after"] + 1 if RESUMED in run.ways else 1
-        return replace(training, header=header, steps=range(first, STEPS + 1))
+        first = header["saved_after"] + 1 if RESUMED in changes else 1
+        return replace(run, header=header, steps=range(first, STEPS + 1))
 
-    outcome, _ = judged("restart", change, setup=replace(SETUP, has_restart_arguments=False))
+    outcome, _ = judged("restart", change, restart="")
     assert outcome.detail.startswith("Resumed after step 4, inside the second epoch of data that was cut to 3 steps")
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        (NO_CHANGES, ""),
+        (switched(PERTURBED), " [measuring rounding noise]"),
+        (Changes(stage=0), " [at ZeRO-0]"),
+        (
+            Changes(("resumed", "resharded"), ranks=1, micro_batch=2, accumulation=4, last_step=8),
+            " [on 1 rank, micro-batch 2, accumulation 4, resumed]",
+        ),
+    ],
+)
+def test_a_progress_line_says_what_a_user_would(changes, said):
+    assert names.run(KEY, "", changes) == f"{KEY}{said}"
 
 
 @given(st.integers(4, 40), st.integers(4, 100), st.integers(0, 60))

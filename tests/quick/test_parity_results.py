@@ -4,12 +4,14 @@ import json
 
 import pytest
 
-from tests.support.stored import a_check, store
+from tests.support.rows import a_check
+from tests.support.stored import store
 from zeromatrix.base.errors import UsageError
 from zeromatrix.cells.project import Project
 from zeromatrix.model.records import Item
 
 SESSION, ROW = "cpu-parity(one)", "parity:mlp:zero2"
+CHECKED = ("gradients", "update")
 DIFFERENCE = {"kind": "loss", "name": "", "step": 1, "figure": 0.5, "limit": 0.01}
 
 
@@ -27,7 +29,7 @@ def axes(**statuses):
 
 
 def stored(work, session=SESSION, **statuses):
-    return store(work, session, items=axes(**statuses), checks=[a_check("gradients", workload=ROW)])
+    return store(work, session, items=axes(**statuses), checks=[a_check(name, workload=ROW) for name in CHECKED])
 
 
 @pytest.fixture
@@ -107,8 +109,10 @@ def test_check_holds_each_axis_to_the_baseline(one, now, code):
     one.run("check", "cpu-parity", expect=code)
 
 
-def test_a_row_in_which_no_axis_ran_has_not_passed(one):
+def test_a_row_to_which_no_axis_applies_has_the_status_of_its_checks(one):
     stored(one, stage="skipped", ranks="skipped")
+    one.run("report")
+    store(one, SESSION, items=axes(stage="passed"), checks=[a_check(name, "skipped", workload=ROW) for name in CHECKED])
     one.run("report", expect=3)
 
 

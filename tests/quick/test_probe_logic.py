@@ -69,6 +69,6 @@ def test_a_resumed_frame_counts_as_its_function():
     ],
 )
 def test_an_exception_on_one_line(error, line):
-    with pytest.raises(stops.StackFault) as raised, stops.blaming_the_stack():
+    with pytest.raises(stops.StackFailed) as raised, stops.blaming_the_stack():
         raise error
     assert str(raised.value).startswith(line)

@@ -42,16 +42,16 @@ def test_released_rows_give_the_same_matrix(tmp_path):
     ("command", "code"),
     [
         ("check", 0),
-        ("compare torch2.13 torch2.13", 0),
+        ("compare torch2.13 torch2.13", 3),
         ("compare torch2.13 cpu/ipex2.8", 1),
-        ("compare cpu/ipex2.8 torch2.13 --stage=2", 0),
+        ("compare cpu/ipex2.8 torch2.13 --stage=2", 3),
         ("compare torch2.13 torch2.3", 3),
         (f"compare torch2.13 {WRONG} --stage=2", 1),
-        (f"compare {WRONG} torch2.13 --stage=2", 0),
-        ("compare ./results ./results", 0),
+        (f"compare {WRONG} torch2.13 --stage=2", 3),
+        ("compare ./results ./results", 3),
     ],
 )
-def test_released_rows_keep_their_verdicts(tmp_path, command, code):
+def test_released_rows_keep_their_failures_and_have_no_trace_to_compare(tmp_path, command, code):
     copy_of("shipped", tmp_path).run(*command.split(), expect=code)
 
 
@@ -62,8 +62,8 @@ def test_released_rows_need_no_new_run(tmp_path):
     assert work.runs() == before
 
 
-@pytest.mark.parametrize("command", ["check", "compare ./results ./results"])
-def test_the_checks_that_released_rows_lack_show_as_not_checked(tmp_path, command):
-    found = copy_of("shipped", tmp_path).run(*command.split(), "--json").json
+@pytest.mark.parametrize(("command", "code"), [("check", 0), ("compare ./results ./results", 3)])
+def test_the_checks_that_released_rows_lack_show_as_not_checked(tmp_path, command, code):
+    found = copy_of("shipped", tmp_path).run(*command.split(), "--json", expect=code).json
     lacking = {each["check"] for each in found["not_checked"]}
     assert {"gradients", "resume"} <= lacking and "numerics" not in lacking

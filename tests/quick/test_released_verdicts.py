@@ -26,33 +26,19 @@ def test_the_rows_give_the_same_tables_and_need_no_new_run(released):
 
 @pytest.mark.parametrize(
     ("command", "code"),
-    [
-        ("check cpu-zero2(plain) cpu-zero2(same)", 0),
-        ("compare plain same", 0),
-        ("compare plain rate", 1),
-        ("compare plain halved", 1),
-        ("compare halved plain", 0),
-        ("compare plain crash", 1),
-    ],
+    [("check cpu-zero2(plain) cpu-zero2(same)", 0), ("compare plain halved", 1), ("compare plain crash", 1)],
 )
-def test_the_verdicts_that_were_right_stay(released, command, code):
+def test_their_baseline_and_their_failures_count(released, command, code):
     released.run(*command.split(), expect=code)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "code", "why"),
-    [
-        ("halved", "rate", 1, "learning rate is 0.02 against OLD's 0.002"),
-        ("halved", "weights", 3, "different weights"),
-        ("plain", "weights", 3, "different weights"),
-        ("crash", "plain", 3, "crash didn't train"),
-        ("plain", "early", 1, "ends after step 2"),
-    ],
+    ("old", "new"), [("plain", "same"), ("plain", "rate"), ("halved", "plain"), ("plain", "early")]
 )
-def test_the_verdicts_that_lacked_evidence_are_not_go(released, old, new, code, why):
-    assert why in released.run("compare", old, new, expect=code).out
+def test_they_have_no_trace_so_comparing_them_asks_for_a_new_run(released, old, new):
+    findings = released.run("compare", old, new, "--json", expect=3).json["findings"]
+    assert any(finding.get("cause") == "no trace" and "run it again" in finding["text"] for finding in findings)
 
 
 def test_the_answer_says_what_was_not_compared(released):
-    assert "has no trace" in released.run("compare", "plain", "same").out
     assert "a baseline keeps neither" in str(released.run("check", "cpu-zero2(plain)", "--json").json["not_checked"])

@@ -30,7 +30,7 @@ def test_on_github_it_always_runs_and_fails_unless_each_planned_job_passed(filte
     filtered.run("ci", "--write")
     workflow = yaml.safe_load((filtered.folder / GitHub.path).read_text())
     last = workflow["jobs"]["verdict"]
-    assert (workflow["on"]["pull_request"], last["if"], last["needs"]) == ({}, "always()", JOBS)
+    assert (list(workflow["on"]["pull_request"]), last["if"], last["needs"]) == (["types"], "always()", JOBS)
 
     def passes(plan, *results):
         needs = {job: {"result": result, "outputs": {}} for job, result in zip(JOBS, results, strict=True)}

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.stored import a_check, store
+from tests.support.rows import a_check
+from tests.support.stored import store
 from zeromatrix.base.errors import UsageError
 from zeromatrix.matrix import script
 from zeromatrix.store.merge import merge

@@ -5,12 +5,13 @@ import re
 
 import pytest
 
+from tests.support.rows import a_check
 from tests.support.stored import a_break, outcomes, store
 from zeromatrix.actions import faults
 from zeromatrix.actions.sides.naming import default_sides
 from zeromatrix.actions.sides.request import Request, present_project
-from zeromatrix.actions.sides.subject import Measured
 from zeromatrix.base.errors import UsageError
+from zeromatrix.experiments.spec import Measured
 from zeromatrix.model.records import Key, Result, Row
 from zeromatrix.pages import badges, names, ownership
 from zeromatrix.verdict import baseline
@@ -87,7 +88,8 @@ def test_the_pages_have_a_column_and_a_badge_for_each_engine(engines):
 
 def test_a_parity_badge_without_deepspeed_does_not_name_it(work):
     work.matrix({"one": ["torch"]}, stages=["ddp"], parity=True)
-    row = store(work, "cpu-parity(one)", items=outcomes("parity:mlp:ddp", ranks="passed"))
+    checks = [a_check("numerics", workload="parity:mlp:ddp")]
+    row = store(work, "cpu-parity(one)", items=outcomes("parity:mlp:ddp", ranks="passed"), checks=checks)
     work.run("report")
     name = f"badges/{badges.slug(row.key)}.json"
     assert json.loads((work.results / name).read_text())["label"] == "DDP parity"
@@ -135,9 +137,9 @@ def test_a_named_stage_or_workload_is_never_left_out_in_silence(work, command, o
 def test_parity_leaves_out_a_default_workload_of_another_stage(work, index):
     index.add("torch", "1.0", code="raise ImportError('none')")
     work.matrix({"one": ["torch"]}, workloads={"mlp": {"stages": ["ddp"]}, "transformer": {"stages": [3]}})
-    done = work.run("parity", "one", "--stage=ddp", "--ranks=1", "--json", expect=1)
+    done = work.run("parity", "one", "--stage=ddp", "--ranks=1", "--json", expect=3)
     assert [(row["stage"], row["workload"]) for row in done.json["rows"]] == [("ddp", "mlp")]
-    assert "cpu-parity(one) mlp at DDP [1 rank]: failed" in done.err
+    assert "cpu-ddp(one) mlp [1 rank]: failed" in done.err
 
 
 @pytest.mark.parametrize(
@@ -185,7 +187,7 @@ def test_a_stack_named_python_is_not_the_python_on_path(work):
 @pytest.mark.parametrize(
     ("stack", "trial", "expected"),
     [
-        ("./a.txt+ranks-2+nudged", "upgrade", "cpu-ddp(./a.txt) sft [2 ranks, measuring rounding noise]"),
+        ("./a.txt+ranks-2", "upgrade", "cpu-ddp(./a.txt) sft [2 ranks]"),
         ("prod+script+torch-2.8.0+cpu", "upgrade", "cpu-ddp(prod+torch-2.8.0+cpu) sft"),
         ("prod+steps-2", "with", "cpu-ddp(prod+steps-2) sft"),
     ],

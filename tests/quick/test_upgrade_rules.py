@@ -2,11 +2,14 @@
 
 import pytest
 
-from tests.support.pairs import KEY, pair, result, verdict
+from tests.support.lab import result, verdict
+from tests.support.rows import KEY, crashed
 from tests.support.stored import a_break, store
+from tests.support.traces import Run
 from tests.support.trajectories import conditions, steps
-from zeromatrix.actions.upgrade.trials import shows
+from zeromatrix.experiments.shows import shows
 from zeromatrix.model.records import Result, Row
+from zeromatrix.verdict import cost
 from zeromatrix.verdict.facts import Turns
 
 LIBRARY = {"owner": "other", "file": "transformers/x.py", "library": "transformers"}
@@ -76,26 +79,42 @@ def test_memory(old, new, outcome):
 def test_time_decides_only_by_its_gate_and_after_turns(times, outcome):
     slow = result(steps(seconds=3.0))
     assert verdict(slow).outcome == verdict(slow, gates={"time": 1.2}, in_upgrade=False).outcome == "go"
-    assert verdict(slow, gates={"time": 1.2}, turns=Turns([1.0] * len(times), times)).outcome == outcome
+    untimed = verdict(slow, gates={"time": 1.2})
+    assert (
+        untimed.adding(cost.time_findings(untimed.pairs[0], Turns([1.0] * len(times), times), 1.2)).outcome == outcome
+    )
 
 
 def test_a_trial_is_good_only_if_it_could_have_shown_the_symptom():
-    (parted,) = verdict(result(steps(used_norm=0.5))).findings
-    (wrong,) = verdict(result(failing=["settings"])).findings
+    def halved(name, step, values):
+        return values / 2
+
+    parted = verdict(Run(optimizer_gradient=halved)).ranked[0]
+    wrong = verdict(Run(failing=["settings"])).ranked[0]
     trials = {
-        "same": result(),
-        "parted": result(steps(used_norm=0.4)),
-        "both checks": result(steps(used_norm=0.4), failing=["gradients", "settings"]),
-        "other data": result(under=conditions(weights="other")),
+        "same": Run(),
+        "parted": Run(optimizer_gradient=halved),
+        "both checks": Run(optimizer_gradient=halved, failing=["gradients", "settings"]),
+        "other start": Run(start=halved),
         "crash": Result(Row.of(KEY, "failed", phase="import", error="ImportError")),
     }
-    assert {name: (shows(pair(each), parted), shows(pair(each), wrong)) for name, each in trials.items()} == {
+    assert {
+        name: tuple(shows(verdict(trial, Run()), sought).judgement for sought in (parted, wrong))
+        for name, trial in trials.items()
+    } == {
         "same": ("good", "good"),
         "parted": ("bad", "good"),
         "both checks": ("not judged", "bad"),
-        "other data": ("not judged", "good"),
+        "other start": ("not judged", "good"),
         "crash": ("not judged", "not judged"),
     }
+
+
+def test_a_trial_that_was_never_resumed_is_not_good_for_a_fault_of_the_restart():
+    saved = Run(header={"saved_after": 3})
+    sought = verdict(Run(), saved, new_resumed=lambda _: crashed()).ranked[0]
+    assert shows(verdict(Run(), saved), sought).judgement == "good"
+    assert shows(verdict(Run(settings={"weight_decay": 0}), saved), sought).judgement == "not judged"
 
 
 def test_gates_merge_over_the_levels_and_put_no_row_out_of_date(work):

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 
 import pytest
 import yaml
@@ -14,10 +15,11 @@ from zeromatrix.actions.halving import smallest_set
 from zeromatrix.actions.sides.naming import sides
 from zeromatrix.actions.sides.own_script import likely_stage
 from zeromatrix.actions.sides.request import Request, present_project
-from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.actions.upgrade.mixing import Mixer, Resolved, build
 from zeromatrix.actions.upgrade.trials import needless_checks
 from zeromatrix.ci.github import GitHub
+from zeromatrix.ci.gitlab import GitLab
+from zeromatrix.experiments.spec import Side
 from zeromatrix.verdict import cost, handover
 from zeromatrix.verdict.facts import Finding
 
@@ -123,7 +125,7 @@ def test_a_mixed_stack_moves_only_what_it_must(work, index, tmp_path, monkeypatc
     work.write("old.txt", "top==1.0\ntorch==1.0\nkernels==1.0\nruntime1==1.0\nloose==1.0\nhub==1.0\n")
     work.write("new.txt", "top==2.0\ntorch==2.0\nhub==2.0\nplugin==2.0\n")
     both = resolve(work, tmp_path, monkeypatch, "old.txt", "new.txt", "train.py")
-    subjects = [Subject(side.project, side.task(2, "train")) for side in both]
+    subjects = [Side(side.project, side.task(2, "train")) for side in both]
     mixer = Mixer(*(Resolved(each, build(each, print).versions) for each in subjects))
     assert mixer.candidates == ["torch", "hub", "kernels", "loose", "plugin", "top"]
     assert mixer.new.unpinned() == ["kernels", "loose", "runtime2"]
@@ -180,12 +182,67 @@ def test_the_workflow_judges_a_pull_request_that_changes_the_requirements(reposi
         repository.run("ci", "--github-output", "--changed-since", "HEAD^", env={"GITHUB_OUTPUT": str(output)})
         return json.loads(dict(line.split("=", 1) for line in output.read_text().splitlines())["upgrades"])
 
-    assert planned("train.py", "pass\n") == []
+    assert planned("train.py", "pass\n") == []  # no workload reads it
     assert planned("requirements.txt", "torch==3.0\n") == ["cpu-prod"]
     command = next(step["run"] for step in jobs["upgrade-cpu-prod"]["steps"] if step.get("name") == "Judge the upgrade")
     summary = repository.folder / "data/summary"
     repository.run(*shlex.split(command)[1:], expect=1, env={"GITHUB_STEP_SUMMARY": str(summary)})
     assert "| torch | 2.0 | 3.0 |" in summary.read_text()
+
+
+def test_a_pull_request_that_changes_only_the_training_is_judged_on_both_providers(repository, tmp_path):
+    workloads = {"it": {"script": "train.py recipe.yaml", "ds_config": "ds.json"}}
+    stacks = {"listed": ["-r requirements.txt"], "inline": ["torch==2.0"]}
+    for name, text in (("train.py", "import losses"), ("losses.py", ""), ("recipe.yaml", "rate: 1"), ("notes.py", "")):
+        repository.write(name, text)
+    repository.matrix(stacks, workloads=workloads, ci={"install": "zeromatrix.whl"})
+    repository.run("ci", "--write")
+    repository.run("ci", "--write", "--gitlab")
+    actionlint(repository.folder / GitHub.path, [], tmp_path)
+    commit(repository.folder)
+
+    def planned(file):
+        with (repository.folder / file).open("a") as text:
+            text.write("\n")
+        commit(repository.folder)
+        repository.run("ci", "--plan-file", "data/plan", "--changed-since", "HEAD^")
+        return json.loads((repository.folder / "data/plan").read_text().splitlines()[1].partition("=")[2])
+
+    for file in ("train.py", "losses.py", "recipe.yaml", "ds.json", "matrix.yaml"):
+        assert planned(file) == ["cpu-listed", "cpu-inline"], file
+    assert planned("notes.py") == []
+
+    workflow = yaml.safe_load((repository.folder / GitHub.path).read_text())
+    (step,) = [step for step in workflow["jobs"]["upgrade-cpu-inline"]["steps"] if "continue-on-error" in step]
+    assert shlex.split(step["run"])[1:] == ["upgrade", "HEAD^:cpu/inline", "cpu/inline"]
+    assert "zeromatrix-accept" in step["continue-on-error"] and "labeled" in workflow["on"]["pull_request"]["types"]
+
+    job = yaml.safe_load((repository.folder / GitLab.path).read_text())["zeromatrix:upgrade:cpu-inline"]
+    (line,) = [line for line in job["script"] if " upgrade " in line]
+    for labels, code in (("", 1), ("not-zeromatrix-accept", 1), ("bug,zeromatrix-accept", 0)):
+        no_go = f"set -e; false ||{line.partition('||')[2]}"
+        assert subprocess.run(["/bin/sh", "-c", no_go], env={"CI_MERGE_REQUEST_LABELS": labels}).returncode == code
+
+
+def test_a_stack_at_a_ref_has_that_refs_packages_and_lacks_a_new_workload(repository, tmp_path, monkeypatch):
+    repository.matrix({"prod": ["torch==1.0"]}, workloads={"it": {"script": "train.py"}})
+    commit(repository.folder)
+    repository.write(".gitignore", "")
+    repository.write("more.py", "")
+    repository.matrix({"prod": ["torch==2.0"]}, workloads={"it": {"script": "train.py"}, "more": {"script": "more.py"}})
+    commit(repository.folder)
+    old, new = resolve(repository, tmp_path, monkeypatch, "HEAD^:prod", "prod")
+    assert (pins(old), pins(new)) == (["torch==1.0"], ["torch==2.0"])
+    assert old.task(2, "it") and old.task(2, "more") is None
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [("trian.py", "--new-command: no file 'trian.py'"), ("train.py 'open", "no closing quotation"), (" ", "is empty")],
+)
+def test_a_wrong_new_command_names_the_cause(repository, command, message):
+    done = repository.run("upgrade", "requirements.txt", "--new-command", command, "--", "train.py", expect=2)
+    assert message in done.err and not repository.runs()
 
 
 @pytest.mark.parametrize(

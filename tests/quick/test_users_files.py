@@ -9,10 +9,11 @@ import pytest
 
 from tests.support.stored import store
 from tests.support.workspace import ROOT
+from zeromatrix.actions.compare import compare
+from zeromatrix.experiments.runs import Runs
 from zeromatrix.model.records import Item
 from zeromatrix.pages.answers import files, upgrade
 from zeromatrix.verdict.answer import Culprit, SearchResult
-from zeromatrix.verdict.compare import compare
 
 CELL, PINS = "cpu-zero2(one)", "upgrade-requirements.txt"
 OWN = [
@@ -49,7 +50,7 @@ def write_pins(work, text="torch==1.0\n"):
     found = SearchResult([Culprit("torch", "1.0", "2.0", "")], {"torch": "1.0"}, text)
     for stack in ("one", "two"):
         store(work, f"cpu-zero2({stack})")
-    answer = replace(compare("one", "two", lambda: work.project), search=found)
+    answer = replace(compare("one", "two", lambda: work.project, Runs()), search=found)
     files.write(work.results, upgrade.report(answer, work.results))
     return work.results / PINS
 

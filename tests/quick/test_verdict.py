@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.stored import a_break, a_check, outcomes, store
+from tests.support.rows import a_check
+from tests.support.stored import a_break, outcomes, store
 from zeromatrix.base.errors import UsageError
 from zeromatrix.model.records import Key, Result, Row, breaking_lines
 from zeromatrix.verdict import baseline
+from zeromatrix.verdict.check import against_baseline
 from zeromatrix.verdict.facts import Facts, Pair
-from zeromatrix.verdict.rules import judge
 
 KEY = Key("cpu", "one", 2, "mlp")
 OLD, NEW = "cpu-zero2(old)", "cpu-zero2(new)"
@@ -26,7 +27,7 @@ def facts(status="passed", lines=(), key=KEY, **fields):
 
 
 def outcome(old, new):
-    return judge([Pair(KEY, old, new)]).outcome
+    return against_baseline([Pair(KEY, old, new)]).outcome
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,6 @@ def outcome(old, new):
         (None, facts("failed"), "no-go"),
         (facts(), facts("xfailed"), "no-go"),
         (facts("xfailed", weight_error=1.0), facts("xfailed", weight_error=1.0), "go"),
-        (facts("failed"), facts(), "could-not-tell"),
         (facts("failed", weight_error=1.0), facts(lines=[a_break(1)]), "go"),
         (facts(), facts(lines=[a_break(1, **LIBRARY)]), "no-go"),
         (facts(lines=[a_break(1, **LIBRARY)]), facts(lines=[a_break(1)]), "no-go"),

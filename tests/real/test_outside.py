@@ -119,6 +119,12 @@ def test_an_upgrade_that_changes_the_tokens_is_no_go_and_leaves_the_users_cache(
     findings = real.run(*words, env=env, expect=1).json["findings"]
     assert [each["first_difference"]["kind"] for each in findings if each["level"] == "no-go"] == ["data"]
     assert not {path for path in snapshot(home) if path.is_file()} - before.keys()
+    if is_cached:  # both runs of `parity` then have OLD's tokens
+        workloads = {"train": {"script": "train.py"}}
+        real.matrix({"old": ["-r 1.txt"], "new": ["-r 2.txt"]}, workloads=workloads, stages=["ddp"], ranks=1, steps=3)
+        real.run("parity", env=env)
+        real.run("compare", "old", "new", env=env, expect=3)
+        real.run("upgrade", "old", "new", "--resume", "--no-search", env=env, expect=1)
 
 
 MAKE_MODEL = """

@@ -86,19 +86,21 @@ def test_batch_norm_does_not_hide_a_fault_beside_it(real):
 
 
 @pytest.mark.full
-def test_a_script_without_a_handle_is_skipped_and_one_without_any_axis_is_no_go_ahead(real):
+def test_a_script_without_a_handle_cannot_tell_unless_those_axes_are_left_out(real):
     scripts(real, {"own-data": loop(checks=NO_SLOW_CHECKS)})
-    answer = parity(real)
-    assert statuses(answer) == {"stage": "passed"}
+    answer = parity(real, expect=3)
+    assert statuses(answer) == {"stage": "passed", **dict.fromkeys(SPLITS, "error")}
     assert all("{micro_batch}" in axes_of(answer)[axis]["detail"] for axis in SPLITS)
-    assert parity(real, "--only=device", expect=3)["verdict"] == "could-not-tell"
+    parity(real, "--only=stage", "--resume")
+    assert parity(real, "--only=stage,device", "--resume", expect=3)["cause"] == "does not apply"
 
 
 @pytest.mark.full
-def test_a_variant_that_fails_its_own_checks_is_no_witness(real):
-    """This release loses the accumulated gradient at ZeRO-2 alone."""
+def test_a_fault_of_zero_2_alone_fails_there_and_is_not_held_against_zero_3(real):
+    """This release loses the accumulated gradient at ZeRO-2."""
     two_sides(real, {"it": splittable()}, {"faulty": ["torch==2.8.0", "deepspeed==0.18.2"]}, stages=[3], ranks=1)
-    assert "the same run at ZeRO-1" in axes_of(parity(real, "--only=stage"))["stage"]["detail"]
+    parity(real, "--only=stage")
+    assert statuses(parity(real, "--only=stage", "--stage=2", expect=1)) == {"stage": "failed"}
 
 
 @pytest.mark.full
@@ -152,7 +154,7 @@ def test_an_axis_says_which_side_of_an_upgrade_is_right_and_excuses_nothing_else
 
     assert "gain: as OLD fails the axis `accumulation` and NEW doesn't, loss differs" in upgrade("faulty", "right", 0)
     assert "OLD is correct: NEW fails the axis `accumulation`" in upgrade("right", "faulty", 1)
-    assert re.search("no-go: where both run without .* loss still differs", upgrade("faulty", "other", 1))
+    assert re.search("no-go: where both run without .* loss differs", upgrade("faulty", "other", 1))
 
 
 @pytest.mark.full

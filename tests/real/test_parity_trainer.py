@@ -69,6 +69,26 @@ def test_an_upgrade_that_fixes_an_axis_is_go(real, sides, workload, axis):
     assert any(each["level"] == "gain" and f"the axis `{axis}`" in each["text"] for each in findings)
 
 
+SHORT_EPOCHS = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
+set_seed(0)
+sizes = dict(vocab_size=50, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+rows = [dict(input_ids=tokens, labels=tokens) for tokens in torch.randint(3, 50, (92, 8))]
+split = dict(per_device_train_batch_size=4, gradient_accumulation_steps=8)
+arguments = TrainingArguments("out", num_train_epochs=10, learning_rate=1e-3, **split)
+Trainer(LlamaForCausalLM(LlamaConfig(**sizes)), arguments, train_dataset=rows).train()
+"""
+
+
+def test_an_epoch_that_loses_its_last_batches_fails_the_accumulation(real):
+    real.write("short.py", SHORT_EPOCHS)
+    sides = releases(["torch==2.8.0", "accelerate==1.15.0"], "transformers", "4.52.4", "4.51.3")
+    stacks(real, {"script": "short.py", "stages": ["ddp"]}, **sides)
+    parity(real, "good", "--only=accumulation")
+    assert first_difference(parity(real, "bad", "--only=accumulation", expect=1), "accumulation") == ("length", "")
+
+
 def test_a_right_fine_tuning_passes_four_axes_in_bf16(real):
     stacks(real, fine_tune("--bf16 --dropout 0.1", stages=[3], ranks=2, **RESTARTED), new=STACKS["new"])
     answer = parity(real)
@@ -98,7 +118,7 @@ def test_a_frozen_weight_that_loading_thaws_below_stage_3(real):
 
 def test_a_model_that_zero_3_cannot_load(real):
     architecture(real, "lara_mini")
-    assert "Failed to apply weight conversion" in parity(real, expect=1)["reason"]
+    assert "Failed to apply weight conversion" in parity(real, expect=3)["reason"]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES.split())

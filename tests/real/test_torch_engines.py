@@ -181,8 +181,8 @@ def test_the_mean_over_ranks_is_found_without_deepspeed(real):
 @full
 def test_an_accelerate_loop_under_both_engines(real):
     source = (ROOT / "tests/scripts/accelerated.py").read_text().partition("accelerator.save_state")[0]
-    real.write("plain.py", re.sub(r".*(wandb|board|repository|huggingface_hub).*\n", "", source))
-    rows = run(real, {"it": {"script": "plain.py", "dtype": "bf16"}}, "new")
+    real.write("no_saving.py", re.sub(r".*(wandb|board|repository|huggingface_hub).*\n", "", source))
+    rows = run(real, {"it": {"script": "no_saving.py", "dtype": "bf16"}}, "new")
     assert [(row["dtype"], row["not_checked"]) for row in rows.values()] == [("bf16", ""), ("bf16", "replicas")]
     assert_far_below_the_limits(real)
 

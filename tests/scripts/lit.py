@@ -9,6 +9,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--strategy", default="deepspeed_stage_2")
 parser.add_argument("--accumulation", type=int, default=1)
 parser.add_argument("--save_every", type=int, help="steps; without it, at each epoch's end")
+parser.add_argument("--precision")
 options = parser.parse_args()
 
 
@@ -39,5 +40,6 @@ lightning.Trainer(
     accumulate_grad_batches=options.accumulation,
     gradient_clip_val=1.0,
     max_epochs=3,
+    precision=options.precision,
     callbacks=[lightning.pytorch.callbacks.ModelCheckpoint("checkpoints", every_n_train_steps=options.save_every)],
 ).fit(Model(), torch.utils.data.DataLoader(samples, batch_size=2, shuffle=True), ckpt_path="last")

@@ -12,6 +12,7 @@ from tests.support.workspace import ROOT
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.probing.leftovers import clear_node
 from zeromatrix.probing.sandbox import new_sandbox
+from zeromatrix.protocol.changes import NO_CHANGES
 from zeromatrix.protocol.jobs import TrainingJob
 from zeromatrix.protocol.sandbox import Preprocessing, Topic
 
@@ -82,7 +83,7 @@ class Place:
             self.project, writes, self.scratch, [], preprocessing=preprocessing, spans_nodes=spans_nodes
         )
         cpu = ACCELERATORS["cpu"].for_probe()
-        job = TrainingJob("module", cpu, 1, str(self.project), 2, 1, "none", [], "", "", self.sandbox, [], "", False)
+        job = TrainingJob("module", cpu, 1, str(self.project), 2, 1, "none", [], "", "", self.sandbox, NO_CHANGES, "")
         (self.scratch / "job.tmp").write_text(job.dumps())
         (self.scratch / "job.tmp").replace(self.scratch / "job.json")
 

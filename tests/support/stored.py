@@ -1,11 +1,12 @@
 """Run folders made without running, for the steps after the probe."""
 
 from tests.support import trajectories
+from tests.support.rows import a_check
+from tests.support.traces import usual_trace
 from zeromatrix.actions.task_run import described
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.matrix import requirements
-from zeromatrix.model.records import Break, Check, Item, Result, Row, breaking_lines
-from zeromatrix.protocol.checks import CHECKS
+from zeromatrix.model.records import Break, Item, Result, Row, breaking_lines
 from zeromatrix.store import runs
 
 
@@ -19,13 +20,6 @@ def a_break(line, owner="user", file="mine.py", function="forward", **fields):
         **fields,
     }
     return Break(owner=owner, file=file, function=function, line=line, **fields)
-
-
-def a_check(name, status="passed", **fields):
-    wrong = {"detail": f"{name} is off", "phase": CHECKS[name].phase} if status == "failed" else {}
-    return Check(
-        **{"workload": "mlp", "name": name, "status": status, "version": CHECKS[name].version, **wrong, **fields}
-    )
 
 
 def outcomes(suite="unit", **statuses):
@@ -67,6 +61,7 @@ def store(
             [a_check(name, workload=task.name) for name, on in task.checks.items() if on] if checks is None else checks
         )
         trajectory = trajectory or [step.changed(workload=task.name) for step in trajectories.steps()]
+        trace = trace or usual_trace()
         conditions = conditions or [each.changed(workload=task.name) for each in trajectories.conditions()]
     result = Result(Row.of(task.key, status), breaks, items, checks or (), inputs, trajectory, conditions, trace)
     result = described(result, task, definitions).with_row(**fields)

@@ -1,12 +1,12 @@
 """Results with a trace, made from arrays of NumPy without running. Its sketches don't use the probe's code."""
 
+import functools
 import zlib
 from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
-from tests.support.pairs import pair, result
-from tests.support.trajectories import conditions
+from tests.support.rows import bare_result
 from zeromatrix.kinds.traces import packed
 from zeromatrix.model.records import Step
 from zeromatrix.protocol.trace import (
@@ -18,8 +18,6 @@ from zeromatrix.protocol.trace import (
     TensorInfo,
     TraceHeader,
 )
-from zeromatrix.verdict.rules import judge
-from zeromatrix.verdict.witnesses import with_witnesses
 
 SIZES = {"embed.weight": 3000, "layers.0.q.weight": 1500, "layers.0.k.weight": 700, "layers.0.norm.weight": 64}
 MODULES = ("embed", "layers.0.norm", "layers.0.q", "layers.0", "")
@@ -70,6 +68,8 @@ class Run:
     header: dict = field(default_factory=dict)
     engine: dict = field(default_factory=dict)
     failing: tuple = ()
+    skipped: tuple = ()
+    row: dict = field(default_factory=dict)
     more_tables: dict = field(default_factory=dict)
 
     def _rounded(self, values, *keys):
@@ -156,25 +156,10 @@ class Run:
             )
             for at, (step, loss) in enumerate(zip(self.steps, losses, strict=True))
         ]
-        under = conditions(weights=None, data=None, random=None)
-        return result(steps, under, self.failing, breaks=None, model_graphs=None)._replace(trace=trace)
+        fields = {"breaks": None, "model_graphs": None, "dtype": "bf16" if self.dtype == "bfloat16" else "fp32"}
+        return bare_result(steps, None, self.failing, self.skipped, **fields | self.row)._replace(trace=trace)
 
 
-def judged(new, old=None, gates=None, lacking=(), **ways):
-    """The verdict, and the further runs that it asked for. Each of `ways` gives such a run from its side's own."""
-    old, asked = old or Run(dtype=new.dtype), []
-    usual = {
-        "nudged": lambda run: replace(run, noise=0.01 if run.dtype == "bfloat16" else 3e-5, rounding="nudged"),
-        "no_dropout": lambda run: replace(run, draws=0),
-        "resumed": lambda run: replace(run, steps=range(4, STEPS + 1)),
-    }
-
-    def find(witness):
-        asked.append("+".join([witness.side, *witness.ways]))
-        run = old if witness.side == "old" else new
-        for way in witness.ways:
-            name = way.replace("-", "_")
-            run = (ways.get(f"{witness.side}_{name}") or ways.get(name) or usual.get(name, lambda run: run))(run)
-        return None if asked[-1] in lacking else run.result() if isinstance(run, Run) else run
-
-    return judge([with_witnesses(pair(new.result(), old.result(), gates), find)]), asked
+@functools.cache
+def usual_trace():
+    return Run().result().trace

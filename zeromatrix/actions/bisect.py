@@ -1,37 +1,34 @@
 """Finds the release or commit of a package at which a cell went bad."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from zeromatrix.actions.halving import Judgement, narrow, releases_between
+from zeromatrix.actions.halving import narrow, releases_between
 from zeromatrix.actions.run import Options, plan, run_plan
-from zeromatrix.actions.witnessing import run_for_stored
+from zeromatrix.actions.stored_sides import stored_run
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell, UsageError, suggest
 from zeromatrix.base.git import git
 from zeromatrix.cells.project import Project
 from zeromatrix.environment import indexes
 from zeromatrix.environment.recipe import find_site
+from zeromatrix.experiments.experiment import Experiment
+from zeromatrix.experiments.judge import judge
+from zeromatrix.experiments.runs import Runs
+from zeromatrix.experiments.shows import Judgement, Showing, shows
+from zeromatrix.experiments.spec import RunSpec
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.packages import options_of
-from zeromatrix.model.features import holds
 from zeromatrix.model.records import Result
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import merge
 from zeromatrix.tasks.task import Session
-from zeromatrix.verdict.facts import Facts, Finding, Pair
-from zeromatrix.verdict.rules import WORKING, judge
-from zeromatrix.verdict.sameness import DIFFERS
-from zeromatrix.verdict.witnesses import with_stored_witnesses
-
-Symptom = tuple[str, tuple[str, ...]]
-# From GOOD's result, if it has one, and another version's.
-Pairer = Callable[[Result | None, Result], Pair]
+from zeromatrix.verdict.facts import Finding
+from zeromatrix.verdict.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -98,7 +95,7 @@ def _released(text: str, name: str, released: Sequence[Version]) -> Version:
         version = Version(text)
     except InvalidVersion:
         raise UsageError(f"{text!r} is not a version; for commits, name the checkout with --repo") from None
-    if not any(version in (each, Version(each.public)) for each in released):
+    if not any(version in (release, Version(release.public)) for release in released):
         raise UsageError(f"{name} has no release {text}{suggest(text, map(str, released))}")
     return version
 
@@ -124,125 +121,106 @@ def _commits(repo: Path, good: str, bad: str) -> list[str]:
     ]
 
 
-def measurer(
-    project: Project, session: Session, workloads: Sequence[str], terminal: Terminal
-) -> Callable[[Candidate], list[Result]]:
-    """Every run is stored at once and found again by its definition, so an interrupted search resumes."""
+class Ladder:
+    """The versions of one bisection. Every run is stored and found again, so an interrupted search resumes."""
 
-    held: dict[str, dict[str, str]] = {}
+    def __init__(
+        self, project: Project, session: Session, workloads: Sequence[str], runs: Runs, terminal: Terminal
+    ) -> None:
+        self._project, self._session, self._workloads = project, session, workloads
+        self._runs, self._terminal = runs, terminal
+        self._gates = {task.name: task.gates() for task in project.tasks(session, workloads)}
+        self._held: dict[str, dict[str, str]] = {}
+        self._rows: dict[Candidate, dict[str, RunSpec]] = {}
 
-    def measure(candidate: Candidate) -> list[Result]:
-        options = Options(workloads, [candidate.requirement], trial="bisect", held=dict(held), resume=True)
-        rows = run_plan(project, plan(project, [session], options)[0], options, terminal)
+    def results(self, version: Candidate) -> list[Result]:
+        return self._runs.get(*self._measured(version).values())
+
+    def verdicts(self, good: Candidate, version: Candidate) -> list[Verdict]:
+        """One for each workload."""
+        references = self._measured(good)
+        return [
+            judge(Experiment(reference=references[name], candidate=run, locates=False), self._runs, self._gates[name])
+            for name, run in self._measured(version).items()
+            if name in references
+        ]
+
+    def _measured(self, version: Candidate) -> dict[str, RunSpec]:
+        if version in self._rows:
+            return self._rows[version]
+        project = self._project
+        options = Options(self._workloads, [version.requirement], trial="bisect", held=dict(self._held), resume=True)
+        rows = run_plan(project, plan(project, [self._session], options)[0], options, self._terminal)
         interrupts.check()
         if all(row.status == "skipped" for row in rows):
             raise CouldNotTell(f"nothing ran: {rows[0].error}")
-        merged = merge(project)
-        stored = merged.results
-        for row in rows:
+        merged, self._rows[version] = merge(project), {}
+        for row in (row for row in rows if row.status != "skipped"):
             if packages := merged.environment(row).get("packages"):
-                held.setdefault(row.workload, packages)
-        return [
-            stored[row.key] if row.run and row.key in stored else Result(row) for row in rows if row.status != "skipped"
-        ]
-
-    return measure
+                self._held.setdefault(row.workload, packages)
+            result = merged.results[row.key] if row.run and row.key in merged.results else Result(row)
+            self._rows[version][row.workload] = stored_run(result, merged, project)
+        return self._rows[version]
 
 
-def _bare_pair(good: Result | None, other: Result) -> Pair:
-    return Pair(other.row.key, good and Facts.of(good), Facts.of(other))
-
-
-def pairer(project: Project, session: Session, workloads: Sequence[str], terminal: Terminal) -> Pairer:
-    """Gives each pair its workload's gates, and the runs that measure its noise."""
-    gates = {task.name: task.gates() for task in project.tasks(session, workloads)}
-
-    def paired(good: Result | None, other: Result) -> Pair:
-        pair = replace(_bare_pair(good, other), gates=gates[other.row.workload])
-        return with_stored_witnesses(
-            pair, [merge(project)] * 2, partial(run_for_stored, terminal, project), places=False
-        )
-
-    return paired
-
-
-def search(
-    versions: Sequence[Candidate],
-    measure: Callable[[Candidate], list[Result]],
-    scan: bool = False,
-    paired: Pairer = _bare_pair,
-) -> Bisection:
+def search(versions: Sequence[Candidate], ladder: Ladder, *, scan: bool = False) -> Bisection:
     """Finds the first version that shows the last one's symptom."""
-    last = len(versions) - 1
-    good = measure(versions[0])
-    unfit = next(
-        (each.row for each in good if each.row.status == "error" or (each.row.status != "passed" and not each.items)),
-        None,
-    )
-    not_good = f"{versions[0].label} is not good: {unfit.status}: {unfit.error}" if unfit else ""
-    if unfit and not scan:
-        rung = Rung(versions[0].label, "not judged", unfit.error, good)
-        return Bisection(ladder=[rung], problem=not_good)
-    measured = {0: good, last: measure(versions[last])}
-    symptoms = _symptoms(good, measured[last], paired)
+    first, last = versions[0], len(versions) - 1
+    not_good = _why_not_good(ladder.results(first))
+    if not_good and not scan:
+        rung = Rung(first.label, "not judged", not_good, ladder.results(first))
+        return Bisection(ladder=[rung], problem=f"{first.label} is not good: {not_good}")
+    sought = _regressions(ladder.verdicts(first, versions[last]))
+    rungs: dict[int, Rung] = {}
 
-    def rung_at(position: int) -> Rung:
-        if position not in measured:
-            measured[position] = measure(versions[position])
-        return Rung(versions[position].label, *_judge(good, measured[position], symptoms, paired), measured[position])
+    def judgement_at(position: int, left: int = 0) -> Judgement:
+        if position not in rungs:
+            version = versions[position]
+            showing = _showing(ladder.verdicts(first, version), sought)
+            if position == 0:  # it is what the others are held to
+                showing = Showing("not judged", not_good) if not_good else Showing("good")
+            rungs[position] = Rung(version.label, showing.judgement, showing.why, ladder.results(version))
+        return rungs[position].judgement
 
     low, high = 0, last
+    judged = [judgement_at(position) for position in (range(len(versions)) if scan else (0, last))]
     if scan:
-        judged = [rung_at(position).judgement for position in range(len(versions))]
         high = judged.index("bad") if "bad" in judged else last
         low = max((position for position in range(high) if judged[position] == "good"), default=0)
-    elif symptoms:
-        low, high = narrow(low, high, lambda position, _: rung_at(position).judgement)
-    ladder = [rung_at(position) for position in sorted(measured)]
-    if unfit:
-        return Bisection(ladder=ladder, problem=not_good)
-    if not symptoms:
-        return Bisection(
-            ladder=ladder, problem=f"{versions[last].label} is not bad: {ladder[-1].why or 'it shows no regression'}"
-        )
-    return Bisection(versions[high].label, versions[low].label, ladder)
+    elif sought:
+        low, high = narrow(low, high, judgement_at)
+    climbed = [rungs[position] for position in sorted(rungs)]
+    if not_good:
+        return Bisection(ladder=climbed, problem=f"{first.label} is not good: {not_good}")
+    if not sought:
+        why = climbed[-1].why or "it shows no regression"
+        return Bisection(ladder=climbed, problem=f"{versions[last].label} is not bad: {why}")
+    return Bisection(versions[high].label, versions[low].label, climbed)
 
 
-def _findings(good: Sequence[Result], other: Sequence[Result], paired: Pairer) -> Sequence[Finding]:
-    before = {result.row.workload: result for result in good}
-    return judge([paired(before.get(result.row.workload), result) for result in other]).findings
+def _why_not_good(results: Sequence[Result]) -> str:
+    """A suite may well have tests that fail all along."""
+    for result in results:
+        if result.row.status == "error" or (result.row.status != "passed" and not result.items):
+            return f"{result.row.status}: {result.row.error}"
+    return ""
 
 
-def _all_symptoms(good: Sequence[Result], other: Sequence[Result], paired: Pairer) -> dict[Symptom, str]:
-    regressions = [each for each in _findings(good, other, paired) if each.level == "no-go" and each.symptom]
-    return {(finding.key.workload, finding.symptom): finding.text for finding in regressions if finding.key}
-
-
-def _symptoms(good: Sequence[Result], bad: Sequence[Result], paired: Pairer) -> dict[Symptom, str]:
+def _regressions(verdicts: Sequence[Verdict]) -> list[Finding]:
     """A failure outranks the break counts that came with it."""
-    found = _all_symptoms(good, bad, paired)
-    return {symptom: text for symptom, text in found.items() if symptom[1][0] == "failed"} or found
+    findings = [finding for verdict in verdicts for finding in verdict.findings]
+    regressions = [one for one in findings if one.level == "no-go" and one.symptom and not one.already_there]
+    return [finding for finding in regressions if finding.symptom[0] == "failed"] or regressions
 
 
-def _judge(
-    good: Sequence[Result], results: Sequence[Result], symptoms: dict[Symptom, str], paired: Pairer
-) -> tuple[Judgement, str]:
-    shown = _symptoms(good, results, paired)
-    if same := [text for symptom, text in shown.items() if symptom in symptoms]:
-        return "bad", same[0]
-    for each in _findings(good, results, paired) if any(symptom[0] == DIFFERS for _, symptom in symptoms) else ():
-        if each.part == "training" and each.level == "could-not-tell":
-            return "not judged", each.text
-    for row, items in ((result.row, result.items) for result in results):
-        sought = [symptom for workload, symptom in symptoms if workload == row.workload]
-        tests = {symptom[1] for symptom in sought if symptom[0] == "item"}
-        causes = {symptom[1] for symptom in sought if symptom[0] == "cause"}
-        passed = [item.name for item in items if item.status == "passed"]
-        if items and (hidden := [cause for cause in causes if not any(holds(name, cause) for name in passed)]):
-            return "not judged", f"no case with {min(hidden)} passed"
-        if tests and not row.phase:
-            if unproved := tests - {item.name for item in items if item.status in WORKING}:
-                return "not judged", f"{min(unproved)} did not run"
-        elif (sought or not symptoms) and row.status != "passed" and (row.phase or row.status == "error"):
-            return "not judged", f"{row.status}{f' in {row.phase}' if row.phase else ''}: {row.error}"
-    return "good", ""
+def _showing(verdicts: Sequence[Verdict], sought: Sequence[Finding]) -> Showing:
+    """A version is bad if it shows any of them, and good only if it is free of all."""
+    by_workload = {verdict.pairs[0].key.workload: verdict for verdict in verdicts}
+    showings = []
+    for finding in sought:
+        verdict = by_workload.get(finding.key.workload if finding.key else "")
+        showings.append(shows(verdict, finding) if verdict else Showing("not judged", "a workload did not run"))
+    if not sought:
+        showings = [Showing("not judged", verdict.ranked[0].text) for verdict in verdicts if verdict.outcome != "go"]
+    order = ("bad", "not judged", "good")
+    return min(showings, key=lambda showing: order.index(showing.judgement), default=Showing("good"))

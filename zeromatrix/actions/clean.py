@@ -20,7 +20,7 @@ DAY = 24 * 3600
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     key: str
     stack: str
     idle_days: float
@@ -44,7 +44,7 @@ def disk_use(folder: Path, seen: set[int] | None = None) -> int:
     return total
 
 
-def environments(remove_after_days: float | None = None) -> list[Entry]:
+def environments(remove_after_days: float | None = None) -> list[CacheEntry]:
     """Lists them, and removes those idle for that long."""
     entries = []
     seen: set[int] = set()
@@ -62,7 +62,7 @@ def environments(remove_after_days: float | None = None) -> list[Entry]:
         finally:
             if lock:
                 lock.release()
-        entries.append(Entry(home.name, label, round(idle, 1) if idle < float("inf") else 0, size, state))
+        entries.append(CacheEntry(home.name, label, round(idle, 1) if idle < float("inf") else 0, size, state))
     return entries
 
 

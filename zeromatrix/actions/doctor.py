@@ -142,11 +142,12 @@ def _known_faults(project: Project, stack: str, tasks: Sequence[TrainingTask]) -
     possible = {hit.fault for _, report in reports for hit in report.hits}
     possible -= {hit.fault for _, report in reports for hit in report.certain}
     first = reports[0][1]
-    rest = [] if found or not first.is_covered else [f"None is certain in {wording.side(first)}."]
-    rest += [wording.doubt(first)] * (not first.is_covered)
+    status: Status = "warning" if found else "ok"
+    rest = [] if found else [f"None is certain in {wording.side(first)}."]
+    if not first.is_covered:
+        status, rest = "skipped", [wording.doubt(first)]
     if possible:
         rest.append(f"{counted(len(possible), 'other' if found else 'fault')} may apply: see `zeromatrix faults`.")
-    status: Status = "skipped" if not first.is_covered else "warning" if found else "ok"
     return [*found, Diagnosis(subject, status, " ".join(rest))] if rest else found
 
 

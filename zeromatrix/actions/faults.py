@@ -9,14 +9,14 @@ from typing import Any
 from zeromatrix.actions.sides import additions
 from zeromatrix.actions.sides.naming import sides
 from zeromatrix.actions.sides.request import Request
-from zeromatrix.actions.sides.subject import Measured
 from zeromatrix.base import locks
 from zeromatrix.base.errors import Unavailable, UsageError
 from zeromatrix.cells.project import Project
 from zeromatrix.environment import pythons
+from zeromatrix.experiments.spec import Measured
 from zeromatrix.faults import catalogue, matching, versions
-from zeromatrix.faults.matching import FaultChange, Report
-from zeromatrix.faults.training import STAGE, Training
+from zeromatrix.faults.matching import FaultChange, FaultReport
+from zeromatrix.faults.training import STAGE, TrainingTraits
 from zeromatrix.faults.versions import Held
 from zeromatrix.kinds.module import ModuleTask
 from zeromatrix.kinds.script import ScriptTask
@@ -30,45 +30,47 @@ from zeromatrix.tasks.stack import Stack
 BARE_RELEASE = re.compile(r"v?\d+\.\d+[\w.+]*")
 
 
-def of_side(side: str, config: Path | None, matrix: Path) -> Report:
+def of_side(side: str, config: Path | None, matrix: Path) -> FaultReport:
     if Path(side).suffix.lower() in ds_config.SUFFIXES:
         raise UsageError(f"name the releases before the config, as in: zeromatrix faults requirements.txt {side}")
     written = None if config is None else _config(config)
     held = _held_by_side(side, matrix)
-    training = Training() if written is None else Training.of_config(written, accelerate="accelerate" in held)
+    training = (
+        TrainingTraits() if written is None else TrainingTraits.of_config(written, accelerate="accelerate" in held)
+    )
     return matching.report(catalogue.shipped(), held, training)
 
 
-def of_tasks(project: Project, tasks: Sequence[TrainingTask]) -> list[tuple[TrainingTask, Report]]:
+def of_tasks(project: Project, tasks: Sequence[TrainingTask]) -> list[tuple[TrainingTask, FaultReport]]:
     """For the cells of one stack that train with DeepSpeed, if the stack names anything that the catalogue knows."""
     reports, held = [], dict[Steps, dict[str, Held]]()
-    for task in (each for each in tasks if is_zero(each.stage)):
+    for task in (task for task in tasks if is_zero(task.stage)):
         if task.install_steps not in held:
             held[task.install_steps] = _held(task.stack, task.install_steps, project.root)
-        if own := held[task.install_steps]:
-            reports.append((task, matching.report(catalogue.shipped(), own, _planned(task, own))))
+        if releases := held[task.install_steps]:
+            reports.append((task, matching.report(catalogue.shipped(), releases, _planned(task, releases))))
     return reports
 
 
 def of_upgrade(olds: Sequence[Measured], news: Sequence[Measured]) -> list[FaultChange]:
     """A fault that several rows meet is given once, from a row in which it is certain if there is one."""
-    known, found = catalogue.shipped(), list[FaultChange]()
+    known, fault_changes = catalogue.shipped(), list[FaultChange]()
     for both in zip(olds, news, strict=True):
         held = [versions.installed(known, side.packages) for side in both]
         # A side that crashed has no settings, and the other's show the same training.
         ran = next((side for side in reversed(both) if len(side.result.conditions_of("setting")) > 1), None)
         settings = ran.result.conditions_of("setting") if ran else {}
         if not is_zero(both[0].task.stage):
-            training = Training.without_deepspeed()
+            training = TrainingTraits.without_deepspeed()
         elif ran and STAGE in settings:
-            training = Training.of_run(settings, ran.result.row.ranks)
+            training = TrainingTraits.of_run(settings, ran.result.row.ranks)
         else:
             training = _planned(both[0].task, held[0])
-        found += matching.changes(*(matching.report(known, own, training) for own in held))
-    found.sort(key=lambda each: (each.hit.applies != "yes", each.change))
+        fault_changes += matching.changes(*(matching.report(known, releases, training) for releases in held))
+    fault_changes.sort(key=lambda change: (change.hit.applies != "yes", change.change))
     first: dict[object, FaultChange] = {}
-    for each in found:
-        first.setdefault((each.change, each.hit.fault), each)
+    for change in fault_changes:
+        first.setdefault((change.change, change.hit.fault), change)
     return list(first.values())
 
 
@@ -82,25 +84,25 @@ def _config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _planned(task: TrainingTask, held: Mapping[str, Held]) -> Training:
+def _planned(task: TrainingTask, held: Mapping[str, Held]) -> TrainingTraits:
     assert isinstance(task, ModuleTask | ScriptTask)
     if isinstance(task, ModuleTask):
-        return Training.of_config(task.ds_config, task.world)
+        return TrainingTraits.of_config(task.ds_config, task.world)
     # A script's command, or the script itself, may name a config that matrix.yaml doesn't.
     if task.ds_config is None:
-        return Training(stage=task.stage if isinstance(task.stage, int) else None)
-    return Training.of_config(task.ds_config, accelerate="accelerate" in held)
+        return TrainingTraits(stage=task.stage if isinstance(task.stage, int) else None)
+    return TrainingTraits.of_config(task.ds_config, accelerate="accelerate" in held)
 
 
 def _held_by_side(side: str, matrix: Path) -> dict[str, Held]:
     project = Project.of(load(matrix) if matrix.exists() else Matrix.bare(matrix), None)
     words = additions.words_of(side)
-    is_named = os.path.exists(words[0]) or any(words[0] in (each.name, str(each.id)) for each in project.stacks)
+    is_named = os.path.exists(words[0]) or any(words[0] in (stack.name, str(stack.id)) for stack in project.stacks)
     if not is_named and (typed := _typed([side]) or _typed(words)):
         return versions.required(catalogue.shipped(), (typed,), Path.cwd())
     with locks.scratch_folder() as scratch:
-        (found,) = sides(Request(matrix), [side], project, scratch)
-        return _held(found.stack, found.stack.install_steps, found.project.root)
+        (stacks,) = sides(Request(matrix), [side], project, scratch)
+        return _held(stacks.stack, stacks.stack.install_steps, stacks.project.root)
 
 
 def _typed(words: Sequence[str]) -> tuple[Package, ...]:
@@ -113,7 +115,7 @@ def _typed(words: Sequence[str]) -> tuple[Package, ...]:
         return ()
     known = catalogue.shipped().packages
     # A misspelt file or stack also reads as the name of a package.
-    is_meant = all(each.name in known or each.specifier for each in typed) and any(each.name in known for each in typed)
+    is_meant = all(word.name in known or word.specifier for word in typed) and any(word.name in known for word in typed)
     return tuple(map(Package, typed)) if is_meant else ()
 
 
@@ -133,6 +135,6 @@ def _held(stack: Stack, steps: Steps, root: Path) -> dict[str, Held]:
     kept = {
         name: version
         for name, version in host.items()
-        if all(not each.location and each.allows(version) for each in asked if each.package(root) == name)
+        if all(not package.location and package.allows(version) for package in asked if package.package(root) == name)
     }
     return wanted | versions.installed(known, kept)

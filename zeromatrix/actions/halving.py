@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 from packaging.version import Version
 
-Judgement = Literal["good", "bad", "not judged"]
+from zeromatrix.experiments.shows import Judgement
 
 
 def narrow(low: int, high: int, judge: Callable[[int, int], Judgement], likely: int = 0) -> tuple[int, int]:
@@ -16,10 +15,13 @@ def narrow(low: int, high: int, judge: Callable[[int, int], Judgement], likely: 
     """
     tried: set[int] = set()
     while untried := [position for position in range(low + 1, high) if position not in tried]:
-        position = untried[0] if untried[0] <= likely else min(untried, key=lambda each: abs(2 * each - low - high))
+        position = untried[0] if untried[0] <= likely else min(untried, key=lambda middle: abs(2 * middle - low - high))
         tried.add(position)
         judgement = judge(position, math.floor(math.log2(len(untried))))
-        low, high = position if judgement == "good" else low, position if judgement == "bad" else high
+        if judgement == "good":
+            low = position
+        elif judgement == "bad":
+            high = position
     return low, high
 
 
@@ -28,29 +30,29 @@ def smallest_set(names: Sequence[str], judge: Callable[[frozenset[str], int], Ju
 
     The shortest bad start of the list ends in a culprit. If that is not bad alone, its partner lies before it.
     """
-    found: list[str] = []
+    culprits: list[str] = []
     rest = list(names)
 
     def with_start(count: int, left: int) -> Judgement:
-        return judge(frozenset([*found, *rest[:count]]), left)
+        return judge(frozenset([*culprits, *rest[:count]]), left)
 
     while rest:
         low, high = narrow(0, len(rest), with_start, likely)
         group = rest[low:high]
-        found += group
+        culprits += group
         del rest[low:]
         if len(group) > 1:  # those between could not be judged
             for name in group:
-                if len(found) > 1 and judge(frozenset([*found, *rest]) - {name}, 1) == "bad":
-                    found.remove(name)
-        if rest and judge(frozenset(found), 0) == "bad":
+                if len(culprits) > 1 and judge(frozenset([*culprits, *rest]) - {name}, 1) == "bad":
+                    culprits.remove(name)
+        if rest and judge(frozenset(culprits), 0) == "bad":
             break
-    return [name for name in names if name in found]
+    return [name for name in names if name in culprits]
 
 
 def releases_between(released: Sequence[Version], good: Version, bad: Version) -> list[Version]:
     """Both ends, and between them one build of each release: of `good`'s flavour if there is one."""
-    builds = {version.public: version for version in sorted(released, key=lambda each: each.local == good.local)}
-    inside = [each for each in builds.values() if min(good, bad) < each < max(good, bad)]
-    between = [each for each in inside if each.public not in (good.public, bad.public)]
+    builds = {version.public: version for version in sorted(released, key=lambda build: build.local == good.local)}
+    inside = [build for build in builds.values() if min(good, bad) < build < max(good, bad)]
+    between = [release for release in inside if release.public not in (good.public, bad.public)]
     return sorted([good, *between, bad], reverse=good > bad)

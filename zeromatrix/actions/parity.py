@@ -1,63 +1,73 @@
-"""The `parity` command: runs the parity suite on a side, as `upgrade` would run OLD."""
+"""The `parity` command: derives the rows of the parity suite for a side."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from zeromatrix.actions.sides.naming import Side, default_sides, sides
-from zeromatrix.actions.sides.planning import Planner
+from zeromatrix.actions import parity_row
+from zeromatrix.actions.recording import store
+from zeromatrix.actions.run_maker import RunMaker, command_runs
+from zeromatrix.actions.sides.naming import ProjectStack, default_sides, sides
+from zeromatrix.actions.sides.planning import Planner, reuse_note
 from zeromatrix.actions.sides.request import Request
-from zeromatrix.actions.sides.subject import Subject, measure
-from zeromatrix.base import locks
+from zeromatrix.axes.table import AXES
 from zeromatrix.base.errors import UsageError
+from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import mask_addresses
 from zeromatrix.cells.project import Project
+from zeromatrix.experiments.parity_answer import ParityAnswer
+from zeromatrix.experiments.spec import RunSpec, Side
 from zeromatrix.kinds.parity import ParityTask
-from zeromatrix.model.axes import Axis
-from zeromatrix.model.records import Key, Result
 from zeromatrix.pages.answers import files
 from zeromatrix.pages.terminal import Terminal
-from zeromatrix.parity.axes import Outcome
-from zeromatrix.verdict.parity import ParityAnswer
+from zeromatrix.store.runs import Start
+from zeromatrix.verdict.facts import Unchecked
 
 
 def parity(
-    request: Request, side: str | None, only: Sequence[Axis], project: Project, terminal: Terminal
+    request: Request, side: str | None, only: Sequence[str], project: Project, terminal: Terminal
 ) -> ParityAnswer:
-    outcomes: dict[tuple[Key, str], Outcome] = {}
-    packages: set[tuple[str, str]] = set()
+    def task_of(side: Side) -> ParityTask:
+        return ParityTask.of(side.task, only=tuple(only), allowed=tuple(request.allowed))
 
-    def keep(key: Key, axis: Axis, outcome: Outcome) -> None:
-        outcomes[key, axis] = outcome
+    def first_run(sides: Sequence[Side]) -> RunSpec:
+        return parity_row.own_run(sides[0].project, task_of(sides[0]))
 
-    def run(subjects: Sequence[Subject]) -> Result:
-        (subject,) = subjects
-        task = ParityTask.of(subject.task, only=tuple(only), allowed=tuple(request.allowed), on_outcome=keep)
-        if only or request.allowed:  # such a row is not the matrix's own
-            task = task.on(
-                task.stack.variant("+".join([task.stack.name, *only, *["allowing"] * bool(request.allowed)]))
-            )
-        result, installed = measure(subject.project, task, terminal)
-        packages.update(installed.items())
-        return result
-
-    results, limits = [], []
-    names: dict[Key, str] = {}
-    with locks.scratch_folder() as scratch:
-        chosen = sides(request, [side], project, scratch) if side else default_sides(request, project)
+    answer = ParityAnswer()
+    with command_runs(RunMaker(terminal), resume=request.resume) as (runs, scratch):
+        stacks = sides(request, [side], project, scratch) if side else default_sides(request, project)
         files.prepare(project.results, files.PARITY)
-        for each in chosen:
-            usual = () if request.workloads else _workloads(each)
-            found, unchecked = Planner(request, [each], "your run", run, lambda result: result, terminal, usual).plan()
-            results += found
-            limits += unchecked
-            name = " with ".join([side or each.title, *request.added])
-            names |= dict.fromkeys((result.row.key for result in found), mask_addresses(name))
-    return ParityAnswer(results, limits, names, outcomes, packages)
+        for stack in stacks:
+            asked = replace(request, usual_workloads=() if request.workloads else _workloads(stack))
+            for cell in Planner(asked, [stack], runs, terminal, name="your run", first_run=first_run).plan():
+                task, log, start = _named_apart(task_of(cell.sides[0])), Log(), Start.beginning(project.results)
+                result, axes, report = parity_row.derive(stack.project, task, cell.first_run, runs, log)
+                if result.row.status != "skipped":
+                    (row,) = store(stack.project, start, [result], {task.name: report}, log, terminal)
+                    result = result._replace(row=row)
+                answer.results.append(result)
+                answer.unchecked.extend([*cell.unchecked, *_left_out(task)])
+                answer.sides[task.key] = mask_addresses(" with ".join([side or stack.title, *request.added]))
+                answer.outcomes.update({(task.key, name): axis for name, axis in axes.items()})
+                answer.packages.update(report.get("packages", {}).items())
+    answer.unchecked.extend(reuse_note(runs))
+    return answer
 
 
-def _workloads(side: Side) -> list[str]:
+def _left_out(task: ParityTask) -> list[Unchecked]:
+    why = "--only leaves it out" if task.only else "`parity` in matrix.yaml leaves it out"
+    return [Unchecked(task.key.cell, axis, why) for axis in AXES if axis not in task.axes]
+
+
+def _named_apart(task: ParityTask) -> ParityTask:
+    """A row with options of its own is not the matrix's."""
+    words = [*task.only, "allowing"] if task.allowed else task.only
+    return task.on(task.stack.variant("+".join([task.stack.name, *words]))) if words else task
+
+
+def _workloads(stack: ProjectStack) -> list[str]:
     """All but those that have `parity: false` themselves."""
-    workloads = side.project.matrix.workloads
-    names = [name for name in side.project.default_workloads if workloads[name].parity != []]
+    workloads = stack.project.matrix.workloads
+    names = [name for name in stack.project.default_workloads if workloads[name].parity != []]
     if not names:
         raise UsageError("every workload has `parity: false` or `default: false`; name one with --workload")
     return names

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from zeromatrix.actions.recording import say_result, say_stored, store
 from zeromatrix.actions.task_run import Installing, TaskRun
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import Exit, UsageError
@@ -17,20 +18,18 @@ from zeromatrix.base.log import Log
 from zeromatrix.base.secrets import mask
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
-from zeromatrix.kinds.checks import TURNED_OFF
+from zeromatrix.kinds.parity import ParityTask
 from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.requirements import Requirement
-from zeromatrix.model.records import Absence, Result, Row, exit_code
-from zeromatrix.pages import names, summary
+from zeromatrix.model.records import Absence, Row, exit_code
+from zeromatrix.pages import names
 from zeromatrix.pages.terminal import Terminal, on_github
 from zeromatrix.protocol.stages import position
-from zeromatrix.store import losses, runs
+from zeromatrix.store import runs
 from zeromatrix.store.merge import Merged, merge
 from zeromatrix.tasks.task import Session
 
-# A skipped check's reason stands in a row's line up to this length. The summary has every reason.
-SHORT_REASON = 40
 NO_WORKLOAD = "no workload has this stage under its `stages`"
 
 
@@ -47,7 +46,6 @@ class Options:
     required: bool = False
     # Set in a Slurm job, whose submitter looks for this id and names the cause of an interrupt itself.
     run_id: str = ""
-    resolve: bool = False
     started: float = field(default_factory=time.time)
     # Where the command was typed; nox has left that folder by the time a session runs.
     typed_in: Path = field(default_factory=Path.cwd)
@@ -61,7 +59,7 @@ class Options:
         except ValueError as error:
             raise UsageError(f"--with: {error}") from None
         # On a command line, a path is relative to the working folder rather than to matrix.yaml.
-        return [each.anchored(self.typed_in) for each in parsed]
+        return [requirement.anchored(self.typed_in) for requirement in parsed]
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ def plan(project: Project, sessions: Sequence[Session], options: Options) -> lis
     merged = merge(project) if options.resume or options.swaps else Merged(project.results)
     present = merged.results if options.resume else {}
     plans = []
-    for session in (definitions.trial(each, options.requirements, options.trial) for each in sessions):
+    for session in (definitions.trial(session, options.requirements, options.trial) for session in sessions):
         tasks = [_holding(task, merged, options) for task in project.tasks(session, options.workloads)]
         if not (tasks or options.workloads or project.default_workloads):
             raise UsageError("every workload has `default: false`; name one with --workload")
@@ -111,72 +109,31 @@ def run_plan(project: Project, planned: SessionPlan, options: Options, terminal:
         terminal.say(f"{planned.session.name}: skipped: {NO_WORKLOAD}", "skipped")
     start, log = runs.Start.beginning(project.results, options.run_id), Log()
     refresh_since = options.started if options.refresh else 0
-    installing = Installing(options.install_only, options.no_install, refresh_since, options.resolve)
+    installing = Installing(options.install_only, options.no_install, refresh_since)
     results, reports = [], {}
     for task in planned.tasks:
         if interrupts.requested():
             break
-        with terminal.progress(names.run(task.key, task.stack.trial)) as progress:
-            running = TaskRun(project, task, installing, log, progress)
-            result = running.run()
+        if isinstance(task, ParityTask) and not options.install_only:
+            from zeromatrix.actions import parity_row  # it needs NumPy, which is slow to import
+
+            result, report = parity_row.in_session(project, task, installing, log, terminal, resume=options.resume)
+        else:
+            with terminal.progress(names.run(task.key, task.stack.trial)) as progress:
+                running = TaskRun(project, task, installing, log, progress)
+                result, report = running.run(), running.report
         if result.row.status == "skipped" and options.required and not result.row.absence:
             result = result.with_row(status="error", phase="install")
         if options.run_id and interrupts.requested():
             break
         results.append(result)
-        reports[task.name] = {**running.report, "with": [mask(text) for text in options.swaps]}
+        reports[task.name] = {**report, "with": [mask(text) for text in options.swaps]}
         say_result(terminal, result)
     measured = [result for result in results if result.row.status != "skipped"]
     if measured and on_github():
         terminal.folded(f"Log of {planned.session.name}", log.text())
     stored = store(project, start, measured, reports, log, terminal) if measured else []
     return [*planned.kept, *stored, *(result.row for result in results if result.row.status == "skipped")]
-
-
-def store(
-    project: Project,
-    start: runs.Start,
-    results: Sequence[Result],
-    reports: dict[str, Any],
-    log: Log,
-    terminal: Terminal,
-) -> list[Row]:
-    try:
-        stored = runs.write(project.results, start, results, reports, log.text())
-    except OSError as error:
-        for result in results:
-            losses.mark(project.results, result.row.key, losses.Loss(start.time, error.strerror or str(error)))
-        cause = f"the result could not be stored in {project.results}: {error.strerror}"
-        terminal.say(f"{results[0].row.key.session}: error: {cause}", "error")
-        return [
-            result.row.changed(status="failed" if result.row.status == "failed" else "error", error=cause)
-            for result in results
-        ]
-    for result in stored:
-        losses.clear(project.results, result.row.key)
-    return [result.row for result in stored]
-
-
-def say_stored(terminal: Terminal, row: Row) -> None:
-    terminal.say(f"{names.run(row.key, row.trial)}: {row.status} in an earlier run", row.status)
-
-
-def say_result(terminal: Terminal, result: Result) -> None:
-    row, name = result.row, names.run(result.row.key, result.row.trial)
-    if row.status == "skipped":
-        terminal.say(f"{name}: {row.error if row.absence is Absence.INSTALLED else f'skipped: {row.error}'}", "skipped")
-        return
-    seconds = "" if row.seconds is None else f" ({row.seconds:.0f} s)"
-    cause = row.error or (row.compile_error if row.compiled is False else "")
-    skipped: dict[str, list[str]] = {}
-    # A trial turns off the checks that it doesn't need.
-    for check in (each for each in summary.not_checked(result) if not (row.trial and each.detail == TURNED_OFF)):
-        skipped.setdefault(check.detail if len(check.detail) <= SHORT_REASON else "", []).append(
-            names.plain(check.name)
-        )
-    listed = "; ".join(", ".join(own) + f" ({why})" * bool(why) for why, own in skipped.items())
-    unchecked = f"; skipped checks: {listed}" if skipped else ""
-    terminal.say(f"{name}: {summary.cell_text(result)}{seconds}{f': {cause}' if cause else ''}{unchecked}", row.status)
 
 
 def run_all(
@@ -199,7 +156,7 @@ def install_first(
     rows = run_all(project, plans, replace(options, install_only=True), terminal, jobs)
     kept = {row.key for planned in plans for row in planned.kept}
     failed = {row.key: row for row in rows if row.status != "skipped" and row.key not in kept}
-    left = [replace(each, tasks=[task for task in each.tasks if task.key not in failed]) for each in plans]
+    left = [replace(plan, tasks=[task for task in plan.tasks if task.key not in failed]) for plan in plans]
     return left, list(failed.values())
 
 
@@ -214,12 +171,12 @@ def compare_commands(project: Project, rows: Sequence[Row], command: str) -> lis
     commands = []
     tried = [row for row in rows if row.trial and row.status != "skipped"]
     for stack, base in {row.key.stack_id: row.base_key.stack_id for row in tried}.items():
-        own = [row for row in tried if row.key.stack_id == stack]
-        ambiguous = sum(each.name == base.name for each in project.stacks) > 1
-        words = ["compare", *(str(each) if ambiguous else each.name for each in (base, stack))]
-        cells = [each for each in project.sessions if each.stack.id == base and not each.suite]
-        stages, workloads = {row.stage for row in own}, {row.workload for row in own}
-        if None not in stages and stages != {each.stage for each in cells}:
+        stack_rows = [row for row in tried if row.key.stack_id == stack]
+        ambiguous = sum(stack.name == base.name for stack in project.stacks) > 1
+        words = ["compare", *(str(stack_id) if ambiguous else stack_id.name for stack_id in (base, stack))]
+        cells = [session for session in project.sessions if session.stack.id == base and not session.suite]
+        stages, workloads = {row.stage for row in stack_rows}, {row.workload for row in stack_rows}
+        if None not in stages and stages != {cell.stage for cell in cells}:
             words += [f"--stage={stage}" for stage in sorted(stages, key=position)]
         if workloads != set(project.default_workloads):
             words += [f"--workload={workload}" for workload in sorted(workloads)]

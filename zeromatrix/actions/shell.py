@@ -59,7 +59,9 @@ def _outcome(folder: Path, ranks: int) -> Exit:
     states = [read_state(folder / state_file(rank)) for rank in range(ranks)]
     checked = {outcome.status for state in states for outcome in state.checks.values()} - {"skipped"}
     statuses = {*checked, *(state.status for state in states)}
-    return Exit.FAILED if "failed" in statuses else Exit.PASSED if statuses == {"passed"} else Exit.UNKNOWN
+    if "failed" in statuses:
+        return Exit.FAILED
+    return Exit.PASSED if statuses == {"passed"} else Exit.UNKNOWN
 
 
 def _repeat(rig: Rig, task: TrainingTask) -> list[str]:

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from zeromatrix.actions.run import Options, SessionPlan, say_result, store
+from zeromatrix.actions.recording import say_result, store
+from zeromatrix.actions.run import Options, SessionPlan
 from zeromatrix.actions.task_run import described
 from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell
@@ -60,7 +61,7 @@ class Submission:
 
 def _slurm(*command: str, cluster: str = "") -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        [*command, *[f"--clusters={cluster}"] * bool(cluster)],
+        [*command, f"--clusters={cluster}"] if cluster else list(command),
         env={name: value for name, value in os.environ.items() if not name.startswith(USERS_OWN_DEFAULTS)},
         stdin=subprocess.DEVNULL,
         capture_output=True,

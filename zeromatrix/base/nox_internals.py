@@ -21,7 +21,8 @@ def invocation() -> Invocation | None:
     """How nox was started, or None if nox is not the caller. Only nox's own frames hold its parsed command line."""
     frames, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
-        frames += [frame] * frame.f_globals.get("__name__", "").startswith("nox.")
+        if frame.f_globals.get("__name__", "").startswith("nox."):
+            frames.append(frame)
     if not frames:
         return None
     try:

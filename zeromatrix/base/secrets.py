@@ -179,7 +179,7 @@ def with_variables_for_arguments(words: Sequence[str]) -> list[str]:
         name, equals, value = word.partition("=") if "=" in word else (before * before.startswith("-"), "", word)
         if re.fullmatch(r"[\w.+-]+", name) and holds_a_secret(name, value) and not value.startswith(("--", "${")):
             variable = re.sub(r"\W", "_", name.lstrip("-")).upper()
-            word = f"{name * bool(equals)}{equals}${{{variable}}}"
+            word = f"{name}=${{{variable}}}" if equals else f"${{{variable}}}"
         for secret in secrets_inside(word):
             word = word.replace(secret, f"${{SECRET_{numbers.setdefault(secret, len(numbers) + 1)}}}")
         found.append(with_variables_for_secrets(word, "TOKEN"))

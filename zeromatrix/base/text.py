@@ -46,7 +46,8 @@ def from_spreadsheet(text: str) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun if number == 1 else 'axes' if noun == 'axis' else f'{noun}s'}"
+    plural = "axes" if noun == "axis" else f"{noun}s"
+    return f"{number} {noun if number == 1 else plural}"
 
 
 def some(names: Sequence[str], shown: int = 3) -> str:

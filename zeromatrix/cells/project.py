@@ -78,7 +78,7 @@ class Project:
             by_name[session.name] = [session]
         chosen: dict[str, Session] = {}
         for name in names:
-            matches = fnmatch.filter(by_name, name) if "*" in name else [name] if name in by_name else []
+            matches = fnmatch.filter(by_name, name) if "*" in name else list(by_name.keys() & {name})
             if not matches:
                 raise UsageError(f"no session {name!r}{suggest(name, by_name)}")
             chosen |= {session.name: session for match in matches for session in by_name[match]}

@@ -8,7 +8,7 @@ from typing import Any
 from zeromatrix.base.files import digest
 from zeromatrix.base.secrets import VARIABLE
 from zeromatrix.cells.project import SWAP_VARIABLE
-from zeromatrix.ci.jobs import StackJob, requirement_files
+from zeromatrix.ci.jobs import ACCEPT_LABEL, StackJob, requirement_files, upgraded_side
 from zeromatrix.ci.provider import DEFAULT_MINUTES, Provider, python_for
 from zeromatrix.matrix.schema import Workflow
 
@@ -22,6 +22,8 @@ ON_MAIN = (
     "github.event_name == 'schedule' || "
     "(github.event_name == 'workflow_dispatch' && github.ref_name == github.event.repository.default_branch)"
 )
+EVENTS = ["opened", "synchronize", "reopened", "labeled", "unlabeled"]
+IS_ACCEPTED = f"${{{{ contains(github.event.pull_request.labels.*.name, '{ACCEPT_LABEL}') }}}}"
 PLAN = """\
 options=()
 if [ "$GITHUB_EVENT_NAME" = pull_request ]; then options+=(--changed-since HEAD^); fi
@@ -50,7 +52,7 @@ python3 - <<'END'
 import json, os, sys
 needs, names = json.loads(os.environ["NEEDS"]), json.loads(os.environ["NAMES"])
 plan = needs["plan"].get("outputs") or {}
-planned = {"plan", *["merge"] * bool(plan.get("sessions"))}
+planned = {"plan", "merge"} if plan.get("sessions") else {"plan"}
 planned |= {names.get(name, name) for name in json.loads(plan.get("jobs") or "[]")}
 planned |= {"upgrade-" + names.get(name, name) for name in json.loads(plan.get("upgrades") or "[]")}
 results = {job: needs.get(job, {}).get("result", "missing") for job in sorted({*needs, *planned})}
@@ -81,14 +83,15 @@ class GitHub(Provider):
             name = re.sub(r"\.", "_", job.name)
             by_id[f"{name}-{digest(job.name)[:4]}" if name in by_id else name] = job
         upgrades = {
-            f"upgrade-{name}": self.upgrade(job) for name, job in by_id.items() if requirement_files(self.project, job)
+            f"upgrade-{name}": self.upgrade(job) for name, job in by_id.items() if upgraded_side(self.project, job)
         }
         return {
             "name": "zeromatrix",
             "on": {
                 "workflow_dispatch": {},
                 "schedule": [{"cron": (self.project.matrix.file.ci or Workflow()).schedule}],
-                "pull_request": {},  # the plan applies the path filters: one here would leave `verdict` pending
+                # The plan applies the path filters: one here would leave `verdict` pending.
+                "pull_request": {"types": EVENTS} if upgrades else {},
             },
             "concurrency": {"group": "${{ github.workflow }}-${{ github.ref }}", "cancel-in-progress": True},
             "permissions": {"contents": "read"},
@@ -105,7 +108,7 @@ class GitHub(Provider):
         }
 
     def plan(self, upgrades: bool) -> dict[str, Any]:
-        outputs = ["jobs", "sessions", *["upgrades"] * upgrades]
+        outputs = ["jobs", "sessions", "upgrades"] if upgrades else ["jobs", "sessions"]
         return {
             "runs-on": "ubuntu-latest",
             "outputs": {name: f"${{{{ steps.plan.outputs.{name} }}}}" for name in outputs},
@@ -163,11 +166,12 @@ class GitHub(Provider):
 
     def upgrade(self, job: StackJob) -> dict[str, Any]:
         """A pull request is checked out as a merge, whose first parent is the base branch."""
-        sides = [f"HEAD^:{requirement_files(self.project, job)[0]}", str(job.stack.id)]
+        sides = [f"HEAD^:{upgraded_side(self.project, job)}", str(job.stack.id)]
+        judging = _step("Judge the upgrade", f"{self.zeromatrix} upgrade {shlex.join(sides)}", self._secrets(job))
         upload = {"name": f"upgrade-{job.name}", "path": f"{self.results}/upgrade*", "overwrite": True}
         steps = [
             *self._prepared(job, WITH_PARENT),
-            _step("Judge the upgrade", f"{self.zeromatrix} upgrade {shlex.join(sides)}", self._secrets(job)),
+            {**judging, "continue-on-error": IS_ACCEPTED},
             {"name": "Upload the answer", "if": "always()", "uses": UPLOAD, "with": upload},
         ]
         return self._on_its_runner(job, f"upgrade {job.name}", "upgrades", steps)
@@ -241,7 +245,7 @@ class GitHub(Provider):
 
 
 def _step(name: str, command: str, secrets: list[str]) -> Step:
-    variables = {each: f"${{{{ secrets.{each} }}}}" for each in secrets}
+    variables = {secret: f"${{{{ secrets.{secret} }}}}" for secret in secrets}
     return {"name": name, "run": f"{command}\n", **({"env": variables} if variables else {})}
 
 

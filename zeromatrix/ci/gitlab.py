@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from zeromatrix.cells.project import SWAP_VARIABLE
-from zeromatrix.ci.jobs import HOSTED, StackJob, requirement_files
+from zeromatrix.ci.jobs import ACCEPT_LABEL, HOSTED, StackJob, upgraded_side
 from zeromatrix.ci.provider import DEFAULT_MINUTES, Provider, python_for
 
 BASE, PLAN, MERGE = ".zeromatrix", "zeromatrix:plan", "zeromatrix:merge"
@@ -26,6 +26,7 @@ UNLESS_PLANNED = """\
 planned=$(sed -n 's/^{listed_in}=//p' {plan})
 case "$planned" in *{name}*) ;; *) echo "The plan leaves this job out."; exit 0 ;; esac
 """
+UNLESS_ACCEPTED = f'case ",${{CI_MERGE_REQUEST_LABELS:-}}," in *,{ACCEPT_LABEL},*) ;; *) exit 1 ;; esac'
 JUDGE = """\
 sessions=$(sed -n 's/^sessions=//p' {plan})
 if [ -z "$sessions" ]; then echo "The plan has no session."; {passed}; exit 0; fi
@@ -44,6 +45,10 @@ for name in $(sed -n 's/^upgrades=//p' {plan} | tr -d '[]",'); do
   test -f {passed}/"upgrade-$name" || {{ echo "The upgrade of $name did not pass."; exit 1; }}
 done
 """
+
+
+def _fork_rules(job: StackJob) -> list[dict[str, str]]:
+    return [NEVER_FOR_A_FORK] if job.self_hosted else []
 
 
 class GitLab(Provider):
@@ -77,7 +82,7 @@ class GitLab(Provider):
         upgrades = {
             f"zeromatrix:upgrade:{job.name}": self._upgrade(job)
             for job in self.jobs
-            if requirement_files(self.project, job)
+            if upgraded_side(self.project, job)
         }
         return {
             BASE: {
@@ -118,8 +123,11 @@ class GitLab(Provider):
     def _on_its_runner(self, job: StackJob, listed_in: str, commands: list[str], kept: list[str]) -> dict[str, Any]:
         tags = [label for label in job.runs_on if label != "self-hosted" and not HOSTED.fullmatch(label)]
         python = python_for(job)
-        default = None if job.self_hosted else IMAGE if python == "3.9" else f"python:{python}"
-        image = job.container["image"] if job.container else default
+        image = IMAGE if python == "3.9" else f"python:{python}"
+        if job.container:
+            image = job.container["image"]
+        elif job.self_hosted:
+            image = ""
         leave = UNLESS_PLANNED.format(
             listed_in=listed_in, plan=shlex.quote(self.plan_file), name=shlex.quote(f'"{job.name}"')
         )
@@ -134,13 +142,13 @@ class GitLab(Provider):
         }
 
     def _stack(self, job: StackJob) -> dict[str, Any]:
-        rules = [*[NEVER_FOR_A_FORK] * job.self_hosted, {"if": BY_HAND_OR_NIGHTLY}, self._on_merge_requests()]
+        rules = [*_fork_rules(job), {"if": BY_HAND_OR_NIGHTLY}, self._on_merge_requests()]
         return {**self._on_its_runner(job, "jobs", [self.run_command(job)], [f"{self.results}/runs"]), "rules": rules}
 
     def _upgrade(self, job: StackJob) -> dict[str, Any]:
-        old = f'"$CI_MERGE_REQUEST_DIFF_BASE_SHA":{shlex.quote(requirement_files(self.project, job)[0])}'
-        command = f"{self.zeromatrix} upgrade {old} {shlex.quote(str(job.stack.id))}"
-        rules = [*[NEVER_FOR_A_FORK] * job.self_hosted, self._on_merge_requests()]
+        old = f'"$CI_MERGE_REQUEST_DIFF_BASE_SHA":{shlex.quote(upgraded_side(self.project, job))}'
+        command = f"{self.zeromatrix} upgrade {old} {shlex.quote(str(job.stack.id))} || {UNLESS_ACCEPTED}"
+        rules = [*_fork_rules(job), self._on_merge_requests()]
         commands = [command, self._mark_passed(f"upgrade-{job.name}")]
         kept = [f"{self.results}/upgrade*", self.passed_folder]
         return {**self._on_its_runner(job, "upgrades", commands, kept), "rules": rules, "variables": WITH_HISTORY}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 from zeromatrix.base.git import git, repository
 from zeromatrix.cells.project import Project
 from zeromatrix.ci import containers
+from zeromatrix.kinds.script import ScriptTask
+from zeromatrix.matrix.named_files import named_files
 from zeromatrix.model.records import StackId
 from zeromatrix.store import runs
 from zeromatrix.store.merge import merge
@@ -17,6 +19,8 @@ from zeromatrix.tasks.stack import Stack, file_entries
 from zeromatrix.verdict import baseline
 from zeromatrix.verdict.facts import Facts
 
+# On a pull request, it accepts whatever `upgrade` finds.
+ACCEPT_LABEL = "zeromatrix-accept"
 HOSTED = re.compile(r"ubuntu-(latest|slim|\d\d\.\d\d)(-arm)?")
 
 
@@ -59,36 +63,45 @@ class StackJob:
 def jobs(project: Project) -> list[StackJob]:
     """A stack's cells, and the suites that matrix.yaml gives it."""
     accelerators = project.matrix.file.ci.accelerators if project.matrix.file.ci else None
-    found: dict[StackId, StackJob] = {}
+    by_stack: dict[StackId, StackJob] = {}
     for session in project.sessions:
         stack = session.stack
         wanted = not session.suite or stack.ci.suites is None or session.suite in stack.ci.suites
         if session.in_ci and wanted and (accelerators is None or stack.accelerator.name in accelerators):
-            found.setdefault(stack.id, StackJob(stack, [])).sessions.append(session.name)
-    return list(found.values())
+            by_stack.setdefault(stack.id, StackJob(stack, [])).sessions.append(session.name)
+    return list(by_stack.values())
 
 
-def own_files(project: Project, root: Path) -> list[str]:
-    """A change to one of these concerns every job."""
+def _relative(paths: Iterable[Path], root: Path) -> list[str]:
+    inside = (path.resolve() for path in paths)
+    return list(dict.fromkeys(path.relative_to(root).as_posix() for path in inside if path.is_relative_to(root)))
+
+
+def training_files(project: Project, root: Path) -> list[str]:
+    """Patterns for the files that say what the workloads train: their code, configs and recipes."""
     contents, workloads = project.contents(), project.matrix.workloads.values()
-    paths = {project.root / name for each in workloads for name in (each.ds_config, *each.files) if name}
-    listed = set(paths)
-    paths |= {file for listing in project.matrix.listings.values() for file in listing.files}
-    paths |= {file for each in project.matrix.launchers.values() for file in each.files}
-    paths |= {script for stack in project.stacks if (script := stack.own_setup_script(project.root))}
-    paths |= {
-        file for task in {task.name: task for task in project.all_tasks()}.values() for file in task.code(contents)
-    }
+    listed = {project.root / name for workload in workloads for name in (workload.ds_config, *workload.files) if name}
+    paths = {path / "**" if path.is_dir() else path for path in listed}
+    paths |= {file for launcher in project.matrix.launchers.values() for file in launcher.files}
+    for task in {task.name: task for task in project.all_tasks()}.values():
+        paths |= task.code(contents)
+        if isinstance(task, ScriptTask):
+            paths |= {*named_files(task.words, project.root)}
     # What the probe really imported. A fresh checkout has no runs, so the baseline keeps that too.
     known = [
         *baseline.accepted(project).values(),
         *map(Facts.of, merge(project).results.values() if runs.folders(project.results) else ()),
     ]
     paths |= {project.root / name for facts in known for name in facts.files}
-    patterns = {path / "**" if path in listed and path.is_dir() else path for path in paths}
-    inside = [path.resolve() for path in (project.matrix.path, baseline.path_of(project), *sorted(patterns))]
-    names = [path.relative_to(root).as_posix() for path in inside if path.is_relative_to(root)]
-    return list(dict.fromkeys(names))
+    return _relative(sorted(paths), root)
+
+
+def own_files(project: Project, root: Path) -> list[str]:
+    """A change to one of these concerns every job."""
+    paths = {file for listing in project.matrix.listings.values() for file in listing.files}
+    paths |= {script for stack in project.stacks if (script := stack.own_setup_script(project.root))}
+    others = sorted({*_relative(paths, root), *training_files(project, root)})
+    return list(dict.fromkeys([*_relative([project.matrix.path, baseline.path_of(project)], root), *others]))
 
 
 def touches(patterns: Sequence[str], path: str) -> bool:
@@ -105,12 +118,26 @@ def touches(patterns: Sequence[str], path: str) -> bool:
 
 
 def requirement_files(project: Project, job: StackJob) -> list[str]:
-    """The stack's requirements files, from the top of the repository; none if the job is to have no `upgrade`."""
-    root, workflow = repository(project.root), project.matrix.file.ci
-    has_cells = any(not session.suite for session in project.select(job.sessions))
-    entries = file_entries(job.stack.levels[0].install) if has_cells and (not workflow or workflow.upgrade) else ()
+    """The stack's requirements files, from the top of the repository."""
+    root = repository(project.root)
+    entries = file_entries(job.stack.levels[0].install)
     files = [file for entry in entries for file in project.matrix.listings[entry].files]
     return [file.relative_to(root).as_posix() for file in files if file.is_relative_to(root)]
+
+
+def _has_own_workloads(project: Project) -> bool:
+    workloads = (project.matrix.workloads[name] for name in project.default_workloads)
+    return any(workload.script or workload.module for workload in workloads)
+
+
+def upgraded_side(project: Project, job: StackJob) -> str:
+    """What follows `REF:` in OLD of the job's `upgrade`; empty if it is to have none."""
+    workflow = project.matrix.file.ci
+    if (workflow and not workflow.upgrade) or all(session.suite for session in project.select(job.sessions)):
+        return ""
+    if files := requirement_files(project, job):
+        return files[0]
+    return str(job.stack.id) if _has_own_workloads(project) else ""
 
 
 def _changed_files(root: Path, base: str, *options: str) -> list[str]:
@@ -120,11 +147,20 @@ def _changed_files(root: Path, base: str, *options: str) -> list[str]:
 
 
 def upgraded_since(project: Project, candidates: Sequence[StackJob], base: str) -> list[StackJob]:
-    """The jobs whose requirements have changed. A file that is new has nothing to be compared with."""
+    """The jobs whose requirements or training have changed. What is new has nothing to be compared with."""
     root = repository(project.root)
-    changed, added = _changed_files(root, base), _changed_files(root, base, "--diff-filter=A")
-    files = {job.name: requirement_files(project, job) for job in candidates}
-    return [job for job in candidates if set(files[job.name]) & set(changed) and files[job.name][0] not in added]
+    added = set(_changed_files(root, base, "--diff-filter=A"))
+    edited = set(_changed_files(root, base)) - added
+    training = training_files(project, root)
+    if _has_own_workloads(project):  # it holds their arguments
+        training += _relative([project.matrix.path], root)
+    is_retrained = any(touches(training, path) for path in edited)
+    chosen = []
+    for job in candidates:
+        side = upgraded_side(project, job)
+        if side and side not in added and (is_retrained or edited & set(requirement_files(project, job))):
+            chosen.append(job)
+    return chosen
 
 
 def changed_since(
@@ -132,12 +168,12 @@ def changed_since(
 ) -> list[StackJob]:
     root = repository(project.root)
     changed = _changed_files(root, base)
-    own = [*workflows, *own_files(project, root)]
+    watched = [*workflows, *own_files(project, root)]
     return [
         job
         for job in candidates
         if job.stack.ci.paths is None
-        or any(touches([*job.stack.ci.paths, *own], path) for path in filter(None, changed))
+        or any(touches([*job.stack.ci.paths, *watched], path) for path in filter(None, changed))
     ]
 
 

@@ -51,8 +51,9 @@ class Provider(ABC):
         self.matrix, self.results = (os.path.relpath(path, root) for path in (project.matrix.path, project.results))
         if self.results.startswith(".."):
             raise UsageError(f"a workflow needs its results folder inside the repository, not {project.results}")
-        options = ["--matrix", self.matrix] * (self.matrix != "matrix.yaml")
-        options += ["--results", self.results] * (project.results != project.root / "results")
+        options = [] if self.matrix == "matrix.yaml" else ["--matrix", self.matrix]
+        if project.results != project.root / "results":
+            options += ["--results", self.results]
         self.zeromatrix = " ".join([f'"{self.home}/bin/zeromatrix"', *map(shlex.quote, options)])
         requirement = with_variables_for_secrets(requirement, "ZEROMATRIX_INSTALL_TOKEN")
         self.install_secrets = list(dict.fromkeys(VARIABLE.findall(requirement)))

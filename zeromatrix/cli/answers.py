@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from zeromatrix.pages.answers.report import Report
     from zeromatrix.verdict.answer import Answer
     from zeromatrix.verdict.facts import Finding
-    from zeromatrix.verdict.rules import Verdict
+    from zeromatrix.verdict.verdict import Verdict
 
 
 def _finding_json(finding: "Finding") -> dict[str, Any]:
@@ -22,9 +22,14 @@ def _finding_json(finding: "Finding") -> dict[str, Any]:
         "part": finding.part,
         **(finding.key._asdict() if finding.key else {}),
         "text": finding.text,
+        **({"cause": finding.reason.value} if finding.reason else {}),
         **({"factor": finding.factor} if finding.factor else {}),
         **({"first_difference": finding.difference.as_json()} if finding.difference else {}),
-        **({"breaks": [each.model_dump(exclude={"workload"}) for each in finding.breaks]} if finding.breaks else {}),
+        **(
+            {"breaks": [graph_break.model_dump(exclude={"workload"}) for graph_break in finding.breaks]}
+            if finding.breaks
+            else {}
+        ),
     }
 
 
@@ -33,13 +38,15 @@ def verdict_json(verdict: "Verdict") -> dict[str, Any]:
     from zeromatrix.verdict.facts import PARTS, Unchecked
 
     skipped = [
-        Unchecked(each.row.key, check.name, check.detail) for each in verdict.results for check in not_checked(each)
+        Unchecked(result.row.key, check.name, check.detail)
+        for result in verdict.results
+        for check in not_checked(result)
     ]
     return {
         "verdict": verdict.outcome,
         "parts": {part: verdict.of_part(part) for part in PARTS},
         "findings": list(map(_finding_json, verdict.findings)),
-        "not_checked": [each.as_json() for each in (*skipped, *verdict.unchecked)],
+        "not_checked": [limit.as_json() for limit in (*skipped, *verdict.unchecked)],
         "rows": [
             {name: side and side.row.public() for name, side in (("old", pair.old), ("new", pair.new))}
             for pair in verdict.pairs
@@ -81,10 +88,12 @@ def give_answer(answer: "Answer", results: Path, root: Path, as_json: bool) -> N
     write_pages(report, results)
     if as_json:
         culprits = [
-            {"package": each.package, "last_good": each.last_good or None, "first_bad": each.first_bad or None}
-            for each in answer.search.culprits
+            {"package": culprit.package, "last_good": culprit.last_good or None, "first_bad": culprit.first_bad or None}
+            for culprit in answer.search.culprits
         ]
         more = {"culprits": culprits, "newest_go": answer.search.newest_go, "search_notes": answer.search.notes}
         more["known_faults"] = list(map(change_json, answer.known_faults))
-        print_json({**verdict_json(answer.verdict), **more, "packages": [each._asdict() for each in answer.packages]})
+        print_json(
+            {**verdict_json(answer.verdict), **more, "packages": [package._asdict() for package in answer.packages]}
+        )
     raise typer.Exit(answer.verdict.exit_code)

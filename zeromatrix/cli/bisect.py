@@ -45,6 +45,7 @@ def bisect(
     if not project.tasks(sessions[0], workloads or []):
         raise UsageError(f"no workload runs in {cell}; see --workload, and the workloads' `stages`")
     from zeromatrix.actions import bisect
+    from zeromatrix.actions.run_maker import RunMaker, command_runs
     from zeromatrix.pages.publish import publish
 
     terminal = open_terminal(as_json)
@@ -52,49 +53,47 @@ def bisect(
         versions = bisect.candidates(project, sessions[0], package, good, bad, repo)
         terminal.say(f"{counted(len(versions), 'version')} from {versions[0].label} to {versions[-1].label}")
         try:
-            found = bisect.search(
-                versions,
-                bisect.measurer(project, sessions[0], workloads or [], terminal),
-                scan,
-                bisect.pairer(project, sessions[0], workloads or [], terminal),
-            )
+            with command_runs(RunMaker(terminal)) as (runs, _):
+                bisection = bisect.search(
+                    versions, bisect.Ladder(project, sessions[0], workloads or [], runs, terminal), scan=scan
+                )
         except Interrupted as interrupt:
             raise Interrupted(f"{interrupt}; the same command goes on from what was measured") from None
         finally:
             publish(project)
-    _show_bisection(terminal, package, found)
+    _show_bisection(terminal, package, bisection)
     if as_json:
         ladder = [
             {
                 "version": rung.version,
                 "judgement": rung.judgement,
                 "why": rung.why,
-                "rows": [each.row.model_dump(include={*ROW_COLUMNS, "base_definition"}) for each in rung.results],
+                "rows": [result.row.model_dump(include={*ROW_COLUMNS, "base_definition"}) for result in rung.results],
             }
-            for rung in found.ladder
+            for rung in bisection.ladder
         ]
-        answer = {name: getattr(found, name) for name in ("first_bad", "last_good", "not_judged", "problem")}
+        answer = {name: getattr(bisection, name) for name in ("first_bad", "last_good", "not_judged", "problem")}
         print_json({**answer, "ladder": ladder})
-    raise typer.Exit(Exit.UNKNOWN if found.problem else Exit.PASSED)
+    raise typer.Exit(Exit.UNKNOWN if bisection.problem else Exit.PASSED)
 
 
-def _show_bisection(terminal: "Terminal", package: str, found: "Bisection") -> None:
+def _show_bisection(terminal: "Terminal", package: str, bisection: "Bisection") -> None:
     from zeromatrix.pages.summary import cell_text
 
     terminal.say()
     terminal.table(
         [package, "judgement", "result"],
-        [[rung.version, (rung.judgement,) * 2, "; ".join(map(cell_text, rung.results))] for rung in found.ladder],
+        [[rung.version, (rung.judgement,) * 2, "; ".join(map(cell_text, rung.results))] for rung in bisection.ladder],
     )
     terminal.say()
-    for rung in found.ladder:
+    for rung in bisection.ladder:
         if rung.judgement == "not judged":
             terminal.say(f"{rung.version} could not be judged: {rung.why}", "not judged")
-    if found.problem:
-        terminal.say(f"No answer: {found.problem}", "could-not-tell")
+    if bisection.problem:
+        terminal.say(f"No answer: {bisection.problem}", "could-not-tell")
         return
-    why = next(rung.why for rung in found.ladder if rung.version == found.first_bad)
-    terminal.say(f"Last good: {found.last_good}", "good")
-    terminal.say(f"First bad: {found.first_bad}: {why}", "bad")
-    if found.suspects:
-        terminal.say(f"The fault may already be in {', '.join(found.suspects)}.")
+    why = next(rung.why for rung in bisection.ladder if rung.version == bisection.first_bad)
+    terminal.say(f"Last good: {bisection.last_good}", "good")
+    terminal.say(f"First bad: {bisection.first_bad}: {why}", "bad")
+    if bisection.suspects:
+        terminal.say(f"The fault may already be in {', '.join(bisection.suspects)}.")

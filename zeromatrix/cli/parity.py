@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
+from zeromatrix.axes.table import AXES, checked_axis
 from zeromatrix.base import interrupts
-from zeromatrix.base.errors import UsageError
+from zeromatrix.base.errors import Interrupted, UsageError
 from zeromatrix.cli.answers import write_pages
 from zeromatrix.cli.common import (
     Allowed,
@@ -22,13 +23,13 @@ from zeromatrix.cli.training_options import (
     Python,
     Ranks,
     Restart,
+    Resume,
     Script,
     Steps,
     Writes,
     checked_request,
     publish_matrix,
 )
-from zeromatrix.model.axes import AXES, checked_axis
 
 
 def parity(
@@ -55,6 +56,7 @@ def parity(
     writes: Writes = None,
     allowed: Allowed = None,
     restart: Restart = None,
+    resume: Resume = False,
     as_json: Json = False,
 ) -> None:
     """Train once as you do, and again in simpler ways that should be the same training. Say where they diverge.
@@ -72,13 +74,15 @@ def parity(
         raise UsageError("put -- before the command, as in: zeromatrix parity requirements.txt -- train.py ARGUMENTS")
     request = checked_request(context, context.meta[AFTER_DASHES])
     try:
-        axes = list(dict.fromkeys(checked_axis(name) for each in only or [] for name in each.split(",")))
+        axes = list(dict.fromkeys(checked_axis(name) for option in only or [] for name in option.split(",")))
     except ValueError as error:
         raise UsageError(f"--only: {error}") from None
     project = present_project(request)
     with interrupts.deferred():
         try:
             answer = action.parity(request, side, axes, project, open_terminal(to_stderr=True))
+        except Interrupted as interrupt:
+            raise Interrupted(f"{interrupt}; with --resume, the same command goes on from what was measured") from None
         finally:
             of_matrix = publish_matrix(context, project)
     report, written = words.report(answer, project.results.absolute()), []
@@ -92,7 +96,7 @@ def parity(
         output.warn()
     except OSError as error:  # the verdict stands without it
         complain(f"{tables.PARITY_FILE} could not be written: {error.filename}: {error.strerror}")
-    logs = [project.results / "runs" / each.row.run / "log.txt" for each in answer.results if each.row.run]
+    logs = [project.results / "runs" / result.row.run / "log.txt" for result in answer.results if result.row.run]
     write_pages(report, project.results, [*written, *logs])
     if as_json:
         print_json(words.as_json(answer))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from zeromatrix.actions.sides.request import Request
 
 AFTER_DASHES = "zeromatrix.script"
-SIDE = "A stack, a requirements, project or lock file, REF:PATH, or an environment."
+SIDE = "A stack, a requirements, project or lock file, REF:PATH, REF:STACK, or an environment."
 
 
 class WithCommand(TyperCommand):
@@ -46,6 +46,7 @@ Writes = Annotated[
 Restart = Annotated[
     str | None, typer.Option(metavar="ARGS", help="Arguments with which the script after -- resumes from {output}.")
 ]
+Resume = Annotated[bool, typer.Option("--resume", help="Reuse stored runs, as after an interrupt.")]
 
 
 def checked_request(context: typer.Context, script: list[str]) -> "Request":
@@ -63,7 +64,7 @@ def checked_request(context: typer.Context, script: list[str]) -> "Request":
         workloads=typed["workloads"] or (),
         writes=typed["writes"] or (),
         added=typed["added"] or (),
-        **{name: typed[name] for name in ("ranks", "steps", "python", "restart")},
+        **{name: typed[name] for name in ("ranks", "steps", "python", "restart", "resume")},
     )
 
 

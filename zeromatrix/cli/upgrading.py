@@ -1,5 +1,7 @@
 """The `upgrade` command."""
 
+import shlex
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -20,6 +22,7 @@ from zeromatrix.cli.training_options import (
     Python,
     Ranks,
     Restart,
+    Resume,
     Script,
     Steps,
     Writes,
@@ -34,11 +37,14 @@ if TYPE_CHECKING:
 def upgrade(
     context: typer.Context,
     old: Annotated[str, typer.Argument(help=SIDE)],
-    new: Annotated[str | None, typer.Argument(help="Likewise; with --with, by default OLD.")] = None,
+    new: Annotated[str | None, typer.Argument(help="Likewise; with --with or --new-command, by default OLD.")] = None,
     stray: Script = None,
     added: Annotated[
         list[str] | None,
         typer.Option("--with", metavar="REQUIREMENT", help="Add or replace a package in NEW; repeatable."),
+    ] = None,
+    new_command: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="NEW's own command line, in quotes; OLD's stands after --.")
     ] = None,
     stages: Stages = None,
     workloads: Workloads = None,
@@ -48,7 +54,7 @@ def upgrade(
     writes: Writes = None,
     allowed: Allowed = None,
     restart: Restart = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Reuse stored runs, as after an interrupt.")] = False,
+    resume: Resume = False,
     no_search: Annotated[bool, typer.Option("--no-search", help="On no-go, don't look for the culprit.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -59,10 +65,11 @@ def upgrade(
     from zeromatrix.actions.sides.request import present_project
     from zeromatrix.actions.upgrade import command
 
-    if not (new or added):
+    if not (new or added or new_command is not None):
         raise UsageError("name NEW, or the bump to try, as in: --with transformers==5.27.1")
     request = checked_request(context, [*(stray or []), *context.meta[AFTER_DASHES]])
-    asked = command.UpgradeRequest(**vars(request), old=old, new=new, search=not no_search, resume=resume)
+    new_script = [] if new_command is None else _words_of(new_command, request.script)
+    asked = command.UpgradeRequest(**vars(request), old=old, new=new, new_script=new_script, search=not no_search)
     project = present_project(request)
 
     def before_search(answer: "Answer") -> None:
@@ -76,3 +83,15 @@ def upgrade(
         finally:
             publish_matrix(context, project)
     give_answer(answer, project.results, project.root, as_json)
+
+
+def _words_of(new_command: str, old_command: Sequence[str]) -> list[str]:
+    if not old_command:
+        raise UsageError("--new-command needs OLD's command after --")
+    try:
+        words = shlex.split(new_command.replace("\\\r\n", " ").replace("\\\n", " "))
+    except ValueError as error:
+        raise UsageError(f"--new-command: {str(error).lower()}") from None
+    if not words:
+        raise UsageError("--new-command is empty")
+    return words

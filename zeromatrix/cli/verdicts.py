@@ -1,6 +1,5 @@
 """The commands `compare`, `check` and `accept`."""
 
-import functools
 import shlex
 from contextlib import suppress
 from typing import Annotated
@@ -41,19 +40,18 @@ def compare(
 
     Example: zeromatrix compare torch2.3 torch2.13
     """
-    from zeromatrix.actions.witnessing import run_for_stored
-    from zeromatrix.verdict.compare import compare
+    from zeromatrix.actions.compare import compare
+    from zeromatrix.actions.run_maker import RunMaker, command_runs
 
-    run = functools.partial(run_for_stored, open_terminal(to_stderr=True))
-    with interrupts.deferred():
+    with interrupts.deferred(), command_runs(RunMaker(open_terminal(to_stderr=True))) as (runs, _):
         answer = compare(
             old,
             new,
             lambda: load_project(context),
-            checked_stages(stages),
-            workloads or [],
-            checked_allowances(allowed),
-            run,
+            runs,
+            stages=checked_stages(stages),
+            workloads=workloads or [],
+            allowed=checked_allowances(allowed),
         )
     root = context.obj.matrix.resolve().parent
     with suppress(UsageError):  # so that pins which a stack installs count as an input, also between two folders

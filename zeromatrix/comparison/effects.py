@@ -19,6 +19,7 @@ KINDS: dict[Link, tuple[DifferenceKind, str]] = {
     Link.OPTIMIZER_GRAD: ("gradient", "the optimizer's gradient"),
     Link.UPDATE: ("update", "the update"),
 }
+SEEN = {Link.LOSS: "losses", Link.AUTOGRAD_GRAD: "gradients", Link.UPDATE: "updates"}
 # A difference must last this many steps, unless it is large: a token that changes its expert, or an activation that
 # crosses a ReLU's kink, makes one that passes.
 LASTING = 3
@@ -38,7 +39,7 @@ class Effects:
     @property
     def nearest(self) -> float:
         """The highest share of its limit that any figure reached."""
-        return max((float(each.ratios.max()) for each in self.measures.values()), default=0.0)
+        return max((float(measured.ratios.max()) for measured in self.measures.values()), default=0.0)
 
     @property
     def gradient(self) -> Measures | None:
@@ -46,62 +47,71 @@ class Effects:
 
     def gaps(self) -> Iterator[Gap]:
         for link in (Link.AUTOGRAD_GRAD, Link.OPTIMIZER_GRAD, Link.UPDATE):
-            if own := self.measures.get(link):
-                differing = _onsets(own).any(axis=1)
-                figure, noise = (float(each[differing.argmax(), WHOLE]) for each in (own.figures, own.noise))
+            if measured := self.measures.get(link):
+                differing = _onsets(measured).any(axis=1)
+                figure, noise = (
+                    float(table[differing.argmax(), WHOLE]) for table in (measured.figures, measured.noise)
+                )
                 yield Gap(KINDS[link][0], figure, noise, bool(differing.any()))
 
     def profiles(self) -> Iterator[Compared | Profile]:
         """At the step of the first difference, or else at the first step, which is the sharpest."""
         step = self.differences[0].step if self.differences else 0
-        for link, own in self.links.items():
+        for link, aligned in self.links.items():
             yield Compared(KINDS[link][0])
             if link != Link.LOSS:
-                at, measures = max(int((own.steps <= step).sum()) - 1, 0), self.measures[link]
+                at, measures = max(int((aligned.steps <= step).sum()) - 1, 0), self.measures[link]
                 columns = (
-                    each[at, FIRST_TENSOR:].tolist() for each in (measures.figures, measures.noise, measures.limits)
+                    table[at, FIRST_TENSOR:].tolist() for table in (measures.figures, measures.noise, measures.limits)
                 )
-                yield Profile(Position(int(own.steps[at]), link), own.names, *columns)
+                yield Profile(Position(int(aligned.steps[at]), link), aligned.names, *columns)
 
     def summary(self) -> str:
-        if not any(each.figures.any() for each in self.measures.values()):
-            return "the losses, gradients and updates are the same to the last bit that was traced"
+        *firsts, last = [name for link, name in SEEN.items() if link in self.measures]
+        seen = f"{', '.join(firsts)} and {last}" if firsts else last
+        if not any(measured.figures.any() for measured in self.measures.values()):
+            return f"the {seen} are the same to the last bit that was traced"
         assert self.gradient is not None
         what = "gradients" if Link.AUTOGRAD_GRAD in self.measures else "updates"
         figure, noise = self.gradient.figures[0, WHOLE], self.gradient.noise[0, WHOLE]
         explained = f"rounding explains {percent(noise)}" if noise else "that is within their dtype's rounding"
         return (
-            f"the first {what} differ by {percent(figure)}, and {explained}; no loss, gradient or update "
+            f"the first {what} differ by {percent(figure)}, and {explained}; none of the {seen} "
             f"exceeds {percent(self.nearest)} of its limit"
         )
 
 
 def effects_of(
-    old: EngineTrace, new: EngineTrace, nudged: EngineTrace | None, horizon: Position, excuses: Excuses
+    old: EngineTrace, new: EngineTrace, perturbed: EngineTrace | None, horizon: Position, excuses: Excuses
 ) -> Effects:
-    found, every = Effects(), gaps.aligned(old, new, nudged)
-    if skip := _other_skip(old, new, horizon):
-        found.differences, horizon = [skip], skip.position
+    effects, every = Effects(), gaps.aligned(old, new, perturbed)
+    for find in (_other_skip, first_not_finite):
+        if difference := find(old, new, horizon):
+            effects.differences, horizon = [difference], difference.position
     links = {
-        link: own.only(before)
-        for link, own in every.items()
-        if (before := np.array([Position(step, link) < horizon for step in own.steps])).any()
+        link: aligned.only(before)
+        for link, aligned in every.items()
+        if (before := np.array([Position(step, link) < horizon for step in aligned.steps])).any()
     }
     # The loss takes its least noise from the gradient's, also where that lies beyond the horizon.
     least_noise = 0.0
     if Link.AUTOGRAD_GRAD in every:
         least_noise = float(gaps.measures(every[Link.AUTOGRAD_GRAD]).noise[0, WHOLE]) / (2 * gaps.MARGIN)
-    found.measures = {link: gaps.measures(own, least_noise) for link, own in links.items()}
-    factor = _shared_factor(links, found.measures)
+    effects.measures = {link: gaps.measures(aligned, least_noise) for link, aligned in links.items()}
+    factor = _shared_factor(links, effects.measures)
     if factor is not None and abs(factor - 1) <= (excuses.gate or 0):
-        found.remarks.append(Remark(f"a steady factor of {factor:.3g} in the loss and the gradients", round(factor, 3)))
+        effects.remarks.append(
+            Remark(f"a steady factor of {factor:.3g} in the loss and the gradients", round(factor, 3))
+        )
         links = _without_factor(links, factor)
-        found.measures = {link: _widened(gaps.measures(own, least_noise), link, factor) for link, own in links.items()}
-    found.links = links
-    each_link = (_first(own, found.measures[link], old, new) for link, own in links.items())
-    if first := min(filter(None, each_link), key=lambda each: each.position, default=None):
-        found.differences = [first, *_beside_allowed(first, links[first.position.link], excuses, old, new)]
-    return found
+        effects.measures = {
+            link: _widened(gaps.measures(aligned, least_noise), link, factor) for link, aligned in links.items()
+        }
+    effects.links = links
+    each_link = (_first(aligned, effects.measures[link], old, new) for link, aligned in links.items())
+    if first := min(filter(None, each_link), key=lambda difference: difference.position, default=None):
+        effects.differences = [first, *_beside_allowed(first, links[first.position.link], excuses, old, new)]
+    return effects
 
 
 def _other_skip(old: EngineTrace, new: EngineTrace, horizon: Position) -> Difference | None:
@@ -109,6 +119,23 @@ def _other_skip(old: EngineTrace, new: EngineTrace, horizon: Position) -> Differ
         if was != now and (position := Position(old.first_step + at, Link.OPTIMIZER_GRAD)) < horizon:
             text = f"only {'NEW' if now else 'OLD'} skips step {position.step}, as its gradient overflows"
             return Difference("gradient", "", position, text)
+    return None
+
+
+def first_not_finite(old: EngineTrace, new: EngineTrace, horizon: Position) -> Difference | None:
+    """The first NaN or infinity in a step that was taken. A gradient that was not seen is NaN throughout."""
+    for at, skips in enumerate(zip(old.header.skipped, new.header.skipped, strict=False)):
+        for link, table in gaps.TABLES.items() if not any(skips) else ():
+            position = Position(old.first_step + at, link)
+            for side, trace in (("NEW", new), ("OLD", old)):
+                sketches = trace.tables[table][at]
+                was_seen = link == Link.UPDATE or not np.isnan(sketches).all()
+                wrong = np.flatnonzero(~np.isfinite(sketches).all(axis=-1))
+                if was_seen and len(wrong) and position < horizon:
+                    name = [tensor.name for tensor in trace.header.tensors if tensor.trained][wrong[0]]
+                    kind, what = KINDS[link]
+                    text = f"at step {position.step} {what} of {name} is not finite on {side}"
+                    return Difference(kind, name, position, text)
     return None
 
 
@@ -139,22 +166,22 @@ def _first(link: Aligned, measures: Measures, old: EngineTrace, new: EngineTrace
     steady = f", a steady factor of {factor:.3g}" if factor else ""
     position, rounded = Position(step, link.link), float(f"{factor:.3g}") if factor else None
     if link.link == Link.LOSS:
-        now, was = (float(each.sketches[at, 0, 0]) for each in (link.new, link.old))
+        now, was = (float(side.sketches[at, 0, 0]) for side in (link.new, link.old))
         text = f"at step {step} the loss is {now:.6g} against OLD's {was:.6g}{steady}{_explained(noise[WHOLE])}"
         return Difference(kind, "", position, text, float(figures[WHOLE]), float(measures.limits[at, WHOLE]), rounded)
     tensor = FIRST_TENSOR + int(ratios[FIRST_TENSOR:].argmax())
     column = tensor if ratios[tensor] > 1 else int(ratios[:FIRST_TENSOR].argmax())
     name, count = link.names[tensor - FIRST_TENSOR], int((ratios[FIRST_TENSOR:] > 1).sum())
     norms = [
-        each.norms[at, tensor - FIRST_TENSOR] if column == tensor else each.whole_norms[at]
-        for each in (link.new, link.old)
+        side.norms[at, tensor - FIRST_TENSOR] if column == tensor else side.whole_norms[at]
+        for side in (link.new, link.old)
     ]
     sizes = [f"{norm:.3g}{_dtype(side, name)}" for norm, side in zip(norms, (new, old), strict=True)]
-    subject = (
-        f"{what} of {name}" if column == tensor else f"{what}{'' if column == WHOLE else ' has a different norm, and'}"
+    subject = {WHOLE: what, SIZE: f"{what} has a different norm, and"}.get(column, f"{what} of {name}")
+    tensors_factor = _steady(*(side.norms[:, tensor - FIRST_TENSOR] for side in (link.new, link.old)))
+    is_shared = column != tensor or (
+        factor and tensors_factor and abs(tensors_factor / factor - 1) <= min(abs(factor - 1) / 10, 0.05)
     )
-    own = _steady(*(each.norms[:, tensor - FIRST_TENSOR] for each in (link.new, link.old)))
-    is_shared = column != tensor or (factor and own and abs(own / factor - 1) <= min(abs(factor - 1) / 10, 0.05))
     text = (
         f"at step {step} {subject} is off by {percent(figures[column])}, with a norm of about {sizes[0]} against OLD's "
         f"{sizes[1]}{steady if is_shared else ''}{_explained(noise[column])}"
@@ -173,7 +200,7 @@ def _explained(noise: float) -> str:
 
 
 def _dtype(trace: EngineTrace, name: str) -> str:
-    dtypes = [each.dtype for each in trace.header.tensors if each.name == name]
+    dtypes = [tensor.dtype for tensor in trace.header.tensors if tensor.name == name]
     return f" in {dtypes[0]}" if dtypes else ""
 
 
@@ -185,7 +212,7 @@ def _beside_allowed(
     if not excuses.allows(first.kind, first.name) or not others.any():
         return []
     rest = link.only(link.steps <= first.step, others)
-    return [each] if (each := _first(rest, gaps.measures(rest), old, new)) else []
+    return [difference] if (difference := _first(rest, gaps.measures(rest), old, new)) else []
 
 
 def _steady(new: Array, old: Array) -> float | None:
@@ -222,14 +249,14 @@ def _factors(link: Aligned) -> Array:
 def _without_factor(links: dict[Link, Aligned], factor: float) -> dict[Link, Aligned]:
     """Clipping takes the factor out of the optimizer's gradient, wholly or in part."""
     by_step = dict(zip(links[Link.LOSS].steps, _factors(links[Link.LOSS]), strict=True))
-    found = dict(links)
+    divided = dict(links)
     for link in links.keys() - {Link.UPDATE}:
-        own = links[link]
-        factors = np.array([by_step.get(step, factor) for step in own.steps])
+        aligned = links[link]
+        factors = np.array([by_step.get(step, factor) for step in aligned.steps])
         if link == Link.OPTIMIZER_GRAD:
-            factors = np.clip(_factors(own), np.minimum(factors, 1), np.maximum(factors, 1))
-        found[link] = replace(own, new=own.new.divided(factors))
-    return found
+            factors = np.clip(_factors(aligned), np.minimum(factors, 1), np.maximum(factors, 1))
+        divided[link] = replace(aligned, new=aligned.new.divided(factors))
+    return divided
 
 
 def _widened(measures: Measures, link: Link, factor: float) -> Measures:

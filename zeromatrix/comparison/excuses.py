@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 from zeromatrix.comparison.statements import Difference, Link
 from zeromatrix.model.differences import COMPUTED_KINDS, DifferenceKind, allows
 from zeromatrix.model.records import Check, Result
-from zeromatrix.protocol.checks import WRONG_SCHEDULE
 
 # The first link of a step that each check can find wrong.
 MEASURED_LINKS = {
@@ -37,8 +36,8 @@ class Fix(NamedTuple):
 
 def verified_fixes(old: Result, new: Result) -> list[Fix]:
     """A NEW with a fault of its own has verified nothing."""
-    was, now = ({each.name: each for each in side.checks if _shows_wrong_training(each)} for side in (old, new))
-    passed = {each.name for each in new.checks if each.status == "passed"}
+    was, now = ({check.name: check for check in side.checks if _shows_wrong_training(check)} for side in (old, new))
+    passed = {check.name for check in new.checks if check.status == "passed"}
     return [] if now.keys() - was.keys() else [_fix(check) for name, check in was.items() if name in passed]
 
 
@@ -47,9 +46,9 @@ def _shows_wrong_training(check: Check) -> bool:
 
 
 def _fix(check: Check) -> Fix:
-    if WRONG_SCHEDULE in check.detail:
+    if check.cause == "wrong schedule":
         return Fix(check.name, Link.UPDATE, of_the_schedule=True)
-    if check.name == "settings" and ", the 16-bit copy of " in check.detail:
+    if check.cause == "stale copy":
         return Fix(check.name, Link.UPDATE)
     return Fix(check.name, MEASURED_LINKS[check.name])
 
@@ -67,7 +66,7 @@ class Excuses:
 
     def allows(self, kind: DifferenceKind, name: str = "") -> bool:
         is_ungated = self.gate is None and kind in COMPUTED_KINDS
-        return is_ungated or any(allows(each, kind, name) for each in self.allowed)
+        return is_ungated or any(allows(allowance, kind, name) for allowance in self.allowed)
 
     def fixed(self, difference: Difference) -> list[str]:
         """The checks whose fix explains it."""

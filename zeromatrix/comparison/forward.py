@@ -10,7 +10,7 @@ from zeromatrix.comparison.trace import Array, EngineTrace, percent, rounding
 from zeromatrix.protocol.trace import ModuleCall, paired_in_order
 
 
-class Call(NamedTuple):
+class PairedCall(NamedTuple):
     """One call of a module on both sides. Each pair of figures is of its input and of its output."""
 
     old: ModuleCall
@@ -33,46 +33,46 @@ class Call(NamedTuple):
 
 
 def _numbered(trace: EngineTrace) -> dict[str, int]:
-    return {f"{each.name} {each.call}": at for at, each in enumerate(trace.header.calls)}
+    return {f"{call.name} {call.call}": at for at, call in enumerate(trace.header.calls)}
 
 
 def _distances(old: Array, other: Array) -> Array:
     return np.asarray(np.linalg.norm(other - old, axis=1) / np.maximum(np.linalg.norm(old, axis=1), 1e-30))
 
 
-def _calls(old: EngineTrace, new: EngineTrace, nudged: EngineTrace) -> list[Call]:
+def _calls(old: EngineTrace, new: EngineTrace, perturbed: EngineTrace) -> list[PairedCall]:
     """In the order in which they returned on NEW. A renamed module is known by its class and its place."""
-    was, now, again = map(_numbered, (old, new, nudged))
+    was, now, again = map(_numbered, (old, new, perturbed))
     names = {name: name for name in now if name in was}
-    for kind in {each.kind for each in new.header.calls}:
+    for kind in {call.kind for call in new.header.calls}:
         left = [
             {
                 name: trace.header.calls[at].output_shape
-                for name, at in own.items()
+                for name, at in numbered.items()
                 if name not in names.values() and trace.header.calls[at].kind == kind
             }
-            for trace, own in ((old, was), (new, now))
+            for trace, numbered in ((old, was), (new, now))
         ]
         names |= paired_in_order(*left)
-    found = []
+    paired = []
     for name, at in now.items():
         if names.get(name) in again:
             before, after = old.header.calls[was[names[name]]], new.header.calls[at]
             sketches = old.tables["calls"][was[names[name]]], new.tables["calls"][at]
-            noise = _distances(sketches[0], nudged.tables["calls"][again[names[name]]])
+            noise = _distances(sketches[0], perturbed.tables["calls"][again[names[name]]])
             if before.output_shape == after.output_shape:
-                found.append(Call(before, after, sketches, _distances(*sketches), noise))
-    return found
+                paired.append(PairedCall(before, after, sketches, _distances(*sketches), noise))
+    return paired
 
 
-def outputs_agree(old: EngineTrace, new: EngineTrace, nudged: EngineTrace) -> bool:
+def outputs_agree(old: EngineTrace, new: EngineTrace, perturbed: EngineTrace) -> bool:
     """Whether the model's own output was seen on both sides, and is the same."""
-    calls = _calls(old, new, nudged)
+    calls = _calls(old, new, perturbed)
     return bool(calls) and not calls[-1].output_differs
 
 
-def profile(old: EngineTrace, new: EngineTrace, nudged: EngineTrace) -> Profile:
-    calls = _calls(old, new, nudged)
+def profile(old: EngineTrace, new: EngineTrace, perturbed: EngineTrace) -> Profile:
+    calls = _calls(old, new, perturbed)
     return Profile(
         Position(old.first_step, Link.FORWARD),
         [call.new.name for call in calls],
@@ -82,20 +82,20 @@ def profile(old: EngineTrace, new: EngineTrace, nudged: EngineTrace) -> Profile:
     )
 
 
-def first_module(old: EngineTrace, new: EngineTrace, nudged: EngineTrace) -> Difference | None:
-    calls = _calls(old, new, nudged)
+def first_module(old: EngineTrace, new: EngineTrace, perturbed: EngineTrace) -> Difference | None:
+    calls = _calls(old, new, perturbed)
     at = next((at for at, call in enumerate(calls) if call.output_differs), None)
     # A release may move a step from one module to the next, which the model's own output doesn't show.
     if at is None or calls[-1].distances[1] <= max(calls[-1].noise[1], rounding()):
         return None
     # If its input differs too, that came about in the code of a module around it.
     around = [call for call in calls[at:] if f"{calls[at].new.name}.".startswith(f"{call.new.name}.".lstrip("."))]
-    call = next((each for each in around if not each.input_differs), around[-1])
+    call = next((outer for outer in around if not outer.input_differs), around[-1])
     name = call.new.name
     old_side, new_side = (
-        f"{each.kind}{f' at {each.source}' if each.source else ''} gives a norm of about "
-        f"{np.linalg.norm(sketch[1]):.3g} in {each.dtype}"
-        for each, sketch in zip((call.old, call.new), call.sketches, strict=True)
+        f"{module.kind}{f' at {module.source}' if module.source else ''} gives a norm of about "
+        f"{np.linalg.norm(sketch[1]):.3g} in {module.dtype}"
+        for module, sketch in zip((call.old, call.new), call.sketches, strict=True)
     )
     text = (
         f"at step {old.first_step} the output of {f'the module {name}' if name else 'the model'} is off by "

@@ -37,21 +37,21 @@ class Vectors:
 
 @dataclass(frozen=True)
 class Aligned:
-    """One link of OLD, NEW and OLD's nudged run, with the same steps and tensors."""
+    """One link of OLD, NEW and OLD's perturbed run, with the same steps and tensors."""
 
     link: Link
     steps: Array
     names: list[str]
     old: Vectors
     new: Vectors
-    nudged: Vectors | None
+    perturbed: Vectors | None
     # What storing a master in its dtype may add to a distance.
     allowance: Array
     floor: float
 
     def only(self, steps: Array | slice = slice(None), tensors: Array | slice = slice(None)) -> "Aligned":
-        def narrowed(each: Vectors) -> Vectors:
-            return Vectors(each.sketches[steps][:, tensors], each.norms[steps][:, tensors])
+        def narrowed(vectors: Vectors) -> Vectors:
+            return Vectors(vectors.sketches[steps][:, tensors], vectors.norms[steps][:, tensors])
 
         return replace(
             self,
@@ -59,34 +59,34 @@ class Aligned:
             names=list(np.array(self.names, dtype=object)[tensors]),
             old=narrowed(self.old),
             new=narrowed(self.new),
-            nudged=self.nudged and narrowed(self.nudged),
+            perturbed=self.perturbed and narrowed(self.perturbed),
             allowance=self.allowance[steps][:, tensors],
         )
 
 
-def aligned(old: EngineTrace, new: EngineTrace, nudged: EngineTrace | None) -> dict[Link, Aligned]:
+def aligned(old: EngineTrace, new: EngineTrace, perturbed: EngineTrace | None) -> dict[Link, Aligned]:
     """Each link that both sides have, at the steps that neither skipped."""
-    count = min(each.steps for each in (old, new, nudged) if each)
-    taken = ~np.any([each.header.skipped[:count] for each in (old, new, nudged) if each], axis=0)
-    floor, found = max(rounding(), old.header.eps, new.header.eps), {}
+    count = min(trace.steps for trace in (old, new, perturbed) if trace)
+    taken = ~np.any([trace.header.skipped[:count] for trace in (old, new, perturbed) if trace], axis=0)
+    floor, by_link = max(rounding(), old.header.eps, new.header.eps), {}
     only_old, only_new = [*matched(old, new).only_old], [*matched(old, new).only_new]
     if not (trained_rows(old).keys() & {*only_old} and trained_rows(new).keys() & {*only_new}):
         only_old = only_new = []
     for link in (Link.LOSS, *TABLES):
         # A sample of a fused tensor is not made of its parts' samples.
-        matches = [each for each in trained_on_both(old, new) if not (each.is_fused and link == Link.UPDATE)]
+        matches = [match for match in trained_on_both(old, new) if not (match.is_fused and link == Link.UPDATE)]
         before, after = (
-            _vectors(old, link, [each.old for each in matches], only_old, count),
-            _vectors(new, link, [each.new for each in matches], only_new, count),
+            _vectors(old, link, [match.old for match in matches], only_old, count),
+            _vectors(new, link, [match.new for match in matches], only_new, count),
         )
-        again = _vectors(nudged, link, [each.old for each in matches], only_old, count) if nudged else None
-        names = [""] if link == Link.LOSS else [*(each.name for each in matches), UNMATCHED][: before.norms.shape[1]]
-        allowance = _allowance(old, matches, count) if link == Link.UPDATE else np.zeros_like(before.norms)
+        again = _vectors(perturbed, link, [match.old for match in matches], only_old, count) if perturbed else None
+        names = [""] if link == Link.LOSS else [*(match.name for match in matches), UNMATCHED][: before.norms.shape[1]]
+        allowance = _allowance(old, new, matches, count) if link == Link.UPDATE else np.zeros_like(before.norms)
         every = Aligned(link, old.first_step + np.arange(count), names, before, after, again, allowance, floor)
-        known = np.all([np.isfinite(each.whole_norms) for each in (before, after, again) if each], axis=0)
+        known = np.all([np.isfinite(vectors.whole_norms) for vectors in (before, after, again) if vectors], axis=0)
         if (usable := taken & known & ((before.whole_norms > 0) | (after.whole_norms > 0))).any():
-            found[link] = every.only(usable)
-    return found
+            by_link[link] = every.only(usable)
+    return by_link
 
 
 def _vectors(trace: EngineTrace, link: Link, parts: list[tuple[int, ...]], unmatched: list[int], steps: int) -> Vectors:
@@ -94,23 +94,25 @@ def _vectors(trace: EngineTrace, link: Link, parts: list[tuple[int, ...]], unmat
         losses = trace.tables["loss"][:steps, None]
         return Vectors(losses[:, :, None], np.abs(losses))
     rows, table = trained_rows(trace), trace.tables[TABLES[link]][:steps]
-    sketches = table[:, [rows[each[0]] for each in parts]]
+    sketches = table[:, [rows[part[0]] for part in parts]]
     if link == Link.UPDATE:
-        return Vectors(sketches, trace.tables["update_norms"][:steps, [rows[each[0]] for each in parts]])
-    for at, own in enumerate(parts):
-        if len(own) > 1:
-            sizes = [size_of(trace.header.tensors[each]) for each in own]
-            sketches[:, at] = joined_sketch(table[:, [rows[each] for each in own]], sizes)
-    if link == Link.OPTIMIZER_GRAD and (rest := [rows[each] for each in unmatched if each in rows]):
+        return Vectors(sketches, trace.tables["update_norms"][:steps, [rows[part[0]] for part in parts]])
+    for at, tensors in enumerate(parts):
+        if len(tensors) > 1:
+            sizes = [size_of(trace.header.tensors[tensor]) for tensor in tensors]
+            sketches[:, at] = joined_sketch(table[:, [rows[tensor] for tensor in tensors]], sizes)
+    if link == Link.OPTIMIZER_GRAD and (rest := [rows[tensor] for tensor in unmatched if tensor in rows]):
         together = np.zeros((len(table), 1, SKETCH_WIDTH))
         together[:, 0, 0] = np.linalg.norm(trace.tables["gradient_norms"][:steps, rest], axis=1)
         sketches = np.concatenate([sketches, together], axis=1)
     return Vectors(sketches, np.linalg.norm(sketches, axis=2))
 
 
-def _allowance(old: EngineTrace, matches: list[Match], steps: int) -> Array:
-    rows = trained_rows(old)
-    return 2 * old.tables["master_roundings"][:steps, [rows[each.old[0]] for each in matches]]
+def _allowance(old: EngineTrace, new: EngineTrace, matches: list[Match], steps: int) -> Array:
+    old_rows, new_rows = trained_rows(old), trained_rows(new)
+    was = old.tables["master_roundings"][:steps, [old_rows[match.old[0]] for match in matches]]
+    now = new.tables["master_roundings"][:steps, [new_rows[match.new[0]] for match in matches]]
+    return np.asarray(2 * np.fmax(was, now))
 
 
 @dataclass(frozen=True)
@@ -130,10 +132,10 @@ WHOLE, SIZE, FIRST_TENSOR = 0, 1, 2
 
 
 def measures(link: Aligned, least_noise: float = 0.0) -> Measures:
-    """Without a nudged run, the limits are only their floors."""
+    """Without a perturbed run, the limits are only their floors."""
     sizes = _tensor_sizes(link)
     figures = _figures(link, link.new, sizes)
-    noise = _envelope(_figures(link, link.nudged, sizes)) if link.nudged else np.zeros_like(figures)
+    noise = _envelope(_figures(link, link.perturbed, sizes)) if link.perturbed else np.zeros_like(figures)
     if link.link == Link.LOSS:  # one number says little of its own noise
         noise[:] = np.maximum(noise.max(axis=0), least_noise)
     noise[:, SIZE] = np.maximum(noise[:, SIZE], noise[:, WHOLE] / (2 * MARGIN))
@@ -155,8 +157,8 @@ def _tensor_sizes(link: Aligned) -> Array:
     sizes = np.maximum(norms, np.sqrt((norms**2).mean(axis=0)) / 2)
     typical = np.maximum(link.old.whole_norms, 1e-3 * link.new.whole_norms)[:, None] / np.sqrt(norms.shape[1] or 1)
     is_rounding = (sizes <= NEGLIGIBLE * typical).all(axis=0)
-    if link.nudged:
-        is_rounding |= np.median(_distances(link, link.nudged) - ALL_NOISE * sizes, axis=0) > 0
+    if link.perturbed:
+        is_rounding |= np.median(_distances(link, link.perturbed) - ALL_NOISE * sizes, axis=0) > 0
     return np.asarray(np.where(is_rounding, np.maximum(sizes, typical), sizes))
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from zeromatrix.comparison.statements import Difference, Doubt, Link, Position
-from zeromatrix.comparison.trace import Array, EngineTrace
+from zeromatrix.comparison.trace import Array, EngineTrace, trace_of
+from zeromatrix.model.reasons import Reason
+from zeromatrix.model.records import Result
 
 # Values that only round differently stay within this.
 VALUES_TOLERANCE = 5e-3
@@ -37,7 +39,7 @@ class OtherInput:
             f"from step {self.step} on the input {self.name} has different samples, as when shuffling differs; "
             "give the sampler a generator of its own or turn shuffling off"
         )
-        return Doubt("data", text, self.position)
+        return Doubt("data", text, self.position, Reason.OTHER_SAMPLES)
 
 
 def common_inputs(old: EngineTrace, new: EngineTrace) -> list[str]:
@@ -87,3 +89,9 @@ def _correlation(old: Array, new: Array, steps: Array) -> float:
     was, now = ((bags - bags.mean(axis=0))[steps].ravel() for bags in (old, new))
     size = np.linalg.norm(was) * np.linalg.norm(now)
     return float(was @ now / size) if size else 0.0
+
+
+def differ_in_split(old: Result, new: Result) -> bool:
+    """Whether they divide a step's samples otherwise over ranks and micro-batches."""
+    micro_steps = {trace.engines[0].header.micro_steps for trace in map(trace_of, (old, new)) if trace}
+    return old.row.ranks != new.row.ranks or len(micro_steps) > 1

@@ -141,10 +141,9 @@ def _rate_difference(weight: str, old: tuple[Array, Array], new: tuple[Array, Ar
         text = f"{values}, a steady factor of {factor:.4g}"
         return Difference("settings", "lr", position, text, float(now[at]), float(was[at]), float(f"{factor:.4g}"))
     widest = int(np.abs(now - was).argmax())
-    most = f"; the gap is widest at step {steps[widest]}, {now[widest]:.4g} against OLD's {was[widest]:.4g}" * (
-        widest != at
-    )
-    return Difference("schedule", "", position, values + most, float(now[at]), float(was[at]))
+    if widest != at:
+        values += f"; the gap is widest at step {steps[widest]}, {now[widest]:.4g} against OLD's {was[widest]:.4g}"
+    return Difference("schedule", "", position, values, float(now[at]), float(was[at]))
 
 
 def warm_up_end(trace: EngineTrace) -> int:

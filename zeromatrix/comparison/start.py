@@ -42,29 +42,33 @@ class Unequal(NamedTuple):
 
 def structure(old: EngineTrace, new: EngineTrace) -> Iterator[Statement]:
     """Which tensors there are, which of them are trained, and in which dtype."""
-    was, now, found = old.header.tensors, new.header.tensors, matched(old, new)
-    flipped = [each for each in found.matches if was[each.old[0]].trained != now[each.new[0]].trained]
-    if flipped := [each for each in flipped if size_of(now[each.new[0]])]:
+    was, now, matching = old.header.tensors, new.header.tensors, matched(old, new)
+    flipped = [match for match in matching.matches if was[match.old[0]].trained != now[match.new[0]].trained]
+    if flipped := [match for match in flipped if size_of(now[match.new[0]])]:
         how = "trained by NEW, and not by OLD" if now[flipped[0].new[0]].trained else "trained by OLD, and not by NEW"
-        has_moved = any(_has_moved(old, each.old) or _has_moved(new, each.new) for each in flipped)
+        has_moved = any(_has_moved(old, match.old) or _has_moved(new, match.new) for match in flipped)
         text = f"{flipped[0].name} is {how}{_more(len(flipped))}{'' if has_moved else UNMOVED}"
-        yield Difference("start", flipped[0].name, BEGINNING, text)
-    only = [[side[at] for at in own] for side, own in ((was, found.only_old), (now, found.only_new))]
-    trained = [[each for each in own if each.trained] for own in only]
-    sizes = [sum(map(size_of, own)) for own in trained]
+        yield Difference("start", flipped[0].name, BEGINNING, text, is_dormant=not has_moved)
+    only = [[side[at] for at in places] for side, places in ((was, matching.only_old), (now, matching.only_new))]
+    trained = [[tensor for tensor in unmatched if tensor.trained] for unmatched in only]
+    sizes = [sum(map(size_of, tensors)) for tensors in trained]
     if sizes[0] != sizes[1]:
-        lists = [some([f"{each.name} {each.shape}" for each in own]) or "nothing more" for own in trained]
+        lists = [some([f"{tensor.name} {tensor.shape}" for tensor in tensors]) or "nothing more" for tensors in trained]
         text = f"beside the weights that both have, OLD trains {lists[0]}, and NEW {lists[1]}"
         yield Difference("start", (trained[1] or trained[0])[0].name, BEGINNING, text, sizes[1], sizes[0])
-    for side, own in zip(("OLD", "NEW"), only, strict=True):
-        if own:
-            names = some([each.name for each in own])
-            yield NotCompared(f"{counted(len(own), 'tensor')} that only {side} has", names)
-    if moved := [each for each in found.matches if each.is_fused or was[each.old[0]].name != now[each.new[0]].name]:
+    for side, unmatched in zip(("OLD", "NEW"), only, strict=True):
+        if unmatched:
+            names = some([tensor.name for tensor in unmatched])
+            yield NotCompared(f"{counted(len(unmatched), 'tensor')} that only {side} has", names)
+    if moved := [
+        match for match in matching.matches if match.is_fused or was[match.old[0]].name != now[match.new[0]].name
+    ]:
         first = moved[0]
-        before, after = (some([side[at].name for at in own], 2) for side, own in ((was, first.old), (now, first.new)))
+        before, after = (
+            some([side[at].name for at in places], 2) for side, places in ((was, first.old), (now, first.new))
+        )
         yield Remark(f"OLD's {before} is NEW's {after}{_more(len(moved), 'renamed or fused')}")
-    if cast := [each for each in found.matches if was[each.old[0]].dtype != now[each.new[0]].dtype]:
+    if cast := [match for match in matching.matches if was[match.old[0]].dtype != now[match.new[0]].dtype]:
         dtypes = f"{was[cast[0].old[0]].dtype} to {now[cast[0].new[0]].dtype}"
         yield Remark(f"{cast[0].name} went from {dtypes}{_more(len(cast), 'of another dtype')}")
 
@@ -81,38 +85,39 @@ def _more(count: int, what: str = "like it") -> str:
 
 
 def unequal(old: Trace, new: Trace) -> list[Unequal]:
-    found = [
-        Unequal(tensor.name, size_of(tensor), given, own, (tensor.dtype, tensor.dtype), True)
-        for tensor, (own, given) in zip(new.header.replaced, new.replaced, strict=True)
+    tensors = [
+        Unequal(tensor.name, size_of(tensor), given, drawn, (tensor.dtype, tensor.dtype), True)
+        for tensor, (drawn, given) in zip(new.header.replaced, new.replaced, strict=True)
     ]
     for before, after in zip(old.engines, new.engines, strict=False):
-        found += unequal_in_training(before, after)
-    return found
+        tensors += unequal_in_training(before, after)
+    return tensors
 
 
 def unequal_in_training(old: EngineTrace, new: EngineTrace) -> list[Unequal]:
-    return [each for each in _in_training(old, new) if each.distance > rounding(*each.dtypes)]
+    return [tensor for tensor in _in_training(old, new) if tensor.distance > rounding(*tensor.dtypes)]
 
 
 def _in_training(old: EngineTrace, new: EngineTrace) -> Iterator[Unequal]:
-    was, now, found = old.header.tensors, new.header.tensors, matched(old, new)
-    for name, olds, news in found.matches:
+    was, now, matching = old.header.tensors, new.header.tensors, matched(old, new)
+    for name, olds, news in matching.matches:
         size, dtypes = sum(size_of(now[at]) for at in news), (was[olds[0]].dtype, now[news[0]].dtype)
         yield Unequal(name, size, joined_marks(old, olds), joined_marks(new, news), dtypes, False, was[olds[0]].name)
     # Of trained tensors that have no match, the values can still be counted.
     olds, news = (
-        tuple(at for at in own if side[at].trained) for side, own in ((was, found.only_old), (now, found.only_new))
+        tuple(at for at in places if side[at].trained)
+        for side, places in ((was, matching.only_old), (now, matching.only_new))
     )
     if olds and (size := sum(size_of(was[at]) for at in olds)) == sum(size_of(now[at]) for at in news):
-        marks = [joined_marks(side, own).copy() for side, own in ((old, olds), (new, news))]
+        marks = [joined_marks(side, places).copy() for side, places in ((old, olds), (new, news))]
         marks[0][:SKETCH_WIDTH] = marks[1][:SKETCH_WIDTH] = 0
         yield Unequal(now[news[0]].name, size, marks[0], marks[1], ("float32",) * 2, False, was[olds[0]].name)
 
 
 def differently_distributed(tensors: Sequence[Unequal]) -> Difference | None:
     """Whether it was loaded or drawn, such a tensor is not the same start."""
-    found = [each for each in tensors if each.size >= FEWEST and not _could_be_drawn_alike(each)]
-    return _difference(found, "has different values") if found else None
+    unlike = [tensor for tensor in tensors if tensor.size >= FEWEST and not _could_be_drawn_alike(tensor)]
+    return _difference(unlike, "has different values") if unlike else None
 
 
 def _could_be_drawn_alike(tensor: Unequal) -> bool:
@@ -129,10 +134,10 @@ def _could_be_drawn_alike(tensor: Unequal) -> bool:
 
 def judged(tensors: Sequence[Unequal], sides: tuple[Trace, Trace], reseeded: tuple[Trace, Trace]) -> Statement:
     """`reseeded` are both sides once more, with other seeds."""
-    if loaded := [each for each in tensors if not _is_drawn(each, sides, reseeded)]:
+    if loaded := [tensor for tensor in tensors if not _is_drawn(tensor, sides, reseeded)]:
         return _difference(loaded, "is not drawn at random on both sides, and has different values")
-    names = some([each.name for each in tensors])
-    if all(each.handed_over for each in tensors):
+    names = some([tensor.name for tensor in tensors])
+    if all(tensor.handed_over for tensor in tensors):
         return Remark(f"both draw {counted(len(tensors), 'tensor')} at random ({names}), so NEW was given OLD's")
     advice = "initialize them before the engine starts, so that NEW can be given OLD's, or load them from a file"
     return Doubt("start", f"they draw different initial weights for {names}; {advice}")
@@ -142,20 +147,20 @@ def _is_drawn(tensor: Unequal, sides: tuple[Trace, Trace], reseeded: tuple[Trace
     least = max(LEAST_REDRAWN * tensor.distance, 1e-7)
     if tensor.handed_over:
         # A reseeded run is given OLD's value too, and notes its own only where that is another.
-        redrawn = [_own_marks(each, tensor.name) for each in reseeded]
+        redrawn = [_own_marks(trace, tensor.name) for trace in reseeded]
         moves = [
             marks_distance(before, tensor.old if after is None else after, tensor.size)
             for before, after in zip((tensor.old, tensor.new), redrawn, strict=True)
         ]
         return min(moves) > least
     for side, again, name in zip(sides, reseeded, (tensor.old_name, tensor.name), strict=True):
-        if _own_marks(again, name) is None and not any(each.name == name for each in unequal(side, again)):
+        if _own_marks(again, name) is None and not any(tensor.name == name for tensor in unequal(side, again)):
             return False
     return True
 
 
 def _own_marks(trace: Trace, name: str) -> Array | None:
-    names = [each.name for each in trace.header.replaced]
+    names = [tensor.name for tensor in trace.header.replaced]
     return trace.replaced[names.index(name)][0] if name in names else None
 
 

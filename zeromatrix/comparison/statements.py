@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from zeromatrix.model.differences import DifferenceKind, Witness
+from zeromatrix.model.differences import Control, DifferenceKind
+from zeromatrix.model.reasons import Reason
 
 
 class Link(IntEnum):
@@ -40,6 +41,8 @@ class Difference:
     limit: float | None = None
     # NEW's figure over OLD's, where that is steady.
     factor: float | None = None
+    # It has changed no weight in the steps that ran.
+    is_dormant: bool = False
 
     @property
     def step(self) -> int:
@@ -47,7 +50,7 @@ class Difference:
 
     def as_json(self) -> dict[str, object]:
         figure, limit = (
-            each if each is not None and math.isfinite(each) else None for each in (self.figure, self.limit)
+            number if number is not None and math.isfinite(number) else None for number in (self.figure, self.limit)
         )
         return {"kind": self.kind, "name": self.name, "step": self.step, "figure": figure, "limit": limit}
 
@@ -59,6 +62,7 @@ class Doubt:
     kind: DifferenceKind | None
     text: str
     position: Position = BEGINNING
+    reason: Reason = Reason.INCONCLUSIVE
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class Agreement:
 class Need:
     """A further run that would let the comparison go on."""
 
-    witness: Witness
+    control: Control
     # The verdict stands without it, and it only names the module.
     only_places: bool = False
 
@@ -96,6 +100,13 @@ class Need:
 @dataclass(frozen=True)
 class Distance:
     """How far the first gradients lie apart, where the start, the samples and the random numbers are the same."""
+
+    figure: float
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How far the first gradients could have lain apart without counting as different."""
 
     figure: float
 
@@ -129,4 +140,6 @@ class Profile:
     limits: Sequence[float]
 
 
-Statement = Gap | Distance | Difference | Doubt | Remark | NotCompared | Agreement | Need | Compared | Profile
+Statement = (
+    Gap | Distance | Tolerance | Difference | Doubt | Remark | NotCompared | Agreement | Need | Compared | Profile
+)

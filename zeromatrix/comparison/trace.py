@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from zeromatrix.model.records import TraceFile
+from zeromatrix.model.records import Result, TraceFile
 from zeromatrix.protocol.trace import HEADER, EngineHeader, TraceHeader
 
 Array = NDArray[Any]
@@ -31,7 +31,7 @@ class EngineTrace:
         return len(self.tables["draws"])
 
     def without_first(self, steps: int) -> "EngineTrace":
-        tables = {name: each if name in WHOLE_RUN_TABLES else each[steps:] for name, each in self.tables.items()}
+        tables = {name: table if name in WHOLE_RUN_TABLES else table[steps:] for name, table in self.tables.items()}
         header = replace(self.header, clipping=self.header.clipping[steps:], skipped=self.header.skipped[steps:])
         return EngineTrace(header, tables, self.first_step + steps)
 
@@ -39,6 +39,17 @@ class EngineTrace:
         """With the modules' outputs as sums over the first step's samples, in place of the first micro-batch's."""
         header = replace(self.header, calls=self.header.pooled_calls)
         return replace(self, header=header, tables={**self.tables, "calls": self.tables.get("pooled", np.empty(0))})
+
+    def moved_like(self, other: "EngineTrace", perturbed: "EngineTrace") -> "EngineTrace":
+        """With the noise of another run of the same model: sketches are linear, so its movement can be added."""
+        tables = dict(self.tables)
+        for name in ("loss", "autograd_grad", "optimizer_grad", "update", "update_norms", "gradient_norms"):
+            steps = min(len(trace.tables[name]) for trace in (self, other, perturbed))
+            ours, before, after = (trace.tables[name][:steps] for trace in (self, other, perturbed))
+            if ours.shape != before.shape:
+                raise Damaged("the two differ both in their dtype and in their tensors")
+            tables[name] = ours + after - before
+        return replace(self, tables={**tables, "draws": self.tables["draws"][:steps]})
 
     def resumed_after(self, steps: int) -> "EngineTrace":
         """A resumed run counts its steps from 1, though they come after those of its checkpoint."""
@@ -67,9 +78,17 @@ def opened(file: TraceFile) -> Trace:
         raise Damaged(str(error)) from error
     engines = []
     for number, engine in enumerate(header.engines):
-        own = {name.partition("/")[2]: table for name, table in arrays.items() if name.startswith(f"{number}/")}
-        engines.append(EngineTrace(engine, {name: _unwrapped(name, table) for name, table in own.items()}))
+        tables = {name.partition("/")[2]: table for name, table in arrays.items() if name.startswith(f"{number}/")}
+        engines.append(EngineTrace(engine, {name: _unwrapped(name, table) for name, table in tables.items()}))
     return Trace(header, engines, arrays["replaced"])
+
+
+def trace_of(result: Result) -> Trace | None:
+    """None if it has none that can be opened. A comparison says why."""
+    try:
+        return opened(result.trace) if result.trace else None
+    except Damaged:
+        return None
 
 
 def _unwrapped(name: str, table: Array) -> Array:

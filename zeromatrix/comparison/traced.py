@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from zeromatrix.comparison import forward, samples, series, settings, start
-from zeromatrix.comparison.effects import Effects, effects_of
+from zeromatrix.comparison.effects import Effects, effects_of, first_not_finite
 from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.gaps import WHOLE
 from zeromatrix.comparison.reach import why_not_later
@@ -23,17 +23,20 @@ from zeromatrix.comparison.statements import (
     Position,
     Remark,
     Statement,
+    Tolerance,
 )
 from zeromatrix.comparison.trace import Damaged, EngineTrace, Trace, opened, percent
-from zeromatrix.model.differences import Restart, Witness
+from zeromatrix.model.differences import Control
+from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Result
-from zeromatrix.protocol.trace import MODULES, NO_DROPOUT, NUDGED, RESEEDED, RESUMED, restart_steps
+from zeromatrix.protocol.changes import MODULES, NO_DROPOUT, PERTURBED, RESEEDED
+from zeromatrix.protocol.restart import restart_steps
 
 # With a limit above this, hardly any fault would show.
 MOST_LIMIT = 0.35
 # Losses as near as this had the same dropout.
 SAME_LOSS = 1e-6
-Ways = tuple[str, ...]
+Switches = tuple[str, ...]
 # Each engine that trains, on two sides.
 Pairs = Sequence[tuple[EngineTrace, EngineTrace]]
 
@@ -41,81 +44,82 @@ Pairs = Sequence[tuple[EngineTrace, EngineTrace]]
 class Lacking(Exception):
     """A run that the comparison can't go on without. It has not been made, or left no trace."""
 
-    def __init__(self, witnesses: Sequence[Witness], why: str = "") -> None:
-        self.witnesses, self.why = witnesses, why
+    def __init__(self, controls: Sequence[Control], why: str = "") -> None:
+        self.controls, self.why = controls, why
 
 
-class TraceBasis:
+class TracedRuns:
     def __init__(
         self,
         old: Result,
         new: Result,
         excuses: Excuses,
-        witnesses: Mapping[Witness, Result],
-        restart: Restart | None,
-        split_until: int | None = None,
+        controls: Mapping[Control, Result],
+        *,
+        resumed_after: int,
+        split_until: int | None,
     ) -> None:
         """Raises Damaged."""
-        self._results, self._excuses, self._witnesses, self._after = (
-            (old, new),
-            excuses,
-            witnesses,
-            restart.after_step if restart else 0,
-        )
-        self._restart, self._splits = restart, split_until is not None
+        self._results, self._excuses, self._controls = (old, new), excuses, controls
+        self._after, self._splits = resumed_after, split_until is not None
         # From here on the two have other samples, through no fault of either.
         self._end = END if split_until is None else Position(split_until + 1, Link.INPUT)
-        self._old, self._new = self._opened(old, is_resumed=False), self._opened(new, is_resumed=bool(restart))
+        self._old, self._new = self._opened(old, "old"), self._opened(new, "new")
         self._pairs = list(zip(self._old.engines, self._new.engines, strict=False))
+        self.saw_samples = all(samples.common_inputs(*pair) for pair in self._pairs)
         other = _first_other_input(self._pairs)
         self._other_input = other if other and other.position < self._end else None
 
-    def _opened(self, result: Result, is_resumed: bool) -> Trace:
+    def _opened(self, result: Result, side: str) -> Trace:
         if result.trace is None:
-            raise Damaged(result.row.error or "it has no trace")
+            raise Damaged(result.row.error or f"{side.upper()} has none, so run it again")
         trace = opened(result.trace)
-        if not (trace.engines and all("settings" in each.tables for each in trace.engines)):
+        if not (trace.engines and all("settings" in engine.tables for engine in trace.engines)):
             raise Damaged("zeromatrix doesn't know its layout, so its weights were not traced")
         if self._splits:
-            return replace(trace, engines=[each.pooled() for each in trace.engines])
-        shift = EngineTrace.resumed_after if is_resumed else EngineTrace.without_first
-        return replace(trace, engines=[shift(each, self._after) for each in trace.engines]) if self._after else trace
+            return replace(trace, engines=[engine.pooled() for engine in trace.engines])
+        if side == "old" and any(engine.steps <= self._after for engine in trace.engines):
+            raise Damaged(f"it has no step after step {self._after}")
+        shift = EngineTrace.resumed_after if side == "new" else EngineTrace.without_first
+        return (
+            replace(trace, engines=[shift(engine, self._after) for engine in trace.engines]) if self._after else trace
+        )
 
-    def _traces(self, *wanted: Witness) -> list[Trace]:
+    def _traces(self, *wanted: Control) -> list[Trace]:
         """Raises Lacking."""
-        named = [
-            Witness(self._restart.side, (*each.ways, RESUMED)) if self._restart and each.side == "new" else each
-            for each in wanted
-        ]
-        if missing := [each for each in named if each not in self._witnesses]:
+        if missing := [control for control in wanted if control not in self._controls]:
             raise Lacking(missing)
-        found = []
-        for each in named:
+        traces = []
+        for control in wanted:
             try:
-                found.append(self._opened(self._witnesses[each], RESUMED in each.ways))
+                traces.append(self._opened(self._controls[control], control.side))
             except Damaged as why:
-                raise Lacking([], f"{each.side.upper()}'s run {' and '.join(each.ways)} can't be used: {why}") from None
-        return found
+                run = f"{control.side.upper()}'s run {' and '.join(control.switches)}"
+                raise Lacking([], f"{run} can't be used: {why}") from None
+        return traces
 
     def causes(self) -> Iterator[Statement]:
-        found = [
+        """The differences that rounding can't make: start, data, settings, schedule and length."""
+        statements = [
             *(() if self._splits else self._lengths()),
             *(() if self._after else self._start()),
             *_settings(self._pairs),
         ]
         if self._other_input and (self._other_input.is_certain or self._excuses.gate is None):
-            found.append(self._of_other_input())
-        if not all(samples.common_inputs(*pair) for pair in self._pairs):
-            found.append(NotCompared("the samples", "no input that both sides give to the engine was seen"))
+            statements.append(self._of_other_input())
+        if not self.saw_samples:
+            statements.append(NotCompared("the samples", "no input that both sides give to the engine was seen"))
         elif not self._other_input:
-            found.append(Compared("data"))
-        found += [Compared("settings"), Compared("schedule"), *[Compared("start")] * (not self._after)]
-        if any(isinstance(each, Difference | Doubt) for each in found):
+            statements.append(Compared("data"))
+        statements += [Compared("settings"), Compared("schedule")]
+        if not self._after:
+            statements.append(Compared("start"))
+        if any(isinstance(statement, Difference | Doubt) for statement in statements):
             try:
-                found = list(self._unless_unrepeatable(found))
+                statements = list(self._unless_unrepeatable(statements))
             except Lacking as lack:
-                found += map(Need, lack.witnesses)
-        yield from found
+                statements += map(Need, lack.controls)
+        yield from statements
         if not self._after and (why := why_not_later(self._results[1], self._new)):
             yield NotCompared("the later steps", why, is_beyond_reach=True)
 
@@ -143,11 +147,11 @@ class TraceBasis:
             yield difference
             return
         try:
-            old, new = self._traces(Witness("old", (RESEEDED,)), Witness("new", (RESEEDED,)))
+            old, new = self._traces(Control("old", (RESEEDED,)), Control("new", (RESEEDED,)))
         except Lacking as lack:
             why = lack.why or "`upgrade` tells whether both draw it at random, and then gives NEW the weights of OLD"
             yield Doubt("start", f"{unequal[0].name} starts from different values; {why}")
-            yield from map(Need, lack.witnesses)
+            yield from map(Need, lack.controls)
         else:
             yield start.judged(unequal, (self._old, self._new), (old, new))
 
@@ -156,33 +160,42 @@ class TraceBasis:
         is_fault = self._after or not self._other_input.is_reordered
         return self._other_input.as_difference() if is_fault else self._other_input.as_doubt()
 
-    def _unless_unrepeatable(self, found: Sequence[Statement]) -> Iterator[Statement]:
+    def _unless_unrepeatable(self, statements: Sequence[Statement]) -> Iterator[Statement]:
         """What differs between two runs of OLD too says nothing of NEW."""
-        (again,) = self._traces(Witness("old", (NUDGED,)))
-        own = {each.kind: each for each in _own_differences(list(zip(self._old.engines, again.engines, strict=False)))}
-        for each in found:
-            kind = each.kind if isinstance(each, Difference | Doubt) else None
-            yield _unrepeatable(own[kind]) if kind in own and kind else each
+        (again,) = self._traces(Control("old", (PERTURBED,)))
+        unrepeated = {
+            difference.kind: difference
+            for difference in _own_differences(list(zip(self._old.engines, again.engines, strict=False)))
+        }
+        for statement in statements:
+            kind = statement.kind if isinstance(statement, Difference | Doubt) else None
+            yield _unrepeatable(unrepeated[kind]) if kind in unrepeated and kind else statement
 
     def effects(self, horizon: Position) -> Iterator[Statement]:
+        """The first computed difference before `horizon`, a doubt, or the agreement that there is none."""
         horizon = min(horizon, self._end)
         other = self._other_input if self._other_input and self._other_input.position < horizon else None
         bare = [effects_of(*pair, None, horizon, self._excuses) for pair in self._pairs]
-        distance = max((float(each.gradient.figures[0, WHOLE]) for each in bare if each.gradient), default=None)
+        distance = max(
+            (float(effects.gradient.figures[0, WHOLE]) for effects in bare if effects.gradient), default=None
+        )
         if distance is not None and not (other or _draw_differently(self._pairs)):
             yield Distance(distance)
         try:
-            found = list(self._computed(self._pairs, bare, (), horizon, places=not other))
+            statements = list(self._computed(self._pairs, bare, (), horizon, places=not other))
         except Lacking as lack:
-            found = [*map(Need, lack.witnesses), self._without_noise(lack, distance or 0.0, horizon)]
+            statements = [*map(Need, lack.controls), self._without_noise(lack, distance or 0.0, horizon)]
         if other is None:
-            yield from found
-        elif any(isinstance(each, Difference | Doubt) and each.position >= other.position for each in found):
-            yield from (each for each in found if isinstance(each, Need))
+            yield from statements
+        elif any(
+            isinstance(statement, Difference | Doubt) and statement.position >= other.position
+            for statement in statements
+        ):
+            yield from (statement for statement in statements if isinstance(statement, Need))
             yield from self._blaming_the_input()
         else:
-            yield from found
-            if not any(isinstance(each, Difference | Doubt) for each in found):
+            yield from statements
+            if not any(isinstance(statement, Difference | Doubt) for statement in statements):
                 yield Remark(f"the input {other.name} has a different shape or encoding, and the gradients agree")
                 yield Compared("data")
 
@@ -190,51 +203,71 @@ class TraceBasis:
         try:
             yield from self._unless_unrepeatable([self._of_other_input()])
         except Lacking as lack:
-            yield from (self._of_other_input(), *map(Need, lack.witnesses))
+            yield from (self._of_other_input(), *map(Need, lack.controls))
 
     def _computed(
-        self, pairs: Pairs, bare: Sequence[Effects], ways: Ways, horizon: Position, places: bool
+        self, pairs: Pairs, bare: Sequence[Effects], switches: Switches, horizon: Position, places: bool
     ) -> Iterator[Statement]:
         """`bare` are the pairs' effects without any noise. Raises Lacking."""
-        if max(each.nearest for each in bare) <= 1 and not any(each.differences or each.remarks for each in bare):
+        if max(effects.nearest for effects in bare) <= 1 and not any(
+            effects.differences or effects.remarks for effects in bare
+        ):
             yield from self._agreement(bare, horizon)
             return
-        may_drop_dropout = not ways and _draws(pairs)
+        may_drop_dropout = not switches and _draws(pairs)
         if may_drop_dropout and _draw_differently(pairs):
             yield from self._without_dropout(horizon, places)
             return
-        (nudged,) = self._traces(Witness("old", (*ways, NUDGED)))
-        own_pairs = [(pair[0], again) for pair, again in zip(pairs, nudged.engines, strict=False)]
+        (perturbed,) = self._traces(Control("old", (*switches, PERTURBED)))
+        own_pairs = [(pair[0], again) for pair, again in zip(pairs, perturbed.engines, strict=False)]
         if len(own_pairs) < len(pairs):
-            raise Lacking([], "fewer engines train in OLD's nudged run")
+            raise Lacking([], "fewer engines train in OLD's perturbed run")
         if may_drop_dropout and _draw_differently(own_pairs):
             yield from self._without_dropout(horizon, places)
             return
-        if own := next(_own_differences(own_pairs), None):
-            yield _unrepeatable(own)
+        if unrepeated := next(_own_differences(own_pairs), None):
+            yield _unrepeatable(unrepeated)
             return
-        found = [effects_of(*pair, own[1], horizon, self._excuses) for pair, own in zip(pairs, own_pairs, strict=True)]
+        if any(first_not_finite(*pair, horizon) for pair in own_pairs) and not any(
+            first_not_finite(*pair, horizon) for pair in pairs
+        ):
+            raise Lacking([], "OLD's perturbed run has a gradient or an update that is not finite")
+        noises = self._noises(pairs, perturbed, switches)
+        measured = [
+            effects_of(*pair, noise, horizon, self._excuses) for pair, noise in zip(pairs, noises, strict=False)
+        ]
         differences = min(
-            (each.differences for each in found if each.differences), key=lambda each: each[0].position, default=[]
+            (effects.differences for effects in measured if effects.differences),
+            key=lambda listed: listed[0].position,
+            default=[],
         )
-        noisy = max(map(_first_limit, found)) > MOST_LIMIT
+        tolerance = max(map(_first_limit, measured))
+        noisy = tolerance > MOST_LIMIT
         if (differences or noisy) and may_drop_dropout and not _have_same_first_loss(pairs):
             yield from self._without_dropout(horizon, places)
         elif differences and _draw_differently(pairs):
             advice = "draw them from a generator of the script's own, seeded by the step"
             yield Doubt("forward", f"the model draws different random numbers, and not for dropout; {advice}")
         elif differences:
-            yield from (gap for each in found for gap in each.gaps())
-            yield from (profile for each in found for profile in each.profiles())
-            yield from self._placed(differences, pairs, ways, nudged) if places else differences
+            yield from (gap for effects in measured for gap in effects.gaps())
+            yield from (profile for effects in measured for profile in effects.profiles())
+            yield from self._placed(differences, pairs, switches, perturbed) if places else differences
         elif noisy:
-            yield _too_noisy(max(found, key=_first_limit))
+            yield from (Tolerance(tolerance), _too_noisy(max(measured, key=_first_limit)))
         else:
-            yield from self._agreement(found, horizon)
+            yield Tolerance(tolerance)
+            yield from self._agreement(measured, horizon)
+
+    def _noises(self, pairs: Pairs, perturbed: Trace, switches: Switches) -> list[EngineTrace]:
+        """For each engine, OLD as it would be with other rounding. Where NEW rounds more coarsely, with NEW's."""
+        if self._results[0].row.dtype in (self._results[1].row.dtype, "bf16") or self._results[1].row.dtype == "fp32":
+            return perturbed.engines
+        (of_new,) = self._traces(Control("new", (*switches, PERTURBED)))
+        return [old.moved_like(new, again) for (old, new), again in zip(pairs, of_new.engines, strict=False)]
 
     def _without_dropout(self, horizon: Position, places: bool) -> Iterator[Statement]:
-        ways = (NO_DROPOUT,)
-        old, new = self._traces(Witness("old", ways), Witness("new", ways))
+        switches = (NO_DROPOUT,)
+        old, new = self._traces(Control("old", switches), Control("new", switches))
         pairs = list(zip(old.engines, new.engines, strict=False))
         is_compiled = any(side.row.breaks is not None for side in self._results)
         if not is_compiled and (difference := settings.applied_dropout(*pairs[0])):
@@ -242,20 +275,20 @@ class TraceBasis:
             return
         yield Remark("dropout draws different masks on the two sides, so they were compared without it")
         bare = [effects_of(*pair, None, horizon, self._excuses) for pair in pairs]
-        yield from self._computed(pairs, bare, ways, horizon, places)
+        yield from self._computed(pairs, bare, switches, horizon, places)
 
-    def _agreement(self, found: Sequence[Effects], horizon: Position) -> Iterator[Statement]:
-        yield from (remark for each in found for remark in each.remarks)
-        yield from (profile for each in found for profile in each.profiles())
-        if all(each.gradient for each in found):
-            yield Agreement(max(found, key=lambda each: each.nearest).summary())
+    def _agreement(self, measured: Sequence[Effects], horizon: Position) -> Iterator[Statement]:
+        yield from (remark for effects in measured for remark in effects.remarks)
+        yield from (profile for effects in measured for profile in effects.profiles())
+        if all(effects.gradient for effects in measured) and not _have_no_gradient(self._pairs):
+            yield Agreement(max(measured, key=lambda effects: effects.nearest).summary())
         elif horizon != self._end:
             yield Agreement("the two agree up to the difference")
         else:
             yield Doubt(None, "no step has a gradient or an update of weights that both sides train")
 
     def _placed(
-        self, differences: Sequence[Difference], pairs: Pairs, ways: Ways, nudged: Trace
+        self, differences: Sequence[Difference], pairs: Pairs, switches: Switches, perturbed: Trace
     ) -> Iterator[Statement]:
         """A loss or a gradient that differs from the first step on may come from the forward pass."""
         first = differences[0]
@@ -263,22 +296,24 @@ class TraceBasis:
             yield from differences
             return
         try:
-            old, new = self._traces(Witness("old", (*ways, MODULES)), Witness("new", (*ways, MODULES)))
+            old, new = self._traces(Control("old", (*switches, MODULES)), Control("new", (*switches, MODULES)))
         except Lacking as lack:
             yield from differences
-            yield from (Need(each, only_places=True) for each in lack.witnesses)
+            yield from (Need(control, only_places=True) for control in lack.controls)
             return
-        engines = list(zip(old.engines, new.engines, nudged.engines, strict=False))
-        yield from (forward.profile(*each) for each in engines)
-        if module := next(filter(None, (forward.first_module(*each) for each in engines)), None):
+        engines = list(zip(old.engines, new.engines, perturbed.engines, strict=False))
+        yield from (forward.profile(*engine) for engine in engines)
+        if module := next(filter(None, (forward.first_module(*engine) for engine in engines)), None):
             yield replace(module, text=f"{module.text}. As a result, {first.text}", factor=first.factor)
         else:
-            agree = all(forward.outputs_agree(*each) for each in engines)
+            agree = all(forward.outputs_agree(*engine) for engine in engines)
             if first.kind == "loss":  # a run that isn't compiled as the first was may not show the difference
-                agree = agree and _first_loss_gap([each[:2] for each in engines]) >= _first_loss_gap(pairs) / 2
-            yield from [Compared("forward")] * agree
-            outputs = "The model's outputs agree" + ", and the loss doesn't" * (first.kind == "loss")
-            yield replace(first, text=f"{first.text}. {outputs}") if agree else first
+                agree = agree and _first_loss_gap([engine[:2] for engine in engines]) >= _first_loss_gap(pairs) / 2
+            if agree:
+                yield Compared("forward")
+                contrast = ", and the loss doesn't" if first.kind == "loss" else ""
+                first = replace(first, text=f"{first.text}. The model's outputs agree{contrast}")
+            yield first
             yield from differences[1:]
 
     def _without_noise(self, lack: Lacking, distance: float, horizon: Position) -> Statement:
@@ -302,8 +337,8 @@ class TraceBasis:
 
 
 def _first_other_input(pairs: Pairs) -> samples.OtherInput | None:
-    found = filter(None, (samples.first_other_input(*pair) for pair in pairs))
-    return min(found, key=lambda each: each.step, default=None)
+    others = filter(None, (samples.first_other_input(*pair) for pair in pairs))
+    return min(others, key=lambda other: other.step, default=None)
 
 
 def _settings(pairs: Pairs) -> Iterator[Statement]:
@@ -313,16 +348,23 @@ def _settings(pairs: Pairs) -> Iterator[Statement]:
 
 
 def _own_differences(pairs: Pairs) -> Iterator[Difference]:
-    yield from (each for each in _settings(pairs) if isinstance(each, Difference))
+    yield from (statement for statement in _settings(pairs) if isinstance(statement, Difference))
     if other := _first_other_input(pairs):
         yield other.as_difference()
-    for each in (each for pair in pairs for each in start.unequal_in_training(*pair)):
-        yield Difference("start", each.name, Position(1, Link.INPUT), f"{each.name} starts from different values")
+    for tensor in (tensor for pair in pairs for tensor in start.unequal_in_training(*pair)):
+        yield Difference("start", tensor.name, Position(1, Link.INPUT), f"{tensor.name} starts from different values")
 
 
-def _unrepeatable(own: Difference) -> Doubt:
+def _unrepeatable(difference: Difference) -> Doubt:
     advice = "Python, NumPy and torch are seeded, so look for a clock, a generator without a seed, or streamed data"
-    return Doubt(own.kind, f"a second run of OLD differs from the first: {own.text}; {advice}", own.position)
+    return Doubt(
+        difference.kind, f"a second run of OLD differs from the first: {difference.text}; {advice}", difference.position
+    )
+
+
+def _have_no_gradient(pairs: Pairs) -> bool:
+    """Weight decay alone moves the weights alike, whatever else the two would do."""
+    return not any(side.tables["autograd_grad"].any() for pair in pairs for side in pair)
 
 
 def _draws(pairs: Pairs) -> bool:
@@ -343,16 +385,15 @@ def _first_loss_gap(pairs: Pairs) -> float:
     return float(max(abs(old.tables["loss"][0] - new.tables["loss"][0]) for old, new in pairs))
 
 
-def _first_limit(found: Effects) -> float:
-    gradient = found.measures.get(Link.AUTOGRAD_GRAD)
+def _first_limit(effects: Effects) -> float:
+    gradient = effects.measures.get(Link.AUTOGRAD_GRAD)
     return float(gradient.limits[0, WHOLE]) if gradient else 0.0
 
 
-def _too_noisy(found: Effects) -> Doubt:
-    gradient = found.measures[Link.AUTOGRAD_GRAD]
+def _too_noisy(effects: Effects) -> Doubt:
+    gradient = effects.measures[Link.AUTOGRAD_GRAD]
     text = (
         f"the first gradients differ by {percent(gradient.figures[0, WHOLE])}, but rounding alone moves OLD's by "
-        f"{percent(gradient.noise[0, WHOLE])}, which would hide most faults; train both sides in fp32, with a larger "
-        "batch, or with deterministic kernels"
+        f"{percent(gradient.noise[0, WHOLE])}, which would hide most faults"
     )
-    return Doubt("gradient", text)
+    return Doubt("gradient", text, reason=Reason.TOO_NOISY)

@@ -22,7 +22,7 @@ from zeromatrix.base import interrupts
 from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.secrets import without_credentials
 from zeromatrix.environment import stalls
-from zeromatrix.environment.indexes import Index
+from zeromatrix.environment.indexes import PackageIndex
 
 # Many an index has no front page, but nearly each has one of these.
 COMMON_PACKAGES = ("pip", "setuptools", "torch", "deepspeed")
@@ -58,7 +58,7 @@ class Client:
     variables: Mapping[str, str]
     insecure_hosts: Sequence[str]
 
-    def require_working(self, index: Index, packages: Sequence[str]) -> None:
+    def require_working(self, index: PackageIndex, packages: Sequence[str]) -> None:
         """Raises unless the index lists anything at all. `packages` are the likeliest to be there."""
         if index.url.startswith("file:"):
             if not Path(unquote(urlsplit(index.url).path)).exists():
@@ -71,7 +71,7 @@ class Client:
             answers.append(page.answer)
         raise CouldNotTell(f"the index {index} lists no package at all: it answers {answers[0]}")
 
-    def _pages(self, index: Index, packages: Sequence[str]) -> Iterator[_Page]:
+    def _pages(self, index: PackageIndex, packages: Sequence[str]) -> Iterator[_Page]:
         if index.flat:
             yield self._get(index, "")
             return
@@ -81,7 +81,7 @@ class Client:
         for name in [name for name in front.link_names if re.fullmatch(r"\w[\w.-]*", name, re.ASCII)][:MOST_NAMES]:
             yield self._get(index, canonicalize_name(name))
 
-    def _get(self, index: Index, package: str) -> _Page:
+    def _get(self, index: PackageIndex, package: str) -> _Page:
         interrupts.check()
         parts = urlsplit(without_credentials(index.url))
         path = parts.path if index.flat else f"{parts.path.rstrip('/')}/{package}{'/' if package else ''}"
@@ -99,7 +99,7 @@ class Client:
             raise CouldNotTell(f"the index {index} can't be reached: {error}") from error
         return _Page("with a page that is no listing, as a login page is", text)
 
-    def _opener(self, index: Index) -> urllib.request.OpenerDirector:
+    def _opener(self, index: PackageIndex) -> urllib.request.OpenerDirector:
         parts = urlsplit(without_credentials(index.url))
         context = ssl.create_default_context() if parts.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if parts.scheme == "https" and (certificates := self.variables.get("SSL_CERT_FILE")):
@@ -123,7 +123,7 @@ class Client:
     def _variable(self, name: str) -> str | None:
         return self.variables.get(name.upper()) or self.variables.get(name)
 
-    def _login(self, index: Index) -> tuple[str, str] | None:
+    def _login(self, index: PackageIndex) -> tuple[str, str] | None:
         parts = urlsplit(index.url)
         prefix = f"UV_INDEX_{re.sub('[^A-Z0-9]', '_', index.name.upper())}"
         if parts.username:

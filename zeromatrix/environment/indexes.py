@@ -24,7 +24,7 @@ PIP = [sys.executable, "-m", "pip"]
 
 
 @dataclass(frozen=True)
-class Index:
+class PackageIndex:
     url: str
     flat: bool = False
     name: str = ""
@@ -97,14 +97,16 @@ def user_options(own: PipOptions = NO_OPTIONS) -> tuple[list[str], dict[str, str
     return addresses["trusted-host"], variables
 
 
-def untied(variables: Mapping[str, str]) -> list[Index]:
+def untied(variables: Mapping[str, str]) -> list[PackageIndex]:
     """The indexes in which uv, given these variables, looks for a package that is tied to none."""
     default = variables.get("UV_DEFAULT_INDEX") or variables.get("UV_INDEX_URL") or public_index().url
     found = []
     for entry in (default, *variables.get("UV_INDEX", "").split(), *variables.get("UV_EXTRA_INDEX_URL", "").split()):
         named = re.fullmatch(r"([\w.-]+)=(.+)", entry)
-        found.append(Index(_as_url(named[2]), name=named[1]) if named else Index(_as_url(entry)))
-    return found + [Index(_as_url(link), flat=True) for link in variables.get("UV_FIND_LINKS", "").split(",") if link]
+        found.append(PackageIndex(_as_url(named[2]), name=named[1]) if named else PackageIndex(_as_url(entry)))
+    return found + [
+        PackageIndex(_as_url(link), flat=True) for link in variables.get("UV_FIND_LINKS", "").split(",") if link
+    ]
 
 
 def _as_url(location: str) -> str:

@@ -44,10 +44,12 @@ def own_first(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
 
 def fix_for(row: Row, folder: Path, variables: Mapping[str, str]) -> str:
     """How to fix a failure that is the environment's and not the stack's; nothing for any other."""
-    if row.status != "failed" and "sees no" not in row.error:
+    if row.status != "failed" and row.cause != "no device":
         return ""
-    if WRONG_LIBRARY.search(row.error) and (found := next(_hiding(folder, variables), None)):
-        return f"{found[1]} hides the stack's own {found[1].name}: take it out of {found[0]}, or unset that under `env`"
+    if WRONG_LIBRARY.search(row.error) and (hiding := next(_hiding(folder, variables), None)):
+        return (
+            f"{hiding[1]} hides the stack's own {hiding[1].name}: take it out of {hiding[0]}, or unset that under `env`"
+        )
     # Once the stack has loaded, what is missing is the workload's.
     if row.deepspeed or (row.torch and row.phase != "import"):
         return ""
@@ -57,13 +59,13 @@ def fix_for(row: Row, folder: Path, variables: Mapping[str, str]) -> str:
 def _hiding(folder: Path, variables: Mapping[str, str]) -> Iterator[tuple[str, Path]]:
     """Each variable with a file from outside that is loaded in place of one of the environment's."""
     places = [folder / "lib", *(lib for depth in ("*", "*/*") for lib in site_packages(folder).glob(f"{depth}/lib"))]
-    own = {file.name for place in places for file in place.glob("lib*.so*")}
+    library_names = {file.name for place in places for file in place.glob("lib*.so*")}
     preloaded = [Path(name) for name in re.findall(r"[^\s:]+", variables.get("LD_PRELOAD", ""))]
     searched = [Path(name) for name in variables.get(SEARCH_PATH, "").split(os.pathsep) if name]
     candidates = [("LD_PRELOAD", file) for file in preloaded]
     candidates += [(SEARCH_PATH, file) for place in searched for file in sorted(place.glob("lib*.so*"))]
     for variable, file in candidates:
-        if file.name in own:
-            own.remove(file.name)  # the loader takes the first
+        if file.name in library_names:
+            library_names.remove(file.name)  # the loader takes the first
             if not file.is_relative_to(folder):
                 yield variable, file

@@ -31,21 +31,21 @@ def _refs(address: str, patterns: list[str], log: Log) -> dict[str, str]:
     return {name: commit for commit, name in re.findall(r"^([0-9a-f]{40})\t(.+)$", output, re.MULTILINE)}
 
 
-class Resolved(NamedTuple):
+class ResolvedRef(NamedTuple):
     commit: str
     is_branch: bool = False
 
 
-def resolve(address: str, ref: str, log: Log, reuse: bool) -> Resolved:
+def resolve(address: str, ref: str, log: Log, reuse: bool) -> ResolvedRef:
     if re.fullmatch("[0-9a-f]{40}", ref):
-        return Resolved(ref)
+        return ResolvedRef(ref)
     public = without_credentials(address)
     memo = cache_folder() / "refs" / f"{digest([public, ref])}.json"
     if reuse and (commit := read_json(memo).get("commit")):
-        return Resolved(str(commit), bool(read_json(memo).get("is_branch")))
+        return ResolvedRef(str(commit), bool(read_json(memo).get("is_branch")))
     abbreviated = re.fullmatch("[0-9a-f]{7,39}", ref)
     if abbreviated and read_json(memo).get("commit") == ref:
-        return Resolved(ref)
+        return ResolvedRef(ref)
     found = _refs(address, [ref, f"{ref}^{{}}"], log)
     if not found and not _refs(address, [], log):  # git takes a login page for an empty repository
         raise CouldNotTell(f"{public} lists no branch at all: it is empty, or answers with a login page")
@@ -53,6 +53,6 @@ def resolve(address: str, ref: str, log: Log, reuse: bool) -> Resolved:
     commit = next((found[name] for name in names if name in found), ref if abbreviated else None)
     if commit is None:
         raise StackFault(f"{public} has no branch or tag {ref!r}")
-    resolved = Resolved(commit, commit != ref and f"refs/tags/{ref}" not in found)
+    resolved = ResolvedRef(commit, commit != ref and f"refs/tags/{ref}" not in found)
     write_whole(memo, json.dumps(resolved._asdict()))
     return resolved

@@ -22,9 +22,9 @@ class Ties:
             for index, name in names.items()
         }
 
-    def index_of(self) -> dict[str, indexes.Index]:
+    def index_of(self) -> dict[str, indexes.PackageIndex]:
         """The index of each tied package."""
-        return {package: indexes.Index(*self._indexes[name]) for package, name in self._sources.items()}
+        return {package: indexes.PackageIndex(*self._indexes[name]) for package, name in self._sources.items()}
 
     def credentials(self) -> dict[str, str]:
         """The indexes' logins as uv's variables, so that no file holds them."""

@@ -54,7 +54,7 @@ class Sources:
     """What an install asks for, and where it looks beside the user's own indexes."""
 
     packages: Sequence[str] = ()
-    tied: Mapping[str, indexes.Index] = field(default_factory=dict)
+    tied: Mapping[str, indexes.PackageIndex] = field(default_factory=dict)
     urls: Sequence[str] = ()
     options: PipOptions = NO_OPTIONS
     # For uv.toml.
@@ -122,7 +122,7 @@ class _Call:
         every = [*self._sources.urls, *self._sources.tied.values(), *indexes.untied(self._variables)]
         return " or ".join(dict.fromkeys(without_credentials(str(each)) for each in every))
 
-    def indexes_of(self, package: str) -> list[indexes.Index]:
+    def indexes_of(self, package: str) -> list[indexes.PackageIndex]:
         tied = self._sources.tied.get(canonicalize_name(package))
         return [tied] if tied else indexes.untied(self._variables)
 
@@ -130,7 +130,8 @@ class _Call:
         from zeromatrix.environment.index_health import Client  # slow to import, and seldom needed
 
         # In best-match mode uv takes an index that refuses us for one that lacks the package; this mode tells.
-        _, output = self.attempt(*["--dry-run"] * ("install" in self._command), UV_INDEX_STRATEGY="first-index")
+        dry_run = ["--dry-run"] if "install" in self._command else []
+        _, output = self.attempt(*dry_run, UV_INDEX_STRATEGY="first-index")
         if refusal := re.search(r"hint: (An index .*\b40[13]\b.*)", output):
             raise CouldNotTell(refusal[1])
         client = Client(self._variables, [*self._insecure_hosts, *self._variables.get("UV_INSECURE_HOST", "").split()])

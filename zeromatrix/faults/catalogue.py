@@ -101,7 +101,9 @@ class Fault:
         """A release that wasn't tried is judged by the tried ones on either side of it."""
         around = self._around(version, stage)
         has = [release is not None and stage in self.stages[release] for release in around]
-        return "yes" if all(has) else "maybe" if any(has) else None
+        if all(has):
+            return "yes"
+        return "maybe" if any(has) else None
 
     def _around(self, version: Version, stage: int) -> tuple[Version | None, Version | None]:
         if version in self.stages and (version, stage) not in self.untried:
@@ -166,9 +168,8 @@ def _of_suite(entry: SuiteEntry, releases: Sequence[Version]) -> Fault:
         ends = [releases.index(Version(end)) for end in span.split(" to ")]
         stages.update(dict.fromkeys(releases[ends[0] : ends[-1] + 1], frozenset(failing)))
     features = {axis: value for axis, value in features_in(entry.cause).items() if axis != "stage"}
-    return Fault(
-        entry, DEEPSPEED, features, "your device does as the CPU, on which this was seen" * entry.on_cpu, stages
-    )
+    condition = "your device does as the CPU, on which this was seen" if entry.on_cpu else ""
+    return Fault(entry, DEEPSPEED, features, condition, stages)
 
 
 def _with_untried(fault: Fault, others: Sequence[Fault]) -> Fault:

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from zeromatrix.base.errors import Exit
 from zeromatrix.faults.catalogue import DEEPSPEED, Applies, Catalogue, Fault
-from zeromatrix.faults.training import Condition, Training
+from zeromatrix.faults.training import FaultCondition, TrainingTraits
 from zeromatrix.faults.versions import Held
 
 
@@ -17,7 +17,7 @@ class Hit:
     fault: Fault
     # The training's own stages at which the side may have it.
     stages: frozenset[int]
-    conditions: Sequence[Condition]
+    conditions: Sequence[FaultCondition]
     # Whether the side's release is known to have it.
     is_seen: bool
     # The first later release that is known to be without it.
@@ -45,10 +45,10 @@ class Way(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Report:
+class FaultReport:
     catalogue: Catalogue
     held: Mapping[str, Held]
-    training: Training
+    training: TrainingTraits
     # Those that apply come first, and wrong results before crashes.
     hits: Sequence[Hit]
 
@@ -62,7 +62,9 @@ class Report:
 
     @property
     def exit_code(self) -> Exit:
-        return Exit.FAILED if self.certain else Exit.PASSED if self.is_covered else Exit.UNKNOWN
+        if self.certain:
+            return Exit.FAILED
+        return Exit.PASSED if self.is_covered else Exit.UNKNOWN
 
     def ways_out(self) -> list[Way]:
         """The nearest release without the faults that apply. If it may bring others, also the nearest that doesn't."""
@@ -88,13 +90,13 @@ class FaultChange(NamedTuple):
     hit: Hit
 
 
-def report(catalogue: Catalogue, held: Mapping[str, Held], training: Training) -> Report:
+def report(catalogue: Catalogue, held: Mapping[str, Held], training: TrainingTraits) -> FaultReport:
     found = (_hit(catalogue, each, held[each.package], training) for each in catalogue.faults if each.package in held)
     hits = sorted(filter(None, found), key=lambda hit: (hit.applies != "yes", not hit.is_seen, hit.fault.entry.crash))
-    return Report(catalogue, held, training, hits)
+    return FaultReport(catalogue, held, training, hits)
 
 
-def changes(old: Report, new: Report) -> Iterator[FaultChange]:
+def changes(old: FaultReport, new: FaultReport) -> Iterator[FaultChange]:
     """A fault counts only if it was seen on one side, and the other is known to be without it."""
     for hit in new.hits:
         if hit.is_seen and _is_spared(old, hit):
@@ -104,7 +106,7 @@ def changes(old: Report, new: Report) -> Iterator[FaultChange]:
             yield FaultChange("fixes", hit)
 
 
-def _is_spared(side: Report, hit: Hit) -> bool:
+def _is_spared(side: FaultReport, hit: Hit) -> bool:
     held = side.held.get(hit.fault.package)
     return held is not None and not any(_may_have(side.catalogue, hit, version) for version in held.possible)
 
@@ -113,7 +115,7 @@ def _may_have(catalogue: Catalogue, hit: Hit, version: Version) -> bool:
     return any(catalogue.may_have(hit.fault, version, stage) for stage in hit.stages)
 
 
-def conditions(fault: Fault, training: Training, stages: frozenset[int]) -> Iterator[Condition | None]:
+def conditions(fault: Fault, training: TrainingTraits, stages: frozenset[int]) -> Iterator[FaultCondition | None]:
     """All that the fault takes but the stage."""
     yield from (training.has(axis, value, stages) for axis, value in fault.features.items())
     if fault.entry.unless_set:
@@ -121,10 +123,10 @@ def conditions(fault: Fault, training: Training, stages: frozenset[int]) -> Iter
     if fault.entry.several_ranks:
         yield training.on_several_ranks()
     if fault.provided:
-        yield Condition(fault.provided)
+        yield FaultCondition(fault.provided)
 
 
-def _hit(catalogue: Catalogue, fault: Fault, held: Held, training: Training) -> Hit | None:
+def _hit(catalogue: Catalogue, fault: Fault, held: Held, training: TrainingTraits) -> Hit | None:
     having = {stage: [each for each in held.possible if fault.on(each, stage)] for stage in training.stages}
     stages = frozenset(stage for stage, versions in having.items() if versions)
     if not stages or (fault.needs_deepspeed and not training.uses_deepspeed):

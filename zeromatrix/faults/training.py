@@ -59,7 +59,7 @@ OPTIMIZERS = {
 SCHEDULERS = {each.name: each.sets["scheduler"] for each in AXES["scheduler"] if each.config}
 
 
-class Condition(NamedTuple):
+class FaultCondition(NamedTuple):
     """One thing that a fault needs. Where the training is shown not to have it, there is no Condition but None."""
 
     # The user's setting where it is shown, and else a clause that can follow "if".
@@ -68,11 +68,11 @@ class Condition(NamedTuple):
 
 
 # It is met, and another condition says so already.
-IMPLIED = Condition("", True)
+IMPLIED = FaultCondition("", True)
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingTraits:
     # With dotted keys. None where there is no config.
     config: Mapping[str, Any] | None = None
     ranks: int | None = None
@@ -85,17 +85,19 @@ class Training:
     uses_deepspeed: bool = True
 
     @classmethod
-    def without_deepspeed(cls) -> "Training":
+    def without_deepspeed(cls) -> "TrainingTraits":
         """DDP or FSDP2. A framework treats those as it does ZeRO-0."""
         return cls({}, is_filled_in=True, uses_deepspeed=False)
 
     @classmethod
-    def of_config(cls, config: Mapping[str, Any], ranks: int | None = None, accelerate: bool = False) -> "Training":
+    def of_config(
+        cls, config: Mapping[str, Any], ranks: int | None = None, accelerate: bool = False
+    ) -> "TrainingTraits":
         flat = dict(_dotted(config))
         return cls(flat, ranks, accelerate or UNKNOWN in flat.values())
 
     @classmethod
-    def of_run(cls, settings: Mapping[str, str], ranks: int | None) -> "Training":
+    def of_run(cls, settings: Mapping[str, str], ranks: int | None) -> "TrainingTraits":
         """`settings` are a run's stored conditions, each in JSON."""
         config: dict[str, Any] = dict.fromkeys(settings, UNKNOWN)
         for key, text in settings.items():
@@ -110,25 +112,27 @@ class Training:
         stage = _number(self._get(STAGE, 0))
         return frozenset([int(stage)]) if stage in ZERO_STAGES and stage is not None else ZERO_STAGES
 
-    def at_stages(self, stages: frozenset[int]) -> Condition:
+    def at_stages(self, stages: frozenset[int]) -> FaultCondition:
         """`stages` are those of its own that have the fault."""
         if len(self.stages) == 1:
             return self._shown(STAGE, 0) if self.uses_deepspeed else IMPLIED
-        return IMPLIED if stages == ZERO_STAGES else Condition(f"{STAGE} is {' or '.join(map(str, sorted(stages)))}")
+        return (
+            IMPLIED if stages == ZERO_STAGES else FaultCondition(f"{STAGE} is {' or '.join(map(str, sorted(stages)))}")
+        )
 
-    def on_several_ranks(self) -> Condition | None:
+    def on_several_ranks(self) -> FaultCondition | None:
         batch, micro, steps = (_number(self._get(key)) for key in (BATCH, MICRO_BATCH, ACCUMULATION))
         ranks = self.ranks or (batch / (micro * steps) if batch and micro and steps else None)
         if ranks is None or (self.has_run and ranks == 1):  # a trial may have fewer ranks than the real job
-            return Condition("it runs on several ranks")
-        return Condition(f"{ranks:g} ranks", True) if ranks > 1 else None
+            return FaultCondition("it runs on several ranks")
+        return FaultCondition(f"{ranks:g} ranks", True) if ranks > 1 else None
 
-    def lacks(self, key: str) -> Condition | None:
+    def lacks(self, key: str) -> FaultCondition | None:
         if self.config is None or self.has_run or self._get(f"{key.partition('.')[0]}.type") is None:
-            return Condition(f"{key.rpartition('.')[2]} is not set")
-        return None if key in self.config else Condition(f"no {key}", True)
+            return FaultCondition(f"{key.rpartition('.')[2]} is not set")
+        return None if key in self.config else FaultCondition(f"no {key}", True)
 
-    def has(self, axis: str, value: str, stages: frozenset[int]) -> Condition | None:
+    def has(self, axis: str, value: str, stages: frozenset[int]) -> FaultCondition | None:
         match axis, value:
             case "dtype", _:
                 return self._dtype(value)
@@ -148,14 +152,14 @@ class Training:
             case "offload", "both":
                 both = [each for name in ("optimizer", "param") if (each := self._offloads(name))]
                 text = " and ".join(each.text for each in both)
-                return Condition(text, all(each.is_shown for each in both)) if len(both) == 2 else None
+                return FaultCondition(text, all(each.is_shown for each in both)) if len(both) == 2 else None
             case "offload", _:
                 return self._offloads("optimizer" if value == "optimizer" else "param")
             case "overlap_comm", _:
                 return self._is(f"{ZERO}.{axis}", True, stages == {3} or (UNKNOWN if 3 in stages else False))
             case "reduce_scatter" | "contiguous_gradients", _:
                 return self._is(f"{ZERO}.{axis}", False, True)
-        return Condition(OF_THE_SCRIPT[f"{axis}={value}"])
+        return FaultCondition(OF_THE_SCRIPT[f"{axis}={value}"])
 
     def _get(self, key: str, default: Any = None) -> Any:
         if key == STAGE and self.stage is not None:
@@ -163,26 +167,26 @@ class Training:
         value = UNKNOWN if self.config is None else self.config.get(key)
         return default if value is None else value
 
-    def _shown(self, key: str, default: Any = None) -> Condition:
+    def _shown(self, key: str, default: Any = None) -> FaultCondition:
         value = self._get(key, default)
         value = int(value) if isinstance(value, float) and value.is_integer() else value
-        return Condition(f"{key}: {json.dumps(value)}{' (the default)' * (self._get(key) is None)}", True)
+        return FaultCondition(f"{key}: {json.dumps(value)}{' (the default)' * (self._get(key) is None)}", True)
 
-    def _is(self, key: str, wanted: bool | str, default: Any) -> Condition | None:
+    def _is(self, key: str, wanted: bool | str, default: Any) -> FaultCondition | None:
         value = self._get(key, default)
         value = _flag(value) if isinstance(wanted, bool) else value
         if value == UNKNOWN:
-            return Condition(f"{key} is {json.dumps(wanted)}")
+            return FaultCondition(f"{key} is {json.dumps(wanted)}")
         return self._shown(key, default) if str(value).lower() == str(wanted).lower() else None
 
-    def _dtype(self, dtype: str) -> Condition | None:
+    def _dtype(self, dtype: str) -> FaultCondition | None:
         if dtype == "autocast":
             return self._is("torch_autocast.enabled", True, UNKNOWN if self.has_run else False)
         if self._get(f"{'fp16' if dtype == 'bf16' else 'bf16'}.enabled") is True:
             return None
         return self._is(f"{dtype}.enabled", True, UNKNOWN if self.is_filled_in else False)
 
-    def _accumulates(self) -> Condition | None:
+    def _accumulates(self) -> FaultCondition | None:
         if (steps := _number(self._get(ACCUMULATION))) is not None:
             return self._shown(ACCUMULATION) if steps > 1 else None
         batch, micro = _number(self._get(BATCH)), _number(self._get(MICRO_BATCH))
@@ -190,50 +194,52 @@ class Training:
             if batch <= micro * (self.ranks or 1):
                 return None
             if self.ranks:
-                return Condition(f"{BATCH}: {batch:g}, which accumulates on {self.ranks} ranks", True)
-            return Condition(f"it runs on fewer than {batch / micro:g} ranks, so that {BATCH} takes accumulation")
+                return FaultCondition(f"{BATCH}: {batch:g}, which accumulates on {self.ranks} ranks", True)
+            return FaultCondition(f"it runs on fewer than {batch / micro:g} ranks, so that {BATCH} takes accumulation")
         is_open = self.is_filled_in or self._get(ACCUMULATION) is not None
         is_open |= None not in (self._get(BATCH), self._get(MICRO_BATCH))
-        return Condition(f"{ACCUMULATION} is above 1") if is_open else None
+        return FaultCondition(f"{ACCUMULATION} is above 1") if is_open else None
 
-    def _clips(self) -> Condition | None:
+    def _clips(self) -> FaultCondition | None:
         limit = _number(self._get("gradient_clipping"))
         if limit is None:  # the default differs between releases
-            return Condition("gradients are clipped")
+            return FaultCondition("gradients are clipped")
         return self._shown("gradient_clipping") if limit > 0 else None
 
-    def _offloads(self, what: str) -> Condition | None:
+    def _offloads(self, what: str) -> FaultCondition | None:
         key = f"{ZERO}.offload_{what}.device"
         older = f"{ZERO}.cpu_offload{'_param' * (what == 'param')}"
         if _flag(self._get(older, False)) is True:
             return self._shown(older)
         device = str(self._get(key, "none")).lower()
         if device == "nvme":
-            return Condition("offload to NVMe does as offload to the CPU, which alone was tried")
-        return None if device == "none" else self._shown(key) if device == "cpu" else Condition(f'{key} is "cpu"')
+            return FaultCondition("offload to NVMe does as offload to the CPU, which alone was tried")
+        if device == "none":
+            return None
+        return self._shown(key) if device == "cpu" else FaultCondition(f'{key} is "cpu"')
 
-    def _optimizer(self, value: str) -> Condition | None:
+    def _optimizer(self, value: str) -> FaultCondition | None:
         title, word = OPTIMIZERS[value]
         own = str(self._get(OPTIMIZER, UNKNOWN))
         if own == UNKNOWN:
-            return Condition(f"the optimizer is {title}")
+            return FaultCondition(f"the optimizer is {title}")
         if word in own.lower().replace("muonwithauxadam", "muon"):
-            return Condition(f"the optimizer {own}", True) if self.has_run else self._shown(OPTIMIZER)
+            return FaultCondition(f"the optimizer {own}", True) if self.has_run else self._shown(OPTIMIZER)
         # The suite names AdamW in the place of any other optimizer that fails in the same way.
         is_alike = value == "adamw" and own.lower() != "sgd"
-        return Condition(f"{own} does as AdamW, which was tried") if is_alike else None
+        return FaultCondition(f"{own} does as AdamW, which was tried") if is_alike else None
 
-    def _scheduler(self, value: str) -> Condition | None:
+    def _scheduler(self, value: str) -> FaultCondition | None:
         own = self._get(SCHEDULER)
         if own == UNKNOWN or (own is None and not self.has_run):
             name = f"DeepSpeed's {SCHEDULERS[value]}" if value in SCHEDULERS else "one of torch's"
-            return Condition(f"the scheduler is {name}")
+            return FaultCondition(f"the scheduler is {name}")
         kind = str(own).lower() if str(own).lower() in SCHEDULERS else "torch"
         if kind != value:
             return None
         if own is None:  # the engine knows nothing of one that the script steps itself
-            return Condition("the scheduler is one of torch's")
-        return Condition(f"the scheduler {own}", True) if self.has_run else self._shown(SCHEDULER)
+            return FaultCondition("the scheduler is one of torch's")
+        return FaultCondition(f"the scheduler {own}", True) if self.has_run else self._shown(SCHEDULER)
 
 
 def _dotted(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

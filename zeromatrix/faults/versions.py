@@ -48,7 +48,9 @@ def required(catalogue: Catalogue, steps: Steps, root: Path) -> dict[str, Held]:
         own: dict[str, list[Requirement]] = defaultdict(list)
         for package in (each for each in step if _may_apply(each.requirement)):
             name = package.requirement.package(root)
-            kind = overrides if package.override else constraints if package.constraint else own
+            kind = constraints if package.constraint else own
+            if package.override:
+                kind = overrides
             kind[ALIASES.get(name, name)].append(package.requirement)
         last |= own
     wanted = {name: overrides[name] or [*last.get(name, ()), *constraints[name]] for name in catalogue.packages}

@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from zeromatrix.base.text import counted
 from zeromatrix.faults.catalogue import DEEPSPEED, Fault, SuiteEntry, spans
-from zeromatrix.faults.matching import FaultChange, Hit, Report
+from zeromatrix.faults.matching import FaultChange, FaultReport, Hit
 
 TITLES = {DEEPSPEED: "DeepSpeed", "lightning": "Lightning"}
 # Nearly every stack that has a framework's fault has one of these.
@@ -20,11 +20,11 @@ def title(package: str) -> str:
     return TITLES.get(package, package)
 
 
-def side(report: Report) -> str:
+def side(report: FaultReport) -> str:
     return ", ".join(f"{title(name)} {held.label}" for name, held in report.held.items())
 
 
-def tally(report: Report) -> str:
+def tally(report: FaultReport) -> str:
     certain, possible = len(report.certain), len(report.hits) - len(report.certain)
     if certain:
         more = f", and {possible} more may" if possible else ""
@@ -51,7 +51,7 @@ def condition(hit: Hit) -> str:
     return f"if {', and '.join(hit.depends_on)}"
 
 
-def advice(report: Report) -> list[str]:
+def advice(report: FaultReport) -> list[str]:
     own = [hit for hit in report.certain if hit.fault.package == DEEPSPEED]
     them, lines = "it" if len(own) == 1 else "them", []
     for number, way in enumerate(report.ways_out()):
@@ -67,7 +67,7 @@ def advice(report: Report) -> list[str]:
     return lines
 
 
-def doubt(report: Report) -> str:
+def doubt(report: FaultReport) -> str:
     """Why the catalogue can't speak for this side's DeepSpeed, if it can't."""
     covered, held = report.catalogue.covered, report.held.get(DEEPSPEED)
     if report.is_covered:
@@ -89,7 +89,7 @@ def doubt(report: Report) -> str:
     return f"DeepSpeed {held.label} is {what}. It is judged by the releases on either side, and may differ from both."
 
 
-def limits(report: Report) -> Iterator[str]:
+def limits(report: FaultReport) -> Iterator[str]:
     if report.training.config is None:
         yield "Name your DeepSpeed config after SIDE, to see which of these apply to it."
     if unnamed := [name for name in FRAMEWORKS if name not in report.held]:
@@ -111,7 +111,7 @@ def hit_json(hit: Hit) -> dict[str, Any]:
     }
 
 
-def report_json(report: Report) -> dict[str, Any]:
+def report_json(report: FaultReport) -> dict[str, Any]:
     ways = report.ways_out()
     return {
         "packages": {name: held.label for name, held in report.held.items()},
@@ -140,5 +140,6 @@ def change_lines(changes: Sequence[FaultChange]) -> list[str]:
     ]
     rest = {"brings": len(risks[RISKS_SHOWN:]), "fixes": len(changes) - len(certain) - len(risks)}
     if said := " and ".join(f"{change} {count}" for change, count in rest.items() if count):
-        lines.append(f"NEW {'also ' * bool(lines)}{said} that your script may meet; `zeromatrix faults` lists them.")
+        lead = "NEW also" if lines else "NEW"
+        lines.append(f"{lead} {said} that your script may meet; `zeromatrix faults` lists them.")
     return lines

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 WORST_FIRST = ("failed", "error", "xfailed", "skipped", "passed")
 # A check's own phase is for a wrong figure.
 CRASH_PHASE = "train"
-TURNED_OFF = "turned off in matrix.yaml"
 # A row of which none of these has judged anything has not shown that it trains.
 OF_THE_TRAINING = ("numerics", "gradients", "update")
 
@@ -25,15 +24,15 @@ OF_THE_TRAINING = ("numerics", "gradients", "update")
 def read(workload: str, names: Sequence[str], ending: "Ending") -> list[Check]:
     """A check counts once every rank has answered. Whatever ended the job is the answer to the first that hasn't."""
     answered = [name for name in names if all(name in state.checks for state in ending.states)]
-    found = [_combined(workload, name, [state.checks[name] for state in ending.states]) for name in answered]
+    combined = [_combined(workload, name, [state.checks[name] for state in ending.states]) for name in answered]
     left = sorted((name for name in names if name not in answered), key=lambda name: not CHECKS[name].needs_engine)
     if ending.status == "passed" or not any(state.item for state in ending.states):
-        return found
+        return combined
     stopped = Outcome(ending.status, detail=ending.error, crashed=True)
     if left:
-        return [*found, _combined(workload, left[0], [stopped])]
+        return [*combined, _combined(workload, left[0], [stopped])]
     return [
-        *found[:-1],
+        *combined[:-1],
         _combined(workload, answered[-1], [*(state.checks[answered[-1]] for state in ending.states), stopped]),
     ]
 
@@ -56,30 +55,30 @@ def _combined(workload: str, name: str, outcomes: Sequence[Outcome]) -> Check:
         detail=one_line(outcome.detail),
         phase=phase if outcome.status in ("failed", "error") else "",
         version=CHECKS[name].version,
+        cause=outcome.cause,
     )
 
 
 def completed(result: Result, applying: Mapping[str, bool]) -> list[Check]:
     """One for each check that applies; `applying` says whether it is on. A stored failure is never dropped."""
     stored = {check.name: check for check in result.checks}
-    row, found = result.row, []
+    row, checks = result.row, []
     for name, on in applying.items():
         check = stored.pop(name, None)
         if check and (check.status != "passed" or _still_holds(check)):
-            found.append(check)
+            checks.append(check)
             continue
         if not on:
-            why = TURNED_OFF
+            why = "turned off in matrix.yaml"
         elif check:
             why = "the check has changed since this row ran; run it again"
         elif row.status == "passed" or (row.optimizer_steps is None and row.weight_error is not None):
             why = "this row ran before there was such a check; run it again"
         else:
             why = "the run stopped before it"
-        found.append(
-            Check(workload=row.workload, name=name, status="skipped", detail=why, version=CHECKS[name].version)
-        )
-    return [*found, *stored.values()]
+        skipped = Check(workload=row.workload, name=name, status="skipped", detail=why, version=CHECKS[name].version)
+        checks.append(skipped if on else skipped.changed(cause="turned off"))
+    return [*checks, *stored.values()]
 
 
 def _still_holds(passed: Check) -> bool:
@@ -88,12 +87,31 @@ def _still_holds(passed: Check) -> bool:
     return passed.version == spec.version or (passed.version < spec.version and is_within)
 
 
+def why_unaudited(result: Result) -> str:
+    """Empty if its steps were judged, or the user has turned that off. A module's `numerics` shows as much."""
+    by_name = {check.name: check for check in result.checks}
+    if "numerics" in by_name and by_name["numerics"].status != "skipped":
+        return ""
+    for name in ("gradients", "update"):
+        check = by_name.get(name)
+        # An optimizer that the probe doesn't know has its updates held to the other run's instead.
+        if check is None or (check.status == "skipped" and check.cause not in ("turned off", "unknown rule")):
+            why = check.detail if check else "it didn't run"
+            return f"`{name}` was skipped: {why}; to go without, set `checks: {{{name}: false}}` in matrix.yaml"
+    return ""
+
+
 def unless_unjudged(result: Result) -> Result:
     """A row that passed only because its training could not be checked is `error`."""
-    own = [check for check in result.checks if check.name in OF_THE_TRAINING]
-    due = [check for check in own if check.detail != TURNED_OFF]
+    of_training = [check for check in result.checks if check.name in OF_THE_TRAINING]
+    due = [check for check in of_training if check.cause != "turned off"]
     is_format_1 = result.row.optimizer_steps is None
-    if result.row.status != "passed" or is_format_1 or not due or any(check.status != "skipped" for check in own):
+    if (
+        result.row.status != "passed"
+        or is_format_1
+        or not due
+        or any(check.status != "skipped" for check in of_training)
+    ):
         return result
     off = ", ".join(f"{check.name}: false" for check in due)
     error = f"it ran, but its training was not checked: {due[0].detail}; to go without, set `checks: {{{off}}}`"
@@ -112,19 +130,19 @@ def judged(result: Result, listed: Sequence[KnownFailure]) -> tuple[Result, list
         return "xfailed" if matching else "failed"
 
     row = result.row
-    found = [check.changed(status=status(check.status, check.name, check.detail)) for check in result.checks]
-    deciding = min(found, key=lambda check: WORST_FIRST.index(check.status), default=None)
+    checks = [check.changed(status=status(check.status, check.name, check.detail)) for check in result.checks]
+    deciding = min(checks, key=lambda check: WORST_FIRST.index(check.status), default=None)
     if deciding and deciding.status not in ("passed", "skipped"):
         row = row.changed(status=deciding.status, phase=deciding.phase, error=deciding.detail)
     else:  # it passed, or stopped before its checks
         row = row.changed(status=status(row.status, "", row.error))
-    row = row.changed(not_checked=" ".join(check.name for check in found if check.status == "skipped"))
+    row = row.changed(not_checked=" ".join(check.name for check in checks if check.status == "skipped"))
 
     notes = list(dict.fromkeys(f"known failure: {one_line(entry.reason)}" for entry in expected))
-    passed = {check.name for check in found if check.status == "passed"}
+    passed = {check.name for check in checks if check.status == "passed"}
     for entry in (entry for entry in listed if entry not in expected):
         if entry.check in passed or (row.status == "passed" and not entry.check):
             notes.append(f"{entry.check or ''} {NOW_PASSES} ({one_line(entry.reason)})".lstrip())
         elif row.status == "failed" and entry.error:
             notes.append(f"not the known failure, which expects {entry.error!r}")
-    return unless_unjudged(result._replace(row=row, checks=found)), notes
+    return unless_unjudged(result._replace(row=row, checks=checks)), notes

@@ -12,44 +12,54 @@ from zeromatrix.base.process import last_line
 from zeromatrix.base.secrets import remember_arguments, remember_variables
 from zeromatrix.base.text import one_line
 from zeromatrix.environment.variables import is_for_ranks
+from zeromatrix.kinds.conditions import FollowedCommands
 from zeromatrix.model.records import Row
 from zeromatrix.probing.rig import Rig
 from zeromatrix.probing.supervise import Ending
-from zeromatrix.protocol.blame import NOT_THE_STACK
+from zeromatrix.protocol.blame import NOT_THE_STACK, cause_of
+from zeromatrix.protocol.changes import RESUMED
 from zeromatrix.protocol.jobs import CommandJob, ScriptJob
 from zeromatrix.protocol.launching import Followed, RankCommand
-from zeromatrix.protocol.trace import RESUMED
 
 # A shell's codes for a program that is missing or can't be run.
 NO_PROGRAM = (126, 127)
 OF_TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_MAX_RESTARTS": "0"}
 
 
-def follow(rig: Rig, job: ScriptJob, timeout: float) -> RankCommand | Row:
+def follow(rig: Rig, job: ScriptJob, timeout: float, known: FollowedCommands) -> RankCommand | Row:
     """Gives the row if the command doesn't get that far. What it has written is in the job's sandbox afterwards."""
-    finds_its_saves = job.own_saves and RESUMED in job.ways  # and may do something else for that
+    finds_its_saves = job.own_saves and RESUMED in job.changes  # and may do something else for that
     key = repr([job.command, job.variables])
-    if key in rig.followed and not finds_its_saves:
-        found, written = rig.followed[key]
+    if key in known.found and not finds_its_saves:
+        rank_command, written = known.found[key]
         shutil.copytree(written, job.sandbox.upper, symlinks=True, dirs_exist_ok=True)
-        return found
-    temporary = mkdtemp(dir=rig.scratch)
+        return rank_command
+    temporary = mkdtemp(dir=known.folder)
     folders = list(map(str, rig.environment.program_folders))
-    own = CommandJob("command", rig.device, 1, job.command, job.variables, job.sandbox, folders, temporary)
-    ending = rig.run(own, "cell", timeout)
+    following = CommandJob(
+        task="command",
+        accelerator=rig.device,
+        ranks=1,
+        command=job.command,
+        variables=job.variables,
+        sandbox=job.sandbox,
+        program_folders=folders,
+        temporary=temporary,
+    )
+    ending = rig.run(following, "cell", timeout)
     followed = Followed.read(ending.folder)
     if ending.status != "passed" or followed is None:
         return rig.row(ending).changed(status="error")
     if followed.found is None:
         return _row_without_ranks(rig.row(ending), followed, ending)
-    found = replace(followed.found, variables=_for_ranks(followed.found.variables, followed.found.launcher, rig))
-    remember_arguments(found.words)
-    rig.log.write(f"{found.launcher or 'the command'} would start: python {shlex.join(found.words)}")
+    rank_command = replace(followed.found, variables=_for_ranks(followed.found.variables, followed.found.launcher, rig))
+    remember_arguments(rank_command.words)
+    rig.log.write(f"{rank_command.launcher or 'the command'} would start: python {shlex.join(rank_command.words)}")
     if not finds_its_saves:
-        written = Path(mkdtemp(dir=rig.scratch))
+        written = Path(mkdtemp(dir=known.folder))
         shutil.copytree(job.sandbox.upper, written, symlinks=True, dirs_exist_ok=True)
-        rig.followed[key] = found, written
-    return found
+        known.found[key] = rank_command, written
+    return rank_command
 
 
 def _for_ranks(changed: Mapping[str, str | None], launcher: str, rig: Rig) -> dict[str, str | None]:
@@ -68,12 +78,13 @@ def _row_without_ranks(row: Row, followed: Followed, ending: Ending) -> Row:
         return row.changed(status="error", phase="init", error=one_line(error))
     is_the_stack = followed.exit_code not in NO_PROGRAM and not NOT_THE_STACK.search(said)
     error = f"the command failed before its launcher, with exit code {followed.exit_code}: {said or 'it said nothing'}"
-    return row.changed(status="failed" if is_the_stack else "error", phase="init", error=one_line(error))
+    status = "failed" if is_the_stack else "error"
+    return row.changed(status=status, phase="init", error=one_line(error), cause=cause_of(said) or "not started")
 
 
-def for_its_ranks(job: ScriptJob, found: RankCommand, restart_words: Sequence[str]) -> ScriptJob:
+def for_its_ranks(job: ScriptJob, rank_command: RankCommand, restart_words: Sequence[str]) -> ScriptJob:
     """`restart_words` go to the ranks themselves, as a shell script need not pass its arguments on."""
-    script = Path(found.words[1] if found.words[0] == "-m" else found.words[0]).name
-    start = f"{found.launcher} would start {script}" if found.launcher else f"{script} starts to train"
-    remarks = [f"the command was followed to where {start}, and no further", *found.remarks]
-    return replace(job, command=[*found.words, *restart_words], folder=found.folder, remarks=remarks)
+    script = Path(rank_command.words[1] if rank_command.words[0] == "-m" else rank_command.words[0]).name
+    start = f"{rank_command.launcher} would start {script}" if rank_command.launcher else f"{script} starts to train"
+    remarks = [f"the command was followed to where {start}, and no further", *rank_command.remarks]
+    return replace(job, command=[*rank_command.words, *restart_words], folder=rank_command.folder, remarks=remarks)

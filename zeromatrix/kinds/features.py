@@ -112,13 +112,13 @@ class FeaturesTask(Suite):
                 cause, (first, *_) = next(iter(causes.items()))
                 more = f" (and {counted(len(causes) - 1, 'more cause')})" if len(causes) > 1 else ""
                 row = row.changed(status=status, error=one_line(f"{cause}: {first.error}") + more)
-        found = {item.cause for item in items}
+        seen = {item.cause for item in items}
         passed = [item.name for item in items if item.status == "passed"]
         fixed = [
             cause
             for entry in listed
             for cause in entry.cause or []
-            if cause not in found and any(holds(name, cause) for name in passed)
+            if cause not in seen and any(holds(name, cause) for name in passed)
         ]
         return noted(result._replace(row=row, items=items), [f"{cause} {NOW_PASSES}" for cause in fixed])
 
@@ -156,7 +156,7 @@ def _record_lost(journal: Path, ending: "Ending") -> None:
     ahead = max(ending.states, key=lambda state: state.beat)
     running = ahead.item
     if running and ending.status != "passed" and running not in _trials(journal):
-        hung = ending.error.startswith("timed out")
+        hung = ending.cause == "time"
         lost = Trial(ending.status, HANG if hung else CRASH, ending.error.replace(f" ({ahead.doing})", ""))
         with journal.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"name": running, **asdict(lost)}) + "\n")

@@ -26,7 +26,7 @@ def read(row: Row, states: Sequence[RankState]) -> Result:
     return (_with_breaks(row, compiling) if compiling else Result(row))._replace(steps=steps)
 
 
-def _step(workload: str, ranks: Sequence[measurements.Step]) -> Step:
+def _step(workload: str, ranks: Sequence[measurements.RankStep]) -> Step:
     """The ranks have agreed on the loss and the norms."""
     figures = {name: getattr(ranks[0], name) for name in ("loss", "grad_norm", "used_norm", "update_norm")}
     return Step(

@@ -10,6 +10,7 @@ from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config
 from zeromatrix.matrix.schema import TOLERANCES
 from zeromatrix.model.records import Input, Result, Row
+from zeromatrix.protocol.changes import FP32
 from zeromatrix.protocol.jobs import ModuleJob
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.task import PresentInput
@@ -35,6 +36,8 @@ class ModuleTask(TrainingTask):
 
     @property
     def dtype(self) -> str:
+        if FP32 in self.changes:
+            return "fp32"
         return ds_config.stated_dtype(self.matrix.ds_configs[self.name]) or self.settings.dtype or "bf16"
 
     @property
@@ -43,8 +46,8 @@ class ModuleTask(TrainingTask):
 
     @property
     def ds_config(self) -> dict[str, Any]:
-        own = ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype, self.own_world)
-        return self.variation.of_config(own)
+        config = ds_config.for_cell(self.matrix.ds_configs[self.name], self.stage, self.dtype, self.own_world)
+        return self.changes.of_config(config)
 
     @property
     def _steps_to_run(self) -> int:

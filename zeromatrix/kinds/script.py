@@ -13,13 +13,13 @@ from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.files import cache_folder
 from zeromatrix.base.secrets import VARIABLE, expand, remember_arguments, without_credentials
 from zeromatrix.kinds import accelerate_launch
+from zeromatrix.kinds.conditions import FollowedCommands
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.matrix.named_files import named_files
 from zeromatrix.model.records import Result, Row
+from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH, RESUMED, Changes, with_stage
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
-from zeromatrix.protocol.trace import RESUMED
-from zeromatrix.protocol.variation import ACCUMULATION, AS_IT_IS, MICRO_BATCH, Variation, with_stage
 from zeromatrix.tasks.sources import Contents, file_digest, file_inputs
 from zeromatrix.tasks.task import Launched, LauncherFound
 
@@ -41,7 +41,7 @@ class ScriptTask(TrainingTask):
 
     @property
     def _restart_words(self) -> list[str]:
-        return script.restart_words(self.section.restart) if RESUMED in self.ways and self.section.restart else []
+        return script.restart_words(self.section.restart) if RESUMED in self.changes and self.section.restart else []
 
     @cached_property
     def command(self) -> script.Command:
@@ -68,26 +68,26 @@ class ScriptTask(TrainingTask):
     def ds_config(self) -> dict[str, Any] | None:
         if not self.section.ds_config:
             return None
-        own = self.matrix.ds_configs[self.name]
-        return self.variation.of_config(with_stage(own, self.stage) if isinstance(self.stage, int) else own)
+        written = self.matrix.ds_configs[self.name]
+        return self.changes.of_config(with_stage(written, self.stage) if isinstance(self.stage, int) else written)
 
     @property
     def split_placeholders(self) -> dict[str, int]:
         """The values of those that its command has."""
         config = ds_config.whole_numbers(self.matrix.ds_configs[self.name])
         stated = {"micro_batch": config.get(MICRO_BATCH), "accumulation": config.get(ACCUMULATION)}
-        own = {
+        values = {
             name: written or (stated[name] if isinstance(stated[name], int) else USUAL_SPLIT)
             for name, written in script.split_placeholders(self.words).items()
         }
         factors = {"micro_batch": 1, "accumulation": self._accumulation_factor}
-        return {name: getattr(self.variation, name) or value * factors[name] for name, value in own.items()}
+        return {name: getattr(self.changes, name) or value * factors[name] for name, value in values.items()}
 
     @property
-    def _variation(self) -> Variation:
+    def _changes(self) -> Changes:
         """A script that is told its raised accumulation must find the same in its config."""
         told = self.split_placeholders.get("accumulation")
-        return replace(self.variation, accumulation=told) if told and self._accumulation_factor > 1 else self.variation
+        return replace(self.changes, accumulation=told) if told and self._accumulation_factor > 1 else self.changes
 
     @property
     def accelerates_own(self) -> dict[str, str]:
@@ -99,7 +99,7 @@ class ScriptTask(TrainingTask):
         root, words = self.matrix.root, self.command.words
         if not self.command.is_python:
             scripts = [(root / word).resolve() for word in words if word.endswith(script.SCRIPT_SUFFIXES)]
-            return {file for each in scripts for file in contents.imported_by(each)}
+            return {file for script in scripts for file in contents.imported_by(script)}
         if words[0] != "-m":
             return contents.imported_by((root / words[0]).resolve())
         module = root.joinpath(*words[1].split("."))
@@ -131,8 +131,8 @@ class ScriptTask(TrainingTask):
         filled = [expand(word, rig.variables(scratch)) for word in script.filled(words, texts)]
         remember_arguments(filled)
         # What a shell is given as its code may use variables of its own.
-        own = [word for before, word in zip(["", *filled], filled, strict=False) if before != "-c"]
-        if unset := VARIABLE.search(" ".join(own)):
+        arguments = [word for before, word in zip(["", *filled], filled, strict=False) if before != "-c"]
+        if unset := VARIABLE.search(" ".join(arguments)):
             raise CouldNotTell(f"the script needs the environment variable {unset[1]}, which is not set")
         return filled
 
@@ -151,25 +151,30 @@ class ScriptTask(TrainingTask):
         output.mkdir()
         if self.ds_config is not None:
             config.write_text(json.dumps(self.ds_config, indent=1), encoding="utf-8")
-        own = script.command(self._filled(self.words, rig), self.matrix.root)
+        typed_command = script.command(self._filled(self.words, rig), self.matrix.root)
         restart = self._filled(self._restart_words, rig)
-        variables = {name: value for name, value in own.variables.items() if name not in self.env}
-        is_followed = self.launched or not own.is_python
-        fields = self.job_fields(rig)
+        variables = {name: value for name, value in typed_command.variables.items() if name not in self.env}
+        is_followed = self.launched or not typed_command.is_python
+        fields = {**self.job_fields(rig), "changes": self._changes}
         own_saves = {"output": str(output), "diverted": fields["sandbox"].upper} if self.section.restart else {}
-        if RESUMED in self.ways and self.handover.restart_in:
+        if RESUMED in self.changes and self.handover.restart_in:
             for name, folder in own_saves.items():
                 shutil.copytree(self.handover.restart_in / name, folder, symlinks=True, dirs_exist_ok=True)
+        if is_followed:
+            command = ["python", *typed_command.words] if typed_command.is_python else typed_command.words
+            launcher_ranks = self.launched.asked if self.launched else 0
+        else:
+            command, launcher_ranks = typed_command.words + restart, None
+            variables |= self._accelerate_variables(config, self.env)
         return ScriptJob(
             **fields,
             own_saves=own_saves,
-            sets_stage=not self.keeps_stage or self.variation.stage is not None,
-            variation=self._variation,
+            sets_stage=not self.keeps_stage or self.changes.stage is not None,
             backend=self.backend,
-            command=["python"] * own.is_python + own.words if is_followed else own.words + restart,
+            command=command,
             folder=str(self.matrix.root),
-            variables=variables if is_followed else variables | self._accelerate_variables(config, self.env),
-            launcher_ranks=self.launched.asked if self.launched else 0 if is_followed else None,
+            variables=variables,
+            launcher_ranks=launcher_ranks,
             accumulation_factor=self._accumulation_factor,
             remarks=[],
         )
@@ -181,21 +186,22 @@ class ScriptTask(TrainingTask):
             return self._with_inputs(rig, job, files)
         from zeromatrix.kinds import commands  # it needs the rig, which listing the sessions doesn't
 
-        found = commands.follow(rig, job, self.timeout)
-        if isinstance(found, Row):
-            return Result(found)
-        is_variant = self.for_parity and (self.ways or self.variation != AS_IT_IS)
-        if not (self.launched or is_variant or found.ranks in (0, self.own_world)):
-            raise LauncherFound(found.ranks)
-        job = commands.for_its_ranks(job, found, self._filled(self._restart_words, rig))
-        variables = self._accelerate_variables(rig.scratch / "ds_config.json", {**self.env, **found.variables})
+        rank_command = commands.follow(rig, job, self.timeout, self.handover.commands or FollowedCommands(rig.scratch))
+        if isinstance(rank_command, Row):
+            return Result(rank_command)
+        if not (self.launched or rank_command.ranks in (0, self.own_world)):
+            raise LauncherFound(rank_command.ranks)
+        job = commands.for_its_ranks(job, rank_command, self._filled(self._restart_words, rig))
+        variables = self._accelerate_variables(rig.scratch / "ds_config.json", {**self.env, **rank_command.variables})
         files += [
-            *map(Path, found.files),
-            *named_files([*found.words, *filter(None, found.variables.values())], Path(found.folder)),
+            *map(Path, rank_command.files),
+            *named_files(
+                [*rank_command.words, *filter(None, rank_command.variables.values())], Path(rank_command.folder)
+            ),
         ]
-        task = self if self.launched else replace(self, launched=Launched(found.ranks, self.own_ranks))
+        task = self if self.launched else replace(self, launched=Launched(rank_command.ranks, self.own_ranks))
         return task._with_inputs(
-            replace(rig, command_variables=found.variables), replace(job, variables=variables), files
+            replace(rig, command_variables=rank_command.variables), replace(job, variables=variables), files
         )
 
     def _with_inputs(self, rig: "Rig", job: ScriptJob, files: Sequence[Path]) -> Result:
@@ -205,5 +211,7 @@ class ScriptTask(TrainingTask):
         result = self.train(rig, job)
         written = {path for path in named if os.path.lexists(f"{job.sandbox.upper}{path}")}  # such as its own log
         read = {path: digest for path, digest in named.items() if path not in written and file_digest(path) == digest}
-        inputs = {each.name: each for each in [*file_inputs(self.name, self.matrix.root, read), *result.inputs]}
+        inputs = {
+            one_input.name: one_input for one_input in [*file_inputs(self.name, self.matrix.root, read), *result.inputs]
+        }
         return result._replace(inputs=list(inputs.values()))

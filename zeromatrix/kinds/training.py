@@ -15,13 +15,13 @@ from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.records import Input, Result, Row
+from zeromatrix.protocol.changes import NO_CHANGES, ON_CPU, RESUMED, UNCOMPILED, Changes
 from zeromatrix.protocol.checks import checks_for
 from zeromatrix.protocol.jobs import NO_BACKEND, Device, TrainingJob
 from zeromatrix.protocol.launching import Followed
 from zeromatrix.protocol.measurements import SETTLED_STEPS
+from zeromatrix.protocol.restart import restart_steps
 from zeromatrix.protocol.stages import Stage, label
-from zeromatrix.protocol.trace import RESUMED, is_short, is_uncompiled, restart_steps
-from zeromatrix.protocol.variation import AS_IT_IS, Variation
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.stack import Stack
 from zeromatrix.tasks.task import LauncherFound, PresentInput, Session, noted
@@ -38,14 +38,11 @@ class TrainingTask(RunnableTask):
     spans_nodes = True
 
     handover: conditions.Handover = conditions.NO_HANDOVER
-    # The checks that a trial of `upgrade` does without.
+    # The checks that it does without, though matrix.yaml has them on.
     spared: frozenset[str] = frozenset()
-    # How a witness of a comparison differs from the user's own run.
-    ways: tuple[str, ...] = ()
-    variation: Variation = AS_IT_IS
+    changes: Changes = NO_CHANGES
     # Its stage is only a guess at the script's own, and must not be forced on it.
     keeps_stage: bool = False
-    for_parity: bool = False
     # It takes the tokens that the user's real runs have cached, as it is compared only with runs of the same packages.
     trusts_caches: bool = False
 
@@ -63,11 +60,11 @@ class TrainingTask(RunnableTask):
     def tasks(cls, matrix: Matrix, session: Session, workloads: Sequence[str]) -> Sequence["TrainingTask"]:
         if session.suite:
             return []
-        own = {name: matrix.workloads[name] for name in workloads if matrix.workloads[name].kind == cls.kind}
+        of_kind = {name: matrix.workloads[name] for name in workloads if matrix.workloads[name].kind == cls.kind}
         return [
             cls(matrix, session, name)
-            for name, each in own.items()
-            if each.stages is None or session.stage in each.stages
+            for name, workload in of_kind.items()
+            if workload.stages is None or session.stage in workload.stages
         ]
 
     @property
@@ -81,26 +78,26 @@ class TrainingTask(RunnableTask):
     @property
     def stage(self) -> Stage:
         assert self.session.stage is not None
-        return self.session.stage if self.variation.stage is None else self.variation.stage
+        return self.session.stage if self.changes.stage is None else self.changes.stage
 
     @property
     def ranks(self) -> int:
-        return min(self.own_ranks, self.variation.ranks or self.own_ranks)
+        return min(self.own_ranks, self.changes.ranks or self.own_ranks)
 
     @property
     def nodes(self) -> int:
-        return self.variation.ranks // self.ranks or super().nodes
+        return self.changes.ranks // self.ranks or super().nodes
 
     @property
     def own_world(self) -> int:
-        """As `world`, but before any variation."""
+        """As `world`, but before any change."""
         return self.own_ranks * super().nodes
 
     @property
     def device(self) -> Device:
-        own = super().device
-        on_cpu = replace(ACCELERATORS["cpu"].for_probe(), imports=own.imports, hidden=own.device_type)
-        return on_cpu if self.variation.on_cpu else own
+        usual = super().device
+        on_cpu = replace(ACCELERATORS["cpu"].for_probe(), imports=usual.imports, hidden=usual.device_type)
+        return on_cpu if ON_CPU in self.changes else usual
 
     @property
     def measured_steps(self) -> int:
@@ -108,9 +105,9 @@ class TrainingTask(RunnableTask):
 
     @property
     def _steps_to_run(self) -> int:
-        if is_short(self.ways):
+        if self.changes.is_short:
             return 1
-        return restart_steps(self.measured_steps) if RESUMED in self.ways else self.measured_steps
+        return restart_steps(self.measured_steps) if RESUMED in self.changes else self.measured_steps
 
     @property
     def timeout(self) -> float:
@@ -121,6 +118,10 @@ class TrainingTask(RunnableTask):
         """Each check that applies, and whether it is on."""
         applying = checks_for(self.kind, self.stage)
         return {name: self.settings.checks.get(name, True) and name not in self.spared for name in applying}
+
+    @property
+    def can_restart(self) -> bool:
+        return self.kind == "script" and self.checks["resume"]
 
     def files(self, contents: Contents) -> set[Path]:
         return self.code(contents) | {path for paths in self._listed_files.values() for path in paths}
@@ -135,21 +136,22 @@ class TrainingTask(RunnableTask):
 
     def inputs(self, contents: Contents) -> list[PresentInput]:
         """What git ignores in a listed folder can't be in the definition: a merge job's checkout lacks it."""
-        found = []
+        present = []
         for pattern, paths in self._listed_files.items():
             if digest := contents.of_ignored([path for path in paths if path.is_dir()]):
-                found.append(PresentInput(Input(workload=self.name, kind="ignored files", name=pattern, digest=digest)))
-        return found
+                present.append(
+                    PresentInput(Input(workload=self.name, kind="ignored files", name=pattern, digest=digest))
+                )
+        return present
 
     def check_facts(self) -> dict[str, Any]:
         off = sorted(name for name, on in self.checks.items() if not on and name != "numerics")
-        varied = self.variation != AS_IT_IS and asdict(self.variation)
-        facts = {"checks_off": off, "ways": self.ways, "variation": varied, "keeps_stage": self.keeps_stage}
+        facts = {"checks_off": off, "changes": self.changes and asdict(self.changes), "keeps_stage": self.keeps_stage}
         return {name: value for name, value in facts.items() if value}
 
     def job_fields(self, rig: "Rig") -> dict[str, Any]:
         """What every TrainingJob has, but for its backend."""
-        leaves_checkpoint_in = None if RESUMED in self.ways else self.handover.restart_in
+        leaves_checkpoint_in = None if RESUMED in self.changes else self.handover.restart_in
         return {
             "task": self.kind,
             "accelerator": rig.device,
@@ -163,9 +165,8 @@ class TrainingTask(RunnableTask):
             "sandbox": rig.sandbox(
                 self.section.writes, [self.handover.leave_in, leaves_checkpoint_in], self.trusts_caches
             ),
-            "ways": list(self.ways),
+            "changes": self.changes,
             "restart_in": str(self.handover.restart_in or ""),
-            "for_parity": self.for_parity,
         }
 
     @abstractmethod
@@ -175,11 +176,14 @@ class TrainingTask(RunnableTask):
     def train(self, rig: "Rig", job: TrainingJob) -> Result:
         from zeromatrix.kinds import traces  # NumPy is slow to import, and listing the sessions needs none of it
 
-        job = replace(job, backend=NO_BACKEND) if is_uncompiled(self.ways) or self.variation.uncompiled else job
+        job = replace(job, backend=NO_BACKEND) if UNCOMPILED in self.changes.applied else job
         ending = rig.run(job, "cell", self.timeout, distributed=True)
         if (followed := Followed.read(ending.folder)) and not self.launched:  # a script has started a launcher
             raise LauncherFound(followed.found.ranks if followed.found else 0)
-        result = figures.read(rig.row(ending), ending.states)._replace(
+        row = rig.row(ending)
+        if row.status != "passed" and not row.cause and not all(state.has_stepped for state in ending.states):
+            row = row.changed(cause="not started")
+        result = figures.read(row, ending.states)._replace(
             inputs=rig.imported(ending),
             conditions=conditions.read(
                 self.name, ending.states, self.handover, self.launched.asked if self.launched else 0

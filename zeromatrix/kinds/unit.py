@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from zeromatrix.base import interrupts
 from zeromatrix.base.files import read_json
@@ -165,11 +165,12 @@ def _read_junit(file: Path) -> list[Item]:
     items = []
     for case in (case for suite in JUnitXml.fromfile(str(file)) for case in suite):
         outcome = next(iter(case.result), None)
+        status: Literal["skipped", "failed"] = "skipped" if isinstance(outcome, Skipped) else "failed"
         items.append(
             Item(
                 workload="unit",
                 name=case.name,
-                status="passed" if outcome is None else "skipped" if isinstance(outcome, Skipped) else "failed",
+                status="passed" if outcome is None else status,
                 error=one_line(outcome.message or "") if outcome is not None else "",
                 seconds=case.time,
             )

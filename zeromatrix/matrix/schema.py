@@ -22,10 +22,10 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from zeromatrix.axes.table import AXES, checked_axis
 from zeromatrix.base.errors import suggest
 from zeromatrix.matrix import requirement_files, requirements, script
 from zeromatrix.model.accelerators import ACCELERATORS
-from zeromatrix.model.axes import AXES, Axis, checked_axis
 from zeromatrix.model.differences import checked_allowance
 from zeromatrix.model.features import axes, checked_features, checked_value
 from zeromatrix.protocol import stages
@@ -145,7 +145,7 @@ Text = Annotated[str, StringConstraints(min_length=1)]
 Name = Annotated[str, AfterValidator(_name), WithJsonSchema({"type": "string", "pattern": f"^{NAME}$"})]
 AcceleratorName = Annotated[str, AfterValidator(_accelerator), WithJsonSchema({"enum": list(ACCELERATORS)})]
 CheckName = Annotated[str, AfterValidator(_check), WithJsonSchema({"enum": list(CHECKS)})]
-AxisName = Annotated[Axis, BeforeValidator(lambda value: checked_axis(str(value)))]
+AxisName = Annotated[str, BeforeValidator(lambda value: checked_axis(str(value))), WithJsonSchema({"enum": list(AXES)})]
 Axes = Annotated[
     list[AxisName],
     BeforeValidator(_axes),
@@ -187,7 +187,8 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _tidy(cls, data: Any) -> Any:
-        data = {} if data is None else data if isinstance(data, dict) else cls.shorthand(data)
+        if not isinstance(data, dict):
+            data = {} if data is None else cls.shorthand(data)
         if not isinstance(data, dict):
             return data
         tidy = {}
@@ -444,7 +445,7 @@ class Workload(RunSettings):
         return "script" if self.script else "module"
 
 
-class Stack(Shared):
+class StackSection(Shared):
     install: Many[Entry] = []
     inherit: Many[RequirementText] | None = Field(None, description="Use the host's packages; it must have these.")
     environment: Text | None = Field(None, description="A virtual or conda environment, or a Python; used as it is.")
@@ -453,7 +454,7 @@ class Stack(Shared):
 
 
 class AcceleratorSection(Shared):
-    stacks: dict[Name, Stack] = {}
+    stacks: dict[Name, StackSection] = {}
     ci: Runner | None = None
 
 

@@ -13,19 +13,11 @@ COMPUTED_KINDS: tuple[DifferenceKind, ...] = ("forward", "loss", "gradient", "up
 NAMELESS_KINDS: tuple[DifferenceKind, ...] = ("schedule", "loss", "length")
 
 
-class Witness(NamedTuple):
-    """One side, run once more in another way."""
+class Control(NamedTuple):
+    """A control run: one side of a comparison once more, with these switches."""
 
     side: Literal["old", "new"]
-    # The ways, in a fixed order, as they stand in the name of the run's stack.
-    ways: tuple[str, ...]
-
-
-class Restart(NamedTuple):
-    """That side was resumed from the checkpoint that OLD saved after that step."""
-
-    side: Literal["old", "new"]
-    after_step: int
+    switches: tuple[str, ...]
 
 
 def checked_allowance(text: str) -> str:

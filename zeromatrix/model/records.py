@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict
 
 from zeromatrix.base.errors import Exit
 from zeromatrix.protocol import stages
+from zeromatrix.protocol.blame import StopCause
+from zeromatrix.protocol.checks import CheckCause
 from zeromatrix.protocol.stages import Stage
 
 Status = Literal["passed", "failed", "xfailed", "error", "skipped"]
@@ -64,8 +66,8 @@ class Key(NamedTuple):
     @property
     def cell(self) -> "Key":
         """The cell that a parity row is of; for any other row, its own key."""
-        found = re.fullmatch(rf"{PARITY}:(.+):(?:zero)?(\d|ddp|fsdp2)", self.workload) if self.is_suite else None
-        return self._replace(stage=stages.parsed(found[2]), workload=found[1]) if found else self
+        parts = re.fullmatch(rf"{PARITY}:(.+):(?:zero)?(\d|ddp|fsdp2)", self.workload) if self.is_suite else None
+        return self._replace(stage=stages.parsed(parts[2]), workload=parts[1]) if parts else self
 
     @property
     def stack_id(self) -> StackId:
@@ -164,6 +166,7 @@ class Row(Record):
     remarks: str = ""
     # What its run tried to change outside itself, other than files. `note` has it too.
     discarded: str = ""
+    cause: StopCause = ""
     absence: Absence | None = None
 
     @classmethod
@@ -189,7 +192,7 @@ class Row(Record):
         return {name: getattr(self, name) for name in ROW_COLUMNS}
 
 
-INNER_FIELDS = ("base_stack", "base_definition", "remarks", "discarded", "absence")
+INNER_FIELDS = ("base_stack", "base_definition", "remarks", "discarded", "cause", "absence")
 ROW_COLUMNS = [name for name in Row.model_fields if name not in INNER_FIELDS]
 
 
@@ -222,13 +225,13 @@ class Item(Part):
     status: Literal["passed", "failed", "xfailed", "error", "skipped", "built", "incompatible", "unsupported"]
     error: str = ""
     seconds: float | None = None
+    # Of a case, the features that fail it. Of an axis, its `Reason`.
     cause: str = ""
     figure: float | None = None
     # A stand-alone program that shows the cause.
     script: str = ""
-    # Of an axis, as JSON: its first difference, and how the run that it was held against was varied.
+    # An axis's first difference, as JSON.
     difference: str = ""
-    against: str = ""
 
 
 class Check(Part):
@@ -240,6 +243,7 @@ class Check(Part):
     # The phase that it gives its row, if it is the one that fails.
     phase: str = ""
     version: int = 1
+    cause: CheckCause = ""
 
 
 class Step(Part):
@@ -259,9 +263,9 @@ class Step(Part):
 
 
 class Condition(Part):
-    """An engine's setting, or what an upgrade handed to the run. In format 2, also marks of what a trace now holds."""
+    """An engine's setting, what the run was handed, or a note. In format 2, also what a trace now holds."""
 
-    kind: Literal["weights", "data", "random", "setting", "handover"]
+    kind: Literal["weights", "data", "random", "setting", "handover", "note"]
     name: str = ""
     value: str = ""
 
@@ -295,14 +299,18 @@ class Result(NamedTuple):
     trace: TraceFile | None = None
 
     def conditions_of(self, kind: str) -> dict[str, str]:
-        return {each.name: each.value for each in self.conditions if each.kind == kind}
+        return {condition.name: condition.value for condition in self.conditions if condition.kind == kind}
 
     def with_row(self, **fields: Any) -> "Result":
         return self._replace(row=self.row.changed(**fields))
 
 
 def breaking_lines(breaks: Iterable[Break]) -> set[tuple[str, str, int]]:
-    return {(found.owner, found.file, found.line) for found in breaks if found.kind != "recompile"}
+    return {
+        (graph_break.owner, graph_break.file, graph_break.line)
+        for graph_break in breaks
+        if graph_break.kind != "recompile"
+    }
 
 
 def exit_code(rows: Iterable[Row]) -> Exit:

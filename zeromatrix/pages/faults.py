@@ -5,13 +5,13 @@ from pathlib import Path
 from zeromatrix.base.errors import Exit
 from zeromatrix.base.text import displayed_line
 from zeromatrix.faults import wording
-from zeromatrix.faults.matching import Report
+from zeromatrix.faults.matching import FaultReport
 from zeromatrix.pages.terminal import Terminal
 
 STYLES = {Exit.FAILED: "failed", Exit.UNKNOWN: "could-not-tell"}
 
 
-def show(terminal: Terminal, report: Report, side: str, config: Path | None) -> None:
+def show(terminal: Terminal, report: FaultReport, side: str, config: Path | None) -> None:
     subject = (wording.side(report) or side) + (f" with {config}" if config else "")
     style = STYLES.get(report.exit_code, "warning" if report.hits else "passed")
     terminal.say(f"{displayed_line(subject)}: {wording.tally(report)}.", style)

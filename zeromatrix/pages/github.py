@@ -9,7 +9,7 @@ from zeromatrix.model.records import Break
 from zeromatrix.pages import markdown, summary
 from zeromatrix.pages.terminal import Terminal, on_github
 from zeromatrix.store.merge import Merged
-from zeromatrix.verdict.rules import Verdict
+from zeromatrix.verdict.verdict import Verdict
 
 SUMMARY_LIMIT = 1 << 20
 
@@ -42,14 +42,20 @@ def show_matrix(terminal: Terminal, merged: Merged, root: Path) -> None:
     results = summary.shown_results(merged)
     for row in (result.row for result in results if result.row.status in ("failed", "error")):
         _annotate(terminal, "error", f"{row.key} {row.status}", row.error, root)
-    own = {(found.file, found.line): found for _, found in summary.ranked_breaks(results) if found.owner == "user"}
-    for found in own.values():
-        _annotate(terminal, "warning", "Graph break", found.reason, root, found)
+    by_line = {
+        (graph_break.file, graph_break.line): graph_break
+        for _, graph_break in summary.ranked_breaks(results)
+        if graph_break.owner == "user"
+    }
+    for graph_break in by_line.values():
+        _annotate(terminal, "warning", "Graph break", graph_break.reason, root, graph_break)
 
 
 def show_verdict(terminal: Terminal, verdict: Verdict, root: Path, text: str = "") -> None:
     """`text` is Markdown that takes the place of the table of findings."""
     add_summary(lambda: text or markdown.render_verdict(verdict))
     if on_github():
-        for found in {found for finding in verdict.findings if finding.level == "no-go" for found in finding.breaks}:
-            _annotate(terminal, "error", "New graph break", found.reason, root, found)
+        for graph_break in {
+            graph_break for finding in verdict.findings if finding.level == "no-go" for graph_break in finding.breaks
+        }:
+            _annotate(terminal, "error", "New graph break", graph_break.reason, root, graph_break)

@@ -35,14 +35,14 @@ class Grid:
         workloads = [name for name in dict.fromkeys(line.workload for line in self.lines) if name]
         stacks = list(dict.fromkeys(line.stack for line in self.lines))
         where = stacks[0] if len(stacks) == 1 else counted(len(stacks), "stack")
-        columns = some(self.columns, 4) + ", with torch.compile" * bool(self.compiling)
+        columns = some(self.columns, 4) + (", with torch.compile" if self.compiling else "")
         return f"{some(workloads)} on {where}: {columns}" if workloads else f"{columns} on {where}"
 
     def detail(self, result: Result) -> str:
         """That a row is not compiled is worth saying only beside rows that are."""
         row = result.row
         is_odd = row.backend == NO_BACKEND and row.status == "passed" and row.workload in self.compiling
-        return ", ".join(filter(None, ["not compiled" * is_odd, detail(result)]))
+        return ", ".join(filter(None, ["not compiled" if is_odd else "", detail(result)]))
 
     def text(self, result: Result) -> str:
         return cell_text(result, self.detail(result))

@@ -8,9 +8,9 @@ from zeromatrix.model.records import Break, Result
 from zeromatrix.pages import badges, chart, features, names, overview, summary, templates
 from zeromatrix.pages.answers import findings, report
 from zeromatrix.pages.grid import grid_of, versions
+from zeromatrix.pages.likeness import against_the_cpu
 from zeromatrix.store.merge import Merged
-from zeromatrix.verdict import reference
-from zeromatrix.verdict.rules import Verdict
+from zeromatrix.verdict.verdict import Verdict
 
 # The page holds the end of each log, and links to the whole.
 LOG_BYTES, ALL_LOGS_BYTES = 64 << 10, 4 << 20
@@ -47,13 +47,17 @@ def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
     log_size = min(LOG_BYTES, ALL_LOGS_BYTES // max(1, len(detailed)))
     details = []
     for result in detailed:
-        ranked = [found for _, found in summary.ranked_breaks([result])]
+        ranked = [graph_break for _, graph_break in summary.ranked_breaks([result])]
         history = merged.history.get(result.row.key)
         details.append(
             Detail(
                 result,
-                {owner: own for owner in OWNERS if (own := [found for found in ranked if found.owner == owner])},
-                [found for found in result.breaks if found.kind == "recompile"],
+                {
+                    owner: owners_breaks
+                    for owner in OWNERS
+                    if (owners_breaks := [finding for finding in ranked if finding.owner == owner])
+                },
+                [graph_break for graph_break in result.breaks if graph_break.kind == "recompile"],
                 merged.environment(result.row),
                 _log_end(merged.log(result.row), log_size),
                 chart.chart(history) if history else None,
@@ -69,7 +73,7 @@ def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
             outcomes=overview.OUTCOMES,
             faults_shown=overview.FAULTS_SHOWN,
             details=details,
-            likeness=reference.against_the_cpu(merged, detailed),
+            likeness=against_the_cpu(merged, detailed),
             detailed={result.row.key for result in detailed},
             verdict=verdict,
             said=findings.said,

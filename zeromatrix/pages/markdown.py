@@ -8,7 +8,7 @@ from zeromatrix.pages import summary
 from zeromatrix.pages.grid import grid_of
 from zeromatrix.protocol import stages
 from zeromatrix.store.merge import Merged
-from zeromatrix.verdict.rules import Verdict
+from zeromatrix.verdict.verdict import Verdict
 
 CUT = "\n\nThe rest is cut to fit GitHub's size limit; the results folder has all of it.\n"
 
@@ -43,13 +43,13 @@ def render(merged: Merged) -> str:
             (
                 key.stack_id,
                 key.workload,
-                found.reason,
-                found.count,
-                found.kind,
-                found.owner,
-                f"{found.file}:{found.line}",
+                graph_break.reason,
+                graph_break.count,
+                graph_break.kind,
+                graph_break.owner,
+                f"{graph_break.file}:{graph_break.line}",
             )
-            for key, found in breaks
+            for key, graph_break in breaks
             if key.stage == stage
         ]
         lines += [

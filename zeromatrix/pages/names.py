@@ -1,12 +1,15 @@
 """Checks, axes, runs and libraries as a user knows them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from zeromatrix.axes.table import AXES
+from zeromatrix.axes.variants import at_stage
 from zeromatrix.base.text import counted
 from zeromatrix.kinds.parity import LATER_STEPS
 from zeromatrix.model.records import Key, Result, TrialKind
-from zeromatrix.protocol import trace
+from zeromatrix.protocol import changes as switches
+from zeromatrix.protocol.changes import NO_CHANGES, Changes
 
 STACK = ("deepspeed", "torch", "intel-extension-for-pytorch")
 FRAMEWORKS = ("transformers", "accelerate", "peft", "trl", "lightning", "pytorch-lightning", "diffusers")
@@ -20,12 +23,7 @@ QUESTIONS = {
     "leak": "whether memory leaks",
     "export": "whether exported weights are the trained ones",
     "resume": "whether a checkpoint restores everything",
-    "stage": "whether a lower stage trains the same",
-    "accumulation": "whether it trains the same without accumulation",
-    "ranks": "whether fewer ranks train the same",
-    "restart": "whether a resumed run continues the same",
-    "compile": "whether it trains the same uncompiled",
-    "device": "whether the CPU trains the same",
+    **{name: axis.question for name, axis in AXES.items()},
 }
 # What a script may do on purpose that fails a check.
 OWN_DOINGS = {
@@ -34,19 +32,18 @@ OWN_DOINGS = {
     "replicas": "keeps different weights on each rank on purpose",
     "leak": "keeps tensors on purpose, as with a cache that is still filling",
 }
-# The words for each part of a trial's name; none where it only keeps the row apart from the matrix's own.
-WAYS = {
-    **dict.fromkeys(("script", "launched", "allowing"), ""),
-    "new": "NEW",
-    "axes": "to see which side is correct",
-    "simpler": "where OLD is correct too",
-    trace.NUDGED: "measuring rounding noise",
-    trace.NO_DROPOUT: "without dropout",
-    trace.RESEEDED: "with other seeds",
-    trace.MODULES: "tracing each module",
-    trace.COMPILED: "compiled",
-    trace.UNCOUPLED: "with independent samples",
-    trace.RESUMED: "resumed from OLD's checkpoint",
+# These parts of a trial's name only keep its row apart from the matrix's own.
+SILENT_PARTS = ("script", "launched", "allowing")
+# A switch without words of its own is shown by its name.
+SWITCHES = {
+    switches.PERTURBED: "measuring rounding noise",
+    switches.NO_DROPOUT: "without dropout",
+    switches.RESEEDED: "with other seeds",
+    switches.MODULES: "tracing each module",
+    switches.UNCOUPLED: "with independent samples",
+    switches.RESUMED: "resumed",
+    switches.ON_CPU: "on the CPU",
+    switches.FP32: "in fp32",
 }
 
 
@@ -68,20 +65,35 @@ def _question(name: str) -> str:
     return f"{QUESTIONS[name]} ({name})" if name in QUESTIONS else plain(name)
 
 
-def run(key: Key, trial: TrialKind) -> str:
-    """A run in a progress line. What `upgrade`, `parity` and `compare` add to a stack's name is put into words."""
-    stack, *added = key.stack.split("+")
-    if trial != "upgrade":
-        return str(key)
-    kept, ways = [stack], []
+def run(key: Key, trial: TrialKind, changes: Changes = NO_CHANGES) -> str:
+    """A run in a progress line. What a command has added to its stack's name, and its changes, are put into words."""
+    stack, *added = key.stack.split("+") if trial == "upgrade" else [key.stack]
+    kept, words = [stack], []
     for part in added:
         if option := re.fullmatch(r"(ranks|steps)-(\d+)", part):
-            ways.append(counted(int(option[2]), option[1].removesuffix("s")))
-        elif part in WAYS:
-            ways += filter(None, [WAYS[part]])
-        else:
+            if not (changes.ranks and option[1] == "ranks"):
+                words.append(counted(int(option[2]), option[1].removesuffix("s")))
+        elif part == "new":
+            words.append("NEW")
+        elif part not in SILENT_PARTS:
             kept.append(part)
-    return f"{key._replace(stack='+'.join(kept))}" + f" [{', '.join(ways)}]" * bool(ways)
+    name = str(key._replace(stack="+".join(kept)))
+    words += _in_words(changes)
+    return f"{name} [{', '.join(words)}]" if words else name
+
+
+def _in_words(changes: Changes) -> Iterator[str]:
+    if changes.stage is not None:
+        yield at_stage(changes.stage)
+    if changes.ranks:
+        yield f"on {counted(changes.ranks, 'rank')}"
+    if changes.accumulation:
+        yield f"micro-batch {changes.micro_batch}, accumulation {changes.accumulation}"
+    if changes.epoch_steps:
+        yield f"with epochs of {changes.epoch_steps} steps"
+    if changes.loss_scale:
+        yield "with a fixed loss scale"
+    yield from (SWITCHES.get(switch, switch) for switch in changes.switches if switch != switches.RESHARDED)
 
 
 def own_doings(result: Result, beside_details: bool = False) -> list[str]:
@@ -89,8 +101,8 @@ def own_doings(result: Result, beside_details: bool = False) -> list[str]:
 
     If `settings` fails too, the fault shows without the script. A check's own detail may already have said it.
     """
-    failed = {each.name: each.detail for each in result.checks if each.status == "failed"}
-    if "settings" in failed or "numerics" in (each.name for each in result.checks):  # only a module has that
+    failed = {check.name: check.detail for check in result.checks if check.status == "failed"}
+    if "settings" in failed or "numerics" in (check.name for check in result.checks):  # only a module has that
         return []
     return [
         f"If the script {OWN_DOINGS[name]}, turn {check(name)} off with `checks: {{{name}: false}}` in matrix.yaml, "

@@ -16,7 +16,7 @@ from zeromatrix.store.merge import Merged, add_history, merge
 from zeromatrix.tasks.task import Session
 from zeromatrix.verdict import baseline
 from zeromatrix.verdict.check import check
-from zeromatrix.verdict.rules import Verdict
+from zeromatrix.verdict.verdict import Verdict
 
 
 @contextlib.contextmanager
@@ -46,12 +46,12 @@ def _stored_scripts(merged: Merged) -> Callable[[Path], bool]:
 
     @functools.cache
     def stored() -> set[tuple[Path, str]]:
-        found = set()
+        written = set()
         for row in (row for key, rows in merged.history.items() if key.column == "features" for row in rows):
             with contextlib.suppress(*runs.READ_ERRORS):
                 scripts = features.scripts([merged.runs[row.run].result(row)])
-                found |= {(merged.folder / name, text) for name, text in scripts.items()}
-        return found
+                written |= {(merged.folder / name, text) for name, text in scripts.items()}
+        return written
 
     return lambda path: path.suffix == ".py" and (path, ownership.read(path)) in stored()
 

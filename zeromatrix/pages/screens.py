@@ -10,7 +10,7 @@ from zeromatrix.pages import names, summary
 from zeromatrix.pages.grid import Grid, grid_of
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import Merged
-from zeromatrix.verdict.rules import Verdict
+from zeromatrix.verdict.verdict import Verdict
 
 TOP_BREAKS, ITEMS_SHOWN, REASON_WIDTH = 8, 20, 110
 LINES_SHOWN = 1000
@@ -45,7 +45,9 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
         )
         causes = [f"{item.cause or item.name}: {item.error}" for item in summary.faults(result.items)]
         causes = [row.error, *causes] if row.phase or not causes else causes
-        if checks := [f"{each.name}: {each.detail}" for each in result.checks if each.status in ("failed", "error")]:
+        if checks := [
+            f"{check.name}: {check.detail}" for check in result.checks if check.status in ("failed", "error")
+        ]:
             causes = [*checks, *(f"{item.name}: {item.error}" for item in summary.faults(result.items))]
         for cause in causes[:ITEMS_SHOWN] + ([f"and {len(causes) - ITEMS_SHOWN} more"] if causes[ITEMS_SHOWN:] else []):
             terminal.say(f"  cause: {cause}")
@@ -69,12 +71,15 @@ def _show_breaks(terminal: Terminal, results: Sequence[Result]) -> None:
     lines = summary.breaking_lines(results)
     if lines:
         terminal.say("\nTop graph breaks", "bold")
-    for found, keys in lines[:TOP_BREAKS]:
-        skipped = ", frame skipped" if found.kind == "skipped_frame" else ""
-        reason = found.reason if len(found.reason) <= REASON_WIDTH else f"{found.reason[: REASON_WIDTH - 3]}..."
-        terminal.say(
-            f"{found.count:4}x {found.file}:{found.line} ({found.owner}{skipped}) in {summary.some_rows(keys)}"
+    for graph_break, keys in lines[:TOP_BREAKS]:
+        skipped = ", frame skipped" if graph_break.kind == "skipped_frame" else ""
+        reason = (
+            graph_break.reason
+            if len(graph_break.reason) <= REASON_WIDTH
+            else f"{graph_break.reason[: REASON_WIDTH - 3]}..."
         )
+        place = f"{graph_break.file}:{graph_break.line} ({graph_break.owner}{skipped})"
+        terminal.say(f"{graph_break.count:4}x {place} in {summary.some_rows(keys)}")
         terminal.say(f"      {reason}", "dim")
     if more := len(lines[TOP_BREAKS:]):
         terminal.say(f"      and {counted(more, 'more line')}; breaks.csv has all, with their whole reasons", "dim")

@@ -25,8 +25,8 @@ from zeromatrix.probing.nodes import Launch, read_state
 from zeromatrix.protocol.jobs import LONGEST_MESSAGE, ForkServerJob
 from zeromatrix.protocol.state import DS_REPORT, RankState
 
-# nox runs one stage on every stack before the next stage, and each idle server holds a few hundred MB.
-MOST_IDLE = 3
+# Two sides of two ranks and a resumed run need this many, and each idle server holds a few hundred MB.
+MOST_IDLE = 5
 CLEAN_UP_SECONDS = 2
 NOT_FORKED = "each rank imports the stack itself, and is not forked"
 
@@ -82,8 +82,14 @@ class ForkServer:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def output(self) -> str:
+        return self._process.output.unmasked()
+
     def why_not_ready(self, timeout: float, progress: Callable[[str], None]) -> str:
         """Waits for its imports."""
+        if self._pid:
+            return ""
         deadline = time.monotonic() + timeout
         while not (news := self._news()):
             has_ended, state = not self.is_alive, read_state(self._state_file)
@@ -96,8 +102,6 @@ class ForkServer:
 
     def fork(self, launch: Launch, place: Mapping[str, str], is_last: bool, log: Log) -> ForkedRank:
         self._process.leave(clearing(launch.local))
-        if is_last:
-            log.write(f"forked from a process that has imported the stack\n{self._process.output.unmasked()}")
         order = json.dumps({"job": launch.command[-1], "place": dict(place), "is_last": is_last}).encode()
         ours, theirs = os.pipe()
         try:
@@ -125,12 +129,16 @@ class ForkServer:
         while self.is_alive and time.monotonic() < deadline:
             with contextlib.suppress(psutil.Error):
                 every = psutil.Process(self._process.pid).children(recursive=True)
-                left = [each for each in every if each.pid != self._pid and each.status() != psutil.STATUS_ZOMBIE]
+                left = [
+                    process
+                    for process in every
+                    if process.pid != self._pid and process.status() != psutil.STATUS_ZOMBIE
+                ]
                 if not left and all(rank.poll() is not None for rank in ranks):
                     self._codes.clear()
                     return True
-                for each in left:
-                    each.kill()
+                for process in left:
+                    process.kill()
             time.sleep(0.01)
         return False
 
@@ -148,9 +156,9 @@ class _Pool:
 
     def take(self, key: str) -> ForkServer | None:
         with self._lock:
-            found = next((each for each in self._idle if each.key == key and each.is_alive), None)
-            self._idle = [each for each in self._idle if each is not found]
-        return found
+            server = next((idle for idle in self._idle if idle.key == key and idle.is_alive), None)
+            self._idle = [idle for idle in self._idle if idle is not server]
+        return server
 
     def keep(self, server: ForkServer) -> None:
         with self._lock:
@@ -167,43 +175,57 @@ class _Pool:
 _pool = _Pool()
 
 
-def server_for(
-    launch: Launch, job: ForkServerJob, timeout: float, log: Log, progress: Callable[[str], None]
-) -> ForkServer | None:
-    """An idle server, or one that `launch` starts. If neither works, fresh ranks will report the import's fault."""
-    key = digest([launch.command[0], launch.variables, launch.folder, launch.open_files, asdict(job)])
-    if server := _pool.take(key):
-        return server
-    if key not in _pool.obstacles:
-        with ExitStack() as unless_ready:
-            server = unless_ready.enter_context(contextlib.closing(ForkServer(key, launch, job)))
-            if not (obstacle := server.why_not_ready(timeout, progress)):
-                unless_ready.pop_all()
-                return server
-        _pool.obstacles[key] = obstacle
-    log.write(f"{NOT_FORKED}: {_pool.obstacles[key]}")
-    return None
+def servers_for(
+    launches: Sequence[Launch], job: ForkServerJob, *, timeout: float, log: Log, progress: Callable[[str], None]
+) -> list[ForkServer]:
+    """The server of each rank: an idle one, or one that its launch starts.
+
+    A fork keeps its parent's hash seed, so only ranks with the same variables share a server. If any can't be used,
+    there are none, and fresh ranks will report the import's fault.
+    """
+    keys = [
+        digest([launch.command[0], launch.variables, launch.folder, launch.open_files, asdict(job)])
+        for launch in launches
+    ]
+    obstacle = next((_pool.obstacles[key] for key in keys if key in _pool.obstacles), "")
+    servers: dict[str, ForkServer] = {}
+    with ExitStack() as unless_ready:
+        for key, launch in dict(zip(keys, launches, strict=True)).items() if not obstacle else ():
+            server = _pool.take(key) or ForkServer(key, launch, job)
+            servers[key] = unless_ready.enter_context(contextlib.closing(server))
+        for key, server in servers.items():  # all import side by side
+            if obstacle := server.why_not_ready(timeout, progress):
+                _pool.obstacles[key] = obstacle
+                break
+        if obstacle:
+            log.write(f"{NOT_FORKED}: {obstacle}")
+            return []
+        unless_ready.pop_all()
+    return [servers[key] for key in keys]
 
 
 @contextlib.contextmanager
 def forked(
-    server: ForkServer, launches: Sequence[Launch], places: Sequence[Mapping[str, str]], log: Log
+    servers: Sequence[ForkServer], launches: Sequence[Launch], places: Sequence[Mapping[str, str]], log: Log
 ) -> Iterator[list[ForkedRank]]:
     """Leaving the `with` block ends the ranks and all that they started."""
     ranks: list[ForkedRank] = []
     report = Path(launches[0].state_file).with_name(DS_REPORT)
     try:
-        if server.ds_report:
-            report.write_bytes(server.ds_report)
-        for launch, place in zip(launches, places, strict=True):
-            ranks.append(server.fork(launch, place, launch is launches[-1], log))
+        if servers[0].ds_report:
+            report.write_bytes(servers[0].ds_report)
+        log.write(f"forked from a process that has imported the stack\n{servers[0].output}")
+        for rank, (server, launch, place) in enumerate(zip(servers, launches, places, strict=True)):
+            ranks.append(server.fork(launch, place, server not in servers[rank + 1 :], log))
         yield ranks
-        server.ds_report = report.read_bytes() if report.exists() else b""
+        servers[0].ds_report = report.read_bytes() if report.exists() else b""
     finally:
-        if len(ranks) == len(launches) and server.end_job(ranks):
-            _pool.keep(server)
-        else:
-            server.close()
-        for rank in ranks:
-            rank.drain()
+        for server in dict.fromkeys(servers):
+            children = [child for child, parent in zip(ranks, servers, strict=False) if parent is server]
+            if len(ranks) == len(launches) and server.end_job(children):
+                _pool.keep(server)
+            else:
+                server.close()
+        for child in ranks:
+            child.drain()
         clear_node(launches[0].local)

@@ -21,9 +21,9 @@ from zeromatrix.probing import forking
 from zeromatrix.probing.nodes import Launch, Node, Rank, ThisNode
 from zeromatrix.probing.sandbox import new_sandbox, preprocessing_of
 from zeromatrix.probing.supervise import Ending, RunningJob, supervise
-from zeromatrix.protocol.blame import OUT_OF_MEMORY
-from zeromatrix.protocol.jobs import NO_BACKEND, CommandJob, Device, ForkServerJob, Job, TrainingJob
-from zeromatrix.protocol.launching import RankCommand
+from zeromatrix.protocol.blame import cause_of
+from zeromatrix.protocol.changes import RESUMED
+from zeromatrix.protocol.jobs import NO_BACKEND, CommandJob, Device, ForkServerJob, Job, ModuleJob, TrainingJob
 from zeromatrix.protocol.sandbox import Sandbox, Topic
 from zeromatrix.protocol.state import DS_REPORT, state_file
 from zeromatrix.tasks.sources import file_inputs
@@ -37,6 +37,9 @@ KERNEL_CACHES = (
     *("CUDA_CACHE_PATH", "PYTORCH_KERNEL_CACHE_PATH", "MIOPEN_CUSTOM_CACHE_DIR", "SYCL_CACHE_DIR", "NEO_CACHE_DIR"),
     "CCACHE_DIR",
 )
+HASH_SEED = "PYTHONHASHSEED"
+# For following a command. No script sets this one, so it shows where one sets its own.
+UNUSUAL_HASH_SEED = 20_011
 PACKAGES = {"torch": "torch", "deepspeed": "deepspeed", "ipex": IPEX}
 
 
@@ -51,9 +54,7 @@ class Rig:
     # What the task's `prepare` gave.
     prepared: Path | None = None
     report: dict[str, Any] = field(default_factory=dict)
-    # Each command that has been followed for this row, with the folder that keeps what it wrote.
-    followed: dict[str, tuple[RankCommand, Path]] = field(default_factory=dict)
-    # Those that such a command has set or unset for its ranks.
+    # Those that the user's command has set or unset for its ranks.
     command_variables: Mapping[str, str | None] = field(default_factory=dict)
     # What the row's jobs have tried to do outside themselves.
     discarded: set[str] = field(default_factory=set)
@@ -76,7 +77,6 @@ class Rig:
             **dict.fromkeys(LOCAL_SIZES, str(self.task.ranks)),
             **libraries.variables_of(environment.folder),
             "PYTHONUNBUFFERED": "1",
-            "PYTHONHASHSEED": "0",
             "PYTHONIOENCODING": "utf-8:backslashreplace",
             # The same whether cells run alone or side by side, so that their sums are too.
             "OMP_NUM_THREADS": "1",
@@ -93,7 +93,7 @@ class Rig:
             ours["PYTHONPYCACHEPREFIX"] = str(environment.bytecode_of_the_host)
         merged = {**with_settings({**base, **ours}, self.task.env), **self.command_variables}
         return libraries.own_first(
-            environment.folder, {name: each for name, each in merged.items() if each is not None}
+            environment.folder, {name: value for name, value in merged.items() if value is not None}
         )
 
     def sandbox(self, writes: Sequence[str], ours: Sequence[Path | None], trusts_the_cache: bool) -> Sandbox:
@@ -137,12 +137,13 @@ class Rig:
     ) -> Sequence[Rank]:
         task = self.task
         workplace = task.matrix.root if distributed else folder
-        server = self._fork_server(job, variables, timeout) if distributed else None
         places = self._places() if distributed else [(self.nodes[0], {"RANK": "0"})]
+        variables_of_ranks = [{HASH_SEED: _hash_seed(job, rank)} | variables for rank in range(len(places))]
+        servers = self._fork_servers(job, variables_of_ranks, timeout) if distributed else []
         launches = [
             Launch(
                 probe_command(self.environment, folder),
-                variables | place,
+                variables_of_ranks[rank] | place,
                 str(workplace),
                 str(folder / state_file(rank)),
                 task.stack.settings.open_files,
@@ -151,38 +152,48 @@ class Rig:
             )
             for rank, (_, place) in enumerate(places)
         ]
-        if server:
-            return running.enter_context(forking.forked(server, launches, [place for _, place in places], self.log))
+        if servers:
+            return running.enter_context(forking.forked(servers, launches, [place for _, place in places], self.log))
         return [
             running.enter_context(node.start(launch, self.log))
             for (node, _), launch in zip(places, launches, strict=True)
         ]
 
-    def _fork_server(self, job: Job, variables: dict[str, str], timeout: float) -> forking.ForkServer | None:
-        """A server, if this is a CPU stack on this machine whose imports all come from one environment."""
+    def _fork_servers(
+        self, job: Job, variables_of_ranks: Sequence[dict[str, str]], timeout: float
+    ) -> list[forking.ForkServer]:
+        """Each rank's server, if this is a CPU stack on this machine whose imports all come from one environment."""
         task, environment = self.task, self.environment
         obstacles = {
             "it runs on an accelerator": task.devices,
             "it runs on the nodes of an allocation": not isinstance(self.nodes[0], ThisNode),
             "the stack inherits the host's packages": environment.site.host and not task.stack.levels[0].environment,
-            "PYTHONPATH is set": "PYTHONPATH" in variables,
+            "PYTHONPATH is set": "PYTHONPATH" in variables_of_ranks[0],
             "the stack has no DeepSpeed": job.uses_deepspeed and "deepspeed" not in environment.versions,
         }
         if obstacle := next((why for why, holds in obstacles.items() if holds), ""):
             self.log.write(f"{forking.NOT_FORKED}: {obstacle}")
-            return None
-        folder = Path(mkdtemp(dir=self.scratch))
-        launch = Launch(
-            probe_command(environment, folder),
-            variables | dict.fromkeys(LOCAL_SIZES, "1"),  # so that it serves any number of ranks
-            str(task.matrix.root),
-            str(folder / state_file(0)),
-            task.stack.settings.open_files,
+            return []
+        launches = []
+        for variables in variables_of_ranks:
+            folder = Path(mkdtemp(dir=self.scratch))
+            launch = Launch(
+                command=probe_command(environment, folder),
+                variables=variables | dict.fromkeys(LOCAL_SIZES, "1"),  # so that it serves any number of ranks
+                folder=str(task.matrix.root),
+                state_file=str(folder / state_file(0)),
+                open_files=task.stack.settings.open_files,
+            )
+            launches.append(launch)
+        server_job = ForkServerJob(
+            task="fork_server",
+            accelerator=self.device,
+            ranks=1,
+            channel=0,
+            backend=getattr(job, "backend", NO_BACKEND),
+            with_deepspeed=job.uses_deepspeed,
         )
-        own_job = ForkServerJob(
-            "fork_server", self.device, 1, 0, getattr(job, "backend", NO_BACKEND), job.uses_deepspeed
-        )
-        return forking.server_for(launch, own_job, timeout, self.log, self.progress)
+        return forking.servers_for(launches, server_job, timeout=timeout, log=self.log, progress=self.progress)
 
     def _places(self) -> list[tuple[Node, dict[str, str]]]:
         """Each rank's node, and what `deepspeed`, `torchrun` or `srun` would tell it of its place."""
@@ -207,12 +218,15 @@ class Rig:
         row = Row.of(self.task.key, ending.status, phase=ending.phase, error=ending.error, **facts)
         remarks = [remark for state in ending.states for remark in state.remarks] + Topic.REMARKS.entries(ending.folder)
         row = row.changed(
+            cause=ending.cause or cause_of(ending.error),
             remarks="; ".join(dict.fromkeys(map(one_line, remarks))),
             discarded=some([one_line(action) for action in sorted(self.discarded)], DISCARDS_SHOWN),
         )
         if fix := libraries.fix_for(row, self.environment.folder, self.variables(self.scratch)):
             return row.changed(status="error", error=one_line(f"{fix}. It said: {row.error}"))
-        starved = row.status == "failed" and OUT_OF_MEMORY.search(row.error)
+        if row.cause == "no device" and not self.task.devices:
+            return row.changed(status="error")
+        starved = row.status == "failed" and row.cause == "memory"
         if starved and (others := "; ".join(filter(None, (node.other_jobs() for node in self.nodes)))):
             return row.changed(status="error", error=one_line(f"{others}. It said: {row.error}"))
         for column, package in PACKAGES.items():
@@ -230,6 +244,17 @@ class Rig:
 def probe_command(environment: Environment, folder: Path) -> list[str]:
     """The command that runs the job file in `folder`."""
     return [str(environment.python), str(probe_folder() / "launch.py"), str(folder / "job.json")]
+
+
+def _hash_seed(job: Job, rank: int) -> str:
+    """Python orders a set otherwise in every process. So does each rank here, and a resumed run, but repeatably."""
+    if (users := os.environ.get(HASH_SEED, "")).isdigit():
+        return users
+    if isinstance(job, CommandJob):
+        return str(UNUSUAL_HASH_SEED)
+    if not isinstance(job, TrainingJob) or (isinstance(job, ModuleJob) and job.builtin):
+        return "0"
+    return str(rank + 1 if RESUMED in job.changes else rank)
 
 
 def _release(version: str) -> list[str]:

@@ -14,7 +14,7 @@ from zeromatrix.base.process import last_line
 from zeromatrix.base.text import one_line
 from zeromatrix.probing.nodes import Node, Rank
 from zeromatrix.probing.sandbox import remember_secrets
-from zeromatrix.protocol.blame import GROUP_TIMED_OUT, LACKING_FOR_A_BUILD, NOT_THE_STACK, OUT_OF_MEMORY
+from zeromatrix.protocol.blame import GROUP_TIMED_OUT, LACKING_FOR_A_BUILD, NOT_THE_STACK, OUT_OF_MEMORY, StopCause
 from zeromatrix.protocol.checks import CHECKS, LEFT_CHECKPOINT, TAKEN_CHECKPOINT
 from zeromatrix.protocol.state import RankState
 
@@ -54,6 +54,7 @@ class Ending:
     status: Literal["passed", "failed", "error"] = "passed"
     phase: str = ""
     error: str = ""
+    cause: StopCause = ""
 
     @property
     def folder(self) -> Path:
@@ -142,8 +143,8 @@ def _timed_out(job: RunningJob, states: list[RankState], timeout: float) -> Endi
     state = _slowest(states)
     error = f"timed out after {timeout:g} s ({state.doing}); the log shows where"
     if all(map(_is_checking, states)):  # a slow check can't be told from a hang
-        return Ending(job, states, "error", state.phase, f"{error}. If the check is only slow, raise `timeout`")
-    return Ending(job, states, "failed", state.phase, error)
+        return Ending(job, states, "error", state.phase, f"{error}. If the check is only slow, raise `timeout`", "time")
+    return Ending(job, states, "failed", state.phase, error, "time")
 
 
 def _ending(job: RunningJob, states: list[RankState], codes: list[int | None]) -> Ending:
@@ -165,7 +166,7 @@ def _ending(job: RunningJob, states: list[RankState], codes: list[int | None]) -
             status = "error"
         error = f"rank {rank}: {error}" if rank else error
         order = (bool(LOST_PEER.search(error)), state.ended or float("inf"))
-        causes.append((order, Ending(job, states, status, state.phase, one_line(error))))
+        causes.append((order, Ending(job, states, status, state.phase, one_line(error), state.cause)))
     return min(causes, key=lambda cause: cause[0])[1] if causes else Ending(job, states)
 
 

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import re
+from typing import Literal
+
+# Why a run stopped, where that need not be the training's fault.
+StopCause = Literal["", "no device", "memory", "time", "missing module", "arguments", "not started"]
 
 _DISK = r"No space left on device|Disk quota exceeded"
 _TOOLKIT = (
@@ -23,7 +27,8 @@ _DRIVER = (
 NOT_THE_STACK = re.compile(
     rf"{_DISK}|{_TOOLKIT}|{_DRIVER}|address already in use|EADDRINUSE|InvalidCxxCompiler"
     r"|No working C\+\+ compiler|Failed to find C compiler|Command '\['which', '[^']*'\]' returned"
-    r"|Ninja is required|c\+\+: not found|can't allocate memory|^MemoryError|zeromatrix: can't start|InvalidBackend"
+    r"|Ninja is required|c\+\+: not found|can(no|')t allocate memory|^MemoryError"
+    r"|zeromatrix: can't start|InvalidBackend"
     r"|We couldn't connect to 'http|LocalEntryNotFoundError|GatedRepoError|You are trying to access a gated repo",
     re.IGNORECASE,
 )
@@ -37,3 +42,24 @@ OUT_OF_MEMORY = re.compile(
 )
 # A process group's own time limit, as gloo, NCCL and the store word it.
 GROUP_TIMED_OUT = re.compile(r"Timed out waiting \d+ms|collective operation timeout|wait timeout after \d+ms")
+NO_DEVICE = re.compile(
+    r"not (compiled|linked) with (CUDA|XPU|support for)|no (CUDA|HIP|XPU) GPUs? (is|are) available"
+    r"|Found no NVIDIA driver|no GPUs? found"
+    r"|doesn't have NCCL built in|only supported with GPUs|has no attribute '_cuda_\w+'|invalid device ordinal"
+    r"|torch\.cuda\.is_available\(\) is False|Cannot access accelerator device|No supported gpu backend"
+    r"|requires Ampere|Cannot initialize CUDA|arguments from the 'CUDA' backend",
+    re.IGNORECASE,
+)
+REFUSED_ARGUMENTS = re.compile(r": error: (argument|unrecognized arguments|the following arguments)")
+MISSING_MODULE = re.compile(r"ModuleNotFoundError|PackageNotFoundError|ImportError: .*(pip install|installed)")
+
+
+def cause_of(error: str) -> StopCause:
+    """From a library's or the system's own words."""
+    if NO_DEVICE.search(error):
+        return "no device"
+    if OUT_OF_MEMORY.search(error):
+        return "memory"
+    if REFUSED_ARGUMENTS.search(error):
+        return "arguments"
+    return "missing module" if MISSING_MODULE.search(error) else ""

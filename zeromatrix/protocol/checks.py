@@ -39,11 +39,11 @@ CHECKS = {
     "resume": CheckSpec(1, "checkpoint", is_slow=True),  # last, as it ends the measured engine
 }
 SLOW_CHECKS = frozenset(name for name, spec in CHECKS.items() if spec.is_slow)
+# They judge each step as it is taken, at almost no cost.
+AUDIT_CHECKS = frozenset({"gradients", "update", "replicas"})
 
-# In the reason where `update` was skipped for want of the optimizer's rule alone. Stored rows have these words too.
-UNKNOWN_RULE = "doesn't know the rule of"
-# What `settings` says where its small model trains correctly without the scheduler.
-WRONG_SCHEDULE = "the scheduler gives a wrong learning rate"
+# A check's detail is for people. This is for the rules.
+CheckCause = Literal["", "turned off", "unknown rule", "wrong schedule", "stale copy"]
 
 # They are reported as checks are, but are no part of a row's status.
 LEFT_CHECKPOINT, TAKEN_CHECKPOINT = "the checkpoint for the next stack", "the last stack's checkpoint"
@@ -63,6 +63,7 @@ class Outcome:
     detail: str = ""
     # It ended in an exception, not in a figure.
     crashed: bool = False
+    cause: CheckCause = ""
 
 
 def worst(outcomes: list[Outcome]) -> Outcome:

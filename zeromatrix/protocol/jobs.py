@@ -6,10 +6,9 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from zeromatrix.protocol.changes import RESUMED, Changes
 from zeromatrix.protocol.sandbox import Sandbox
 from zeromatrix.protocol.stages import Stage, is_zero
-from zeromatrix.protocol.trace import RESUMED
-from zeromatrix.protocol.variation import Variation
 
 NO_BACKEND = "none"
 
@@ -42,7 +41,7 @@ class Job:
     @staticmethod
     def loads(text: str) -> Job:
         fields = json.loads(text)
-        for name, kind in (("accelerator", Device), ("variation", Variation)):
+        for name, kind in (("accelerator", Device), ("changes", Changes)):
             fields |= {name: kind(**fields[name])} if name in fields else {}
         if "sandbox" in fields:
             fields["sandbox"] = Sandbox.from_json(fields["sandbox"])
@@ -57,16 +56,13 @@ class TrainingJob(Job):
     steps: int
     backend: str
     checks: list[str]
-    # In an upgrade, the folder in which OLD leaves its first weights and its checkpoint, and from which NEW takes them.
+    # The folder in which it leaves its first weights and its checkpoint, and the one from which it takes another's.
     leave_in: str
     take_from: str
     sandbox: Sandbox
-    # How it differs from the user's own run, in the words of trace.py.
-    ways: list[str]
+    changes: Changes
     # Where the script's own checkpoint for a restart is left, or for a resumed run found.
     restart_in: str
-    # The run is one of `parity`'s: it also traces what only those compare, and hands over no engine's checkpoint.
-    for_parity: bool
 
     @property
     def uses_deepspeed(self) -> bool:
@@ -101,11 +97,10 @@ class ScriptJob(TrainingJob):
     own_saves: dict[str, str]
     # If not, a script whose engine has another stage than `stage` is ended.
     sets_stage: bool
-    variation: Variation
 
     @property
     def saves_for_restart(self) -> bool:
-        return bool(self.restart_in) and RESUMED not in self.ways
+        return bool(self.restart_in) and RESUMED not in self.changes
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ SETTLED_STEPS = 3
 
 
 @dataclass(frozen=True)
-class Step:
+class RankStep:
     """One optimizer step of the trajectory. A figure that is unknown or not finite is None."""
 
     number: int
@@ -90,7 +90,7 @@ class Trained:
     step_seconds: float
     peak_memory_mb: int
     compiling: Compiling | None
-    trajectory: list[Step]
+    trajectory: list[RankStep]
     # The engine's, as JSON, by their key in a ds_config.
     settings: dict[str, str] = field(default_factory=dict)
     traces: list[RankTrace] = field(default_factory=list)

@@ -6,11 +6,16 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Literal
 
+from zeromatrix.protocol.blame import StopCause
 from zeromatrix.protocol.checks import Outcome
 from zeromatrix.protocol.measurements import Trained
 from zeromatrix.protocol.stages import Stage
 
 DS_REPORT = "ds_report.txt"
+# The topics of notes: how the command was cut short, how its ranks and its stage were set, and what a resume lost.
+COMMAND_NOTE, RANKS_NOTE, STAGE_NOTE, RESUME_NOTE = "command", "ranks", "stage", "resume"
+# It trained on rows that a real run had cached, perhaps with other packages.
+CACHE_NOTE = "cache"
 
 
 @dataclass
@@ -22,10 +27,14 @@ class RankState:
     doing: str = "starting"
     status: Literal["passed", "failed", "error"] | None = None
     error: str = ""
+    cause: StopCause = ""
+    has_stepped: bool = False
     ended: float | None = None
     # The versions and the settings that really ran, by the name of their column.
     facts: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    # The remarks that a verdict looks for, by their topic.
+    notes: dict[str, str] = field(default_factory=dict)
     # The JIT op that is being built.
     building: str = ""
     devices_seen: int | None = None

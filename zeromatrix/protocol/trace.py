@@ -1,4 +1,4 @@
-"""The form of a trace, and the ways in which a side of a comparison can be run once more."""
+"""The form of a trace."""
 
 from __future__ import annotations
 
@@ -19,36 +19,8 @@ SKETCH_WIDTH = 2 * len(FREQUENCIES)
 # Checksums of samples add up modulo this.
 CHECKSUM_PRIME = (1 << 31) - 1
 
-# Every layer's output is moved by about one rounding.
-NUDGED = "nudged"
-NO_DROPOUT = "no-dropout"
-# Every seed that is set is another one, which tells weights that are drawn from those that are loaded.
-RESEEDED = "reseeded"
-# Each module's output is traced for the first micro-batch, as in a nudged run.
-MODULES = "modules"
-# With MODULES: the model is compiled as in the user's own run.
-COMPILED = "compiled"
-# Batch norm uses its running statistics, and the routers' losses count nothing.
-UNCOUPLED = "uncoupled"
+# What makes a sample's loss depend on the others in its micro-batch.
 BATCH_NORM, ROUTER_LOSS = "batch norm", "the routers' losses"
-# It starts from the checkpoint that OLD saved by its own means.
-RESUMED = "resumed"
-MOST_STEPS_TO_A_CHECKPOINT = 100
-
-
-def restart_steps(steps: int) -> int:
-    """How many steps are compared after a restart."""
-    return steps - steps // 2
-
-
-def is_short(ways: Sequence[str]) -> bool:
-    """Whether the first step shows all that the run is for."""
-    return not {MODULES, RESEEDED}.isdisjoint(ways)
-
-
-def is_uncompiled(ways: Sequence[str]) -> bool:
-    """The nudge would break the graphs, and a short run is not worth a compiler's time."""
-    return NUDGED in ways or (is_short(ways) and COMPILED not in ways)
 
 
 @dataclass
@@ -132,6 +104,8 @@ class TraceHeader:
     trainer: TrainerPlan | None = None
     # The micro-batch and the accumulation, where the script has options for both that the probe knows.
     split_options: list[int] = field(default_factory=list)
+    # The steps during which the training's loader gave the last batch of an epoch.
+    epoch_ends: list[int] = field(default_factory=list)
 
 
 def paired_in_order(old: Mapping[str, Sequence[int]], new: Mapping[str, Sequence[int]]) -> dict[str, str]:

@@ -53,17 +53,17 @@ class Merged:
         return dict(stored.get(row.workload, {}))
 
 
-def _read(folder: Path) -> Merged:
+def read_runs(folder: Path) -> Merged:
     import pandas as pd  # slow to import, and needed only here
 
     merged = Merged(folder)
     rows: list[Row] = []
-    for found in map(runs.read, runs.folders(folder)):
-        if isinstance(found, Unreadable):
-            merged.unreadable.append(found)
+    for run in map(runs.read, runs.folders(folder)):
+        if isinstance(run, Unreadable):
+            merged.unreadable.append(run)
         else:
-            rows += found.rows
-            merged.runs |= {row.run: found for row in found.rows}
+            rows += run.rows
+            merged.runs |= {row.run: run for row in run.rows}
     frame = pd.DataFrame([(row.started, row.run) for row in rows], columns=["started", "run"])
     history = defaultdict(list)
     for position in frame.sort_values(["started", "run"]).index:
@@ -104,7 +104,8 @@ class _Chooser:
                 result = run.result(row)
             except runs.READ_ERRORS as error:
                 damaged = replace(runs.unreadable(run.folder, error), session=row.key.session, started=row.started)
-                self._merged.unreadable += [damaged] * (damaged not in self._merged.unreadable)
+                if damaged not in self._merged.unreadable:
+                    self._merged.unreadable.append(damaged)
                 return _error(row, str(damaged))
             if not (what := changed(result)):
                 return result
@@ -158,7 +159,7 @@ def _out_of_date(row: Row, what: str) -> Result:
 
 def as_stored(folder: Path) -> Merged:
     """The newest row of every key, for a folder without its matrix.yaml."""
-    merged = _read(folder)
+    merged = read_runs(folder)
     chooser = _Chooser(merged)
     merged.results = {key: chooser.choose(key) for key in sorted(merged.history, key=lambda key: key.order)}
     return merged
@@ -166,7 +167,7 @@ def as_stored(folder: Path) -> Merged:
 
 def merge(project: Project, expected: Sequence[Session] = ()) -> Merged:
     """A row of an `expected` session is `error` if it has no result."""
-    merged, definitions = _read(project.results), Definitions(project)
+    merged, definitions = read_runs(project.results), Definitions(project)
     chooser = _Chooser(merged)
     required = {task.key for session in expected for task in project.tasks(session)}
     trials = defaultdict(list)
@@ -188,15 +189,17 @@ def merge(project: Project, expected: Sequence[Session] = ()) -> Merged:
 
 def add_history(merged: Merged, folder: Path) -> None:
     """Earlier runs for the charts; they never give a row."""
-    for key, rows in _read(folder).history.items():
+    for key, rows in read_runs(folder).history.items():
         by_run = {row.run: row for row in (*rows, *merged.history.get(key, []))}
         merged.history[key] = sorted(by_run.values(), key=lambda row: (row.started, row.run))
 
 
-def stored(project: Project, task: Task) -> tuple[Result, dict[str, str]] | None:
-    """A task's current result with its packages, also where the task is in no matrix."""
-    merged, definitions = _read(project.results), Definitions(project)
-    result = _Chooser(merged).choose(task.key, task.base(), definitions)
-    if result.row.absence or result.row.definition != definitions.of(task):
-        return None
-    return result, merged.environment(result.row).get("packages", {})
+def reusable(merged: Merged, project: Project, task: Task) -> Iterator[Result]:
+    """The stored runs of a task that are current and came to a result, the newest first. It need be in no matrix."""
+    definitions = Definitions(project)
+    definition = definitions.of(task)
+    for result in merged.stored_results(task.key):
+        if result.row.definition == definition and not inputs.changed(task.base(), result.inputs, definitions.contents):
+            judged = task.judged(result)
+            if judged.row.status not in ("error", "skipped"):
+                yield judged

@@ -21,9 +21,9 @@ from zeromatrix.base.files import read_json
 from zeromatrix.base.text import one_line
 from zeromatrix.model.csv_text import from_csv, to_csv
 from zeromatrix.model.records import Break, Check, Condition, Input, Item, Part, Result, Row, Step, TraceFile
-from zeromatrix.store import format1
+from zeromatrix.store import older
 
-FORMAT = 3
+FORMAT = 4
 # Each table of a Result, stored as NAME.csv.
 PARTS: dict[str, type[Part]] = {
     "breaks": Break,
@@ -113,7 +113,7 @@ class _Records(Sequence[Part]):
 
     @cached_property
     def _parsed(self) -> list[Part]:
-        return [each for each in from_csv(self._kind, self._text) if each.workload == self._workload]
+        return [record for record in from_csv(self._kind, self._text) if record.workload == self._workload]
 
     def __getitem__(self, at: Any) -> Any:
         return self._parsed[at]
@@ -150,12 +150,11 @@ class Run:
                 records = _Records(kind, _table(self.folder, f"{name}.csv", self.manifest), row.workload)
                 # The conditions are most of a run's lines, and only a comparison reads them.
                 parts[name] = records if name == "conditions" else list(records)
-        if self.format == 1:
-            parts["checks"] = format1.checks(row)
         if (name := _trace_name(row)) in self.manifest["sizes"]:
             read = functools.partial(_intact, self.folder, name, self.manifest)
             parts["trace"] = TraceFile(self.manifest["sha256"][name], read)
-        return Result(row, **parts)
+        result = Result(row, **parts)
+        return result if self.format == FORMAT else older.result(result, self.format)
 
 
 def _trace_name(row: Row) -> str:
@@ -221,7 +220,7 @@ def read(folder: Path) -> Run | Unreadable:
         rows = from_csv(Row, _table(folder, "rows.csv", manifest))
         if not rows:
             raise ValueError("rows.csv holds no row")
-        return Run(folder, manifest, list(map(format1.row, rows)) if stated == 1 else rows)
+        return Run(folder, manifest, list(map(older.row_of_format_1, rows)) if stated == 1 else rows)
     except READ_ERRORS as error:
         return unreadable(folder, error)
 
@@ -260,5 +259,5 @@ def remove(run: Run) -> bool:
 
 def partial_folders(results: Path) -> list[Path]:
     """Those that are being written or removed, or were when their command was killed."""
-    found = (results / "runs").glob(f"{PARTIAL}*")
-    return [each for each in found if re.fullmatch(rf"{PARTIAL}([0-9a-f]{{8}}|{NAME.pattern})", each.name)]
+    candidates = (results / "runs").glob(f"{PARTIAL}*")
+    return [path for path in candidates if re.fullmatch(rf"{PARTIAL}([0-9a-f]{{8}}|{NAME.pattern})", path.name)]

@@ -54,7 +54,7 @@ def file_entries(entries: Sequence[schema.Entry]) -> Iterator[str]:
 class Stack:
     accelerator: Accelerator
     name: str
-    levels: tuple[schema.Stack, schema.AcceleratorSection, schema.MatrixFile]
+    levels: tuple[schema.StackSection, schema.AcceleratorSection, schema.MatrixFile]
     install_steps: Steps
     trial: TrialKind = ""
     base: "Stack | None" = None

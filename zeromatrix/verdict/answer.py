@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from zeromatrix.faults.matching import FaultChange
-from zeromatrix.verdict.rules import Verdict
+from zeromatrix.verdict.verdict import Verdict
 
 
 class Change(NamedTuple):
@@ -56,3 +56,6 @@ class Answer:
     search: SearchResult = field(default_factory=SearchResult)
     # From the catalogue. They explain the verdict, and never decide it.
     known_faults: Sequence[FaultChange] = ()
+    # What differs between the two commands, and between the files that they read.
+    arguments: Sequence[str] = ()
+    files: Sequence[str] = ()

@@ -9,7 +9,8 @@ from zeromatrix.model.records import Key
 from zeromatrix.store.merge import Merged, merge
 from zeromatrix.verdict import baseline
 from zeromatrix.verdict.facts import Facts, Pair
-from zeromatrix.verdict.rules import Verdict, judge
+from zeromatrix.verdict.rules import objections
+from zeromatrix.verdict.verdict import Verdict, joined
 
 
 def _sides(
@@ -27,13 +28,13 @@ def _sides(
 def gated(project: Project, pairs: Sequence[Pair]) -> list[Pair]:
     """Gives each pair the gates that matrix.yaml has for its new side."""
     tasks = {task.key: task for task in project.all_tasks()}
-    found = []
+    with_gates = []
     for pair in pairs:
         task = next(
             (tasks[side.row.base_key] for side in (pair.new, pair.old) if side and side.row.base_key in tasks), None
         )
-        found.append(replace(pair, gates=task.gates()) if task else pair)
-    return found
+        with_gates.append(replace(pair, gates=task.gates()) if task else pair)
+    return with_gates
 
 
 def check(project: Project, names: Sequence[str] = (), merged: Merged | None = None) -> Verdict:
@@ -42,7 +43,12 @@ def check(project: Project, names: Sequence[str] = (), merged: Merged | None = N
     accepted, present, chosen = _sides(project, merged, names)
     keys = present.keys() | {key for key in accepted if not names or key.session in chosen}
     pairs = [Pair(key, accepted.get(key), present.get(key)) for key in sorted(keys, key=lambda key: key.order)]
-    return judge(gated(project, pairs), ("the baseline", "this matrix"))
+    return against_baseline(gated(project, pairs))
+
+
+def against_baseline(pairs: Sequence[Pair]) -> Verdict:
+    """A baseline is what the user has accepted, and keeps no trace. So only the rules on rows apply."""
+    return joined([Verdict([pair]).adding(objections(pair, ("the baseline", "this matrix"))) for pair in pairs])
 
 
 @dataclass(frozen=True)

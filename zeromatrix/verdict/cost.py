@@ -40,7 +40,9 @@ def memory(old: Result, new: Result) -> Memory | None:
 def settled_seconds(result: Result) -> list[float]:
     """The times of the steps in which nothing was traced any more; none where that is never so."""
     compiles = result.row.breaks is not None
-    steps = (result.steps[-SETTLED_STEPS:] if result.row.settled else []) if compiles else result.steps[1:]
+    if compiles and not result.row.settled:
+        return []
+    steps = result.steps[-SETTLED_STEPS:] if compiles else result.steps[1:]
     return [step.seconds for step in steps if step.seconds]
 
 
@@ -60,11 +62,7 @@ def _ratio(turns: Turns) -> float:
 
 def findings(pair: Pair, old: Result, new: Result) -> Iterator[Finding | Unchecked]:
     yield from _memory(pair, old, new)
-    if pair.gates.time == "off":
-        return
-    if pair.turns is not None:
-        yield from _time(pair, pair.turns, pair.gates.time)
-    elif not pair.in_upgrade:
+    if pair.gates.time != "off" and not pair.in_upgrade:
         yield Unchecked(pair.key, "gates.time", "only `upgrade` has runs that take turns")
 
 
@@ -89,7 +87,7 @@ def _rise(was: float, now: float) -> str:
     return f"tensor memory went from {was:.4g} to {now:.4g} MiB, {now / was:.3g} times as much"
 
 
-def _time(pair: Pair, turns: Turns, limit: float) -> Iterator[Finding]:
+def time_findings(pair: Pair, turns: Turns, limit: float) -> Iterator[Finding]:
     if not is_decided(turns, limit):
         text = "a run didn't settle or didn't train, so there is no step time; run more `steps`"
         yield Finding("could-not-tell", pair.key, text, part="cost")

@@ -1,14 +1,15 @@
 """What the rules need of one row, which is all that a baseline keeps; and what the rules say of it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
 from zeromatrix.base.errors import Exit
+from zeromatrix.comparison.samples import differ_in_split
 from zeromatrix.comparison.statements import Difference
 from zeromatrix.matrix.schema import Gates
-from zeromatrix.model.differences import Witness
+from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Break, Key, Result, Row
 
 Level = Literal["no-go", "could-not-tell", "gain", "change"]
@@ -16,6 +17,8 @@ Part = Literal["training", "checkpoints", "compile", "cost"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 PARTS: tuple[Part, ...] = get_args(Part)
 EXIT_CODES = {"go": Exit.PASSED, "no-go": Exit.FAILED, "could-not-tell": Exit.UNKNOWN}
+# The first word of the symptom of a difference, and of a restart that goes wrong.
+DIFFERS, RESTART = "differs", "a restart of the script"
 # Two rows can be compared only if they agree in these.
 SETTINGS = ("ranks", "backend", "dtype", "steps")
 
@@ -45,28 +48,32 @@ class Facts:
 
     @classmethod
     def of(cls, result: Result) -> "Facts":
-        lines = {(_place(found), found.line) for found in result.breaks if found.kind != "recompile"}
+        lines = {
+            (_place(graph_break), graph_break.line) for graph_break in result.breaks if graph_break.kind != "recompile"
+        }
         return cls(
             result.row,
             compiled=result.row.compiled,
             checks={check.name: check.status for check in result.checks if check.status != "skipped"},
             places=dict(Counter(place for place, _ in sorted(lines))),
             items={item.name: item.status for item in result.items},
-            commits={each.name: each.digest for each in result.inputs if each.kind in ("branch", "tag")},
-            files=sorted({each.name for each in result.inputs if each.kind == "project file"}),
+            commits={read.name: read.digest for read in result.inputs if read.kind in ("branch", "tag")},
+            files=sorted({read.name for read in result.inputs if read.kind == "project file"}),
             detail=result,
         )
 
     def breaks_at(self, place: Place) -> list[Break]:
         breaks = self.detail.breaks if self.detail else ()
         by_line = {
-            found.line: found for found in reversed(breaks) if _place(found) == place and found.kind != "recompile"
+            graph_break.line: graph_break
+            for graph_break in reversed(breaks)
+            if _place(graph_break) == place and graph_break.kind != "recompile"
         }
         return [by_line[line] for line in sorted(by_line)]
 
 
-def _place(found: Break) -> Place:
-    return Place(found.owner, found.file, found.function)
+def _place(graph_break: Break) -> Place:
+    return Place(graph_break.owner, graph_break.file, graph_break.function)
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,9 @@ class Finding:
     difference: Difference | None = None
     # A change with which a further run was free of it.
     remedy: str = ""
+    reason: Reason | None = None
+    # NEW fails an axis, so the difference is none to allow.
+    is_proven_wrong: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,22 +124,23 @@ class Pair:
     old: Facts | None
     new: Facts | None
     gates: Gates = field(default_factory=Gates)
-    # `upgrade` has run NEW from OLD's start, and on OLD's checkpoint.
+    # NEW was run from OLD's start, and on OLD's checkpoint.
     in_upgrade: bool = False
-    witnesses: Mapping[Witness, Result] = field(default_factory=dict)
     turns: Turns | None = None
-    # OLD's and NEW's parity rows, for the axes that bear on their first difference.
-    parity: tuple[Result, Result] | None = None
-    # Both once more, in the simpler way in which an axis that NEW has fixed shows OLD to be correct too.
-    simpler: "Pair | None" = None
-
-    def allowing(self, allowed: Sequence[str]) -> "Pair":
-        return replace(self, gates=self.gates.allowing(allowed))
+    # Each side has a command of its own, so they may differ in ranks, split, engine and dtype.
+    has_two_commands: bool = False
 
     @property
     def same_cell(self) -> bool:
-        """Whether both ran on one accelerator at one stage. If not, breaks, checks and cost may well differ."""
-        return len({(side.row.accelerator, side.row.stage) for side in (self.old, self.new) if side}) <= 1
+        """Whether both ran in one layout. If not, breaks, checks and cost may well differ."""
+        if not (self.old and self.new):
+            return True
+        columns = ["accelerator", "stage"]
+        if self.has_two_commands and self.trained:
+            columns += ["ranks", "dtype", "backend"]
+            if differ_in_split(*self.trained):
+                return False
+        return all(getattr(self.old.row, name) == getattr(self.new.row, name) for name in columns)
 
     @property
     def trained(self) -> tuple[Result, Result] | None:

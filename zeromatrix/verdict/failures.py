@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Key
 from zeromatrix.protocol.checks import CHECKS
 from zeromatrix.verdict.facts import Facts, Finding, Part
@@ -39,9 +40,9 @@ def _failures(facts: Facts) -> list[Failure]:
     if row.status not in FAILING:
         return []
     names = [name for name, status in facts.checks.items() if status == row.status]
-    others = [each for each in (facts.detail.checks if facts.detail else ()) if each.name in names[1:]]
+    others = [check for check in (facts.detail.checks if facts.detail else ()) if check.name in names[1:]]
     first = Failure(row.phase, "".join(names[:1]), row.error)
-    return [first, *(Failure(each.phase, each.name, each.detail) for each in others)]
+    return [first, *(Failure(other.phase, other.name, other.detail) for other in others)]
 
 
 def findings(key: Key, old: Facts | None, new: Facts, old_name: str) -> Iterator[Finding]:
@@ -49,10 +50,15 @@ def findings(key: Key, old: Facts | None, new: Facts, old_name: str) -> Iterator
     earlier = _failures(old) if old else []
     if new.row.status == "failed" or (new.row.status == "xfailed" and before == "passed"):
         for number, failure in enumerate(_failures(new)):
-            already_there = bool(failure.symptom) and failure.symptom in [each.symptom for each in earlier]
+            already_there = bool(failure.symptom) and failure.symptom in [
+                before_failure.symptom for before_failure in earlier
+            ]
             how = {"passed": "newly fails", "failed": "still fails"}.get(before or "", "fails")
-            where = f" the `{failure.check}` check" if failure.check else f" in {failure.phase}" * bool(failure.phase)
-            text = f"{'also fails' if number else how}{where}"
+            text = "also fails" if number else how
+            if failure.check:
+                text += f" the `{failure.check}` check"
+            elif failure.phase:
+                text += f" in {failure.phase}"
             text += f", a fault that is already there in {old_name}" if already_there else ""
             yield Finding(
                 "no-go",
@@ -62,6 +68,7 @@ def findings(key: Key, old: Facts | None, new: Facts, old_name: str) -> Iterator
                 part=part_of(failure.check),
                 already_there=already_there,
                 check=failure.check,
+                reason=Reason.FAILS,
             )
     elif old and new.row.status == "xfailed":
         yield Finding("change", key, f"a known failure: {new.row.error}", part=part_of(_failures(new)[0].check))

@@ -58,10 +58,10 @@ class DeepSpeedAdapter:
         if hasattr(kind := self.import_library().DeepSpeedEngine, "destroy"):
             patches.wrap(kind, "destroy", destroying)
 
-    def vary(self, job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str], None]) -> None:
+    def vary(self, job: ScriptJob, split: Split, patches: Patches, note: Callable[[str, str], None]) -> None:
         from .varying import vary
 
-        vary(job, split, patches, remark)
+        vary(job, split, patches, note)
 
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:
         def zero_init(start: Any, context: Any, *args: Any, **kwargs: Any) -> None:

@@ -79,6 +79,7 @@ class ZeroEngine(HasLayout):
         accumulation, scale = native.gradient_accumulation_steps(), loss_scale(native)
         traced = getattr(native, "_is_compiled_autograd_enabled", False)
         quantized = getattr(native._config.zero_config, "zero_quantized_gradients", False)
+        stretches = float(ranks.count(self.mesh.sequence))
         return Arithmetic(
             accumulation,
             scale,
@@ -89,7 +90,7 @@ class ZeroEngine(HasLayout):
             "compiled autograd would trace zeromatrix's hooks" if traced else "",
             "ZeRO++ rounds the gradients to 4 bits on purpose" if quantized else "",
             # It adds up the gradients of a sequence's stretches, but ZeRO-3 long took their mean.
-            tuple({float(ranks.count(self.mesh.sequence)), *[1.0] * (self.stage == 3)}),
+            tuple({stretches, 1.0}) if self.stage == 3 else (stretches,),
         )
 
     def settings(self) -> dict[str, str]:
@@ -98,7 +99,7 @@ class ZeroEngine(HasLayout):
     def advice(self) -> list[str]:
         return [
             *advice.on(self.native, self._blueprint.fp32_buffers),
-            *[ulysses.ADVICE] * self._blueprint.completes_mpu,
+            *([ulysses.ADVICE] if self._blueprint.completes_mpu else []),
         ]
 
     def read_master(self, name: str) -> torch.Tensor:

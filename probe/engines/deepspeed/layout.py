@@ -12,7 +12,7 @@ from ..layout import Layout, Master, ParameterGroup, Piece, UnknownLayout, Weigh
 from ..mesh import Mesh
 from .splits import splits_of, tied_groups
 from .swapped import SwappedMaster
-from .weights import ShardedWeight, is_expert, is_sharded, padded_size, shape_of
+from .weights import Zero3Weight, is_expert, is_sharded, padded_size, shape_of
 
 UNMARKED = (
     "the `mpu` has tensor parallelism, but no weight says that it is split; set `tensor_model_parallel` and "
@@ -75,7 +75,7 @@ class _Finder:
         expert_groups = getattr(self._engine, "expert_data_parallel_group", None) or {}
         replicas = expert_groups.get(getattr(parameter, "group_name", None), self._mesh.replicas)
         shape, split = self._splits.get(id(parameter), (shape_of(parameter), None))
-        return (ShardedWeight if is_sharded(parameter) else Weight)(
+        return (Zero3Weight if is_sharded(parameter) else Weight)(
             name,
             parameter,
             shape,

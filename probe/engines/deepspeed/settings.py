@@ -50,7 +50,10 @@ def _fields(prefix: str, section: Any) -> Iterator[tuple[str, Any]]:
 
 def _as_json(value: Any) -> str:
     """A plain value as JSON. Anything else gives nothing, and so does a path, which differs from run to run."""
-    value = value.value if isinstance(value, enum.Enum) else str(value) if isinstance(value, torch.dtype) else value
+    if isinstance(value, enum.Enum):
+        value = value.value
+    elif isinstance(value, torch.dtype):
+        value = str(value)
     members = value if isinstance(value, (list, tuple)) else [value]
     plain = all(each is None or (isinstance(each, (int, float, str)) and "/" not in str(each)) for each in members)
     return json.dumps(value) if plain else ""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...tensors import ranks
-from ..layout import Split, UnknownLayout
+from ..layout import UnknownLayout, WeightSplit
 from ..mesh import Mesh
 from .weights import shape_of
 
@@ -42,7 +42,7 @@ def tied_groups(module: Any) -> dict[int, ranks.Group]:
     return found
 
 
-def splits_of(module: torch.nn.Module, among: ranks.Group) -> dict[int, tuple[tuple[int, ...], Split]]:
+def splits_of(module: torch.nn.Module, among: ranks.Group) -> dict[int, tuple[tuple[int, ...], WeightSplit]]:
     """The whole shape and this rank's part, by the id of each weight that is split. Every rank must call it."""
     if ranks.count(among) == 1:
         return {}
@@ -68,7 +68,7 @@ def splits_of(module: torch.nn.Module, among: ranks.Group) -> dict[int, tuple[tu
 
 def _split(
     layer: torch.nn.Module, parameter: Any, shapes: list[tuple[int, ...]], among: ranks.Group
-) -> tuple[tuple[int, ...], Split]:
+) -> tuple[tuple[int, ...], WeightSplit]:
     stated = _dimension(layer, parameter)
     dimension, own = stated or 0, ranks.rank_in(among)
     lengths = [shape[dimension] for shape in shapes]
@@ -80,8 +80,8 @@ def _split(
     if hasattr(layer, "_tp_partition") and stated is not None:
         asked = _asked_of_autotp(layer, whole, dimension)
         is_known = asked is not None and len(asked) == len(indices)
-        return whole, Split(dimension, asked if is_known else indices, among, is_guess=not is_known)
-    return whole, Split(dimension, indices, among, is_guess=stated is None)
+        return whole, WeightSplit(dimension, asked if is_known else indices, among, is_guess=not is_known)
+    return whole, WeightSplit(dimension, indices, among, is_guess=stated is None)
 
 
 def _dimension(layer: torch.nn.Module, parameter: Any) -> int | None:

@@ -11,13 +11,13 @@ from typing import Any, Callable
 
 import torch
 
-from zeromatrix.protocol.variation import LOST_SETTINGS, NOT_CONVERTED
+from zeromatrix.protocol.state import RESUME_NOTE
 
-from ...base.stops import CouldNotTell, describe
+from ...base.stops import NotMeasured, describe
 
 
 def load_as_universal(
-    reshards: bool, remark: Callable[[str], None], load: Any, engine: Any, /, *args: Any, **kwargs: Any
+    reshards: bool, note: Callable[[str, str], None], load: Any, engine: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Stands around `load_checkpoint` in a resumed run. Each rank converts for itself."""
     call = inspect.signature(load).bind(engine, *args, **kwargs)
@@ -39,24 +39,24 @@ def load_as_universal(
         try:
             importlib.import_module("deepspeed.checkpoint.ds_to_universal").main(options)
         except Exception as error:
-            raise CouldNotTell(f"{NOT_CONVERTED}: {describe(error)}") from error
+            raise NotMeasured(f"ds_to_universal can't convert the checkpoint: {describe(error)}") from error
         engine._config.load_universal_checkpoint = True
         call.arguments.update(load_dir=converted, tag=tag)
         loaded = load(*call.args, **call.kwargs)
         if engine.zero_optimization_stage() == 3 and not is_the_users_way:
-            _restore_groups(engine, Path(converted, tag, "zero", "optimizer_state.pt"), remark)
+            _restore_groups(engine, Path(converted, tag, "zero", "optimizer_state.pt"), note)
         return loaded
 
 
-def _restore_groups(engine: Any, file: Path, remark: Callable[[str], None]) -> None:
+def _restore_groups(engine: Any, file: Path, note: Callable[[str, str], None]) -> None:
     """ZeRO-3 gives every group the first one's settings and step counter.
 
     That can't harm a config that loads no universal checkpoint, but it would hide whatever else goes wrong.
     """
     saved = torch.load(file, map_location="cpu", weights_only=False)["optimizer_state_dict"]["param_groups"]
     lost: set[str] = set()
-    for group, own in zip(engine.basic_optimizer.param_groups, saved):
-        differing = {key: value for key, value in own.items() if key != "params" and group.get(key) != value}
+    for group, saved_group in zip(engine.basic_optimizer.param_groups, saved):
+        differing = {key: value for key, value in saved_group.items() if key != "params" and group.get(key) != value}
         group.update(differing)
         lost.update(differing)
     counted = [state for state in engine.basic_optimizer.state.values() if torch.is_tensor(state.get("step"))]
@@ -65,4 +65,6 @@ def _restore_groups(engine: Any, file: Path, remark: Callable[[str], None]) -> N
         for state in counted:
             state["step"] = state["step"].clone()
     if lost:
-        remark(f"{LOST_SETTINGS} {' and '.join(sorted(lost))}, which was set back here, as your script must do too")
+        fault = "from a universal checkpoint, ZeRO-3 gives every parameter group the first one's"
+        remedy = "which was set back here, as your script must do too"
+        note(RESUME_NOTE, f"{fault} {' and '.join(sorted(lost))}, {remedy}")

@@ -9,17 +9,17 @@ from typing import Any, Callable
 
 import deepspeed
 
+from zeromatrix.protocol.changes import RESHARDED, RESUMED, stage_of, with_stage
 from zeromatrix.protocol.jobs import ScriptJob
-from zeromatrix.protocol.trace import RESUMED
-from zeromatrix.protocol.variation import stage_of, with_stage
+from zeromatrix.protocol.state import STAGE_NOTE
 
 from ...base.patching import Patches
 from ...base.split import Split
 from .universal import load_as_universal
 
 
-def vary(job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str], None]) -> None:
-    stage = job.stage
+def vary(job: ScriptJob, split: Split, patches: Patches, note: Callable[[str, str], None]) -> None:
+    stage, remark = job.stage, functools.partial(note, STAGE_NOTE)
     assert isinstance(stage, int)
     # The arguments of the `initialize` that is running.
     starting: dict[str, Any] = {}
@@ -31,11 +31,11 @@ def vary(job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str],
         finally:
             starting.clear()
 
-    def reading(read: Any, config: Any, own: dict[str, Any]) -> None:
-        varied = split.of_engines_config(own)
+    def reading(read: Any, config: Any, written: dict[str, Any]) -> None:
+        varied = split.of_engines_config(written)
         if job.sets_stage and starting.get("model") is not None:
             varied = _at_its_stage(varied, starting, stage, remark)
-        if varied != own:
+        if varied != written:
             config._param_dict = varied
         read(config, copy.copy(varied))
 
@@ -50,18 +50,18 @@ def vary(job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str],
     patches.wrap(deepspeed.runtime.config.DeepSpeedConfig, "_initialize_params", reading)
     if job.sets_stage and stage < 3:
         patches.wrap(deepspeed.zero.Init, "__init__", sharding)
-    if job.variation.ranks == 1:
+    if job.changes.ranks == 1:
         _unsplit(patches)
-    if RESUMED in job.ways and stage > 0:
+    if RESUMED in job.changes and stage > 0:
         patches.wrap(
             deepspeed.DeepSpeedEngine,
             "load_checkpoint",
-            functools.partial(load_as_universal, job.variation.reshards, remark),
+            functools.partial(load_as_universal, RESHARDED in job.changes, note),
         )
 
 
 def _unsplit(patches: Patches) -> None:
-    """For the splits that a script asks for in its code. `Variation.of_config` has those of the config."""
+    """For the splits that a script asks for in its code. `Changes.of_config` has those of the config."""
 
     def one_stage(start: Any, /, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(start).bind(*args, **kwargs)
@@ -77,7 +77,7 @@ def _at_its_stage(
 ) -> dict[str, Any]:
     if arguments.get("optimizer") is None and "optimizer" not in config:
         # A frozen model, such as a reference, keeps its stage unless it was built in shards.
-        is_sharded = any(hasattr(each, "ds_id") for each in arguments["model"].parameters())
+        is_sharded = any(hasattr(weight, "ds_id") for weight in arguments["model"].parameters())
         return with_stage(config, 3) if is_sharded else config
     if stage_of(config) == stage:
         return config

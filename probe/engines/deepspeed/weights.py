@@ -56,7 +56,7 @@ class ZeroWeights(NamedWeights):
             yield tensor
 
 
-class ShardedWeight(Weight):
+class Zero3Weight(Weight):
     @property
     def is_sharded(self) -> bool:
         return True

@@ -54,14 +54,14 @@ class TorchAdapter:
     def keep_engines(self, is_needed: Callable[[Any], bool], patches: Patches) -> None:
         """A script has no way to destroy one."""
 
-    def vary(self, job: ScriptJob, split: Split, patches: Patches, remark: Callable[[str], None]) -> None:
+    def vary(self, job: ScriptJob, split: Split, patches: Patches, note: Callable[[str, str], None]) -> None:
         """It has no config: the script or its framework wraps the model and splits the batch."""
 
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:
         """A model is sharded only once it is built."""
 
     def compute_dtypes(self, engine: Engine) -> dict[str, torch.dtype]:
-        return {name: engine.dtype for name, each in engine.module.named_parameters() if each.is_floating_point()}
+        return {name: engine.dtype for name, weight in engine.module.named_parameters() if weight.is_floating_point()}
 
     def weights_of(self, module: torch.nn.Module) -> NamedWeights:
         from .weights import TorchWeights

@@ -37,7 +37,7 @@ class TorchCheckpoints:
         if type(self._engine.optimizer).__name__ == "ZeroRedundancyOptimizer":
             return "zeromatrix doesn't know how ZeroRedundancyOptimizer keeps its state"
         lacks_numpy = self._is_sharded and not importlib.util.find_spec("numpy")
-        return "torch's distributed checkpoints need NumPy; add it to `install`" * lacks_numpy
+        return "torch's distributed checkpoints need NumPy; add it to `install`" if lacks_numpy else ""
 
     def counters(self) -> dict[str, Any]:
         return {}

@@ -55,7 +55,8 @@ class TorchEngine(HasLayout):
         self.weights: NamedWeights = TorchWeights(module)
         self.checkpoints: Checkpoints = TorchCheckpoints(self)
         first = optimizer.param_groups[0]["params"] or list(module.parameters())
-        self.device = self._fsdp[0].device if self._fsdp else first[0].device if first else device.current()
+        placed = self._fsdp or first
+        self.device = placed[0].device if placed else device.current()
         self._unused_optimizer = unused_twin(optimizer)
         self._stepping: Stepping | None = None
 

@@ -101,7 +101,7 @@ class Finder:
         inner = {id(value) for each in optimizers for value in vars(each).values()}
         outer = [each for each in optimizers if id(each) not in inner]
         self._waiting = [each for each in self._waiting if each() not in optimizers]
-        unknown = "an optimizer for each weight" * (len(outer) > MOST_OPTIMIZERS)
+        unknown = "an optimizer for each weight" if len(outer) > MOST_OPTIMIZERS else ""
         outermost = _outermost_modules({key for each in outer for key in _weights_of(each)})
         trained = {key for each in self._optimizers for key in _weights_of(each)}
         for optimizer in outer[:1] if unknown else outer:

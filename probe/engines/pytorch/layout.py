@@ -13,7 +13,7 @@ from ...tensors import ranks
 from ..layout import Layout, Master, ParameterGroup, Piece, UnknownLayout, Weight
 from ..mesh import Mesh
 from .groups import all_begin_with
-from .weights import ShardedMaster, ShardedWeight, fsdp_groups, is_distributed
+from .weights import FsdpWeight, ShardedMaster, fsdp_groups, is_distributed
 
 
 def layout_of(module: torch.nn.Module, optimizer: Any, wrappers: list[Any], others: Collection[int]) -> Layout:
@@ -33,7 +33,7 @@ def layout_of(module: torch.nn.Module, optimizer: Any, wrappers: list[Any], othe
         if id(parameter) not in records:
             return Weight(name, parameter, tuple(parameter.shape), ranks.world())
         shards = parameter.device_mesh.get_group(parameter.device_mesh.ndim - 1)
-        return ShardedWeight(
+        return FsdpWeight(
             name,
             parameter,
             tuple(parameter.shape),

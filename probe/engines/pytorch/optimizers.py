@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...base.stops import CouldNotTell
+from ...base.stops import NotMeasured
 
 # They choose one of DeepSpeed's kernels.
 KERNEL_OPTIONS = ("torch_adam", "adam_w_mode", "fp32_optimizer_states")
@@ -22,7 +22,7 @@ def optimizer_of(section: dict[str, Any], weights: list[torch.nn.Parameter]) -> 
         options = options if given.get("torch_adam") else {"weight_decay": 0.0, **options}
     kind = {key.lower(): value for key, value in vars(torch.optim).items() if isinstance(value, type)}.get(name.lower())
     if kind is None:
-        raise CouldNotTell(f"torch has no optimizer {name}, which the ds_config names; try Adam, AdamW or SGD")
+        raise NotMeasured(f"torch has no optimizer {name}, which the ds_config names; try Adam, AdamW or SGD")
     return kind(weights, **options)
 
 
@@ -33,7 +33,7 @@ def scheduler_of(section: dict[str, Any] | None, optimizer: Any) -> Any:
     if name not in SCHEDULERS:
         kind = getattr(torch.optim.lr_scheduler, str(name), None)
         if kind is None:
-            raise CouldNotTell(f"without DeepSpeed there is no scheduler {name}; try {', '.join(SCHEDULERS)}")
+            raise NotMeasured(f"without DeepSpeed there is no scheduler {name}; try {', '.join(SCHEDULERS)}")
         return kind(optimizer, **given)
     (group,) = optimizer.param_groups
     if name == "WarmupCosineLR":

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH
 from zeromatrix.protocol.jobs import NO_BACKEND, ModuleJob
 from zeromatrix.protocol.stages import FSDP2
-from zeromatrix.protocol.variation import ACCUMULATION, MICRO_BATCH
 
 from ... import device
-from ...base.stops import CouldNotTell
+from ...base.stops import NotMeasured
 from ...tensors import ranks
 from ..protocol import Arithmetic, Overrides
 from ..weights import DTYPES, trainable
@@ -33,7 +33,7 @@ class ModuleEngine(TorchEngine):
     ) -> None:
         config, weights = job.ds_config, list(trainable(module).values())
         optimizer = overrides.optimizer(weights) if overrides else optimizer_of(config["optimizer"], weights)
-        super().__init__(entry, module, optimizer, [entry] * (entry is not module))
+        super().__init__(entry, module, optimizer, [] if entry is module else [entry])
         self.native, self._compute_dtype = self._forward, DTYPES[job.dtype]
         self.scheduler = None if overrides else scheduler_of(config.get("scheduler"), optimizer)
         self._split = {MICRO_BATCH: config[MICRO_BATCH], ACCUMULATION: config[ACCUMULATION]}
@@ -100,17 +100,17 @@ def _sharded(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
     """Each block of a list of layers is gathered by itself, unless it shares a weight."""
     fsdp = importlib.import_module("torch.distributed.fsdp")
     if not hasattr(fsdp, "fully_shard"):
-        raise CouldNotTell(f"torch {torch.__version__} has no FSDP2, which came with 2.6")
+        raise NotMeasured(f"torch {torch.__version__} has no FSDP2, which came with 2.6")
     options = {
         "mesh": torch.distributed.device_mesh.init_device_mesh(device.kind(), (ranks.count(ranks.world()),)),
         "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32),
     }
     for tensor in (*module.parameters(), *module.buffers()):  # FSDP2 doesn't, where the other engines do
         torch.distributed.broadcast(tensor.data, 0)
-    uses = Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
-    lists = [each for each in module.modules() if isinstance(each, (torch.nn.ModuleList, torch.nn.Sequential))]
-    for block in reversed([block for each in lists for block in each]):
-        counts = {uses[id(each)] for each in block.parameters()}
+    uses = Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
+    lists = [layer for layer in module.modules() if isinstance(layer, (torch.nn.ModuleList, torch.nn.Sequential))]
+    for block in reversed([block for layers in lists for block in layers]):
+        counts = {uses[id(parameter)] for parameter in block.parameters()}
         if counts == {1} and type(block).forward is not torch.nn.Module.forward:
             fsdp.fully_shard(block, **options)
     fsdp.fully_shard(module, **options)

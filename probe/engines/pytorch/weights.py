@@ -76,7 +76,7 @@ class TorchWeights(NamedWeights):
 
 
 @dataclass(eq=False)
-class ShardedWeight(Weight):
+class FsdpWeight(Weight):
     # FSDP2's own record of it.
     record: Any = None
 

@@ -50,8 +50,8 @@ def _packages(root: Path, name: str) -> list[str]:
 def _with_deepspeed(root: Path, name: str) -> Iterator[str]:
     """Its own text counts too, so that a file with a fault is taken and the fault is then named."""
     if not _packages(root, name):
-        is_faulty = not PROJECT_FILE.fullmatch(name) and b"deepspeed" in (root / name).read_bytes().lower()
-        yield from [_entry(name)] * is_faulty
+        if not PROJECT_FILE.fullmatch(name) and b"deepspeed" in (root / name).read_bytes().lower():
+            yield _entry(name)
         return
     for each in (name, *(f"{name}[{extra}]" for extra in USUAL_EXTRAS if name.endswith(".toml"))):
         if any(text.startswith("deepspeed") or "/deepspeed" in text for text in _packages(root, each)):

@@ -67,19 +67,19 @@ class FoundTraining:
 
 
 @dataclass(frozen=True)
-class Found:
+class ProjectContents:
     training: FoundTraining | None
     install: list[str]
     # The commands, scripts and configs that were not taken.
     others: list[str]
 
 
-def discover(root: Path, typed: Sequence[str]) -> Found:
+def discover(root: Path, typed: Sequence[str]) -> ProjectContents:
     names = [name for name in checkout_files(root) if _is_near(PurePosixPath(name))] if root.is_dir() else []
     names.sort(key=lambda name: (name.count("/"), "train" not in name.lower(), name))
     if typed:
         training = _typed(root, typed)
-        return Found(training, requirements.entries(root, names, training.needs_deepspeed), [])
+        return ProjectContents(training, requirements.entries(root, names, training.needs_deepspeed), [])
     scripts, programs = list(_scripts(root, names)), _programs(root)
     configs = [name for name in names if _is_config(root / name)]
     likely = [each for each in scripts if not NO_TRAINING.search(each.path)]
@@ -87,11 +87,13 @@ def discover(root: Path, typed: Sequence[str]) -> Found:
     # A project with a program of its own is started through that.
     if len(likely) != 1 or programs:
         proposed = _in_the_readme(root, programs) or [each.path for each in likely or scripts]
-        return Found(None, requirements.entries(root, names), proposed)
+        return ProjectContents(None, requirements.entries(root, names), proposed)
     training = _training(root, likely[0], configs)
     install = requirements.entries(root, names, training.needs_deepspeed)
     others = [*(each.path for each in scripts), *configs]
-    return Found(training, install, [name for name in others if name not in (training.script, training.config)])
+    return ProjectContents(
+        training, install, [name for name in others if name not in (training.script, training.config)]
+    )
 
 
 def _typed(root: Path, typed: Sequence[str]) -> FoundTraining:

@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 from jinja2 import Environment, StrictUndefined
 
-from zeromatrix.actions.init.training import Found, FoundTraining
+from zeromatrix.actions.init.training import FoundTraining, ProjectContents
 from zeromatrix.base.files import write_whole
 from zeromatrix.base.secrets import with_variables_for_secrets
 from zeromatrix.base.text import some
@@ -28,7 +28,7 @@ def _yaml(text: str) -> str:
     return yaml.safe_dump(text, width=math.inf, allow_unicode=True).removesuffix("...\n").strip()
 
 
-def _matrix_text(template: str, found: Found) -> str:
+def _matrix_text(template: str, found: ProjectContents) -> str:
     jinja = Environment(trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined)
     jinja.filters["yaml"] = _yaml
     training = found.training
@@ -41,17 +41,20 @@ def _matrix_text(template: str, found: Found) -> str:
     )
 
 
-def remarks(found: Found) -> list[str]:
+def remarks(found: ProjectContents) -> list[str]:
     """What was taken into matrix.yaml, and what the user must still add."""
     training, lines = found.training, []
     if training is None:
         lines.append("It found no training that it can be sure of, so the built-in model `mlp` stands in for yours.")
-        lines += [f"Perhaps one of these starts yours: {some(found.others)}."] * bool(found.others)
+        if found.others:
+            lines.append(f"Perhaps one of these starts yours: {some(found.others)}.")
     elif training.script:
         files = " and ".join(filter(None, [training.script, training.config]))
         lines.append(f"It guessed the training from {files}; check its `script` line.")
-        lines += [f"Add values for {', '.join(training.unfilled)} to that line."] * bool(training.unfilled)
-        lines += [f"Found too, and left out: {some(found.others)}."] * bool(found.others)
+        if training.unfilled:
+            lines.append(f"Add values for {', '.join(training.unfilled)} to that line.")
+        if found.others:
+            lines.append(f"Found too, and left out: {some(found.others)}.")
     else:
         lines.append(f"It trains with: {training.command}")
     if training is None or training.script:
@@ -68,7 +71,7 @@ def as_workload(training: FoundTraining) -> str:
     return yaml.safe_dump({"workloads": {training.name: keys}}, width=math.inf, allow_unicode=True, sort_keys=False)
 
 
-def init(matrix: Path, found: Found) -> dict[Path, bool]:
+def init(matrix: Path, found: ProjectContents) -> dict[Path, bool]:
     """Each file, and whether it was written: one that exists is left as it is."""
     folder, templates = matrix.parent, resources.files("zeromatrix") / "templates"
     source = shlex.quote(with_variables_for_secrets(origin(folder).requirement, "TOKEN"))

@@ -3,7 +3,8 @@
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +32,7 @@ ON_PATH = "python"
 
 
 @dataclass(frozen=True)
-class Side:
+class ProjectStack:
     project: Project
     stack: Stack
 
@@ -43,6 +44,8 @@ class Side:
 
     def task(self, stage: Stage, workload: str) -> TrainingTask | None:
         """This side's task, or None if the workload doesn't run at that stage."""
+        if workload not in self.project.matrix.workloads:  # as at a git ref from before it was added
+            return None
         tasks = self.project.tasks(Session(self.stack, stage), [workload])
         return next((task for task in tasks if isinstance(task, TrainingTask)), None)
 
@@ -54,43 +57,58 @@ class File(NamedTuple):
     extras: tuple[str, ...] = ()
 
 
-def sides(request: Request, names: Sequence[str], project: Project, scratch: Path) -> list[Side]:
+class StackAtRef(NamedTuple):
+    stack: Stack
+    ref: str
+
+
+def sides(request: Request, names: Sequence[str], project: Project, scratch: Path) -> list[ProjectStack]:
     """One side, or OLD and NEW."""
     words = [additions.words_of(text) for text in names]
     words[-1] += request.added
-    named = [_named(each[0], project) for each in words]
-    files = [each for each in named if isinstance(each, File)]
-    model = next(
-        (each for each in named if isinstance(each, Stack) and not each.levels[0].environment), None
-    ) or _stack_that_reads(project, files)
-    found = []
-    for role, each, (_, *more) in zip(("old", "new"), named, words, strict=False):
-        if isinstance(each, Stack):
-            side = Side(project, each)
-        elif each.ref:
-            side = _at_ref(request, project, model, each, files, scratch / role)
+    named = [_named(word[0], project) for word in words]
+    files = [meaning for meaning in named if isinstance(meaning, File)]
+    stacks = [meaning for meaning in named if isinstance(meaning, Stack) and not meaning.levels[0].environment]
+    model = stacks[0] if stacks else _stack_that_reads(project, files)
+    resolved = []
+    for role, meaning, (_, *more) in zip(("old", "new"), named, words, strict=False):
+        if isinstance(meaning, Stack):
+            side = ProjectStack(project, meaning)
+        elif isinstance(meaning, StackAtRef):
+            with _at_ref(request, project, meaning.stack, meaning.ref, scratch / role) as (then, stack_then):
+                assert stack_then is not None
+                side = ProjectStack(then, stack_then.variant(f"{meaning.ref}:{stack_then.name}"))
+        elif meaning.ref:
+            with _at_ref(request, project, model, meaning.ref, scratch / role) as (then, stack_then):
+                path = then.root / meaning.path
+                if path.is_symlink() and not path.resolve().is_relative_to((scratch / role).resolve()):
+                    raise UsageError(f"no file {meaning.path!r}")  # only the working tree has it
+                side = _from_file(then, stack_then, meaning, files)
         else:
-            side = _from_file(project, model, each, files)
+            side = _from_file(project, model, meaning, files)
         stack = additions.added(side.stack, more, project.root, side.project.root)
-        found.append(replace(side, stack=_as_asked(request, stack)))
-    if len(found) == 1:
-        return found
-    old, new = found
+        resolved.append(replace(side, stack=_as_asked(request, stack)))
+    if len(resolved) == 1:
+        return resolved
+    old, new = resolved
     if old.stack.accelerator != new.stack.accelerator:
         raise UsageError("OLD and NEW are on different accelerators; run both, and use `compare`")
     return (
-        [old, replace(new, stack=new.stack.variant(f"{new.stack.name}+new"))] if old.stack.id == new.stack.id else found
+        [old, replace(new, stack=new.stack.variant(f"{new.stack.name}+new"))]
+        if old.stack.id == new.stack.id
+        else resolved
     )
 
 
-def default_sides(request: Request, project: Project) -> list[Side]:
+def default_sides(request: Request, project: Project) -> list[ProjectStack]:
     """The matrix's default stacks that have a device here, or else the Python on PATH, with nothing added to it."""
-    stacks = list({each.stack.id: each.stack for each in project.sessions if each.default}.values())
-    here = [each for each in stacks if each.accelerator.name in ("cpu", accelerator_here())] or stacks
+    stacks = list({session.stack.id: session.stack for session in project.sessions if session.default}.values())
+    here = [stack for stack in stacks if stack.accelerator.name in ("cpu", accelerator_here())] or stacks
     chosen = [
-        additions.added(each, request.added, project.root, project.root) for each in here or [_in_use(request, project)]
+        additions.added(stack, request.added, project.root, project.root)
+        for stack in here or [_in_use(request, project)]
     ]
-    return [Side(project, _as_asked(request, each)) for each in chosen]
+    return [ProjectStack(project, _as_asked(request, stack)) for stack in chosen]
 
 
 def _in_use(request: Request, project: Project) -> Stack:
@@ -99,19 +117,21 @@ def _in_use(request: Request, project: Project) -> Stack:
     if program.parent.name == "bin" and (program.parent / "python").exists():
         return _environment(str(program.parents[1]), project)
     needs_deepspeed = not request.script or any(map(is_zero, request.stages or [likely_stage(project.matrix)]))
-    wanted = _bare_stack(project.matrix, ON_PATH, (), schema.Stack(inherit=["torch", *["deepspeed"] * needs_deepspeed]))
+    needed = ["torch", "deepspeed"] if needs_deepspeed else ["torch"]
+    wanted = _bare_stack(project.matrix, ON_PATH, (), schema.StackSection(inherit=needed))
     try:
         python = pythons.find_host(wanted, project.root, os.environ).python.path
     except Unavailable:
         advice = "activate the environment that you train in, or name it or a requirements file as SIDE"
-        raise UsageError(f"no Python on PATH has torch{' and DeepSpeed' * needs_deepspeed}; {advice}") from None
-    return _bare_stack(project.matrix, ON_PATH, (), schema.Stack(environment=str(python)))
+        lacking = "torch and DeepSpeed" if needs_deepspeed else "torch"
+        raise UsageError(f"no Python on PATH has {lacking}; {advice}") from None
+    return _bare_stack(project.matrix, ON_PATH, (), schema.StackSection(environment=str(python)))
 
 
 def _environment(path: str, project: Project) -> Stack:
     relative = os.path.relpath(os.path.abspath(path), project.root)
     written = os.path.abspath(path) if relative.startswith("..") else f"./{relative}"
-    return _bare_stack(project.matrix, written, (), schema.Stack(environment=written))
+    return _bare_stack(project.matrix, written, (), schema.StackSection(environment=written))
 
 
 def _as_asked(request: Request, stack: Stack) -> Stack:
@@ -125,7 +145,7 @@ def _as_asked(request: Request, stack: Stack) -> Stack:
     return stack
 
 
-def _named(text: str, project: Project) -> Stack | File:
+def _named(text: str, project: Project) -> Stack | StackAtRef | File:
     stacks = [stack for stack in project.stacks if text in (stack.name, str(stack.id))]
     if len(stacks) > 1:
         raise UsageError(f"{text!r} is ambiguous; write {' or '.join(str(stack.id) for stack in stacks)}")
@@ -148,6 +168,9 @@ def _named(text: str, project: Project) -> Stack | File:
     repository = top_level(project.root)
     if repository is None:
         raise UsageError(f"{text!r} names a git ref, but {project.root} is in no repository")
+    for stack in project.stacks:
+        if path in (stack.name, str(stack.id)) and not Path(path).is_file():
+            return StackAtRef(stack, ref)
     start = Path.cwd() if path.startswith(("./", "../")) else repository  # as git reads it
     return File(os.path.relpath(start / path, project.root), ref, extras)
 
@@ -169,12 +192,12 @@ def _stack_that_reads(project: Project, files: Sequence[File]) -> Stack | None:
     return min(stacks, key=lambda stack: stack.accelerator.name != accelerator_here(), default=None)
 
 
-def _from_file(project: Project, model: Stack | None, file: File, files: Sequence[File]) -> Side:
-    name = (f"{file.ref}:{file.path}" if file.ref else f"./{file.path}") + f"[{','.join(file.extras)}]" * bool(
-        file.extras
-    )
+def _from_file(project: Project, model: Stack | None, file: File, files: Sequence[File]) -> ProjectStack:
+    name = f"{file.ref}:{file.path}" if file.ref else f"./{file.path}"
+    if file.extras:
+        name += f"[{','.join(file.extras)}]"
     if model and _entry_for(project, model, file) and not file.extras:
-        return Side(project, model.variant(name) if file.ref else model)
+        return ProjectStack(project, model.variant(name) if file.ref else model)
     matrix = project.matrix
     # This file takes the place of the other side's, if the stack lists that; or else of its whole `install`.
     entry = next(filter(None, (model and _entry_for(project, model, other) for other in files)), None)
@@ -188,42 +211,49 @@ def _from_file(project: Project, model: Stack | None, file: File, files: Sequenc
         model.levels[0].install if model and entry else [name], {**matrix.listings, entry or name: listing}
     )
     if model:
-        return Side(project, replace(model.variant(name), install_steps=steps))
-    return Side(project, _bare_stack(matrix, name, steps, schema.Stack()))
+        return ProjectStack(project, replace(model.variant(name), install_steps=steps))
+    return ProjectStack(project, _bare_stack(matrix, name, steps, schema.StackSection()))
 
 
-def _bare_stack(matrix: Matrix, name: str, steps: Steps, written: schema.Stack) -> Stack:
+def _bare_stack(matrix: Matrix, name: str, steps: Steps, written: schema.StackSection) -> Stack:
     """One that matrix.yaml doesn't have, on this machine's accelerator."""
     accelerator = accelerator_here()
     levels = (written, matrix.file.accelerators.get(accelerator) or schema.AcceleratorSection(), matrix.file)
     return Stack(ACCELERATORS[accelerator], name, levels, steps, trial="upgrade")
 
 
+@contextmanager
 def _at_ref(
-    request: Request, present: Project, model: Stack | None, file: File, files: Sequence[File], tree: Path
-) -> Side:
+    request: Request, present: Project, model: Stack | None, ref: str, tree: Path
+) -> Iterator[tuple[Project, Stack | None]]:
+    """The project as it was at that ref, and its own version of `model`. An error inside says where it is."""
     repository = top_level(present.root)
     assert repository is not None
-    check_out(repository, file.ref, tree, left_out=present.results)
+    check_out(repository, ref, tree, left_out=present.results)
     root = tree.resolve() / present.root.relative_to(repository)
     root.mkdir(parents=True, exist_ok=True)
     path = root / present.matrix.path.name
     try:
-        if (root / file.path).is_symlink() and not (root / file.path).resolve().is_relative_to(tree.resolve()):
-            raise UsageError(f"no file {file.path!r}")  # only the working tree has it
         project = project_at(request, path, present.results) if path.exists() else None
         # A pull request may add matrix.yaml itself, a workload or a stack.
         if not (project and _defines(project, present, model, request)):
             path.unlink(missing_ok=True)
             if present.matrix.path.exists():
                 shutil.copy(present.matrix.path, path)
-            project = project_at(request, path, present.results)
-        own = next((stack for stack in project.stacks if model and stack.id == model.id), None)
-        return _from_file(project, own, file, files)
+            try:
+                project = project_at(request, path, present.results)
+            except UsageError:  # a new workload's files are new too, but the others can still be compared
+                if not (project and _has_stack(project, model)):
+                    raise
+        yield project, next((stack for stack in project.stacks if model and stack.id == model.id), None)
     except UsageError as error:
-        raise UsageError(f"at {file.ref}: {str(error).replace(f'{root}/', '')}") from None
+        raise UsageError(f"at {ref}: {str(error).replace(f'{root}/', '')}") from None
+
+
+def _has_stack(project: Project, model: Stack | None) -> bool:
+    return model is None or any(stack.id == model.id for stack in project.stacks)
 
 
 def _defines(project: Project, present: Project, model: Stack | None, request: Request) -> bool:
-    has_stack = model is None or any(stack.id == model.id for stack in project.stacks)
-    return has_stack and set(request.workloads or present.default_workloads) <= project.matrix.workloads.keys()
+    wanted = set(request.workloads or present.default_workloads)
+    return _has_stack(project, model) and wanted <= project.matrix.workloads.keys()

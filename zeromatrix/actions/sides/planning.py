@@ -1,76 +1,74 @@
 """Which stages and workloads are tried, and on how many ranks. Some of that only the first side's run can tell."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import product
-from typing import Generic, TypeVar
 
 from zeromatrix.actions.sides import ranks
-from zeromatrix.actions.sides.naming import Side
+from zeromatrix.actions.sides.naming import ProjectStack
 from zeromatrix.actions.sides.own_script import likely_stage
 from zeromatrix.actions.sides.request import Request
-from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.base.errors import UsageError
+from zeromatrix.base.text import counted
+from zeromatrix.experiments.runs import Runs
+from zeromatrix.experiments.spec import RunSpec, Side
 from zeromatrix.kinds.conditions import LAUNCHER_RANKS
-from zeromatrix.kinds.training import TrainingTask
-from zeromatrix.model.records import STAGE, Result
+from zeromatrix.model.records import STAGE
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.protocol.stages import Stage, label, parsed
 from zeromatrix.verdict.facts import Unchecked
 
 HINT = "try --ranks 2"
 SEE_STAGES = "see --stage, --workload, and `stages` in matrix.yaml"
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Planner(Generic[T]):
-    request: Request
+class PlannedCell:
+    """One stage and workload."""
+
     sides: Sequence[Side]
+    first_run: RunSpec
+    unchecked: Sequence[Unchecked] = ()
+
+
+@dataclass(frozen=True)
+class Planner:
+    request: Request
+    stacks: Sequence[ProjectStack]
+    runs: Runs
+    terminal: Terminal
+    _: KW_ONLY
     # What messages call the first side.
     name: str
-    # Makes the caller's own record of one stage and workload, from each side's task.
-    begin: Callable[[Sequence[Subject]], T]
-    # The first side's result in such a record. It is asked for only where it is needed.
-    first_result: Callable[[T], Result]
-    terminal: Terminal
-    # In place of the matrix's default workloads.
-    usual_workloads: Sequence[str] = ()
+    # Gives the first side's run, from all sides of a cell.
+    first_run: Callable[[Sequence[Side]], RunSpec]
 
-    def plan(self) -> tuple[list[T], list[Unchecked]]:
-        """A record for each stage and workload, and what their ranks leave unchecked."""
-        last = self.sides[-1]
+    def plan(self) -> list[PlannedCell]:
+        last = self.stacks[-1]
         if self.request.stages or not self.request.script:
-            planned = self._at(self.request.stages or last.stack.stages)
-        else:
-            guess = likely_stage(last.project.matrix)
-            planned = self._at([guess], keeps_stage=True)
-            tried = {guess}
-            # A cell of torch's learns only that the script wants DeepSpeed, and the next run at which stage.
-            while (guess := self._engines_stage(planned[0][0], guess)) not in tried:
-                tried.add(guess)
-                planned = self._at([guess], keeps_stage=True)
-        limits = [
-            Unchecked(task.key, "several ranks", f"one rank only, so no fault between ranks can show; {why or HINT}")
-            for record, task, why in planned
-            if (self.first_result(record).row.ranks or task.world) == 1
-        ]
-        return [record for record, *_ in planned], limits
+            return self._at(self.request.stages or last.stack.stages, keeps_stage=False)
+        guess, tried, cells = likely_stage(last.project.matrix), set(), []
+        # A cell of torch's learns only that the script wants DeepSpeed, and the next run at which stage.
+        while guess not in tried:
+            tried.add(guess)
+            cells = self._at([guess], keeps_stage=True)
+            guess = self._engines_stage(cells[0].first_run, guess)
+        return cells
 
-    def _engines_stage(self, record: T, guess: Stage) -> Stage:
-        return parsed(self.first_result(record).conditions_of("setting").get(STAGE, guess))
+    def _engines_stage(self, run: RunSpec, guess: Stage) -> Stage:
+        return parsed(self.runs.get(run)[0].conditions_of("setting").get(STAGE, guess))
 
-    def _at(self, stages: Sequence[Stage], keeps_stage: bool = False) -> list[tuple[T, TrainingTask, str]]:
+    def _at(self, stages: Sequence[Stage], *, keeps_stage: bool) -> list[PlannedCell]:
         cells = {}
-        names = self.request.workloads or self.usual_workloads or self.sides[-1].project.default_workloads
+        names = self.request.workloads or self.request.usual_workloads or self.stacks[-1].project.default_workloads
         for stage, name in product(stages, names):
-            subjects = [
-                Subject(side.project, replace(task, keeps_stage=keeps_stage))
-                for side in self.sides
-                if (task := side.task(stage, name))
+            sides = [
+                Side(stack.project, replace(task, keeps_stage=keeps_stage))
+                for stack in self.stacks
+                if (task := stack.task(stage, name))
             ]
-            if len(subjects) == len(self.sides):
-                cells[stage, name] = subjects
+            if len(sides) == len(self.stacks):
+                cells[stage, name] = sides
         if not cells:
             raise UsageError(f"no workload runs at these stages; {SEE_STAGES}")
         # The verdict of the other cells would be taken for theirs too.
@@ -80,19 +78,32 @@ class Planner(Generic[T]):
             raise UsageError(f"the workload {name} runs at none of these stages; {SEE_STAGES}")
         return list(map(self._with_ranks, cells.values()))
 
-    def _with_ranks(self, subjects: Sequence[Subject]) -> tuple[T, TrainingTask, str]:
-        """The record, the last side's task, and why that doesn't have two ranks."""
-        tasks = [each.task for each in subjects]
+    def _with_ranks(self, sides: Sequence[Side]) -> PlannedCell:
+        """On two ranks, unless a number is stated or two don't work."""
+        tasks = [side.task for side in sides]
         why = HINT if any(map(ranks.is_stated, tasks)) else next(filter(None, map(ranks.why_not_two, tasks)), "")
         if not why:
-            on_two = list(map(ranks.on_two_ranks, subjects))
-            record, stage = self.begin(on_two), tasks[0].stage
-            row = self.first_result(record).row
+            cell = self._cell(list(map(ranks.on_two_ranks, sides)), HINT)
+            (result,), stage = self.runs.get(cell.first_run), tasks[0].stage
             # The script may have its batch sizes in code, or be written for one rank.
-            may_need_one = not row.optimizer_steps and row.phase in ("init", "train") and row.torch
-            is_launchers = LAUNCHER_RANKS in self.first_result(record).conditions_of("handover")
-            if not may_need_one or is_launchers or self._engines_stage(record, stage) != stage:
-                return record, on_two[-1].task, ""
+            may_need_one = not result.row.optimizer_steps and result.row.phase in ("init", "train") and result.row.torch
+            is_launchers = LAUNCHER_RANKS in result.conditions_of("handover")
+            if not may_need_one or is_launchers or self._engines_stage(cell.first_run, stage) != stage:
+                return cell
             self.terminal.say(f"{self.name} doesn't train on two ranks, so it is tried on one", "bold")
-            why = f"on two, {self.name} doesn't train: {row.error}"
-        return self.begin(subjects), tasks[-1], why
+            why = f"on two, {self.name} doesn't train: {result.row.error}"
+        return self._cell(sides, why)
+
+    def _cell(self, sides: Sequence[Side], why_one_rank: str) -> PlannedCell:
+        run, task = self.first_run(sides), sides[-1].task
+        if (self.runs.get(run)[0].row.ranks or task.world) > 1:
+            return PlannedCell(sides, run)
+        why = f"one rank only, so no fault between ranks can show; {why_one_rank}"
+        return PlannedCell(sides, run, [Unchecked(task.key, "several ranks", why)])
+
+
+def reuse_note(runs: Runs) -> list[Unchecked]:
+    if not (dates := [row.started[:10] for row in runs.reused.values()]):
+        return []
+    reason = f"--resume reused {counted(len(dates), 'stored run')}, the oldest of {min(dates)}"
+    return [Unchecked(None, "newer releases, and data or variables that have changed since", reason)]

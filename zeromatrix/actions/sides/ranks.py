@@ -3,10 +3,10 @@
 import os
 from dataclasses import replace
 
-from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.base.errors import Unavailable
 from zeromatrix.devices import leases
 from zeromatrix.environment.variables import with_settings
+from zeromatrix.experiments.spec import Side
 from zeromatrix.kinds.script import ScriptTask
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config
@@ -38,8 +38,8 @@ def why_not_two(task: TrainingTask) -> str:
     return ""
 
 
-def on_two_ranks(subject: Subject) -> Subject:
+def on_two_ranks(subject: Side) -> Side:
     task = subject.task
     may_be_launched = isinstance(task, ScriptTask) and not task.command.is_python
     stack = task.stack.variant(f"{task.stack.name}+{'launched' if may_be_launched else f'ranks-{RANKS}'}")
-    return Subject(subject.project, replace(task.on(stack), usual_ranks=RANKS))
+    return Side(subject.project, replace(task.on(stack), usual_ranks=RANKS))

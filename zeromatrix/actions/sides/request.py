@@ -28,6 +28,9 @@ class Request:
     restart: str | None = None
     # Added to the last side.
     added: Sequence[str] = ()
+    resume: bool = False
+    # In place of the matrix's default workloads.
+    usual_workloads: Sequence[str] = ()
 
 
 def present_project(request: Request) -> Project:
@@ -44,8 +47,8 @@ def project_at(request: Request, path: Path, results: Path | None) -> Project:
     chosen = {name: value for name in ("ranks", "steps", "restart") if (value := getattr(request, name))}
     typed = list(map(_as_typed, request.writes))
     workloads = {
-        name: each.model_copy(update={**chosen, "writes": [*each.writes, *typed]})
-        for name, each in matrix.workloads.items()
+        name: workload.model_copy(update={**chosen, "writes": [*workload.writes, *typed]})
+        for name, workload in matrix.workloads.items()
     }
     return Project.of(replace(matrix, workloads=workloads), results)
 

@@ -8,11 +8,11 @@ from functools import cached_property
 from packaging.version import InvalidVersion, Version
 
 from zeromatrix.actions.building import environment_of
-from zeromatrix.actions.sides.subject import Subject
 from zeromatrix.base.files import digest
 from zeromatrix.base.secrets import with_variables_for_secrets, without_credentials
 from zeromatrix.environment import cache
 from zeromatrix.environment.dependencies import needed_by_others
+from zeromatrix.experiments.spec import Side
 from zeromatrix.matrix import requirements
 from zeromatrix.matrix.packages import FIRST_INDEX, Package, PipOptions, options_of
 from zeromatrix.tasks.stack import version_label
@@ -27,7 +27,7 @@ RAN_ON_THE_CPU = (
 SET_TOKENS = "Set each ADDRESS_TOKEN variable to the secret that stands in its place in your own file."
 
 
-def build(subject: Subject, progress: Callable[[str], None]) -> cache.Environment:
+def build(subject: Side, progress: Callable[[str], None]) -> cache.Environment:
     with environment_of(subject.project, subject.task, progress) as environment:
         return environment
 
@@ -36,20 +36,20 @@ def build(subject: Subject, progress: Callable[[str], None]) -> cache.Environmen
 class Resolved:
     """What a side asks for, and what it got."""
 
-    subject: Subject
+    subject: Side
     versions: Mapping[str, str]
 
     @cached_property
     def listed(self) -> dict[str, tuple[int, Package]]:
         """Each installed package that the side names, with its step. A lock file and what follows it are one."""
-        root, found = self.subject.project.root, {}
+        root, entries = self.subject.project.root, {}
         steps = self.subject.task.install_steps
         for number, step in enumerate(steps):
-            for package in (each for each in step if not each.constraint):
+            for package in (package for package in step if not package.constraint):
                 name = package.requirement.package(root)
                 if name in self.versions and package.requirement.allows(self.versions[name]):
-                    found[name] = sum(not earlier[0].locked for earlier in steps[:number]), package
-        return found
+                    entries[name] = sum(not earlier[0].locked for earlier in steps[:number]), package
+        return entries
 
     def located(self, name: str) -> Package | None:
         """Its entry, if it comes from an address or a path and not from an index."""
@@ -76,7 +76,9 @@ class Resolved:
         packages = [package for step in self.subject.task.install_steps for package in step]
         root, inherited = self.subject.project.root, self.subject.task.stack.inherit is not None
         pinned = {
-            each.requirement.package(root) for each in packages if each.requirement.pin or each.requirement.location
+            package.requirement.package(root)
+            for package in packages
+            if package.requirement.pin or package.requirement.location
         }
         return by_suspicion(set(self.listed if inherited else self.versions) - pinned)
 
@@ -119,7 +121,7 @@ class Mixer:
     def index_of(self, name: str) -> str | None:
         return next((side.listed[name][1].index for side in (self.new, self.old) if name in side.listed), None)
 
-    def mixed(self, context: Subject, rest: Resolved, pins: Mapping[str, str]) -> Subject:
+    def mixed(self, context: Side, rest: Resolved, pins: Mapping[str, str]) -> Side:
         """`context` gives the script and the settings. `pins` are labels of either side, or releases between them."""
         other = self.new if rest is self.old else self.old
         steps: list[list[Package]] = [
@@ -131,7 +133,7 @@ class Mixer:
             if name in side.versions and (on_both or self._stands_alone(name)):
                 number, package = self._entry(name, side, pins.get(name), context)
                 steps[number].append(package)
-        steps[0] += [each for each in self._overrides if each.requirement.name not in pins]
+        steps[0] += [override for override in self._overrides if override.requirement.name not in pins]
         steps[0] += [Package(requirements.parse(text), constraint=True) for text in self._limits(pins)]
         labels = [f"{name}-{label.partition(' ')[0] or 'absent'}" for name, label in pins.items()]
         more = [f"{len(labels) - NAMED_PINS}-more"] if len(labels) > NAMED_PINS else []
@@ -143,21 +145,21 @@ class Mixer:
             swapped_names=frozenset({*rest.listed, *other.listed}),
             held=held,
         )
-        return Subject(context.project, context.task.on(stack))
+        return Side(context.project, context.task.on(stack))
 
     @property
     def _overrides(self) -> list[Package]:
-        return [each for step in self.new.subject.task.install_steps for each in step if each.override]
+        return [package for step in self.new.subject.task.install_steps for package in step if package.override]
 
-    def _entry(self, name: str, side: Resolved, pin: str | None, context: Subject) -> tuple[int, Package]:
+    def _entry(self, name: str, side: Resolved, pin: str | None, context: Side) -> tuple[int, Package]:
         number, listed = side.listed.get(name) or self.new.listed.get(name) or self.old.listed[name]
-        own, project = side.listed.get(name), side.subject.project
+        entry, project = side.listed.get(name), side.subject.project
         if side.located(name) and pin in (None, side.labels[name]):
             wanted = listed.requirement
             wanted = wanted if project.root == context.project.root else wanted.anchored(project.root)
         else:
             wanted = requirements.parse(f"{name}{listed.requirement.extras}{f'=={pin}' if pin else ''}")
-        index = own[1].index if own else None
+        index = entry[1].index if entry else None
         if index and index not in context.project.matrix.file.indexes:
             index = project.matrix.index(index).url
         return number, Package(wanted, index, no_deps=listed.no_deps and not listed.locked, options=self.options)
@@ -177,18 +179,20 @@ class Mixer:
     def as_spelt(self, name: str, version: str) -> str:
         """A version without the label of its build, unless the user chose that: +cpu would follow them to a GPU."""
         public, plus, build = version.partition("+")
-        packages = (each for side in (self.old, self.new) for step in side.subject.task.install_steps for each in step)
+        packages = (
+            package for side in (self.old, self.new) for step in side.subject.task.install_steps for package in step
+        )
         chosen = plus and any(
-            f"+{build}" in each.requirement.specifier or (each.index and build != "cpu")
-            for each in packages
-            if each.requirement.name == name
+            f"+{build}" in package.requirement.specifier or (package.index and build != "cpu")
+            for package in packages
+            if package.requirement.name == name
         )
         return version if chosen else public
 
     def requirements_file(self, proven: Resolved) -> str:
         """Every package of a mixed stack, as it was run. An inheriting stack leaves the host's out."""
         task = proven.subject.task
-        tied = [task.matrix.index(each.index) for _, each in proven.listed.values() if each.index]
+        tied = [task.matrix.index(package.index) for _, package in proven.listed.values() if package.index]
         options = [f"--{'find-links' if index.flat else 'extra-index-url'} {index.url}" for index in tied]
         lines = [line for line in dict.fromkeys([*self.options.lines(), *options]) if line != FIRST_INDEX]
         for name, version in proven.versions.items():
@@ -200,7 +204,9 @@ class Mixer:
                 lines.append(f"{name}{extras}=={self.as_spelt(name, version)}")
         written = "".join(f"{line}\n" for line in map(_without_written_login, lines))
         text = with_variables_for_secrets(written, "ADDRESS_TOKEN")
-        notes = [RAN_ON_THE_CPU] * proven.versions.get("torch", "").endswith("+cpu") + [SET_TOKENS] * (text != written)
+        notes = [RAN_ON_THE_CPU] if proven.versions.get("torch", "").endswith("+cpu") else []
+        if text != written:
+            notes.append(SET_TOKENS)
         return "".join(f"# {note}\n" for note in notes) + text
 
 

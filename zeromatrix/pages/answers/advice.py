@@ -1,33 +1,48 @@
 """What to do about an answer."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
+from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Row
 from zeromatrix.pages import names
 from zeromatrix.pages.answers import findings
 from zeromatrix.pages.answers.report import Brief
-from zeromatrix.verdict import axes, cost
+from zeromatrix.verdict import cost
 from zeromatrix.verdict.answer import Answer
 from zeromatrix.verdict.facts import Finding
-from zeromatrix.verdict.rules import Verdict
+from zeromatrix.verdict.verdict import Verdict
 
 LABEL = "What to do"
 GATES: dict[tuple[str, ...], str] = {cost.MEMORY: "memory", cost.TIME: "time"}
+REMEDIES = {
+    Reason.NO_DEVICE: "The script needs a device that this run doesn't have. Run it on a machine with that device, or "
+    "pass the script's own options for the CPU.",
+    Reason.NO_MEMORY: "This machine has too little memory. Use fewer layers, a smaller batch or --ranks 1.",
+    Reason.OUT_OF_TIME: "Download the model and the data beforehand, or raise `timeout` in matrix.yaml.",
+    Reason.MISSING_MODULE: "Add the package to your requirements, or pass --with PACKAGE.",
+    Reason.BAD_ARGUMENTS: "Correct the arguments after --.",
+    Reason.NOT_STARTED: "The script stopped before its first step, which says nothing of its training.",
+}
 
 
 def on_go(lead: str, not_checked: Sequence[str]) -> Brief:
-    limits = f' The verdict doesn\'t cover the {counted(len(not_checked), "item")} under "not checked".'
-    return Brief(LABEL, [lead + limits * bool(not_checked)])
+    if not_checked:
+        lead += f' The verdict doesn\'t cover the {counted(len(not_checked), "item")} under "not checked".'
+    return Brief(LABEL, [lead])
 
 
-def on_doubt(rows: Sequence[Row], folder: Path) -> Brief:
+def on_doubt(rows: Sequence[Row], folder: Path, reasons: Iterable[Reason | None]) -> Brief:
+    remedies = [REMEDIES[reason] for reason in reasons if reason in REMEDIES]
     logs = [folder / "runs" / row.run / "log.txt" for row in rows if row.run and row.status == "error"]
     where = [f"The log is {shown(log)}." for log in logs if log.is_file()]
-    return Brief(LABEL, ["Don't take this for a go. Remove the cause above, and run the command again.", *where[:1]])
+    return Brief(
+        LABEL,
+        ["Don't take this for a go. Remove the cause above, and run the command again.", *remedies[:1], *where[:1]],
+    )
 
 
 def for_upgrade(answer: Answer, folder: Path, pins: Path | None) -> Brief:
@@ -36,15 +51,18 @@ def for_upgrade(answer: Answer, folder: Path, pins: Path | None) -> Brief:
         return on_go("Go ahead with NEW.", findings.not_checked(verdict))
     if verdict.outcome == "could-not-tell":
         rows = [side.row for pair in verdict.pairs for side in (pair.new, pair.old) if side]
-        return on_doubt(rows, folder)
-    objections = [each for each in verdict.ranked if each.level == "no-go"]
-    others = [*dict.fromkeys(each.remedy for each in objections if each.remedy), *_if_intended(verdict, objections)]
+        return on_doubt(rows, folder, (finding.reason for finding in verdict.ranked))
+    objections = [finding for finding in verdict.ranked if finding.level == "no-go"]
+    others = [
+        *dict.fromkeys(finding.remedy for finding in objections if finding.remedy),
+        *_if_intended(verdict, objections),
+    ]
     if pins:
         install = shlex.join(["pip", "install", "-r", shown(pins)])
         return Brief(
             LABEL, [f"Install {_held_back(answer)}. These pins ran with every check, and are go:", *others], install
         )
-    if any(each.already_there and each.part == "training" for each in objections):
+    if any(finding.already_there and finding.part == "training" for finding in objections):
         return Brief(LABEL, ["Train on neither: OLD has a fault too. Try another release or config.", *others])
     return Brief(LABEL, ["Stay on OLD for now.", *others])
 
@@ -60,13 +78,13 @@ def _held_back(answer: Answer) -> str:
 def _if_intended(verdict: Verdict, objections: Sequence[Finding]) -> Iterator[str]:
     """How to accept the finding that decides. Not where NEW was shown wrong, or differs with no visible cause."""
     first = objections[0]
-    pair = next((each for each in verdict.pairs if each.key == first.key), None)
+    pair = next((pair for pair in verdict.pairs if pair.key == first.key), None)
     if first.check:
         if first.already_there and pair and pair.new and pair.new.detail:
             yield from names.own_doings(pair.new.detail)
     elif first.difference:
         kind, name = first.difference.kind, first.difference.name
-        if first.part != "training" or kind in ("gradient", "update") or (pair and axes.new_fails(pair)):
+        if first.part != "training" or kind in ("gradient", "update") or first.is_proven_wrong:
             return
         allowance = shlex.quote(f"{kind}:{name}" if kind == "settings" and name else kind)
         yield f"If the difference is intended, run again with --allow {allowance}."

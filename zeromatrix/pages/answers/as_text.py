@@ -4,7 +4,7 @@ import textwrap
 
 from zeromatrix.base.text import some
 from zeromatrix.pages.answers import curves
-from zeromatrix.pages.answers.chain import Stop
+from zeromatrix.pages.answers.chain import ChainLink
 from zeromatrix.pages.answers.layers import BARS_LEGEND
 from zeromatrix.pages.answers.report import Evidence, Report
 from zeromatrix.pages.terminal import Terminal
@@ -63,7 +63,7 @@ def _show_evidence(terminal: Terminal, evidence: Evidence, whole: bool) -> None:
         terminal.table(header, rows)
 
 
-def _stop(stop: Stop) -> str:
+def _stop(stop: ChainLink) -> str:
     """The symbol says enough of a link that is the same, or that only follows the break."""
     more = {"same": "", "downstream": stop.note}.get(stop.state, stop.text)
     return f"{stop.symbol} {stop.kind} {more}".rstrip()

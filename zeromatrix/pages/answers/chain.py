@@ -31,7 +31,7 @@ STATES = {
 }
 
 
-class Stop(NamedTuple):
+class ChainLink(NamedTuple):
     kind: DifferenceKind
     state: str
     note: str = ""
@@ -66,31 +66,35 @@ def first_difference(found: Comparison) -> Difference | None:
     return next((each for _, each in _differences(found)), None)
 
 
-def stops(found: Comparison) -> list[Stop]:
+def stops(found: Comparison) -> list[ChainLink]:
     """`length` is no link of a step, so it stands only where it differs."""
     every = (_stop(kind, found) for kind in KINDS)
     return [each for each in every if each.kind != "length" or each.state != "not compared"]
 
 
-def _stop(kind: DifferenceKind, found: Comparison) -> Stop:
+def _stop(kind: DifferenceKind, found: Comparison) -> ChainLink:
     for state, each in _differences(found):
         if each.kind == kind:
-            return Stop(kind, state, "" if kind == "start" else f"at step {each.step}")
+            return ChainLink(kind, state, "" if kind == "start" else f"at step {each.step}")
     if kind in found.doubted:
-        return Stop(kind, "unclear")
+        return ChainLink(kind, "unclear")
     if kind not in LINKS:
-        return Stop(kind, "same" if kind in found.compared else "not compared")
+        return ChainLink(kind, "same" if kind in found.compared else "not compared")
     horizon = min((each.position for _, each in _differences(found)), default=END)
     gap = found.gaps.get(kind)
     if gap and gap.differs:
-        return Stop(kind, "downstream", f"({percent(gap.figure)} off)")
+        return ChainLink(kind, "downstream", f"({percent(gap.figure)} off)")
     if horizon <= Position(found.resumed_after + 1, LINKS[kind]):
-        return Stop(kind, "downstream")
+        return ChainLink(kind, "downstream")
     if kind == "forward" and kind not in found.compared:  # the modules are traced only to place a difference
-        return Stop(kind, "same", "by the loss") if _stop("loss", found).state == "same" else Stop(kind, "not compared")
+        return (
+            ChainLink(kind, "same", "by the loss")
+            if _stop("loss", found).state == "same"
+            else ChainLink(kind, "not compared")
+        )
     if kind not in found.compared:
-        return Stop(kind, "not compared")
+        return ChainLink(kind, "not compared")
     if found.runs and horizon.step <= len(found.runs[0].steps):
-        return Stop(kind, "same", f"up to step {horizon.step - (horizon.link <= LINKS[kind])}")
+        return ChainLink(kind, "same", f"up to step {horizon.step - (horizon.link <= LINKS[kind])}")
     factors = [each.factor for each in found.remarks if each.factor and kind in ("loss", "gradient")]
-    return Stop(kind, "same", f"up to a factor of {factors[0]:g}" if factors else "")
+    return ChainLink(kind, "same", f"up to a factor of {factors[0]:g}" if factors else "")

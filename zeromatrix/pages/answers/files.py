@@ -16,7 +16,9 @@ def prepare(folder: Path, name: str) -> None:
         write_whole(folder / ".gitignore", RESULTS_IGNORE)
     output = Output(folder)
     # The pins first, as they may be known only by the page.
-    for file in (*[PINS] * (name == UPGRADE), f"{name}.md", f"{name}.html"):
+    if name == UPGRADE:
+        output.remove(PINS)
+    for file in (f"{name}.md", f"{name}.html"):
         output.remove(file)
 
 

@@ -34,7 +34,9 @@ class Layer(NamedTuple):
 
     @property
     def ratio(self) -> float:
-        ratio = self.figure / self.limit if self.limit else math.inf if self.figure else 0.0
+        if not self.limit:
+            return math.inf if self.figure else 0.0
+        ratio = self.figure / self.limit
         return math.inf if math.isnan(ratio) else ratio
 
     @property

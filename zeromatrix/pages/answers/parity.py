@@ -5,28 +5,24 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from zeromatrix.axes.table import AXES
 from zeromatrix.base.text import printable, some
-from zeromatrix.kinds.checks import WORST_FIRST
+from zeromatrix.experiments import axis_wording as wording
+from zeromatrix.experiments.attempt import AxisResult
+from zeromatrix.experiments.parity_answer import ParityAnswer
+from zeromatrix.kinds.checks import WORST_FIRST, why_unaudited
+from zeromatrix.kinds.parity import LATER_STEPS
+from zeromatrix.model.reasons import EXCEPTIONS, Reason
 from zeromatrix.model.records import Item, Result, Row
 from zeromatrix.pages import names, summary
 from zeromatrix.pages.answers import advice
 from zeromatrix.pages.answers.files import PARITY
-from zeromatrix.pages.answers.report import Brief, Evidence, Report, Section, Table, discarded, in_brief
-from zeromatrix.parity import wording
+from zeromatrix.pages.answers.report import Brief, Evidence, Report, ReportSection, ReportTable, discarded, in_brief
+from zeromatrix.verdict.evidence import why_stopped
 from zeromatrix.verdict.facts import Unchecked
-from zeromatrix.verdict.parity import ParityAnswer
 
 AXES_SHOWN = 2
 OUTCOMES = {"passed": "go", "xfailed": "go", "failed": "no-go", "error": "could-not-tell", "skipped": "not checked"}
-WORKAROUNDS = {
-    "stage": "Train at the stage that is not at fault.",
-    "accumulation": "Check that the loss is normalized over the whole step and not in each micro-batch, or train "
-    "without accumulation.",
-    "ranks": "Check that the loss is normalized over all ranks and not on each, or train on one rank.",
-    "restart": "Don't rely on a resumed run.",
-    "compile": "Train without torch.compile.",
-    "device": "Replace the module that differs first, or its kernel.",
-}
 
 
 def _name(answer: ParityAnswer, row: Row) -> str:
@@ -35,14 +31,39 @@ def _name(answer: ParityAnswer, row: Row) -> str:
     return f"{cell.workload} on {answer.sides.get(row.key, row.stack)}, {cell.column}{ranks}"
 
 
+def _of_row(answer: ParityAnswer, row: Row, text: str) -> str:
+    return f"{_name(answer, row)}: {text}" if len(answer.results) > 1 else text
+
+
+def _axes_with(answer: ParityAnswer, status: str) -> str:
+    return some(list(dict.fromkeys(item.name for _, item in answer.axes if item.status == status)), len(AXES))
+
+
+def _covered(answer: ParityAnswer) -> str:
+    passed, known = _axes_with(answer, "passed"), _axes_with(answer, "xfailed")
+    said = [f"It is the same training on these axes: {passed}."] if passed else []
+    if known:
+        said.append(f"These are known failures: {known}.")
+    return " ".join(said) or "No axis was compared, so it was judged by its checks alone."
+
+
+def _headline(answer: ParityAnswer) -> str:
+    """A go says what it covers, and names each axis that applies and was not tried."""
+    if answer.outcome != "go":
+        return f"Verdict: {answer.outcome}"
+    passed = _axes_with(answer, "passed")
+    covered = f"the checks and for {passed}" if passed else "the checks alone"
+    excepted = list(
+        dict.fromkeys(item.name for _, item in answer.axes if item.cause in EXCEPTIONS and item.status == "skipped")
+    )
+    return f"Verdict: go for {covered}" + (f"; not tried: {', '.join(excepted)}" if excepted else "")
+
+
 def reason(answer: ParityAnswer) -> str:
     if answer.outcome == "go":
-        passed = list(dict.fromkeys(item.name for _, item in answer.axes if item.status == "passed"))
-        known = list(dict.fromkeys(item.name for _, item in answer.axes if item.status == "xfailed"))
-        said = [f"It is the same training on these axes: {some(passed, 6)}."] * bool(passed)
-        return " ".join(said + [f"These are known failures: {some(known, 6)}."] * bool(known))
+        return _covered(answer)
     for status in ("failed", "error", "skipped", "xfailed"):
-        for result in (each for each in answer.results if each.row.status == status):
+        for result in (result for result in answer.results if result.row.status == status):
             bad = [item.name for item in result.items if item.status == status]
             if bad and not result.row.phase and status in ("failed", "error"):
                 how = "it is not the same training on" if status == "failed" else "there is no answer for"
@@ -65,39 +86,47 @@ def _lines(result: Result) -> Iterator[tuple[str, str, str]]:
 
 def not_checked(answer: ParityAnswer) -> list[Unchecked]:
     skipped = [
-        Unchecked(result.row.key.cell, each.name, each.detail)
+        Unchecked(result.row.key.cell, check.name, check.detail)
         for result in answer.results
-        for each in summary.skipped(result)
+        for check in summary.skipped(result)
     ]
-    return [*skipped, *answer.unchecked]
+    not_compared = [
+        Unchecked(key.cell, limit.what, wording.named(limit.reason, *axis.sides))
+        for (key, _), axis in answer.outcomes.items()
+        for limit in (axis.comparison.not_compared if axis.comparison and axis.status == "passed" else ())
+        if not limit.is_beyond_reach
+    ]
+    return list(dict.fromkeys([*skipped, *not_compared, *answer.unchecked]))
 
 
 def _not_checked_lines(answer: ParityAnswer) -> list[str]:
     by_reason: dict[str, dict[str, None]] = {}
-    for each in not_checked(answer):
-        by_reason.setdefault(each.reason, {})[each.what] = None
+    for limit in not_checked(answer):
+        by_reason.setdefault(limit.reason, {})[limit.what] = None
     return [f"{names.questions(list(what))}: {reason}" for reason, what in by_reason.items()]
 
 
 def report(answer: ParityAnswer, folder: Path) -> Report:
     """`folder` is the results folder, where the logs lie."""
-    unchecked, several = _not_checked_lines(answer), len(answer.results) > 1
+    unchecked = _not_checked_lines(answer)
     judged = sorted(
         ((row, item) for row, item in answer.axes if item.status != "skipped"),
-        key=lambda each: WORST_FIRST.index(each[1].status),
+        key=lambda row_and_item: WORST_FIRST.index(row_and_item[1].status),
     )
     evidence = [
         Evidence.of(
-            f"{f'{_name(answer, row)}, ' * several}{item.name}: {' against '.join(found.sides)}",
-            found.comparison,
-            found.sides,
+            _of_row(answer, row, f"{item.name}: {' against '.join(axis_result.sides)}"),
+            axis_result.comparison,
+            axis_result.sides,
         )
         for row, item in judged
-        if (found := answer.outcomes.get((row.key, item.name))) and found.comparison and found.comparison.runs
+        if (axis_result := answer.outcomes.get((row.key, item.name)))
+        and axis_result.comparison
+        and axis_result.comparison.runs
     ]
     worst = {item.name: OUTCOMES[item.status] for _, item in reversed(judged)}
     sections = [
-        Section(
+        ReportSection(
             _name(answer, result.row),
             OUTCOMES[result.row.status],
             [(status, f"{subject}: {detail}") for status, subject, detail in _lines(result)],
@@ -108,7 +137,7 @@ def report(answer: ParityAnswer, folder: Path) -> Report:
     return Report(
         PARITY,
         answer.outcome,
-        f"Verdict: {answer.outcome}",
+        _headline(answer),
         [
             _what_ran(answer),
             *_briefs(answer, judged, unchecked, folder),
@@ -118,78 +147,105 @@ def report(answer: ParityAnswer, folder: Path) -> Report:
         evidence,
         sections,
         unchecked,
-        Table("Packages", ["package", "version"], [[name, version] for name, version in _packages(answer)]),
+        ReportTable("Packages", ["package", "version"], [[name, version] for name, version in _packages(answer)]),
     )
 
 
 def _packages(answer: ParityAnswer) -> list[tuple[str, str]]:
     """The training's own libraries come first."""
     first = [*names.STACK, *names.FRAMEWORKS]
-    return sorted(answer.packages, key=lambda each: (first.index(each[0]) if each[0] in first else len(first), each))
+    return sorted(
+        answer.packages, key=lambda package: (first.index(package[0]) if package[0] in first else len(first), package)
+    )
 
 
 def _what_ran(answer: ParityAnswer) -> Brief:
     rows = "; ".join(_name(answer, result.row) for result in answer.results) or "Nothing"
-    own = [f"{name} {version}" for name, version in _packages(answer) if name in (*names.STACK, *names.FRAMEWORKS)]
-    return Brief("What ran", [f"{rows}{f', with {some(own, 4)}' * bool(own)}."])
+    versions = [f"{name} {version}" for name, version in _packages(answer) if name in (*names.STACK, *names.FRAMEWORKS)]
+    return Brief("What ran", [f"{rows}, with {some(versions, 4)}." if versions else f"{rows}."])
+
+
+def _causes(answer: ParityAnswer) -> Iterator[Reason]:
+    """Why it is not go, the deciding one first."""
+    status = {"no-go": "failed", "could-not-tell": "error"}.get(answer.outcome)
+    for result in (result for result in answer.results if result.row.status == status):
+        if result.row.phase or not result.items:
+            yield Reason.FAILS if status == "failed" else why_stopped(result.row)
+        elif status == "error" and why_unaudited(result):
+            yield Reason.NOT_AUDITED
+        yield from (Reason(item.cause) for item in result.items if item.status == status and item.cause)
 
 
 def _briefs(
     answer: ParityAnswer, judged: Sequence[tuple[Row, Item]], unchecked: Sequence[str], folder: Path
 ) -> Iterator[Brief]:
     def brief(row: Row, text: str) -> str:
-        return f"{_name(answer, row)}: " * (len(answer.results) > 1) + in_brief(text)
+        return _of_row(answer, row, in_brief(text))
 
     if answer.outcome == "go":
-        is_same = all(item.status == "passed" for _, item in judged)
-        yield Brief("First difference", [f"{'None. ' * is_same}{reason(answer)}"])
-        yield advice.on_go("Nothing needs fixing." if is_same else "Nothing new needs fixing.", unchecked)
+        is_same = judged and all(item.status == "passed" for _, item in judged)
+        yield Brief("First difference", [f"None. {reason(answer)}" if is_same else reason(answer)])
+        yield advice.on_go(
+            "No new fault was found." if _axes_with(answer, "xfailed") else "No fault was found.", unchecked
+        )
         return
     status = "failed" if answer.outcome == "no-go" else "error"
-    checks = [(each.row, check) for each in answer.results for check in each.checks if check.status == status]
+    checks = [(result.row, check) for result in answer.results for check in result.checks if check.status == status]
     axes = [(row, item) for row, item in judged if item.status == status]
     failures = [brief(row, f"{names.check(check.name)}: {check.detail}") for row, check in checks[:1]]
     if status == "error":
         doubts = [*failures, *(brief(row, f"{item.name}: {item.error}") for row, item in axes[:AXES_SHOWN])]
         yield Brief("Why", doubts or [in_brief(reason(answer))])
-        yield advice.on_doubt([each.row for each in answer.results], folder)
+        yield advice.on_doubt([result.row for result in answer.results], folder, _causes(answer))
         return
+    ways = []
     if failures or not axes:
         yield Brief("What fails", failures or [in_brief(reason(answer))])
+        ways.append("Don't train like this until the cause is fixed.")
     if axes:
         yield Brief("What differs", [brief(row, item.error) for row, item in axes[:AXES_SHOWN]])
-        found = answer.outcomes.get((axes[0][0].key, axes[0][1].name))
-        if found and (first := found.difference):
-            text = wording.named(f"{first.kind} differs: in NEW, {printable(first.text)}", *found.sides)
-            yield Brief("First difference", [in_brief(text)])
-            yield Brief("At fault", [wording.sentence(found.at_fault)])
-    ways = ["Don't train like this until the cause is fixed."] * bool(failures or not axes)
-    ways += [_workaround(item) for _, item in axes[:1]]
+        yield from _first_difference(answer.outcomes.get((axes[0][0].key, axes[0][1].name)))
+        ways.append(_workaround(axes[0][1]))
     hints = list(dict.fromkeys(hint for result in answer.results for hint in names.own_doings(result)))
     release = "To see whether a library is at fault, run again with another release: --with PACKAGE==VERSION."
     yield Brief(advice.LABEL, [" ".join(ways), *hints, release])
 
 
+def _first_difference(axis: AxisResult | None) -> Iterator[Brief]:
+    if axis and (first := axis.difference):
+        text = wording.named(f"{first.kind} differs: in NEW, {printable(first.text)}", *axis.sides)
+        yield Brief("First difference", [in_brief(text)])
+        yield Brief("At fault", [wording.sentence(axis.at_fault)])
+
+
 def _workaround(axis: Item) -> str:
-    if wording.ONLY_THE_LOG in axis.error.lower():
+    if axis.cause == Reason.ONLY_THE_LOG:
         return "Don't rely on the logged loss. The weights are not affected."
-    return WORKAROUNDS[axis.name]
+    return AXES[axis.name].workaround
 
 
 def as_json(answer: ParityAnswer) -> dict[str, Any]:
     return {
         "verdict": answer.outcome,
         "reason": reason(answer),
+        "cause": next((cause.value for cause in _causes(answer)), None),
+        "checks": [
+            {**result.row.key.cell._asdict(), "check": check.name, "status": check.status, "detail": check.detail}
+            for result in answer.results
+            for check in result.checks
+            if check.name != LATER_STEPS
+        ],
         "axes": [
             {
                 **row.key.cell._asdict(),
                 "axis": item.name,
                 "status": item.status,
                 "detail": item.error,
+                "cause": item.cause or None,
                 "first_difference": json.loads(item.difference or "null"),
             }
             for row, item in answer.axes
         ],
-        "not_checked": [each.as_json() for each in not_checked(answer)],
+        "not_checked": [limit.as_json() for limit in not_checked(answer)],
         "rows": [{**result.row.public(), **result.row.key.cell._asdict()} for result in answer.results],
     }

@@ -28,7 +28,7 @@ class Evidence:
 
     title: str
     sides: tuple[str, str]
-    chain: list[chain.Stop]
+    chain: list[chain.ChainLink]
     layers: list[layers.Layers]
     curves: list[curves.Curve]
 
@@ -37,7 +37,7 @@ class Evidence:
         return cls(title, sides, chain.stops(comparison), layers.pictures(comparison), curves.curves(comparison))
 
 
-class Section(NamedTuple):
+class ReportSection(NamedTuple):
     title: str
     outcome: str
     # Each with its level or status.
@@ -46,7 +46,7 @@ class Section(NamedTuple):
     figures: Sequence[str] = ()
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -63,9 +63,9 @@ class Report:
     outcomes: Sequence[tuple[str, str]]
     # That of the row that decides comes first.
     evidence: Sequence[Evidence]
-    sections: Sequence[Section]
+    sections: Sequence[ReportSection]
     not_checked: Sequence[str]
-    packages: Table
+    packages: ReportTable
     # The name and the text of the newest pins that are go.
     pins: tuple[str, str] | None = None
 

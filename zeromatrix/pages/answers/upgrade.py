@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zeromatrix.base.text import counted, some
+from zeromatrix.experiments.sameness import other_settings
 from zeromatrix.faults.wording import change_lines
 from zeromatrix.pages import names
 from zeromatrix.pages.answers import advice, findings
 from zeromatrix.pages.answers.files import PINS, UPGRADE
-from zeromatrix.pages.answers.report import Brief, Evidence, Report, Table, discarded, in_brief
+from zeromatrix.pages.answers.report import Brief, Evidence, Report, ReportTable, discarded, in_brief
 from zeromatrix.pages.output import Output
 from zeromatrix.verdict.answer import Answer, Change, Culprit
 from zeromatrix.verdict.facts import PARTS, Finding
-from zeromatrix.verdict.rules import Verdict
-from zeromatrix.verdict.sameness import other_settings
+from zeromatrix.verdict.verdict import Verdict
 
-CHANGES_SHOWN, OTHERS_SHOWN = 3, 2
+CHANGES_SHOWN, EDITS_SHOWN, OTHERS_SHOWN = 3, 6, 2
 UNSEARCHED = {
     "running": "Not known yet: the search is running.",
     "off": "Not searched for. Leave out --no-search to find it.",
@@ -27,7 +27,7 @@ def report(answer: Answer, folder: Path) -> Report:
     """`folder` is the results folder, where the pins and the logs lie."""
     verdict, search = answer.verdict, answer.search
     pins = Output(folder).place(PINS) if search.newest_go is not None else None
-    deciding = [each.key for each in verdict.ranked]
+    deciding = [finding.key for finding in verdict.ranked]
     keys = sorted(verdict.comparisons, key=lambda key: deciding.index(key) if key in deciding else len(deciding))
     briefs = [_what_changed(answer), *_why(verdict), *_at_fault(answer), advice.for_upgrade(answer, folder, pins)]
     briefs += discarded(side.row for pair in verdict.pairs for side in (pair.new, pair.old) if side)
@@ -48,20 +48,20 @@ def report(answer: Answer, folder: Path) -> Report:
 
 
 def _by_suspicion(answer: Answer) -> list[Change]:
-    first = [*(each.package for each in answer.search.culprits), *names.STACK, *names.FRAMEWORKS]
-    return sorted(answer.packages, key=lambda each: first.index(each.name) if each.name in first else len(first))
+    first = [*(culprit.package for culprit in answer.search.culprits), *names.STACK, *names.FRAMEWORKS]
+    return sorted(answer.packages, key=lambda change: first.index(change.name) if change.name in first else len(first))
 
 
 def _what_changed(answer: Answer) -> Brief:
-    cells, files, settings = [], [], []
-    for pair in (each for each in answer.verdict.pairs if each.old and each.new):
+    cells, files, settings = [], list(answer.files), []
+    for pair in (pair for pair in answer.verdict.pairs if pair.old and pair.new):
         assert pair.old and pair.new
         was, now = pair.old.row.key, pair.new.row.key
         moves = ((was.accelerator, now.accelerator), (was.column, now.column))
         cells += [f"{before} → {after}" for before, after in moves if before != after]
         if pair.trained and pair.same_cell:
             old, new = (
-                {each.name: each.digest for each in side.inputs if "file" in each.kind} for side in pair.trained
+                {read.name: read.digest for read in side.inputs if "file" in read.kind} for side in pair.trained
             )
             files += [name for name in old if old[name] != new.get(name, old[name])]
             settings += [
@@ -72,10 +72,16 @@ def _what_changed(answer: Answer) -> Brief:
         for name, old, new in _by_suspicion(answer)
     ]
     said = [*dict.fromkeys(cells), *packages[:CHANGES_SHOWN]]
-    said += [f"and {counted(len(packages) - CHANGES_SHOWN, 'more package')}"] * (len(packages) > CHANGES_SHOWN)
+    if len(packages) > CHANGES_SHOWN:
+        said.append(f"and {counted(len(packages) - CHANGES_SHOWN, 'more package')}")
     texts = [f"{', '.join(said)}." if said else "No package is known to differ."]
-    texts += [f"Files: {some(list(dict.fromkeys(files)))}."] * bool(files)
-    texts += [f"Engine settings: {some(list(dict.fromkeys(settings)), OTHERS_SHOWN)}."] * bool(settings)
+    for label, edits, shown in (
+        ("Arguments", answer.arguments, EDITS_SHOWN),
+        ("Files", files, EDITS_SHOWN),
+        ("Engine settings", settings, OTHERS_SHOWN),
+    ):
+        if edits:
+            texts.append(f"{label}: {some(list(dict.fromkeys(edits)), shown)}.")
     return Brief("What changed", [" ".join(texts)])
 
 
@@ -87,30 +93,32 @@ def _why(verdict: Verdict) -> Iterator[Brief]:
         return f"{findings.row_name(verdict, finding.key)}: {text}" if finding.key and len(verdict.pairs) > 1 else text
 
     if verdict.outcome == "go":
-        excused = next((each for each in verdict.ranked if each.difference), None)
+        excused = next((finding for finding in verdict.ranked if finding.difference), None)
         yield Brief("First difference", [brief(excused) if excused else _sameness(verdict)])
-        if gains := [each for each in verdict.ranked if each.level == "gain" and each is not excused]:
+        if gains := [finding for finding in verdict.ranked if finding.level == "gain" and finding is not excused]:
             yield Brief("Better in NEW", [brief(gains[0]) + _and_more(len(gains) - 1)])
         return
-    objections = [each for each in verdict.ranked if each.level == verdict.outcome]
-    first = next((each for each in objections if each.difference and each.part == objections[0].part), objections[0])
-    label = "Why" if verdict.outcome == "could-not-tell" else "First difference" if first.difference else "What fails"
-    yield Brief(label, [brief(first)])
-    others = {each.part: each for each in reversed(objections) if each.part != first.part}
+    objections = [finding for finding in verdict.ranked if finding.level == verdict.outcome]
+    first = next(
+        (finding for finding in objections if finding.difference and finding.part == objections[0].part), objections[0]
+    )
+    label = "First difference" if first.difference else "What fails"
+    yield Brief("Why" if verdict.outcome == "could-not-tell" else label, [brief(first)])
+    others = {finding.part: finding for finding in reversed(objections) if finding.part != first.part}
     also = [brief(others[part]) for part in PARTS if part in others]
-    if checks := list(dict.fromkeys(each.check for each in objections if each.check and first.difference)):
+    if checks := list(dict.fromkeys(finding.check for finding in objections if finding.check and first.difference)):
         also.insert(0, f"NEW fails {' and '.join(map(names.check, checks))}.")
     if also:
         yield Brief("Also", also)
 
 
 def _and_more(count: int) -> str:
-    return f" The details have {count} more." * bool(count)
+    return f" The details have {count} more." if count else ""
 
 
 def _sameness(verdict: Verdict) -> str:
     compared = list(verdict.comparisons.values())
-    if not compared or not all(each.evidence for each in compared):
+    if not compared or not all(comparison.evidence for comparison in compared):
         return "None was found, but not every row was compared step by step."
     return f"None: {compared[0].evidence}." if len(compared) == 1 else f"None in {counted(len(compared), 'row')}."
 
@@ -119,10 +127,12 @@ def _at_fault(answer: Answer) -> Iterator[Brief]:
     search = answer.search
     if answer.verdict.outcome != "no-go":
         return
-    several = len({each.symptom for each in search.culprits}) > 1
-    lines = [_culprit(each) + (f" Its symptom: {in_brief(each.symptom)}" * several) for each in search.culprits]
+    several = len({culprit.symptom for culprit in search.culprits}) > 1
+    lines = [
+        f"{_culprit(one)} Its symptom: {in_brief(one.symptom)}" if several else _culprit(one) for one in search.culprits
+    ]
     lines += map(in_brief, search.notes)
-    if not lines and all(each.already_there for each in answer.verdict.findings if each.level == "no-go"):
+    if not lines and all(finding.already_there for finding in answer.verdict.findings if finding.level == "no-go"):
         lines = ["None between the two: OLD has the same fault."]
     yield Brief("Release at fault", lines or [UNSEARCHED.get(search.state, "The search found none.")])
 
@@ -141,10 +151,11 @@ def _culprit(culprit: Culprit) -> str:
     return f"{text}."
 
 
-def _packages(answer: Answer) -> Table:
+def _packages(answer: Answer) -> ReportTable:
     pins = answer.search.newest_go
     rows = [
         [name, old or "-", new or "-", *([] if pins is None else [pins.get(name, "-")])]
         for name, old, new in _by_suspicion(answer)
     ]
-    return Table("Packages that differ", ["package", "OLD", "NEW", *["newest go"] * (pins is not None)], rows)
+    header = ["package", "OLD", "NEW"] if pins is None else ["package", "OLD", "NEW", "newest go"]
+    return ReportTable("Packages that differ", header, rows)

@@ -1,0 +1,197 @@
+"""For each axis, the simpler runs that the user's own can be compared with, the best first; or why there is none."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import psutil
+
+from zeromatrix.axes.axis import NoVariant, OwnRun, Variant
+from zeromatrix.base.text import counted
+from zeromatrix.model.reasons import Reason
+from zeromatrix.model.records import Row
+from zeromatrix.protocol.changes import NO_CHANGES, ON_CPU, RESHARDED, RESUMED, UNCOMPILED, Changes, switched
+from zeromatrix.protocol.restart import SHORT_EPOCH, needs_shorter_epochs
+from zeromatrix.protocol.stages import DDP, FSDP2, Stage, is_zero, label
+from zeromatrix.protocol.trace import TraceHeader
+
+# A weight with its gradient, and what Adam adds to one that is trained.
+BYTES_OF_A_WEIGHT, BYTES_OF_ITS_STATE = 4, 16
+# What one core does in a second, and what a weight costs for each token that is trained on.
+CORE_FLOPS, FLOPS_OF_A_WEIGHT = 3e10, 6
+PLACEHOLDERS = "pass the script {micro_batch} and {accumulation}, and have it shard one global sample order by them"
+# The most independent comes first. ZeRO-1 and ZeRO-2 are one class, so neither can vouch for the other.
+INDEPENDENT_STAGES: dict[Stage | None, list[Stage]] = {1: [0, 3], 2: [0, 3], 3: [0, 1, 2], FSDP2: [DDP]}
+
+
+def other_stages(own_run: OwnRun) -> Iterator[Variant]:
+    stages = INDEPENDENT_STAGES.get(own_run.row.stage, [])
+    if is_zero(own_run.row.stage) and _trains_alike_under_ddp(own_run):
+        stages = [DDP, *stages]
+    if not stages:
+        what = "lowest stage" if own_run.row.stage == 0 else "simplest engine"
+        raise NoVariant(Reason.DOES_NOT_APPLY, f"{label(own_run.row.stage)} is the {what}")
+    for stage in stages:
+        yield Variant(
+            changes=Changes(stage=stage),
+            description=f"the same run {at_stage(stage)}",
+            name=f"the {label(stage)} run",
+            why_unsure="the script may not be written for sharded weights" if stage == 3 else "",
+        )
+
+
+def ddp_in_one_batch(own_run: OwnRun) -> Variant | None:
+    """A framework accumulates in other code under DDP than under DeepSpeed, so the fault may be the DDP run's."""
+    if not own_run.is_script or own_run.accumulation == 1:
+        return None
+    return Variant(
+        changes=replace(own_run.split(own_run.micro_batch * own_run.accumulation, 1), stage=DDP),
+        description="the same samples in one batch under DDP",
+        name="the one-batch DDP run",
+    )
+
+
+def _trains_alike_under_ddp(own_run: OwnRun) -> bool:
+    """In 16 bits DeepSpeed casts the weights and buffers where DDP doesn't, so a ZeRO stage is the fairer reference."""
+    can_leave_deepspeed = not own_run.is_script or (own_run.header.trainer is not None and not own_run.config_optimizes)
+    dtypes = ("fp32", "bf16") if own_run.row.stage == 0 else ("fp32",)
+    return can_leave_deepspeed and not own_run.model_parallelism and own_run.row.dtype in dtypes
+
+
+def at_stage(stage: Stage | None) -> str:
+    return f"{'at' if is_zero(stage) else 'under'} {label(stage)}"
+
+
+def _factors(number: int) -> list[int]:
+    return [factor for factor in range(2, number + 1) if number % factor == 0]
+
+
+def other_accumulations(own_run: OwnRun) -> Iterator[Variant]:
+    micro, steps = own_run.micro_batch, own_run.accumulation
+    if not own_run.is_script:
+        why = "a module's batches can't be joined; its `numerics` check compares accumulation with plain torch"
+        raise NoVariant(Reason.DOES_NOT_APPLY, why)
+    if steps == 1 and own_run.header.engines[0].micro_steps > 1:
+        raise NoVariant(Reason.NO_EFFECT, f"the script accumulates by itself; {PLACEHOLDERS}")
+    if steps == 1:
+        raise NoVariant(Reason.DOES_NOT_APPLY, "the run doesn't accumulate; try it with an accumulation of 2 or more")
+    where = " on each rank" if own_run.data_ranks > 1 else ""
+    yield Variant(
+        changes=own_run.split(micro * steps, 1),
+        description=f"the same samples in one batch{where}",
+        name="the one-batch run",
+        why_right="one batch needs no accumulation",
+    )
+    fewer = [(micro * factor, steps // factor) for factor in _factors(steps)[:-1]]
+    more = [(micro // factor, steps * factor) for factor in _factors(micro)]
+    for size, count in (*fewer[:1], *more[:1]):
+        yield Variant(
+            changes=own_run.split(size, count),
+            description=f"the same samples in {count} batches of {size}{where}",
+            name=f"the run with accumulation {count}",
+        )
+
+
+def fewer_ranks(own_run: OwnRun) -> Iterator[Variant]:
+    world, on_a_node = own_run.row.ranks or 1, (own_run.row.ranks or 1) // (own_run.row.nodes or 1)
+    if world == 1:
+        raise NoVariant(Reason.DOES_NOT_APPLY, "one rank only; try --ranks 2, or `ranks: 2` in matrix.yaml")
+    if name := own_run.header.engines[0].guessed_split:
+        why = f"nothing says how the ranks' parts of {name} fit together; set its `partition_dim`"
+        raise NoVariant(Reason.INCONCLUSIVE, why)
+    if own_run.model_parallelism and own_run.data_ranks == 1:
+        yield Variant(
+            changes=own_run.split(own_run.micro_batch, own_run.accumulation, ranks=1),
+            description="the same run with the whole model on one rank",
+            name="the run on one rank",
+            why_right="it isn't split",
+        )
+        return
+    counts = [world // factor for factor in _factors(world)]
+    most = next(count for count in counts if count <= on_a_node or count % on_a_node == 0)
+    for count in dict.fromkeys((1, 1 if own_run.model_parallelism else most)):
+        yield from _on_ranks(own_run, count)
+
+
+def _on_ranks(own_run: OwnRun, count: int) -> list[Variant]:
+    factor, where = own_run.data_ranks // count, "one rank" if count == 1 else f"{count} ranks"
+    larger = Variant(
+        changes=own_run.split(own_run.micro_batch * factor, own_run.accumulation, ranks=count),
+        description=f"the same samples on {where}",
+        name=f"the run on {where}",
+        why_right="one rank needs no reduction" if count == 1 else "",
+    )
+    more = replace(larger, changes=own_run.split(own_run.micro_batch, own_run.accumulation * factor, ranks=count))
+    if not (own_run.has_handle or "accumulation" in own_run.placeholders):
+        more = replace(more, why_unsure=f"the script may keep an accumulation beside the config's; {PLACEHOLDERS}")
+    if not own_run.is_script:
+        return [more]
+    # The same micro-batches leave only the ranks to differ. Without accumulation, no other axis would join them.
+    return [larger, more] if own_run.accumulation == 1 else [more, larger]
+
+
+def why_the_same_split(own_run: OwnRun, row: Row, header: TraceHeader) -> str:
+    if row.ranks == own_run.row.ranks and header.engines[0].micro_steps == own_run.header.engines[0].micro_steps:
+        return f"the script doesn't take its accumulation from the config; {PLACEHOLDERS}"
+    return ""
+
+
+def resumed(own_run: OwnRun) -> Iterator[Variant]:
+    if not own_run.is_script:
+        why = "a module has no restart of its own; its `resume` check tries the engine's"
+        raise NoVariant(Reason.DOES_NOT_APPLY, why)
+    if not own_run.may_restart:
+        raise NoVariant(Reason.TURNED_OFF, "the `resume` check is turned off")
+    plan, steps = own_run.header.trainer, own_run.row.steps or 0
+    if not (plan or own_run.has_restart_arguments):
+        advice = "name the arguments that resume the script with --restart, or `restart` in matrix.yaml"
+        raise NoVariant(Reason.NO_RESTART, f"only the engine's state was tried; {advice}")
+    shared = NO_CHANGES
+    if (
+        plan
+        and not own_run.has_restart_arguments
+        and needs_shorter_epochs(steps, own_run.header.planned_steps or steps, plan)
+    ):
+        shared = Changes(last_step=plan.last_step, epoch_steps=SHORT_EPOCH)
+    yield Variant(
+        changes=switched(RESUMED),
+        shared=shared,
+        description="the unbroken run",
+        name="the resumed run",
+        why_right="it should go on as if it had never stopped",
+    )
+
+
+def resharded(own_run: OwnRun) -> Changes:
+    """How the user's checkpoint is resumed on one rank."""
+    if own_run.model_parallelism:
+        raise NoVariant(Reason.DOES_NOT_APPLY, "only the model's own library can join the parts of a split model")
+    if own_run.row.stage == 0 and own_run.row.dtype == "bf16":
+        raise NoVariant(Reason.DOES_NOT_APPLY, "DeepSpeed has no universal checkpoint of ZeRO-0 in bf16")
+    return own_run.split(own_run.micro_batch, own_run.accumulation * own_run.data_ranks, ranks=1) | switched(RESHARDED)
+
+
+def on_cpu(own_run: OwnRun) -> Iterator[Variant]:
+    if own_run.row.accelerator == "cpu":
+        raise NoVariant(Reason.DOES_NOT_APPLY, "the run is on the CPU; this axis needs an accelerator")
+    tensors = [tensor for engine in own_run.header.engines for tensor in engine.tensors]
+    weights = sum(math.prod(tensor.shape) for tensor in tensors)
+    trained = sum(math.prod(tensor.shape) for tensor in tensors if tensor.trained)
+    world = own_run.row.ranks or 1
+    needed = (weights * BYTES_OF_A_WEIGHT + trained * BYTES_OF_ITS_STATE) * world // (own_run.row.nodes or 1)
+    if needed > (free := psutil.virtual_memory().available):
+        sizes = f"about {needed / 2**30:.0f} GiB of the {free / 2**30:.0f} that are free"
+        advice = "try a model with fewer layers, or fewer ranks"
+        raise NoVariant(Reason.DOES_NOT_FIT, f"on the CPU it would take {sizes}; {advice}")
+    seconds = FLOPS_OF_A_WEIGHT * weights * own_run.tokens / world / CORE_FLOPS
+    if seconds > own_run.timeout:
+        minutes = counted(round(seconds / 60), "minute")
+        advice = "try fewer --steps or a model with fewer layers, or raise `timeout`"
+        raise NoVariant(Reason.DOES_NOT_FIT, f"on the CPU it would take about {minutes}; {advice}")
+    yield Variant(
+        changes=switched(ON_CPU),
+        shared=switched(UNCOMPILED) if own_run.row.compiled else NO_CHANGES,
+        description="the same run on the CPU",
+        name="the CPU run",
+        why_right="torch's CPU kernels are the reference",
+    )

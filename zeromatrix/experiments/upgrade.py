@@ -1,0 +1,170 @@
+"""The experiments of `upgrade`: OLD against NEW, the axes that say which is right, and NEW on OLD's checkpoint."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from zeromatrix.comparison.excuses import Fix, verified_fixes
+from zeromatrix.comparison.statements import Link
+from zeromatrix.comparison.trace import opened
+from zeromatrix.experiments.attempt import AxisResult
+from zeromatrix.experiments.experiment import Experiment, Role
+from zeromatrix.experiments.judge import judge
+from zeromatrix.experiments.parity import judge_axes
+from zeromatrix.experiments.runs import Runs
+from zeromatrix.experiments.spec import Measured, RunSpec, Side
+from zeromatrix.matrix.schema import Gates
+from zeromatrix.protocol.changes import NO_CHANGES, Changes
+from zeromatrix.verdict.facts import RESTART, Finding, Unchecked
+from zeromatrix.verdict.verdict import Verdict
+
+COMPUTING = ("stage", "accumulation", "ranks", "compile")
+# For each kind of first difference, the axes that may say which side is right.
+BEARING = {"start": ("stage",), "loss": COMPUTING, "gradient": COMPUTING}
+Axes = Mapping[str, AxisResult]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upgrade:
+    """One stage and workload. Any side can take NEW's place, as the trials of a search do."""
+
+    old_run: RunSpec
+    new_side: Side
+    runs: Runs
+    gates: Gates
+    has_two_commands: bool = False
+
+    @property
+    def old(self) -> Measured:
+        return self.runs.measured(self.old_run)
+
+    def measured(self, side: Side) -> Measured:
+        return self.runs.measured(RunSpec(side, start=self.old_run))
+
+    def verdict(self, side: Side, *, explains: bool) -> Verdict:
+        """With `explains`, a difference is traced to its module, and the axes are asked which side is right."""
+        experiment = Experiment(
+            reference=self.old_run,
+            candidate=RunSpec(side, start=self.old_run),
+            may_differ_in_layout=self.has_two_commands,
+            locates=explains,
+        )
+        verdict = judge(experiment, self.runs, self.gates)
+        if explains:
+            experiment, verdict = self._with_axes(experiment, verdict)
+        return self._with_restart(experiment, verdict)
+
+    def _with_axes(self, experiment: Experiment, verdict: Verdict) -> tuple[Experiment, Verdict]:
+        (pair,), differences = verdict.pairs, verdict.comparison.differences
+        names = BEARING.get(differences[0].kind, ()) if differences else ()
+        if not (names and pair.trained) or any(side.row.phase == "numerics" for side in pair.trained):
+            return experiment, verdict
+        # OLD's weights would hide a fault in how NEW makes its own.
+        new_alone = RunSpec(experiment.candidate.side, saves=self.old_run.saves)
+        was, now = (judge_axes(names, run, self.runs, self.gates) for run in (self.old_run, new_alone))
+        both = {name: (was[name].status, now[name].status) for name in was if name in now}
+        fixed = {name: was[name] for name, statuses in both.items() if statuses == ("failed", "passed")}
+        broken = [name for name, (before, after) in both.items() if after == "failed" and before != "failed"]
+        if broken or not fixed:  # a NEW with a failure of its own has verified nothing
+            return experiment, _saying_which_is_correct(verdict, both)
+        fixes = [
+            Fix(
+                f"the axis `{name}`",
+                Link.FORWARD,
+                of_the_start=bool(axis.difference and axis.difference.kind == "start"),
+            )
+            for name, axis in fixed.items()
+        ]
+        experiment = replace(experiment, fixes=fixes)
+        verdict = judge(experiment, self.runs, self.gates)
+        return experiment, verdict.adding(self._beyond_the_fix(experiment, verdict, fixed))
+
+    def _beyond_the_fix(self, experiment: Experiment, verdict: Verdict, fixed: Axes) -> Iterator[Finding]:
+        """NEW trains as its simpler run does. So the fix is all that has changed only if that run is OLD's too."""
+        changes = _where_old_is_correct(fixed)
+        old = RunSpec(self.old_run.side, changes, origin=self.old_run)
+        new = RunSpec(experiment.candidate.side, changes, start=old, origin=experiment.candidate)
+        simpler = replace(experiment, reference=old, candidate=new, role=Role.VARIED, fixes=())
+        axes = " and ".join(f"`{name}`" for name in fixed)
+        for finding in judge(simpler, self.runs, self.gates).findings:
+            if finding.level in ("no-go", "could-not-tell"):
+                text = f"where both run without what OLD gets wrong on {axes}, {finding.text}"
+                # It has no symptom: a search would hold each release to OLD as it is, and find the fix.
+                yield replace(finding, key=verdict.pairs[0].key, text=text, symptom=())
+
+    def _with_restart(self, experiment: Experiment, verdict: Verdict) -> Verdict:
+        (pair,) = verdict.pairs
+        if not (pair.trained and verdict.comparisons) or pair.trained[1].row.kind != "script":
+            return verdict
+        if why := self._why_no_restart(verdict):
+            return verdict.adding([Unchecked(pair.key, RESTART, why)])
+        fixes = [*verified_fixes(*pair.trained), *experiment.fixes]
+        resumed = self._resumed(replace(experiment, fixes=fixes), experiment.candidate)
+        if resumed.outcome == "go":
+            return replace(verdict, restarted=frozenset([pair.key]))
+        known = []
+        if resumed.outcome == "no-go":
+            known = [finding.symptom for finding in self._resumed(replace(experiment, fixes=()), self.old_run).findings]
+        findings = []
+        for finding in resumed.ranked[:1]:
+            text = f"resumed from OLD's checkpoint, {finding.text}"
+            if already_there := bool(finding.symptom) and finding.symptom in known:
+                text += "; this fault is already there when OLD resumes"
+            findings.append(replace(finding, key=pair.key, text=text, part="checkpoints", already_there=already_there))
+        return verdict.adding(findings)
+
+    def _resumed(self, experiment: Experiment, run: RunSpec) -> Verdict:
+        restart = replace(experiment, candidate=self.old_run.resumed_by(run), role=Role.RESUMED)
+        return judge(restart, self.runs, self.gates)
+
+    def _why_no_restart(self, verdict: Verdict) -> str:
+        comparison, old = verdict.comparison, self.old
+        if not self.old_run.saves:
+            return "the `resume` check is turned off"
+        if not verdict.pairs[0].same_cell:
+            return "the two commands lay the training out otherwise, so a checkpoint of one is not meant for the other"
+        if comparison.differences or comparison.doubts or not (comparison.evidence and old.result.trace):
+            return "the uninterrupted runs are not the same training"
+        header = opened(old.result.trace).header
+        if header.saved_after or header.why_unsaved or old.task.section.restart:
+            return ""
+        if header.trainer and header.trainer.resumes_inside_epochs:
+            return "it needs a run of at least two steps"
+        if header.trainer:
+            return "only the engine's state was tried, as Lightning saves between epochs, and none ended in time"
+        return (
+            "only the engine's state was tried; name the arguments that resume the script with `restart` or --restart"
+        )
+
+
+def _where_old_is_correct(fixed: Axes) -> Changes:
+    """The variants of all those axes at once."""
+    changes = NO_CHANGES
+    for axis in fixed.values():
+        changes |= axis.against
+    if "accumulation" in fixed and "ranks" in fixed:
+        accumulation, fewer = fixed["accumulation"].against.accumulation, fixed["ranks"].against
+        micro_batch = fewer.micro_batch * fewer.accumulation // accumulation
+        return replace(changes, micro_batch=micro_batch, accumulation=accumulation)
+    return changes
+
+
+def _saying_which_is_correct(verdict: Verdict, both: Mapping[str, tuple[str, str]]) -> Verdict:
+    def axes(*statuses: str) -> str:
+        return " and ".join(f"`{name}`" for name in both if both[name] == statuses)
+
+    if names := axes("passed", "failed"):
+        said = f"OLD is correct: NEW fails the axis {names} of `parity`, and OLD passes it"
+    elif names := axes("failed", "failed"):
+        said = f"Neither is correct: both fail {names} in `parity`"
+    elif names := axes("passed", "passed"):
+        said = f"Both pass {names} in `parity`, so that doesn't say which is correct"
+    else:
+        return verdict
+    first, is_wrong = verdict.comparison.differences[0], any(after == "failed" for _, after in both.values())
+    findings = [
+        replace(finding, text=f"{finding.text}. {said}", is_proven_wrong=is_wrong)
+        if finding.difference is first
+        else finding
+        for finding in verdict.findings
+    ]
+    return replace(verdict, findings=findings)

@@ -1,1 +1,0 @@
-"""Compares the user's own run with simpler ones that should be the same training. The caller makes each run."""
