@@ -70,6 +70,17 @@ def test_a_third_stage_says_which_is_the_odd_one_out():
     assert other.status == "passed" and "The ZeRO-0 run differs from both" in other.detail
 
 
+def test_a_ddp_run_that_accumulates_wrongly_is_the_odd_one_out():
+    def change(changes, run):
+        header = {"trainer": TrainerPlan(MICRO, ACCUMULATION, 40, 40)}
+        run = replace(run, dtype="float32", header=header, noise=min(run.noise, 3e-5))
+        accumulates_under_ddp = changes.stage == "ddp" and changes.accumulation != 1
+        return replace(run, gradient=larger) if accumulates_under_ddp else run
+
+    outcome, _ = judged("stage", change)
+    assert (outcome.status, outcome.against.stage, outcome.against.accumulation) == ("passed", "ddp", 1)
+
+
 def test_no_stage_outvotes_ddp():
     def change(changes, run):
         header = {"trainer": TrainerPlan(MICRO, ACCUMULATION, 40, 40)}
@@ -77,7 +88,7 @@ def test_no_stage_outvotes_ddp():
         return run if changes.stage == "ddp" else replace(run, gradient=larger)
 
     outcome, variants = judged("stage", change)
-    assert (outcome.status, [one.stage for one in variants]) == ("failed", ["ddp", 0])
+    assert (outcome.status, [one.stage for one in variants]) == ("failed", ["ddp", "ddp", 0])
 
 
 def test_a_variant_that_fails_its_checks_or_crashes_is_passed_over():

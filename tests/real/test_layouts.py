@@ -64,7 +64,8 @@ def test_a_pipeline_and_an_mpu_are_the_same_training_as_the_whole_model_on_one_r
     scripts(real, workloads, stages=[1, 2], ranks=2, parity=["ranks"])
     answer = real.run("parity", "--json").json
     assert [statuses(answer, name) for name in workloads] == [{"ranks": "passed"}] * 2
-    assert {each["check"] for each in answer["not_checked"]} == {"export", "later-steps"}
+    other_axes = {"stage", "accumulation", "restart", "compile", "device"}
+    assert {each["check"] for each in answer["not_checked"]} == {"export", "later-steps", *other_axes}
     assert_far_below_the_limits(real)
 
 
