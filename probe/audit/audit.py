@@ -87,6 +87,10 @@ class Audit:
         for watcher in self._watchers:
             watcher.forward_starts(arguments)
 
+    def graph_built(self, roots: list[torch.Tensor]) -> None:
+        for watcher in self._watchers:
+            watcher.graph_built(roots)
+
     def backward_starts(self) -> None:
         for watcher in self._watchers:
             watcher.backward_starts()
@@ -203,5 +207,7 @@ class Audit:
 
     def stop(self) -> None:
         self._unhook()
+        for watcher in self._watchers:
+            watcher.stop()
         if self.gradients:
             self.gradients.stop()

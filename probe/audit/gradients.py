@@ -74,6 +74,8 @@ class GradientRecorder:
         # Off outside a backward pass, as `torch.autograd.grad` calls the hooks too.
         self._listening = False
         self.hooks_called = 0
+        # The numbers of the weights for which autograd has ever made a gradient on this rank, be it all zeros.
+        self.ever_reached: set[int] = set()
 
     def _folds_for(self, tensor: torch.Tensor) -> Folds:
         on_host = tensor.is_cpu
@@ -96,6 +98,7 @@ class GradientRecorder:
     def _hook(self, number: int, gradient: torch.Tensor | None) -> None:
         if self._listening and gradient is not None:
             self.hooks_called += 1
+            self.ever_reached.add(number)
             folds = self._folds_for(gradient)
             self._reached.add(gradient.is_cpu)
             folds.add(number, gradient.to_dense() if gradient.is_sparse else gradient)

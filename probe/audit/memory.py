@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import gc
-import itertools
 
 import torch
 
 from .. import device
+from ..base.objects import live_objects
 from .watcher import Watcher
 
 MIB = 1 << 20
@@ -33,9 +32,7 @@ def _allocated() -> int:
 def _in_live_tensors() -> int:
     plain = {torch.Tensor, torch.nn.Parameter, *torch.nn.Parameter.__subclasses__()} - {torch.nn.UninitializedParameter}
     sizes = {}
-    objects = gc.get_objects()
-    # The filter runs in C, as tracing leaves some hundred thousand objects.
-    for found in itertools.compress(objects, map(plain.__contains__, map(type, objects))):
+    for found in live_objects(plain.__contains__):
         try:
             storage = found.untyped_storage()
             sizes[storage.data_ptr()] = storage.nbytes()

@@ -94,6 +94,8 @@ class Observer:
             watcher.engine_started(engine)
 
     def _autograd(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss = args[0] if args else kwargs["tensors"]
+        self.guarded(self._graph_built)(loss if isinstance(loss, (list, tuple)) else [loss])
         if self._depth:  # reentrant checkpointing
             return backward(*args, **kwargs)
         calls = self.guarded(self._autograd_starts)()
@@ -102,8 +104,12 @@ class Observer:
             result = backward(*args, **kwargs)
         finally:
             self._depth -= 1
-        self.guarded(self._autograd_ends)(calls, args[0] if args else kwargs["tensors"])
+        self.guarded(self._autograd_ends)(calls, loss)
         return result
+
+    def _graph_built(self, roots: Iterable[Any]) -> None:
+        for audit in self.audits:
+            audit.graph_built([root for root in roots if isinstance(root, torch.Tensor)])
 
     def _autograd_starts(self) -> list[int]:
         for audit in self.audits:

@@ -69,6 +69,9 @@ class Watcher:
     def forward_starts(self, arguments: dict[Any, Any]) -> None:
         """The arguments by position or keyword. An evaluation is not told, nor a call that Dynamo traces."""
 
+    def graph_built(self, roots: list[torch.Tensor]) -> None:
+        """The tensors from which a backward pass starts, also one inside a reentrant checkpoint."""
+
     def backward_starts(self) -> None: ...
 
     def backward_ends(self) -> None: ...
@@ -78,3 +81,6 @@ class Watcher:
 
     def step_ends(self, step: AuditedStep) -> None:
         """Keep only what you need of the step: its tables would count as memory that the training holds."""
+
+    def stop(self) -> None:
+        """The training is over. Remove your hooks."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from zeromatrix.protocol.checks import Outcome
@@ -10,9 +12,28 @@ from zeromatrix.protocol.jobs import TrainingJob
 from ..audit.audit import Audit
 from ..base.meetings import Meetings
 from ..base.reporter import Reporter
+from ..base.stops import describe
 from ..checkpoints.saving import Checkpoint
 from ..features.twin import Twin
+from ..inspection.origins import Origins
 from ..modules.workload import LoadedWorkload
+
+
+def not_applicable(why: str) -> Outcome:
+    return Outcome("skipped", detail=why, cause="does not apply")
+
+
+def warning(detail: str) -> Outcome:
+    return Outcome("warning", detail=detail, cause="warning")
+
+
+@contextlib.contextmanager
+def skipping_if_it_fails() -> Iterator[None]:
+    """Stands around calls of the model that the script itself never made. Their exception is no fault of its."""
+    try:
+        yield
+    except Exception as error:
+        raise Skip(f"zeromatrix can't call the model by itself: {describe(error)}") from error
 
 
 class Skip(Exception):
@@ -28,6 +49,8 @@ class Finished:
     workload: LoadedWorkload | None
     # For each of a script's engines, what the `settings` check trains.
     twins: list[Twin | Outcome]
+    # Which of a script's weights it has loaded.
+    origins: Origins | None
 
     def meetings(self, name: str) -> Meetings:
         """For the waits in which a rank may work alone for long."""

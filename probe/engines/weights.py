@@ -42,6 +42,9 @@ class NamedWeights:
         """Gives all of this rank's part of the tensor. Every rank must enter."""
         return contextlib.nullcontext(tensor)
 
+    def release(self) -> None:
+        """Frees what a forward pass of the probe's own has left gathered."""
+
     def read(self, name: str) -> torch.Tensor:
         """A copy of this rank's part, on the host."""
         with self.gathered(self.tensor(name)) as tensor:

@@ -16,6 +16,7 @@ from ..sandbox.guards import Guards
 from . import accelerate, datasets, downloads, hub, lightning, trackers, trainer
 
 if TYPE_CHECKING:
+    from ..ending.ending import Ending
     from ..handover.restart import Restart
     from ..trace.recorder import Recorder
 
@@ -31,18 +32,30 @@ class Framework(NamedTuple):
     follow_restart: Callable[[Restart], None] | None = None
     # Gives it the job's stage and split before it builds the model.
     vary: Callable[[ScriptJob, Split, Recorder, Reporter], None] | None = None
+    # Says how to end its loop by its own flag.
+    follow_ending: Callable[[Ending], None] | None = None
 
 
 FRAMEWORKS = {
     "DeepSpeed": Framework(deepspeed_guards.guard),
     "Trainer": Framework(
-        trainer.guard, trainer.require_engine, trainer.lift_cpu_refusals, trainer.follow_restart, trainer.vary
+        trainer.guard,
+        trainer.require_engine,
+        trainer.lift_cpu_refusals,
+        trainer.follow_restart,
+        trainer.vary,
+        trainer.follow_ending,
     ),
     "accelerate": Framework(
         accelerate.guard, accelerate.require_engine, accelerate.lift_cpu_refusals, vary=accelerate.vary
     ),
     "Lightning": Framework(
-        lightning.guard, lightning.require_engine, lightning.lift_cpu_refusals, lightning.follow_restart, lightning.vary
+        lightning.guard,
+        lightning.require_engine,
+        lightning.lift_cpu_refusals,
+        lightning.follow_restart,
+        lightning.vary,
+        lightning.follow_ending,
     ),
     "datasets": Framework(datasets.guard),
     "downloads": Framework(downloads.guard),
@@ -70,6 +83,12 @@ def follow_restart(restart: Restart) -> None:
     for framework in FRAMEWORKS.values():
         if framework.follow_restart:
             framework.follow_restart(restart)
+
+
+def follow_ending(ending: Ending) -> None:
+    for framework in FRAMEWORKS.values():
+        if framework.follow_ending:
+            framework.follow_ending(ending)
 
 
 def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -> None:

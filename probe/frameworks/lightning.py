@@ -19,6 +19,7 @@ from ..sandbox.guards import Guards
 from ..stack.placement import node_count
 
 if TYPE_CHECKING:
+    from ..ending.ending import Ending
     from ..handover.restart import Restart
     from ..trace.recorder import Recorder
 
@@ -149,7 +150,7 @@ def _plan(trainer: Any) -> TrainerPlan | None:
     inside = bool(saves_by_steps or hasattr(loader, "state_dict"))
     # DeepSpeed carries what is left over into the next epoch, and no checkpoint holds that.
     steps = int(epoch_steps) if left_over == 0 else 0
-    return TrainerPlan(sampler.batch_size, accumulation, 0, steps, resumes_inside_epochs=inside)
+    return TrainerPlan(sampler.batch_size, accumulation, 0, steps, resumes_inside_epochs=inside, promises_order=False)
 
 
 def follow_restart(restart: Restart) -> None:
@@ -179,6 +180,18 @@ def follow_restart(restart: Restart) -> None:
         wrap(pl.Trainer, "fit", fitting)
 
     _with_package(package)
+
+
+def follow_ending(ending: Ending) -> None:
+    def stop(trainer: Any) -> bool:
+        trainer.should_stop = True
+        return bool(trainer.global_step + 1 != trainer.estimated_stepping_batches)
+
+    def fitting(fit: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        ending.loop_stops_by(functools.partial(stop, trainer))
+        return fit(trainer, *args, **kwargs)
+
+    _with_package(lambda pl: wrap(pl.Trainer, "fit", fitting))
 
 
 def _save(trainer: Any, folder: str) -> None:

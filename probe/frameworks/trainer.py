@@ -16,6 +16,7 @@ from ..base.split import Split
 from ..sandbox.guards import Guards
 
 if TYPE_CHECKING:
+    from ..ending.ending import Ending
     from ..handover.restart import Restart
     from ..trace.recorder import Recorder
 
@@ -115,6 +116,20 @@ def follow_restart(restart: Restart) -> None:
         wrap(module.Trainer, "train", training)
 
     when_imported("transformers.trainer", trainer_module)
+
+
+def follow_ending(ending: Ending) -> None:
+    def stop(trainer: Any) -> bool:
+        trainer.control.should_training_stop = True
+        if trainer.args.save_strategy == "steps":  # as at its own last step
+            trainer.control.should_save = True
+        return bool(trainer.state.global_step + 1 < trainer.state.max_steps)
+
+    def training(train: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        ending.loop_stops_by(functools.partial(stop, trainer))
+        return train(trainer, *args, **kwargs)
+
+    when_imported("transformers.trainer", lambda module: wrap(module.Trainer, "train", training))
 
 
 def _save(trainer: Any, folder: str) -> None:

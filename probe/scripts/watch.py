@@ -10,7 +10,7 @@ from typing import Any, Callable, NoReturn
 
 import torch
 
-from zeromatrix.protocol.changes import RESUMED
+from zeromatrix.protocol.changes import FINISHING, RESUMED
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
 from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.protocol.stages import DDP, label
@@ -23,16 +23,22 @@ from ..base.imports import is_the_users
 from ..base.patching import Patches
 from ..base.reporter import Reporter
 from ..base.split import Split
-from ..base.stops import NotMeasured
+from ..base.stops import NotMeasured, Stop
+from ..checks import trained
 from ..checks._subject import Finished
 from ..compiling.breaks import Places, locate
 from ..compiling.watch import CompileWatch
+from ..ending.ending import Ending
+from ..ending.history import WeightHistory
+from ..ending.saves import Saves
 from ..engines.protocol import Engine
 from ..engines.weights import DTYPES
 from ..features.driving import Driving
 from ..features.twin import twin_of
 from ..handover.copier import Copier
 from ..handover.restart import Restart
+from ..inspection.origins import Origins
+from ..inspection.passes import PassWatch
 from ..launching.descendants import TRAINING
 from ..sandbox.guards import Guards
 from ..stack.placement import prove_placement
@@ -40,6 +46,7 @@ from ..stack.report import DsReport
 from ..tensors.ranks import count, world
 from ..trace.randomness import seed_script
 from ..trace.recorder import Recorder
+from ..trace.surroundings import SurroundingsWatch
 from ..training import measured
 from ..training.checking import run_checks
 from ..training.observing import observe
@@ -47,6 +54,8 @@ from .other_engines import NO_TRAINING, stop_at_other_engines
 from .runner import run_script
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# The checks that need the script's calls of its model.
+LOOKING_INSIDE = frozenset({"targets", "attention", "trained"})
 
 
 class _OnStart(Watcher):
@@ -78,9 +87,12 @@ class ScriptWatch:
         self._split = Split(job)
         self._compiling = CompileWatch(self._places)
         self._recorder = Recorder(job, reporter.rank)
-        self._observer = observe(
-            job, reporter, self._recorder, lambda: [_OnStart(self._engine_started), _Collecting()], self._step_ended
-        )
+        self._observer = observe(job, reporter, self._recorder, self._watchers, self._step_ended)
+        self._origins = Origins()
+        self._ending = None
+        if FINISHING in job.changes:
+            self._ending = Ending(job, reporter, Saves(self._observer.guarded))
+            frameworks.follow_ending(self._ending)
         self._restart = Restart(job, reporter, self._recorder.header, copier)
         frameworks.follow_restart(self._restart)
         engines.adapter().counts_saves(self._restart.script_has_saved)
@@ -98,13 +110,27 @@ class ScriptWatch:
         for module in (torch.distributed, torch.distributed.distributed_c10d):
             self._patches.wrap(module, "destroy_process_group", self._destroy_group)
 
+    def _watchers(self) -> list[Watcher]:
+        watchers = [_OnStart(self._engine_started), _Collecting(), SurroundingsWatch(self._is_compiled)]
+        if self._ending or not LOOKING_INSIDE.isdisjoint(self._job.checks):
+            watchers.append(PassWatch(self._is_compiled, keeps_logits=self._job.shows_sample))
+        return [*watchers, WeightHistory()] if self._ending else watchers
+
+    def _is_compiled(self) -> bool:
+        return bool(self._backend or self._compiling.saw_a_frame or self._job.backend != NO_BACKEND)
+
     def run(self) -> NoReturn:
         gc.freeze()  # all that the imports made
         gc.enable()
         self._reporter.publish(doing="starting the script")
         seed_script(self._reporter.rank, is_resumed=RESUMED in self._job.changes)
         command, self._recorder.header.split_options = self._split.of_arguments(self._job.command)
-        run_script(command, self._places)
+        try:
+            run_script(command, self._places)
+        except Stop:
+            if self._ending:
+                self._ending.judge_saves()
+            raise
         if not (self._observer.audits or self._job.uses_deepspeed):
             raise NotMeasured(f"the script ended without training: {NO_TRAINING}")
         if not self._observer.audits:
@@ -117,6 +143,9 @@ class ScriptWatch:
             raise NotMeasured(
                 "the script ended before its first optimizer step; give it the data for a whole accumulation"
             )
+        self._recorder.header.has_ended = self._reporter.state.loop == "untouched"
+        if self._ending:
+            self._ending.script_ended()
         self._finish()
 
     def _compile(self, compile: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -176,9 +205,12 @@ class ScriptWatch:
         taken, wanted = len(audit.trajectory), self._job.steps
         self._compiling.step_ended()
         self._restart.step_ended(audit)
-        if measured.is_enough(audit, wanted) and not self._restart.needs_more_steps:
+        is_enough = measured.is_enough(audit, wanted) and not self._restart.needs_more_steps
+        goes_on = self._ending.step_ended(audit, is_enough=is_enough) if self._ending else not is_enough
+        if not goes_on:
             self._finish()
-        self._reporter.publish(phase="train", doing=f"step {taken + 1} of {max(wanted, taken + 1)}")
+        if not is_enough:
+            self._reporter.publish(phase="train", doing=f"step {taken + 1} of {max(wanted, taken + 1)}")
         self._steady_the_collector()
         gc.collect(0)
 
@@ -201,8 +233,15 @@ class ScriptWatch:
             self._reporter.note(RANKS_NOTE, remark)
 
     def _finish(self) -> NoReturn:
-        """Never returns to the script, whose own ending may save or publish."""
+        """Never returns to the script."""
         assert self._lead is not None
+        if self._ending:
+            self._ending.judge_saves()
+        surroundings = self._lead.watcher(SurroundingsWatch)
+        surroundings.close_step(len(self._lead.trajectory) + 1)
+        self._recorder.note_surroundings(surroundings)
+        if "trained" in self._job.checks and (outcome := trained.of_the_start(self._lead)):
+            self._reporter.publish(checks={"trained": outcome})
         self._patches.undo()
         self._restart.finish()
         compiling = self._compiling.figures() if self._backend or self._compiling.saw_a_frame else None
@@ -217,6 +256,6 @@ class ScriptWatch:
                 for audit in self._observer.stepped
                 if id(audit.engine) in self._driving
             ]
-            run_checks(Finished(self._job, self._reporter, None, twins), self._observer)
+            run_checks(Finished(self._job, self._reporter, None, twins, self._origins), self._observer)
         self._report.wait()
         self._reporter.end()

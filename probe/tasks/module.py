@@ -33,4 +33,4 @@ def run(job: ModuleJob, reporter: Reporter) -> None:
         reporter.publish(phase="init", doing="starting the process group")
         start_distributed()
         module_loop.train(job, reporter, workload, observer, recorder)
-        run_checks(Finished(job, reporter, workload, []), observer)
+        run_checks(Finished(job, reporter, workload, twins=[], origins=None), observer)

@@ -94,13 +94,20 @@ class CallWatch(Watcher):
                 return None if seen is None else Activation(tuple(seen.shape), tensor.dtype, fold_of(seen))
         return None
 
+    def _given(self, arguments: dict[Any, Any]) -> Activation | None:
+        """A module without activations gets tokens. Those count too, or other padding would be blamed on it."""
+        tokens = [
+            tensor for _, tensor in named_tensors(arguments)[:1] if tensor.dtype == torch.long and tensor.dim() == 2
+        ]
+        return self._activation(arguments) or self._activation([(one[:, :, None] % 251 + 1).float() for one in tokens])
+
     def _seen(self, values: torch.Tensor) -> torch.Tensor | None:
         return values
 
     def _enters(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if not self._entered:  # the outermost call says whether this is an evaluation
             self._training = torch.is_grad_enabled()
-        self._entered.append(self._activation({**dict(enumerate(args)), **kwargs}) if self._training else None)
+        self._entered.append(self._given({**dict(enumerate(args)), **kwargs}) if self._training else None)
 
     def _returns(self, name: str, module: torch.nn.Module, args: Any, output: Any) -> None:
         entered = self._entered.pop() if self._entered else None

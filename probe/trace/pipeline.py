@@ -15,7 +15,7 @@ from .tables import Table
 
 # The tables with a row for each trained weight.
 OF_WEIGHTS = (
-    *("groups", "settings", "autograd_grad", "optimizer_grad", "update"),
+    *("groups", "settings", "autograd_grad", "optimizer_grad", "update", "weights"),
     *("gradient_norms", "update_norms", "master_roundings"),
 )
 
@@ -36,7 +36,9 @@ def joined(stages: Sequence[StageTrace]) -> StageTrace:
         own["groups"] += groups
         settings += len(header.settings)
         groups = groups + own["schedule"].shape[2] - 1 if "schedule" in own else int(own["groups"].max()) + 1
-    found = {name: torch.cat([own[name] for own in tables], dim=1) for name in ("start", *OF_WEIGHTS)}
+    found = {
+        name: torch.cat([own[name] for own in tables], dim=1) for name in ("start", *OF_WEIGHTS) if name in tables[0]
+    }
 
     tensors = [tensor for header in headers for tensor in header.tensors]
     trained = [at for at, tensor in enumerate(tensors) if tensor.trained]

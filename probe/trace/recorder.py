@@ -26,7 +26,9 @@ from .perturbation import Perturbation
 from .randomness import DrawWatch
 from .schedule import ScheduleWatch
 from .steps import StepWatch
+from .surroundings import SurroundingsWatch
 from .tables import Table
+from .techniques import TechniqueWatch, note_checkpoints
 
 
 class Recorder:
@@ -41,13 +43,16 @@ class Recorder:
         # The loss that the script's framework would log for each step.
         self.logged: list[float] = []
         self._replaced: list[tuple[TensorInfo, list[list[float]]]] = []
+        self._observed: list[list[float]] = []
+        note_checkpoints(self.header)
         if NO_DROPOUT in job.changes:
             dropout.turn_functional_dropout_off()
         if RESEEDED in job.changes:
             randomness.change_every_seed()
 
     def watchers(self) -> Iterator[Watcher]:
-        yield from (StepWatch(self._job.changes), InputWatch(), DrawWatch(), ScheduleWatch(), EpochWatch(self._loaders))
+        yield StepWatch(self._job.changes, traces_weights=bool(self._job.restart_in))
+        yield from (InputWatch(), DrawWatch(), ScheduleWatch(), EpochWatch(self._loaders), TechniqueWatch(self.header))
         if PERTURBED in self._job.changes:
             yield Perturbation()
         if self._follows_calls:
@@ -59,9 +64,14 @@ class Recorder:
         """`marks` are those of its own value and of the one that it was given."""
         self._replaced.append((tensor, marks.tolist()))
 
+    def note_surroundings(self, watch: SurroundingsWatch) -> None:
+        self.header.observations, self._observed = watch.observations, watch.sketches
+
     def finish(self, audits: list[Audit], folder: Path) -> list[RankTrace]:
         """Every rank calls it. Rank 0 writes what is the same on all, and each gets its own part, for each engine."""
         all_tables = {"replaced": self._all_replaced(audits[0].engine.mesh)}
+        if self._observed:
+            all_tables["observed"] = Table.of_entries(torch.tensor(self._observed, dtype=torch.float64, device="cpu"))
         for number, audit in enumerate(audits):
             if (mesh := audit.engine.mesh).leads_its_stage:
                 header, engine_tables = pipeline.joined(
@@ -70,6 +80,7 @@ class Recorder:
                 self.header.engines.append(header)
                 all_tables |= {f"{number}/{name}": table for name, table in engine_tables.items()}
         self.header.epoch_ends = audits[0].watcher(EpochWatch).epoch_ends
+        self.header.index_marks = audits[0].watcher(EpochWatch).index_marks
         if self._writes:
             tables.write(folder / TRACE_FILE, json.dumps(asdict(self.header)), all_tables)
         return [

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import itertools
 import time
 import warnings
 from collections.abc import Iterator
@@ -13,6 +11,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from ..audit.watcher import AuditedStep, Watcher
+from ..base.objects import live_objects
 from ..engines.protocol import Engine
 from ..engines.twins import scheduler_for, unused_twin
 
@@ -32,12 +31,10 @@ def _position(scheduler: Any) -> int | None:
 
 def _scripts_own(optimizer: Any) -> Any:
     """Trainer, and many a script, steps a scheduler that the engine doesn't know of."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, lr_scheduler.LRScheduler)}
     groups = set(map(id, optimizer.param_groups))
     found = [
         each
-        for each in itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
+        for each in live_objects(lambda kind: issubclass(kind, lr_scheduler.LRScheduler))
         if groups & set(map(id, getattr(getattr(each, "optimizer", None), "param_groups", ())))
     ]
     inner = {id(part) for each in found for part in getattr(each, "_schedulers", ())}

@@ -28,7 +28,9 @@ NO_SETTINGS = ("foreach", "fused", "capturable", "differentiable", "step", "init
 
 
 class StepWatch(Watcher):
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: Changes, *, traces_weights: bool) -> None:
+        """`traces_weights` is for a run that saves or resumes: it adds the weights with which each step begins."""
+        self._traces_weights = traces_weights
         self.header = EngineHeader()
         self.tables: dict[str, Table] = defaultdict(Table)
         self._changes = changes
@@ -96,6 +98,8 @@ class StepWatch(Watcher):
         tables["optimizer_grad"].append(unknown if gradients is None else sketches(gradients.optimizer_grad))
         scales, change = unknown.new_tensor(self._scales), step.masters_after - step.masters_before
         tables["update"].append(sketches(change) * scales[:, None])
+        if self._traces_weights:
+            tables["weights"].append(sketches(step.masters_before))
         norms = [
             unknown[:, 0] if gradients is None else gradients.optimizer_norms,
             row_norms(change) * scales,

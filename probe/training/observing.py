@@ -62,6 +62,7 @@ def observe(
         yield SameStart(job, reporter.rank, number, recorder)
         yield from recorder.watchers()
         yield Judging(job.checks)
+        yield from (check.WATCHER() for check in map(check_named, job.checks) if hasattr(check, "WATCHER"))
         yield from more()
 
     # An exception in the probe's own code must not pass for the stack's, or be caught by the workload.

@@ -182,8 +182,8 @@ def test_the_release_whose_ulysses_has_only_one_epoch(real):
     sides = {"good": [*common, OLD_TORCH[1]], "bad": [*common, "deepspeed==0.17.4"]}
     two_sides(real, {"it": sequences("--samples 8")}, sides, stages=[2], ranks=2, steps=6)
     assert by_workload(real.run("upgrade", "good", "bad", "--json", expect=1).json) == {"it": ("no-go", "length", "")}
-    answer = real.run("parity", "good", "--json", "--only=stage", "--only=ranks").json
-    assert "doesn't run on one rank" in axes_of(answer)["ranks"]["detail"]
+    answer = real.run("parity", "good", "--json", "--only=stage", "--only=ranks", expect=3).json
+    assert (axes_of(answer)["stage"]["status"], axes_of(answer)["ranks"]["cause"]) == ("passed", "not started")
 
     script = real.folder / "sequences.py"
     script.write_text(script.read_text() + "engine.save_checkpoint('saved')\n")

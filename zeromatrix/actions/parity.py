@@ -24,16 +24,17 @@ from zeromatrix.verdict.facts import Unchecked
 
 
 def parity(
-    request: Request, side: str | None, only: Sequence[str], project: Project, terminal: Terminal
+    request: Request, side: str | None, only: Sequence[str], project: Project, terminal: Terminal, *, shows_sample: bool
 ) -> ParityAnswer:
     def task_of(side: Side) -> ParityTask:
-        return ParityTask.of(side.task, only=tuple(only), allowed=tuple(request.allowed))
+        return ParityTask.of(side.task, only=tuple(only), allowed=tuple(request.allowed), shows_sample=shows_sample)
 
     def first_run(sides: Sequence[Side]) -> RunSpec:
         return parity_row.own_run(sides[0].project, task_of(sides[0]))
 
     answer = ParityAnswer()
-    with command_runs(RunMaker(terminal), resume=request.resume) as (runs, scratch):
+    # No stored run has a sample.
+    with command_runs(RunMaker(terminal), resume=request.resume and not shows_sample) as (runs, scratch):
         stacks = sides(request, [side], project, scratch) if side else default_sides(request, project)
         files.prepare(project.results, files.PARITY)
         for stack in stacks:
@@ -45,6 +46,8 @@ def parity(
                     (row,) = store(stack.project, start, [result], {task.name: report}, log, terminal)
                     result = result._replace(row=row)
                 answer.results.append(result)
+                if task.own_gates.warnings == "fail":
+                    answer.strict.add(task.key)
                 answer.unchecked.extend([*cell.unchecked, *_left_out(task)])
                 answer.sides[task.key] = mask_addresses(" with ".join([side or stack.title, *request.added]))
                 answer.outcomes.update({(task.key, name): axis for name, axis in axes.items()})

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from zeromatrix.actions.run_maker import RunMaker, command_runs
 from zeromatrix.actions.task_run import Installing, described
+from zeromatrix.axes.table import RELOAD
 from zeromatrix.base.errors import Interrupted
 from zeromatrix.base.files import read_json
 from zeromatrix.base.log import Log
@@ -16,6 +17,7 @@ from zeromatrix.cells.project import Project
 from zeromatrix.comparison.reach import why_not_later
 from zeromatrix.comparison.trace import opened
 from zeromatrix.experiments.attempt import AxisResult
+from zeromatrix.experiments.ending import ending_check
 from zeromatrix.experiments.parity import judge_axes
 from zeromatrix.experiments.runs import Runs
 from zeromatrix.experiments.spec import RunSpec, Side
@@ -23,6 +25,7 @@ from zeromatrix.kinds.conditions import LAUNCHER_RANKS
 from zeromatrix.kinds.parity import LATER_STEPS, ParityTask
 from zeromatrix.model.records import STAGE, Check, Item, Result, Row
 from zeromatrix.pages.terminal import Terminal
+from zeromatrix.protocol.changes import FINISHING, switched
 
 # What the cell's own row says of compiling.
 COMPILE_COLUMNS = ("breaks", "dynamo_breaks", "graphs", "model_graphs", "recompiles", "skipped_frames", "settled")
@@ -58,9 +61,11 @@ def derive(project: Project, task: ParityTask, spec: RunSpec, runs: Runs, log: L
     started, earlier = time.monotonic(), {result.row.run for result in runs.results}
     axes = judge_axes(task.axes, spec, runs, task.own_gates, must_apply=bool(task.only))
     (own_result,) = runs.get(spec)
+    checks = list(own_result.checks)
+    if RELOAD in axes and task.cell.may_finish:
+        checks.append(ending_check(own_result, *runs.get(spec.changed(switched(FINISHING)))))
     made = [own_result, *(result for result in runs.results if result.row.run not in {*earlier, own_result.row.run})]
     _write_log(project, made, log)
-    checks = list(own_result.checks)
     if axes and own_result.trace and (why := why_not_later(own_result, opened(own_result.trace))):
         why = "; ".join(filter(None, [why, opened(own_result.trace).engines[0].header.schedule_cut]))
         checks.append(Check(workload=task.name, name=LATER_STEPS, status="skipped", detail=why))
@@ -74,6 +79,7 @@ def derive(project: Project, task: ParityTask, spec: RunSpec, runs: Runs, log: L
     )
     result = Result(
         row,
+        sample=own_result.sample,
         items=[_item(task.name, name, axis) for name, axis in axes.items()],
         checks=[check.changed(workload=task.name) for check in checks],
         inputs=[read.changed(workload=task.name) for read in own_result.inputs],

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Row
+from zeromatrix.model.terms import USUAL_TERMS, Terms
 from zeromatrix.protocol.changes import NO_CHANGES, Changes
 from zeromatrix.protocol.trace import TraceHeader
 
@@ -23,6 +24,7 @@ class OwnRun:
     placeholders: frozenset[str]
     has_restart_arguments: bool
     may_restart: bool
+    may_finish: bool
     timeout: float
     # Its DeepSpeed config has an optimizer or a scheduler, which a script has no means to use without DeepSpeed.
     config_optimizes: bool
@@ -111,6 +113,7 @@ class Axis:
         question: What the axis asks, for the list of what was not checked.
         workaround: What to do if it fails.
         splits: Its variants divide a step's samples otherwise.
+        terms: How strictly the two runs are held together.
     """
 
     variants: Callable[[OwnRun], Iterator[Variant]]
@@ -119,3 +122,4 @@ class Axis:
     question: str
     workaround: str
     splits: bool = False
+    terms: Terms = USUAL_TERMS

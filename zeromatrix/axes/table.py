@@ -3,7 +3,10 @@
 from zeromatrix.axes import variants
 from zeromatrix.axes.axis import Axis, Variant, one_variant
 from zeromatrix.base.errors import suggest
+from zeromatrix.model.terms import Terms
 from zeromatrix.protocol.changes import switched
+
+RELOAD = "reload"
 
 AXES = {
     "stage": Axis(
@@ -36,6 +39,41 @@ AXES = {
         lead=lambda own_run: "resumed",
         question="whether a resumed run continues the same",
         workaround="Don't rely on a resumed run.",
+    ),
+    "checkpointing": Axis(
+        variants=variants.without_checkpointing,
+        why_no_effect=lambda own_run, row, header: (
+            "the script recomputes activations by means that zeromatrix can't turn off" if header.recomputes else ""
+        ),
+        lead=lambda own_run: "with activation checkpointing,",
+        question="whether it trains the same without activation checkpointing",
+        workaround="Checkpoint with use_reentrant=False and preserve_rng_state=True, or train without checkpointing.",
+        terms=Terms(same_draws=True),
+    ),
+    "kernels": Axis(
+        variants=variants.with_plain_kernels,
+        why_no_effect=variants.why_the_same_kernels,
+        lead=lambda own_run: f"with {' and '.join(own_run.header.kernels)},",
+        question="whether it trains the same with eager attention and without fused kernels",
+        workaround="Train with eager attention and without fused kernels, or with another release of them.",
+        terms=Terms(rounds_otherwise=True),
+    ),
+    "precision": Axis(
+        variants=variants.in_fp32,
+        why_no_effect=lambda own_run, row, header: (
+            "" if row.dtype == "fp32" else "the script chooses 16 bits by means that zeromatrix can't undo"
+        ),
+        lead=lambda own_run: f"in {own_run.row.dtype},",
+        question="whether it trains the same in fp32",
+        workaround="Keep the module that differs first in fp32.",
+        terms=Terms(rounds_otherwise=True, across_precisions=True),
+    ),
+    RELOAD: Axis(
+        variants=variants.finishing,
+        why_no_effect=lambda own_run, row, header: "",  # the probe reports only a model that it has loaded
+        lead=lambda own_run: "saved and loaded again,",
+        question="whether the saved model is the trained one",
+        workaround="Don't use the saved model. The training itself is not affected.",
     ),
     "compile": Axis(
         variants=one_variant(

@@ -10,7 +10,20 @@ from zeromatrix.axes.axis import NoVariant, OwnRun, Variant
 from zeromatrix.base.text import counted
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Row
-from zeromatrix.protocol.changes import NO_CHANGES, ON_CPU, RESHARDED, RESUMED, UNCOMPILED, Changes, switched
+from zeromatrix.protocol.changes import (
+    FINISHING,
+    FP32,
+    NO_CHANGES,
+    NO_CHECKPOINTING,
+    ON_CPU,
+    PLAIN_KERNELS,
+    RESHARDED,
+    RESUMED,
+    STEADY_LOSS_SCALE,
+    UNCOMPILED,
+    Changes,
+    switched,
+)
 from zeromatrix.protocol.restart import SHORT_EPOCH, needs_shorter_epochs
 from zeromatrix.protocol.stages import DDP, FSDP2, Stage, is_zero, label
 from zeromatrix.protocol.trace import TraceHeader
@@ -171,6 +184,61 @@ def resharded(own_run: OwnRun) -> Changes:
     return own_run.split(own_run.micro_batch, own_run.accumulation * own_run.data_ranks, ranks=1) | switched(RESHARDED)
 
 
+def _uncompiled(own_run: OwnRun) -> Changes:
+    """For both runs: the compiler draws its own random numbers, and brings its own kernels."""
+    return switched(UNCOMPILED) if own_run.row.compiled else NO_CHANGES
+
+
+def without_checkpointing(own_run: OwnRun) -> Iterator[Variant]:
+    if not own_run.header.recomputes:
+        raise NoVariant(Reason.DOES_NOT_APPLY, "the run uses no activation checkpointing")
+    yield Variant(
+        changes=switched(NO_CHECKPOINTING),
+        shared=_uncompiled(own_run),
+        description="the same run without it",
+        name="the run without checkpointing",
+        why_right="the other recomputes nothing",
+    )
+
+
+def with_plain_kernels(own_run: OwnRun) -> Iterator[Variant]:
+    if not own_run.header.kernels:
+        raise NoVariant(Reason.DOES_NOT_APPLY, "the run uses no fused attention and no kernel of Liger's")
+    yield Variant(
+        changes=switched(PLAIN_KERNELS),
+        shared=_uncompiled(own_run),
+        description="the same run with plain kernels",
+        name="the run with plain kernels",
+    )
+
+
+def why_the_same_kernels(own_run: OwnRun, row: Row, header: TraceHeader) -> str:
+    if set(own_run.header.kernels) <= set(header.kernels):
+        return f"the script chooses {' and '.join(header.kernels)} by means that zeromatrix can't undo"
+    return ""
+
+
+def in_fp32(own_run: OwnRun) -> Iterator[Variant]:
+    if own_run.row.dtype == "fp32":
+        raise NoVariant(Reason.DOES_NOT_APPLY, "the run is in fp32")
+    overflows = any(own_run.header.engines[0].skipped[:1])
+    yield Variant(
+        changes=switched(FP32),
+        shared=_uncompiled(own_run) | Changes(loss_scale=STEADY_LOSS_SCALE if overflows else 0),
+        description="the same run in fp32",
+        name="the fp32 run",
+        why_right="fp32 rounds less",
+    )
+
+
+def finishing(own_run: OwnRun) -> Iterator[Variant]:
+    if not own_run.is_script:
+        raise NoVariant(Reason.DOES_NOT_APPLY, "a module saves nothing itself; its `export` check tries the engine's")
+    if not own_run.may_finish:
+        raise NoVariant(Reason.TURNED_OFF, "the `ending` check is turned off")
+    yield Variant(changes=switched(FINISHING), description="the trained model", name="the saved model")
+
+
 def on_cpu(own_run: OwnRun) -> Iterator[Variant]:
     if own_run.row.accelerator == "cpu":
         raise NoVariant(Reason.DOES_NOT_APPLY, "the run is on the CPU; this axis needs an accelerator")
@@ -190,7 +258,7 @@ def on_cpu(own_run: OwnRun) -> Iterator[Variant]:
         raise NoVariant(Reason.DOES_NOT_FIT, f"on the CPU it would take about {minutes}; {advice}")
     yield Variant(
         changes=switched(ON_CPU),
-        shared=switched(UNCOMPILED) if own_run.row.compiled else NO_CHANGES,
+        shared=_uncompiled(own_run),
         description="the same run on the CPU",
         name="the CPU run",
         why_right="torch's CPU kernels are the reference",

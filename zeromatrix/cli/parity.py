@@ -26,6 +26,7 @@ from zeromatrix.cli.training_options import (
     Resume,
     Script,
     Steps,
+    Strict,
     Writes,
     checked_request,
     publish_matrix,
@@ -57,16 +58,20 @@ def parity(
     allowed: Allowed = None,
     restart: Restart = None,
     resume: Resume = False,
+    strict: Strict = False,
+    show_sample: Annotated[
+        bool, typer.Option("--show-sample", help="Print one sample as the model gets it, with what it is trained on.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Train once as you do, and again in simpler ways that should be the same training. Say where they diverge.
+    """Say whether a training is correct: check what it learns, and repeat it in simpler ways that should be the same.
 
     Example: zeromatrix parity requirements.txt -- train.py --deepspeed ds.json
     """
     from zeromatrix.actions import parity as action
     from zeromatrix.actions.sides.request import present_project
     from zeromatrix.pages import github, tables
-    from zeromatrix.pages.answers import as_markdown, as_text
+    from zeromatrix.pages.answers import as_markdown, as_text, sample
     from zeromatrix.pages.answers import parity as words
     from zeromatrix.pages.output import Output
 
@@ -80,12 +85,16 @@ def parity(
     project = present_project(request)
     with interrupts.deferred():
         try:
-            answer = action.parity(request, side, axes, project, open_terminal(to_stderr=True))
+            answer = action.parity(
+                request, side, axes, project, open_terminal(to_stderr=True), shows_sample=show_sample
+            )
         except Interrupted as interrupt:
             raise Interrupted(f"{interrupt}; with --resume, the same command goes on from what was measured") from None
         finally:
             of_matrix = publish_matrix(context, project)
     report, written = words.report(answer, project.results.absolute()), []
+    for result in answer.results if show_sample else ():
+        sample.show(open_terminal(as_json), result)
     as_text.show(open_terminal(as_json), report)
     github.add_summary(lambda: as_markdown.render(report))
     try:

@@ -47,6 +47,7 @@ Restart = Annotated[
     str | None, typer.Option(metavar="ARGS", help="Arguments with which the script after -- resumes from {output}.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Reuse stored runs, as after an interrupt.")]
+Strict = Annotated[bool, typer.Option("--strict", help="A warning is no-go.")]
 
 
 def checked_request(context: typer.Context, script: list[str]) -> "Request":
@@ -64,7 +65,7 @@ def checked_request(context: typer.Context, script: list[str]) -> "Request":
         workloads=typed["workloads"] or (),
         writes=typed["writes"] or (),
         added=typed["added"] or (),
-        **{name: typed[name] for name in ("ranks", "steps", "python", "restart", "resume")},
+        **{name: typed[name] for name in ("ranks", "steps", "python", "restart", "resume", "strict")},
     )
 
 

@@ -25,6 +25,7 @@ from zeromatrix.cli.training_options import (
     Resume,
     Script,
     Steps,
+    Strict,
     Writes,
     checked_request,
     publish_matrix,
@@ -55,6 +56,7 @@ def upgrade(
     allowed: Allowed = None,
     restart: Restart = None,
     resume: Resume = False,
+    strict: Strict = False,
     no_search: Annotated[bool, typer.Option("--no-search", help="On no-go, don't look for the culprit.")] = False,
     as_json: Json = False,
 ) -> None:

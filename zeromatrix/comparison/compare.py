@@ -8,6 +8,7 @@ from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.statements import (
     END,
     Agreement,
+    Caveat,
     Compared,
     Difference,
     Distance,
@@ -24,9 +25,10 @@ from zeromatrix.comparison.statements import (
 )
 from zeromatrix.comparison.trace import Damaged
 from zeromatrix.comparison.traced import TracedRuns
-from zeromatrix.model.differences import COMPUTED_KINDS, KINDS, Control, DifferenceKind
+from zeromatrix.model.differences import COMPUTED_KINDS, KINDS, SURROUNDING_KINDS, Control, DifferenceKind
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Result
+from zeromatrix.model.terms import USUAL_TERMS, Terms
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Comparison:
     fixed: list[tuple[Difference, list[str]]] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
+    caveats: list[Caveat] = field(default_factory=list)
     not_compared: list[NotCompared] = field(default_factory=list)
     needs: list[Need] = field(default_factory=list)
     # Why the losses, gradients and updates count as the same or as excused. Empty unless that was shown.
@@ -64,6 +67,7 @@ def compare(
     *,
     resumed_after: int = 0,
     split_until: int | None = None,
+    terms: Terms = USUAL_TERMS,
 ) -> Comparison:
     """Compares two runs by their traces. It runs nothing, and lists the control runs that it lacks as `needs`.
 
@@ -71,7 +75,9 @@ def compare(
     With `split_until`, the two split their batches differently, and have the same samples up to that step.
     """
     try:
-        traces = TracedRuns(old, new, excuses, controls, resumed_after=resumed_after, split_until=split_until)
+        traces = TracedRuns(
+            old, new, excuses, controls, resumed_after=resumed_after, split_until=split_until, terms=terms
+        )
         return _Walk(old, new, excuses, resumed_after).along(traces)
     except Damaged as why:
         doubt = Doubt(None, f"a trace can't be used: {why}", reason=Reason.NO_TRACE)
@@ -100,8 +106,14 @@ class _Walk:
             for statement in traces.effects(self._horizon):
                 self._note(statement)
         elif not (comparison.differences or comparison.doubts or comparison.needs):
-            comparison.evidence = "everything that was computed follows from a fix or an allowed difference"
-        if gate is not None and comparison.allowed and self._first_step == 1:
+            comparison.evidence = (
+                comparison.evidence or "everything that was computed follows from a fix or an allowed difference"
+            )
+        if gate is not None and not (comparison.differences or comparison.doubts or comparison.needs):
+            for statement in traces.surroundings(self._horizon):
+                self._note(statement)
+        has_effects = any(difference.kind not in SURROUNDING_KINDS for difference in comparison.allowed)
+        if gate is not None and has_effects and self._first_step == 1:
             self._hold_to_gate(gate)
         comparison.differences.sort(key=lambda difference: (difference.step, KINDS.index(difference.kind)))
         return comparison
@@ -122,6 +134,8 @@ class _Walk:
                     comparison.doubts.append(statement)
             case Remark():
                 comparison.remarks.append(statement)
+            case Caveat():
+                self._take_caveat(statement)
             case NotCompared():
                 comparison.not_compared.append(statement)
             case Need():
@@ -139,6 +153,16 @@ class _Walk:
                 comparison.compared.add(kind)
             case Profile():
                 comparison.profiles.append(statement)
+
+    def _take_caveat(self, caveat: Caveat) -> None:
+        comparison = self._comparison
+        if caveat.text not in [earlier.text for earlier in comparison.caveats]:
+            comparison.caveats.append(caveat)
+        if caveat.position < self._horizon:
+            self._horizon = caveat.position
+            comparison.evidence = comparison.evidence or "it starts from the saved weights, with the same settings"
+            later = f"the training from step {caveat.position.step} on"
+            comparison.not_compared.append(NotCompared(later, "the resumed run has other samples or random numbers"))
 
     def _sort(self, difference: Difference) -> None:
         comparison, is_computed = self._comparison, difference.kind in COMPUTED_KINDS

@@ -25,6 +25,8 @@ SEEN = {Link.LOSS: "losses", Link.AUTOGRAD_GRAD: "gradients", Link.UPDATE: "upda
 LASTING = 3
 # A single step counts from this multiple of its limit on, if the whole model or one tensor is off by at least so much.
 LARGE_RATIO, LARGE_WHOLE, LARGE_TENSOR = 3, 0.02, 0.5
+# A scaling leaves at most this share of a distance to other causes.
+MOST_UNEXPLAINED = 0.5
 
 
 @dataclass
@@ -82,7 +84,13 @@ class Effects:
 
 
 def effects_of(
-    old: EngineTrace, new: EngineTrace, perturbed: EngineTrace | None, horizon: Position, excuses: Excuses
+    old: EngineTrace,
+    new: EngineTrace,
+    perturbed: EngineTrace | None,
+    horizon: Position,
+    excuses: Excuses,
+    *,
+    has_slack: bool = False,
 ) -> Effects:
     effects, every = Effects(), gaps.aligned(old, new, perturbed)
     for find in (_other_skip, first_not_finite):
@@ -107,8 +115,15 @@ def effects_of(
         effects.measures = {
             link: _widened(gaps.measures(aligned, least_noise), link, factor) for link, aligned in links.items()
         }
+    if has_slack:
+        effects.measures = {link: gaps.with_slack(measured) for link, measured in effects.measures.items()}
     effects.links = links
-    each_link = (_first(aligned, effects.measures[link], old, new) for link, aligned in links.items())
+    # One number has no direction, so the loss counts as scaled only with its gradient.
+    is_scaled = {link: _is_scaling(aligned) for link, aligned in every.items()}
+    is_scaled[Link.LOSS] = is_scaled.get(Link.AUTOGRAD_GRAD, True)
+    each_link = (
+        _first(aligned, effects.measures[link], old, new, is_scaling=is_scaled[link]) for link, aligned in links.items()
+    )
     if first := min(filter(None, each_link), key=lambda difference: difference.position, default=None):
         effects.differences = [first, *_beside_allowed(first, links[first.position.link], excuses, old, new)]
     return effects
@@ -155,14 +170,16 @@ def _onsets(measures: Measures) -> Array:
     return np.asarray(onsets)
 
 
-def _first(link: Aligned, measures: Measures, old: EngineTrace, new: EngineTrace) -> Difference | None:
+def _first(
+    link: Aligned, measures: Measures, old: EngineTrace, new: EngineTrace, *, is_scaling: bool
+) -> Difference | None:
     onsets = _onsets(measures)
     if not onsets.any():
         return None
     at = int(onsets.any(axis=1).argmax())
     (kind, what), step = KINDS[link.link], int(link.steps[at])
     figures, noise, ratios = measures.figures[at], measures.noise[at], measures.ratios[at]
-    factor = _steady(link.new.whole_norms, link.old.whole_norms)
+    factor = _steady(link.new.whole_norms, link.old.whole_norms) if is_scaling else None
     steady = f", a steady factor of {factor:.3g}" if factor else ""
     position, rounded = Position(step, link.link), float(f"{factor:.3g}") if factor else None
     if link.link == Link.LOSS:
@@ -212,7 +229,20 @@ def _beside_allowed(
     if not excuses.allows(first.kind, first.name) or not others.any():
         return []
     rest = link.only(link.steps <= first.step, others)
-    return [difference] if (difference := _first(rest, gaps.measures(rest), old, new)) else []
+    return (
+        [difference]
+        if (difference := _first(rest, gaps.measures(rest), old, new, is_scaling=_is_scaling(rest)))
+        else []
+    )
+
+
+def _is_scaling(link: Aligned) -> bool:
+    """Whether at the first step NEW points the way that OLD does, so that one factor explains most of the distance."""
+    was, now = link.old.sketches[0].ravel(), link.new.sketches[0].ravel()
+    if not was.any():
+        return False
+    unexplained = np.linalg.norm(now - was * (was @ now) / (was @ was))
+    return bool(unexplained <= MOST_UNEXPLAINED * np.linalg.norm(now - was))
 
 
 def _steady(new: Array, old: Array) -> float | None:

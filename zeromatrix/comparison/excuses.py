@@ -11,6 +11,9 @@ from zeromatrix.model.records import Check, Result
 # The first link of a step that each check can find wrong.
 MEASURED_LINKS = {
     "numerics": Link.FORWARD,
+    "attention": Link.FORWARD,
+    "targets": Link.LOSS,
+    "trained": Link.AUTOGRAD_GRAD,
     "settings": Link.AUTOGRAD_GRAD,
     "gradients": Link.OPTIMIZER_GRAD,
     "update": Link.UPDATE,
@@ -25,10 +28,13 @@ class Fix(NamedTuple):
     link: Link
     of_the_schedule: bool = False
     of_the_start: bool = False
+    of_the_data: bool = False
 
     def explains(self, difference: Difference) -> bool:
         if self.of_the_schedule:
             return difference.kind == "schedule" or (difference.kind, difference.name) == ("settings", "lr")
+        if difference.kind == "data":
+            return self.of_the_data
         if difference.kind == "start":
             return self.of_the_start
         return difference.kind in COMPUTED_KINDS and difference.position.link >= self.link
@@ -50,7 +56,8 @@ def _fix(check: Check) -> Fix:
         return Fix(check.name, Link.UPDATE, of_the_schedule=True)
     if check.cause == "stale copy":
         return Fix(check.name, Link.UPDATE)
-    return Fix(check.name, MEASURED_LINKS[check.name])
+    # Labels and masks are inputs of the model, so their fix shows as other data.
+    return Fix(check.name, MEASURED_LINKS[check.name], of_the_data=check.name in ("targets", "attention"))
 
 
 @dataclass(frozen=True)

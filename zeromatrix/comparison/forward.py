@@ -90,7 +90,9 @@ def first_module(old: EngineTrace, new: EngineTrace, perturbed: EngineTrace) -> 
         return None
     # If its input differs too, that came about in the code of a module around it.
     around = [call for call in calls[at:] if f"{calls[at].new.name}.".startswith(f"{call.new.name}.".lstrip("."))]
-    call = next((outer for outer in around if not outer.input_differs), around[-1])
+    call = next((outer for outer in around if not outer.input_differs), None)
+    if call is None:  # the model itself was given something else, such as other padding
+        return None
     name = call.new.name
     old_side, new_side = (
         f"{module.kind}{f' at {module.source}' if module.source else ''} gives a norm of about "

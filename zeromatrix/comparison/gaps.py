@@ -13,6 +13,7 @@ from zeromatrix.protocol.trace import SKETCH_WIDTH
 TABLES = {Link.AUTOGRAD_GRAD: "autograd_grad", Link.OPTIMIZER_GRAD: "optimizer_grad", Link.UPDATE: "update"}
 # A limit is this many times the noise: of the whole model, and of one tensor or figure, which scatters more.
 WHOLE_MARGIN, MARGIN = 3, 4
+SLACK = 1.5
 # Adam turns the last bit of a gradient near zero into a whole step, so an update has wider limits of its own.
 UPDATE_FLOORS = {"whole": 0.02, "size": 0.005, "tensor": 0.25}
 # A tensor with this much noise, or this small a share of the whole, has no true gradient. It holds only rounding.
@@ -129,6 +130,13 @@ class Measures:
 
 
 WHOLE, SIZE, FIRST_TENSOR = 0, 1, 2
+
+
+def with_slack(measured: Measures) -> Measures:
+    """For two runs that round in other places."""
+    limits = measured.limits * SLACK
+    limits[:, SIZE] = np.maximum(limits[:, SIZE], limits[:, WHOLE])
+    return replace(measured, limits=limits)
 
 
 def measures(link: Aligned, least_noise: float = 0.0) -> Measures:

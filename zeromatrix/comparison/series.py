@@ -98,9 +98,21 @@ def ended_by_itself(result: Result) -> bool:
     return result.row.kind == "script" and len(result.steps) < (result.row.steps or 0)
 
 
+def later_lengths(old: Result, new: Result, have_ended: tuple[bool, bool]) -> Iterator[Difference]:
+    """For two runs that were let go on beyond their measured steps."""
+    was, now = len(old.steps), len(new.steps)
+    name, shorter, has_ended = ("NEW", new, have_ended[1]) if now < was else ("OLD", old, have_ended[0])
+    if was != now and has_ended and not ended_by_itself(shorter):
+        yield _shorter(name, was, now)
+
+
+def _shorter(name: str, was: int, now: int) -> Difference:
+    text = f"{name} ends after step {min(was, now)}, where the other side goes on to at least step {max(was, now)}"
+    return Difference("length", "", Position(min(was, now) + 1, Link.INPUT), text, now, was)
+
+
 def lengths(old: Result, new: Result, before: int = 0) -> Iterator[Difference]:
     was, now = before + len(old.steps), before + len(new.steps)
     name, shorter = ("NEW", new) if now < was else ("OLD", old)
     if was != now and ended_by_itself(shorter):
-        text = f"{name} ends after step {min(was, now)}, where the other side goes on to at least step {max(was, now)}"
-        yield Difference("length", "", Position(min(was, now) + 1, Link.INPUT), text, now, was)
+        yield _shorter(name, was, now)

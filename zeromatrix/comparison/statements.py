@@ -74,6 +74,14 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class Caveat:
+    """A difference that leaves the training valid, but not the same. Nothing is compared from `position` on."""
+
+    text: str
+    position: Position = END
+
+
+@dataclass(frozen=True)
 class NotCompared:
     what: str
     reason: str
@@ -141,5 +149,16 @@ class Profile:
 
 
 Statement = (
-    Gap | Distance | Tolerance | Difference | Doubt | Remark | NotCompared | Agreement | Need | Compared | Profile
+    Gap
+    | Distance
+    | Tolerance
+    | Difference
+    | Doubt
+    | Remark
+    | Caveat
+    | NotCompared
+    | Agreement
+    | Need
+    | Compared
+    | Profile
 )

@@ -62,6 +62,8 @@ class Trace:
     engines: list[EngineTrace]
     # For each of `header.replaced`, the marks of its own value and of the one that it was given.
     replaced: Array
+    # A row for each of `header.observations`.
+    observed: Array
 
 
 class Damaged(Exception):
@@ -80,7 +82,7 @@ def opened(file: TraceFile) -> Trace:
     for number, engine in enumerate(header.engines):
         tables = {name.partition("/")[2]: table for name, table in arrays.items() if name.startswith(f"{number}/")}
         engines.append(EngineTrace(engine, {name: _unwrapped(name, table) for name, table in tables.items()}))
-    return Trace(header, engines, arrays["replaced"])
+    return Trace(header, engines, arrays["replaced"], arrays.get("observed", np.empty(0)))
 
 
 def trace_of(result: Result) -> Trace | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from zeromatrix.comparison import forward, samples, series, settings, start
+from zeromatrix.comparison import forward, resuming, samples, series, settings, start, surroundings
 from zeromatrix.comparison.effects import Effects, effects_of, first_not_finite
 from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.gaps import WHOLE
@@ -13,6 +13,7 @@ from zeromatrix.comparison.reach import why_not_later
 from zeromatrix.comparison.statements import (
     END,
     Agreement,
+    Caveat,
     Compared,
     Difference,
     Distance,
@@ -29,6 +30,7 @@ from zeromatrix.comparison.trace import Damaged, EngineTrace, Trace, opened, per
 from zeromatrix.model.differences import Control
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Result
+from zeromatrix.model.terms import Terms
 from zeromatrix.protocol.changes import MODULES, NO_DROPOUT, PERTURBED, RESEEDED
 from zeromatrix.protocol.restart import restart_steps
 
@@ -58,17 +60,24 @@ class TracedRuns:
         *,
         resumed_after: int,
         split_until: int | None,
+        terms: Terms,
     ) -> None:
         """Raises Damaged."""
+        self._terms = terms
         self._results, self._excuses, self._controls = (old, new), excuses, controls
         self._after, self._splits = resumed_after, split_until is not None
         # From here on the two have other samples, through no fault of either.
         self._end = END if split_until is None else Position(split_until + 1, Link.INPUT)
+        if terms.across_precisions:
+            self._end = Position(1, Link.OPTIMIZER_GRAD)
         self._old, self._new = self._opened(old, "old"), self._opened(new, "new")
         self._pairs = list(zip(self._old.engines, self._new.engines, strict=False))
         self.saw_samples = all(samples.common_inputs(*pair) for pair in self._pairs)
         other = _first_other_input(self._pairs)
         self._other_input = other if other and other.position < self._end else None
+        self._caveat = None
+        if self._after and self._other_input:
+            self._caveat = resuming.excuse_for(self._other_input, self._old, self._new, self._after)
 
     def _opened(self, result: Result, side: str) -> Trace:
         if result.trace is None:
@@ -102,17 +111,17 @@ class TracedRuns:
         """The differences that rounding can't make: start, data, settings, schedule and length."""
         statements = [
             *(() if self._splits else self._lengths()),
-            *(() if self._after else self._start()),
+            *(self._loaded_weights() if self._after else self._start()),
             *_settings(self._pairs),
         ]
-        if self._other_input and (self._other_input.is_certain or self._excuses.gate is None):
+        if self._other_input and (self._other_input.is_certain or self._caveat or self._excuses.gate is None):
             statements.append(self._of_other_input())
         if not self.saw_samples:
             statements.append(NotCompared("the samples", "no input that both sides give to the engine was seen"))
         elif not self._other_input:
             statements.append(Compared("data"))
         statements += [Compared("settings"), Compared("schedule")]
-        if not self._after:
+        if not self._after or "weights" in self._pairs[0][1].tables:
             statements.append(Compared("start"))
         if any(isinstance(statement, Difference | Doubt) for statement in statements):
             try:
@@ -129,11 +138,17 @@ class TracedRuns:
             wanted = restart_steps(old.row.steps or 0)
             old, new = old._replace(steps=old.steps[self._after :]).with_row(steps=wanted), new.with_row(steps=wanted)
         yield from series.lengths(old, new, self._after)
+        if not self._after:
+            yield from series.later_lengths(old, new, (self._old.header.has_ended, self._new.header.has_ended))
         was, now = self._old.header.planned_steps, self._new.header.planned_steps
         now = now and now + self._after
         if was and now and was != now:
             text = f"NEW plans {now} optimizer steps, and OLD {was}"
             yield Difference("length", "", Position(min(was, now) + 1, Link.INPUT), text, now, was)
+
+    def _loaded_weights(self) -> Iterator[Difference]:
+        for pair in self._pairs:
+            yield from resuming.unloaded_weights(*pair)
 
     def _start(self) -> Iterator[Statement]:
         if (counts := [len(side.engines) for side in (self._old, self._new)])[0] != counts[1]:
@@ -157,7 +172,11 @@ class TracedRuns:
 
     def _of_other_input(self) -> Statement:
         assert self._other_input is not None
-        is_fault = self._after or not self._other_input.is_reordered
+        if self._caveat:
+            return self._caveat
+        # Two shufflers differ from the first step on. Orders that part only later mean another training.
+        is_late = self._other_input.step > (self._results[0].row.steps or 0)
+        is_fault = self._after or is_late or not self._other_input.is_reordered
         return self._other_input.as_difference() if is_fault else self._other_input.as_doubt()
 
     def _unless_unrepeatable(self, statements: Sequence[Statement]) -> Iterator[Statement]:
@@ -199,6 +218,31 @@ class TracedRuns:
                 yield Remark(f"the input {other.name} has a different shape or encoding, and the gradients agree")
                 yield Compared("data")
 
+    def surroundings(self, horizon: Position) -> Iterator[Statement]:
+        """What no optimizer moves, as far as the training itself agrees."""
+        old, new = (result.row for result in self._results)
+        is_one_layout = (old.ranks, old.stage, old.dtype) == (new.ranks, new.stage, new.dtype) and not self._splits
+        if not (self._terms.with_surroundings and is_one_layout and self._old.header.observations):
+            return
+        if _draw_differently(self._pairs):
+            yield NotCompared("buffers, second models and evaluations", "the two draw different random numbers")
+            return
+        reach = {"resumed_after": self._after, "before": horizon.step}
+        if not surroundings.differences(self._old, self._new, None, **reach):
+            return
+        try:
+            (perturbed,) = self._traces(Control("old", (PERTURBED,)))
+        except Lacking as lack:
+            yield from map(Need, lack.controls)
+            yield Doubt(
+                "state", lack.why or "a buffer or a second model differs, and no run has measured the noise", END
+            )
+            return
+        for difference in surroundings.differences(self._old, self._new, perturbed, **reach):
+            yield difference
+            if not self._excuses.allows(difference.kind, difference.name):
+                return
+
     def _blaming_the_input(self) -> Iterator[Statement]:
         try:
             yield from self._unless_unrepeatable([self._of_other_input()])
@@ -214,8 +258,10 @@ class TracedRuns:
         ):
             yield from self._agreement(bare, horizon)
             return
-        may_drop_dropout = not switches and _draws(pairs)
+        may_drop_dropout = not switches and _draws(pairs) and not self._terms.same_draws
         if may_drop_dropout and _draw_differently(pairs):
+            if self._after and self._results[0].row.ranks == self._results[1].row.ranks:
+                yield Caveat(resuming.OTHER_DRAWS)
             yield from self._without_dropout(horizon, places)
             return
         (perturbed,) = self._traces(Control("old", (*switches, PERTURBED)))
@@ -234,7 +280,8 @@ class TracedRuns:
             raise Lacking([], "OLD's perturbed run has a gradient or an update that is not finite")
         noises = self._noises(pairs, perturbed, switches)
         measured = [
-            effects_of(*pair, noise, horizon, self._excuses) for pair, noise in zip(pairs, noises, strict=False)
+            effects_of(*pair, noise, horizon, self._excuses, has_slack=self._terms.rounds_otherwise)
+            for pair, noise in zip(pairs, noises, strict=False)
         ]
         differences = min(
             (effects.differences for effects in measured if effects.differences),
@@ -242,10 +289,12 @@ class TracedRuns:
             default=[],
         )
         tolerance = max(map(_first_limit, measured))
-        noisy = tolerance > MOST_LIMIT
+        noisy = tolerance > MOST_LIMIT and not self._terms.across_precisions
         if (differences or noisy) and may_drop_dropout and not _have_same_first_loss(pairs):
             yield from self._without_dropout(horizon, places)
-        elif differences and _draw_differently(pairs):
+        elif differences and _draw_differently(pairs) and self._after:
+            yield Caveat(resuming.OTHER_DRAWS, Position(self._after + 1, Link.FORWARD))
+        elif differences and _draw_differently(pairs) and not self._terms.same_draws:
             advice = "draw them from a generator of the script's own, seeded by the step"
             yield Doubt("forward", f"the model draws different random numbers, and not for dropout; {advice}")
         elif differences:

@@ -35,7 +35,9 @@ class Attempt:
     def reason(self) -> Reason | None:
         if self.is_unsure:
             return Reason.INCONCLUSIVE
-        return None if self.outcome == "go" else self.verdict.ranked[0].reason
+        if self.outcome == "go":
+            return Reason.WARNING if self.verdict.warnings else None
+        return self.verdict.ranked[0].reason
 
     @property
     def difference(self) -> Difference | None:
@@ -47,7 +49,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class AxisResult:
-    status: Literal["passed", "failed", "error", "skipped"]
+    status: Literal["passed", "warning", "failed", "error", "skipped"]
     detail: str
     reason: Reason | None = None
     difference: Difference | None = None

@@ -9,7 +9,7 @@ from zeromatrix.axes.variants import PLACEHOLDERS
 from zeromatrix.comparison.statements import Difference
 from zeromatrix.comparison.trace import percent
 from zeromatrix.experiments.attempt import Attempt, AxisResult
-from zeromatrix.model.differences import COMPUTED_KINDS
+from zeromatrix.model.differences import COMPUTED_KINDS, SURROUNDING_KINDS
 from zeromatrix.model.reasons import Reason
 from zeromatrix.protocol.changes import RESUMED
 
@@ -38,7 +38,7 @@ def described(axis: str, attempt: Attempt, own_run: OwnRun) -> AxisResult:
         text = " ".join(map(sentence, [*said, *remarks, *attempt.remarks]))
     text = named(text, *sides)
     return AxisResult(
-        status=STATUSES[attempt.outcome],
+        status="warning" if attempt.reason is Reason.WARNING else STATUSES[attempt.outcome],
         detail=re.sub(r"(^|\. )(your|the) ", lambda start: f"{start[1]}{start[2].capitalize()} ", text),
         reason=attempt.reason,
         difference=attempt.difference,
@@ -68,7 +68,10 @@ def _doubt(attempt: Attempt, own_run: OwnRun) -> str:
 
 def _agreement(attempt: Attempt) -> Iterator[str]:
     comparison = attempt.verdict.comparison
-    yield f"{attempt.lead} it is the same training as {attempt.variant.description}: {comparison.evidence}"
+    if warnings := [warning.text for warning in attempt.verdict.warnings]:
+        yield from (f"{attempt.lead} {warnings[0]}", *warnings[1:], f"apart from that, {comparison.evidence}")
+    else:
+        yield f"{attempt.lead} it is the same training as {attempt.variant.description}: {comparison.evidence}"
     for limit in comparison.not_compared:
         if not limit.is_beyond_reach:  # the row says that once, for all its axes
             yield f"not compared: {limit.what}: {limit.reason}"
@@ -85,6 +88,8 @@ def _fault(axis: str, attempt: Attempt) -> Iterator[str]:
     elif gradient and gradient.differs and first.kind in COMPUTED_KINDS:
         explained = f"; rounding explains {percent(gradient.noise)}" if gradient.noise else ""
         yield f"{lead} your gradient differs by {percent(gradient.figure)} from {other}{explained}"
+    elif RESUMED in attempt.variant.changes and first.kind in ("start", "state"):
+        yield f"{lead} {first.text}"
     else:
         yield f"{lead} your {'samples differ' if first.kind == 'data' else 'run differs'} from {other}"
     yield f"the first difference is in `{first.kind}`: in NEW, {first.text}"
@@ -106,6 +111,8 @@ def _at_fault(attempt: Attempt) -> str:
 
 def _consequence(first: Difference, attempt: Attempt) -> str:
     gradient, update = map(attempt.verdict.comparison.gaps.get, ("gradient", "update"))
+    if first.kind in SURROUNDING_KINDS:
+        return "the trained weights agree"
     if first.is_dormant:
         return "the weights are affected only if a later step gives it a gradient"
     if attempt.reason is not Reason.ONLY_THE_LOG and (first.kind not in COMPUTED_KINDS or update is None):

@@ -13,9 +13,18 @@ from zeromatrix.experiments.spec import RunSpec
 from zeromatrix.model.differences import Control
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Result
-from zeromatrix.protocol.changes import COMPILED, FP32, MODULES, NO_DROPOUT, UNCOMPILED, UNCOUPLED, Changes, switched
+from zeromatrix.protocol.changes import (
+    COMPILED,
+    FP32,
+    MODULES,
+    NO_DROPOUT,
+    STEADY_LOSS_SCALE,
+    UNCOMPILED,
+    UNCOUPLED,
+    Changes,
+    switched,
+)
 
-STEADY_LOSS_SCALE = 256
 # Common faults, such as a mean of means, move the gradient by little more than this.
 MOST_TOLERANCE_IN_16_BITS = 0.1
 
@@ -29,6 +38,9 @@ def compared(experiment: Experiment, runs: Runs, excuses: Excuses) -> Comparison
         return narrow
     hidden = percent(narrow.tolerance)
     why = f"rounding could hide a fault of up to {hidden} of the gradient"
+    if experiment.terms.across_precisions or experiment.role is Role.FINISHING:
+        narrow.not_compared.append(NotCompared("a small fault that exists only in 16 bits", why))
+        return narrow
     wide = _on_fair_terms(experiment.changed(switched(FP32)), runs, excuses)
     if wide.runs and not (wide.doubts or wide.differences) and any(map(_rounds_coarsely, wide.runs)):
         wide.doubts.append(Doubt(None, "the script keeps some of its arithmetic in 16 bits", reason=Reason.TOO_NOISY))
@@ -106,7 +118,9 @@ def _with_controls(
     while True:
         old, new, *made = runs.get(experiment.reference, experiment.candidate, *asked.values())
         controls = {control: run for control, run in zip(asked, made, strict=True) if run.row.status != "skipped"}
-        comparison = compare(old, new, excuses, controls, resumed_after=resumed_after, split_until=split_until)
+        comparison = compare(
+            old, new, excuses, controls, resumed_after=resumed_after, split_until=split_until, terms=experiment.terms
+        )
         wanted = [need.control for need in comparison.needs if locates or not need.only_places]
         if not (wanted := [control for control in wanted if control not in asked]):
             return comparison

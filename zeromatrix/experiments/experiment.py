@@ -7,7 +7,10 @@ from enum import Enum, auto
 from zeromatrix.comparison.excuses import Fix
 from zeromatrix.experiments.spec import RunSpec
 from zeromatrix.model.records import Result
+from zeromatrix.model.terms import Terms
 from zeromatrix.protocol.changes import Changes
+
+WITH_SURROUNDINGS = Terms(with_surroundings=True)
 
 
 class Role(Enum):
@@ -19,6 +22,8 @@ class Role(Enum):
     VARIED = auto()
     # It goes on from the reference's checkpoint. Its crash is no-go, and so are other samples.
     RESUMED = auto()
+    # The user's own change, with both sides let go on to their end. Whatever differs there is evidence.
+    FINISHING = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +38,7 @@ class Experiment:
         fixes: Faults of the reference that the candidate was shown not to have. They excuse what they cause.
         why_no_effect: Gets both results, and says so if the change between them took no effect.
         locates: A difference is traced to its module, at the cost of two short runs.
+        terms: How strictly the two are held together.
         names: What the findings on the two rows call them.
     """
 
@@ -43,6 +49,7 @@ class Experiment:
     fixes: Sequence[Fix] = ()
     why_no_effect: Callable[[Result, Result], str] = lambda reference, candidate: ""
     locates: bool = True
+    terms: Terms = WITH_SURROUNDINGS
     names: tuple[str, str] = ("OLD", "NEW")
 
     def changed(self, changes: Changes) -> "Experiment":

@@ -37,7 +37,7 @@ def judge(experiment: Experiment, runs: Runs, gates: Gates) -> Verdict:
         has_two_commands=experiment.may_differ_in_layout,
     )
     if experiment.role is Role.CHANGED:
-        verdict = Verdict([pair]).adding(_of_the_change(pair, experiment))
+        verdict = Verdict([pair]).adding(_of_the_change(pair, experiment)).gated(gates)
         is_comparable = rules.are_comparable(pair)
         fixes = [*verified_fixes(old, new), *experiment.fixes]
     else:

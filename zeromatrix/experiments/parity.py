@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from zeromatrix.axes import variants
 from zeromatrix.axes.axis import Axis, NoVariant, OwnRun, Variant
-from zeromatrix.axes.table import AXES
+from zeromatrix.axes.table import AXES, RELOAD
 from zeromatrix.comparison.trace import Trace, trace_of
 from zeromatrix.experiments.attempt import Attempt, AxisResult
 from zeromatrix.experiments.axis_wording import described, place_in_epoch
+from zeromatrix.experiments.ending import reload_axis
 from zeromatrix.experiments.experiment import Experiment, Role
 from zeromatrix.experiments.judge import judge
 from zeromatrix.experiments.runs import Runs
@@ -18,6 +19,7 @@ from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.reasons import LEFT_OUT, Reason
 from zeromatrix.model.records import Result
+from zeromatrix.model.terms import USUAL_TERMS
 from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH, NO_DROPOUT, RESUMED, Changes, switched
 from zeromatrix.protocol.stages import DDP
 from zeromatrix.protocol.state import RESUME_NOTE
@@ -42,8 +44,11 @@ def judge_axes(
     for at, name in enumerate(names):
         runs.left = sum(trials.has_variant(AXES[later]) for later in names[at + 1 :])
         try:
-            attempts[name] = DECIDERS.get(name, _first_that_decides)(AXES[name], trials)
-            judged[name] = described(name, attempts[name], trials.own)
+            if name == RELOAD:
+                judged[name] = _reload(AXES[name], trials)
+            else:
+                attempts[name] = DECIDERS.get(name, _first_that_decides)(AXES[name], trials)
+                judged[name] = described(name, attempts[name], trials.own)
         except NoVariant as why:
             is_left_out = why.reason in LEFT_OUT and not must_apply
             judged[name] = AxisResult("skipped" if is_left_out else "error", str(why), why.reason)
@@ -73,6 +78,7 @@ def _own_run(task: TrainingTask, result: Result, trace: Trace) -> OwnRun:
         placeholders=frozenset(placeholders),
         has_restart_arguments=bool(task.section.restart),
         may_restart=task.checks["resume"],
+        may_finish=task.may_finish,
         timeout=task.timeout,
         config_optimizes=any(settings.get(name, "null") != "null" for name in ("optimizer_name", "scheduler_name")),
         tokens=float(engine.tables["input_sizes"][:, columns].max(axis=1).sum()) if columns else 0.0,
@@ -109,11 +115,17 @@ class _Trials:
             experiment = self.experiment(own_spec.changed(variant.changes), own_spec, splits=axis.splits)
         else:
             experiment = self.experiment(own_spec, own_spec.changed(variant.changes), splits=axis.splits)
+        if axis.terms.across_precisions:  # it too starts from the user's weights, which are the rounded ones
+            experiment = replace(experiment, candidate=replace(experiment.candidate, start=self.spec))
+        if experiment.role is Role.VARIED:
+            experiment = replace(experiment, terms=axis.terms)
         verdict = judge(replace(experiment, why_no_effect=why_no_effect), self.runs, self.gates)
         return Attempt(variant, verdict, axis.lead(self.own), variant.why_right)
 
     def experiment(self, reference: RunSpec, candidate: RunSpec, *, splits: bool) -> Experiment:
-        experiment = Experiment(reference=reference, candidate=candidate, role=Role.VARIED, may_differ_in_layout=True)
+        experiment = Experiment(
+            reference=reference, candidate=candidate, role=Role.VARIED, may_differ_in_layout=True, terms=USUAL_TERMS
+        )
         # The comparison would ask for this anyway, after a run of the variant that it has no use for.
         return experiment.changed(switched(NO_DROPOUT)) if splits and self.draws else experiment
 
@@ -187,6 +199,15 @@ def _ranks(axis: Axis, trials: _Trials) -> Attempt:
     return replace(second, passed_on=("accumulation", attempt)).remarking(why)
 
 
+def _reload(axis: Axis, trials: _Trials) -> AxisResult:
+    """One run has both sides, as the probe holds what it saves against the live model. Raises NoVariant."""
+    (finished,) = trials.runs.get(trials.spec.changed(next(axis.variants(trials.own)).changes))
+    result = reload_axis(finished)
+    if result.reason is Reason.NO_SAVED_MODEL:
+        raise NoVariant(result.reason, result.detail)
+    return result
+
+
 def _restart(axis: Axis, trials: _Trials) -> Attempt:
     attempt, own_run = _first_that_decides(axis, trials), trials.own
     step = attempt.verdict.comparison.resumed_after
@@ -196,7 +217,7 @@ def _restart(axis: Axis, trials: _Trials) -> Attempt:
         )
         place = place_in_epoch(step, epoch_steps, is_shortened=bool(attempt.variant.shared))
         attempt = replace(attempt, lead=f"resumed after step {step}{place},")
-    if attempt.outcome != "go" or own_run.row.ranks == 1:
+    if attempt.outcome != "go" or own_run.row.ranks == 1 or attempt.verdict.warnings:
         return attempt
     try:
         on_one = _resumed_on_one_rank(axis, trials, attempt.variant)

@@ -22,6 +22,20 @@ class ParityAnswer:
     # Each name with its version.
     packages: set[tuple[str, str]] = field(default_factory=set)
 
+    # The rows whose warnings are no-go.
+    strict: set[Key] = field(default_factory=set)
+
+    @property
+    def warnings(self) -> list[tuple[Row, str, str]]:
+        """Each with the name of its check or axis, and its detail."""
+        of_checks = [
+            (result.row, check.name, check.detail)
+            for result in self.results
+            for check in result.checks
+            if check.status == "warning"
+        ]
+        return [*of_checks, *((row, item.name, item.error) for row, item in self.axes if item.status == "warning")]
+
     @property
     def axes(self) -> Iterator[tuple[Row, Item]]:
         return ((result.row, item) for result in self.results for item in result.items)
@@ -34,6 +48,7 @@ class ParityAnswer:
     def _objections(self) -> Iterator[Finding]:
         if not self.results:
             yield Finding("could-not-tell", None, "nothing ran")
+        yield from (Finding("no-go", row.key, detail) for row, _, detail in self.warnings if row.key in self.strict)
         for result in self.results:
             if result.row.status == "failed":
                 yield Finding("no-go", result.row.key, result.row.error)

@@ -97,8 +97,10 @@ class Runs:
         giver = spec.resumes or spec.start
         if not (giver or spec.origin):
             return "saves" if spec.saves else ""
-        given = giver != spec.origin and giver and [_fingerprint(*self.get(giver)), self._known[giver].packages]
-        return digest([spec.origin and _fingerprint(*self.get(spec.origin)), given or False])
+        origin = _fingerprint(*self.get(spec.origin)) if spec.origin else None
+        if giver is None or giver == spec.origin:
+            return digest([origin, False])
+        return digest([origin, [_fingerprint(*self.get(giver)), self._known[giver].packages]])
 
     def _find(self, spec: RunSpec) -> bool:
         lineage = self._lineage(spec)

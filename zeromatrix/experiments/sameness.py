@@ -37,6 +37,7 @@ def findings(key: Key, role: Role, comparison: Comparison, excuses: Excuses) -> 
     yield from (of("no-go", difference, reason=Reason.DIFFERS) for difference in comparison.differences)
     for doubt in comparison.doubts:
         yield Finding("could-not-tell", key, f"the two can't be compared: {doubt.text}", reason=doubt.reason)
+    yield from (Finding("warning", key, caveat.text, reason=Reason.WARNING) for caveat in comparison.caveats)
     for difference, checks in comparison.fixed:
         yield of("gain", difference, f"as OLD fails {' and '.join(checks)} and NEW doesn't, ")
     yield from (of("change", difference, "allowed: ") for difference in comparison.allowed)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from zeromatrix.cells.project import Project
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.model.records import Result
-from zeromatrix.protocol.changes import CONTROLS, FP32, NO_CHANGES, RESUMED, Changes, switched
+from zeromatrix.protocol.changes import CONTROLS, FINISHING, FP32, NO_CHANGES, RESUMED, Changes, switched
 from zeromatrix.protocol.checks import AUDIT_CHECKS, CHECKS
 from zeromatrix.store.merge import Merged
 
@@ -77,7 +77,7 @@ class RunSpec:
             changes=self.changes | changes,
             start=start,
             resumes=self.resumes and self.resumes.changed(of_the_training),
-            saves=self.saves and not (changes.settings or changes.is_short),
+            saves=self.saves and not (changes.settings or changes.is_short or FINISHING in changes),
             origin=self.origin or self,
         )
 

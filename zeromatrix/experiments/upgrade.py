@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from zeromatrix.axes.table import RELOAD
 from zeromatrix.comparison.excuses import Fix, verified_fixes
 from zeromatrix.comparison.statements import Link
 from zeromatrix.comparison.trace import opened
+from zeromatrix.experiments import ending
 from zeromatrix.experiments.attempt import AxisResult
 from zeromatrix.experiments.experiment import Experiment, Role
 from zeromatrix.experiments.judge import judge
@@ -14,12 +16,13 @@ from zeromatrix.experiments.runs import Runs
 from zeromatrix.experiments.spec import Measured, RunSpec, Side
 from zeromatrix.matrix.schema import Gates
 from zeromatrix.protocol.changes import NO_CHANGES, Changes
+from zeromatrix.protocol.checks import ENDING
 from zeromatrix.verdict.facts import RESTART, Finding, Unchecked
 from zeromatrix.verdict.verdict import Verdict
 
-COMPUTING = ("stage", "accumulation", "ranks", "compile")
+COMPUTING = ("stage", "accumulation", "ranks", "checkpointing", "kernels", "precision", "compile")
 # For each kind of first difference, the axes that may say which side is right.
-BEARING = {"start": ("stage",), "loss": COMPUTING, "gradient": COMPUTING}
+BEARING = {"start": ("stage",), "forward": ("kernels", "precision"), "loss": COMPUTING, "gradient": COMPUTING}
 Axes = Mapping[str, AxisResult]
 
 
@@ -40,8 +43,11 @@ class Upgrade:
     def measured(self, side: Side) -> Measured:
         return self.runs.measured(RunSpec(side, start=self.old_run))
 
-    def verdict(self, side: Side, *, explains: bool) -> Verdict:
-        """With `explains`, a difference is traced to its module, and the axes are asked which side is right."""
+    def verdict(self, side: Side, *, explains: bool, sought: Finding | None = None) -> Verdict:
+        """With `explains`, a difference is traced to its module, and the axes are asked which side is right.
+
+        A search gives the finding that it has `sought`. The scripts are then let finish only if that can show it.
+        """
         experiment = Experiment(
             reference=self.old_run,
             candidate=RunSpec(side, start=self.old_run),
@@ -51,7 +57,23 @@ class Upgrade:
         verdict = judge(experiment, self.runs, self.gates)
         if explains:
             experiment, verdict = self._with_axes(experiment, verdict)
-        return self._with_restart(experiment, verdict)
+        verdict = self._with_restart(experiment, verdict)
+        if sought is None or sought.symptom[0] in (ENDING, RELOAD):
+            verdict = self._with_ending(experiment, verdict)
+        return verdict.gated(self.gates)
+
+    def _with_ending(self, experiment: Experiment, verdict: Verdict) -> Verdict:
+        (pair,), comparison = verdict.pairs, verdict.comparison
+        if not pair.trained or pair.trained[1].row.kind != "script":
+            return verdict
+        if not self.new_side.task.may_finish:
+            why = "it is turned off in matrix.yaml"
+        elif verdict.of_part("training") != "go" or not comparison.evidence:
+            why = "the measured steps have not passed"
+        else:
+            fixes = [*verified_fixes(*pair.trained), *experiment.fixes]
+            return verdict.adding(ending.of_an_upgrade(replace(experiment, fixes=fixes), self.runs, self.gates))
+        return verdict.adding(Unchecked(pair.key, what, why) for what in (ENDING, RELOAD))
 
     def _with_axes(self, experiment: Experiment, verdict: Verdict) -> tuple[Experiment, Verdict]:
         (pair,), differences = verdict.pairs, verdict.comparison.differences
@@ -99,6 +121,10 @@ class Upgrade:
             return verdict.adding([Unchecked(pair.key, RESTART, why)])
         fixes = [*verified_fixes(*pair.trained), *experiment.fixes]
         resumed = self._resumed(replace(experiment, fixes=fixes), experiment.candidate)
+        if resumed.outcome == "go" and resumed.warnings:
+            is_accepted = any(entry.axis == "restart" for entry in self.new_side.task.known_failures)
+            warnings = [] if is_accepted else resumed.warnings
+            return verdict.adding(replace(warning, key=pair.key, part="checkpoints") for warning in warnings)
         if resumed.outcome == "go":
             return replace(verdict, restarted=frozenset([pair.key]))
         known = []

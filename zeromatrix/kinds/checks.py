@@ -14,7 +14,7 @@ from zeromatrix.protocol.checks import CHECKS, Outcome, worst
 if TYPE_CHECKING:
     from zeromatrix.probing.supervise import Ending
 
-WORST_FIRST = ("failed", "error", "xfailed", "skipped", "passed")
+WORST_FIRST = ("failed", "error", "xfailed", "warning", "skipped", "passed")
 # A check's own phase is for a wrong figure.
 CRASH_PHASE = "train"
 # A row of which none of these has judged anything has not shown that it trains.
@@ -56,6 +56,7 @@ def _combined(workload: str, name: str, outcomes: Sequence[Outcome]) -> Check:
         phase=phase if outcome.status in ("failed", "error") else "",
         version=CHECKS[name].version,
         cause=outcome.cause,
+        picture=outcome.picture,
     )
 
 
@@ -129,14 +130,20 @@ def judged(result: Result, listed: Sequence[KnownFailure]) -> tuple[Result, list
         expected.extend(matching[:1])
         return "xfailed" if matching else "failed"
 
+    def with_status(check: Check) -> Check:
+        if check.status != "warning" and check.cause != "warning":
+            return check.changed(status=status(check.status, check.name, check.detail))
+        is_accepted = status("failed", check.name, check.detail) == "xfailed"
+        return check.changed(status="passed" if is_accepted else "warning")
+
     row = result.row
-    checks = [check.changed(status=status(check.status, check.name, check.detail)) for check in result.checks]
+    checks = list(map(with_status, result.checks))
     deciding = min(checks, key=lambda check: WORST_FIRST.index(check.status), default=None)
-    if deciding and deciding.status not in ("passed", "skipped"):
+    if deciding and deciding.status in ("failed", "error", "xfailed"):
         row = row.changed(status=deciding.status, phase=deciding.phase, error=deciding.detail)
     else:  # it passed, or stopped before its checks
         row = row.changed(status=status(row.status, "", row.error))
-    row = row.changed(not_checked=" ".join(check.name for check in checks if check.status == "skipped"))
+    row = row.changed(not_checked=" ".join(check.name for check in checks if check.is_unanswered))
 
     notes = list(dict.fromkeys(f"known failure: {one_line(entry.reason)}" for entry in expected))
     passed = {check.name for check in checks if check.status == "passed"}

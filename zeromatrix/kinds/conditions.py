@@ -15,6 +15,8 @@ from zeromatrix.protocol.state import RankState
 LINEAGE, CHECKPOINT, CHECKPOINT_DETAIL = "giver", "checkpoint", "checkpoint detail"
 # How many ranks the command names.
 LAUNCHER_RANKS = "launcher ranks"
+# The names of the conditions of the kind "ending": a `LoopEnd`, and the outcome of loading what the script saved.
+LOOP, RELOAD, RELOAD_DETAIL = "loop", "reload", "reload detail"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,9 @@ def read(workload: str, states: Sequence[RankState], handover: Handover, launche
     triples += [("handover", name, value) for name, value in _of_handover(states, handover) if value]
     triples += [("handover", LAUNCHER_RANKS, str(launcher_ranks))] if launcher_ranks else []
     triples += [("note", topic, one_line(note)) for topic, note in first.notes.items()]
+    triples += [("ending", LOOP, first.loop)] if first.loop != "untouched" else []
+    if first.reload:
+        triples += [("ending", RELOAD, first.reload.status), ("ending", RELOAD_DETAIL, one_line(first.reload.detail))]
     return [
         Condition.model_validate({"workload": workload, "kind": kind, "name": name, "value": value})
         for kind, name, value in triples

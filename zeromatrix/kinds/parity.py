@@ -45,6 +45,7 @@ class ParityTask(Suite):
     allowed: tuple[str, ...] = ()
     # As in a TrainingTask, for the user's own run.
     keeps_stage: bool = False
+    shows_sample: bool = False
 
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
@@ -81,6 +82,7 @@ class ParityTask(Suite):
             key.workload,
             keeps_stage=self.keeps_stage,
             trusts_caches=True,
+            shows_sample=self.shows_sample,
             usual_ranks=self.usual_ranks,
             launched=self.launched,
         )

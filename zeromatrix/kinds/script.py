@@ -170,6 +170,7 @@ class ScriptTask(TrainingTask):
             **fields,
             own_saves=own_saves,
             sets_stage=not self.keeps_stage or self.changes.stage is not None,
+            ending_seconds=self.timeout / 10,
             backend=self.backend,
             command=command,
             folder=str(self.matrix.root),

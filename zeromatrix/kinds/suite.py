@@ -9,6 +9,7 @@ from zeromatrix.base.text import counted, one_line
 from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.schema import KnownFailure
+from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Item, Result, Row
 from zeromatrix.tasks.task import Session, noted
 
@@ -33,6 +34,10 @@ class Suite(RunnableTask):
                 item = item.changed(
                     status="xfailed" if any(entry.expects(item.error) for entry in listed) else "failed"
                 )
+            elif item.cause == Reason.WARNING:
+                accepted = [entry for entry in listed if entry.expects(item.error)]
+                item = item.changed(status="passed" if accepted else "warning")
+                notes += [f"known failure: {one_line(entry.reason)}" for entry in accepted[:1]]
             elif listed and item.status in ("passed", "built"):
                 notes.append(f"{item.name} {NOW_PASSES}")
             items.append(item)
@@ -45,7 +50,7 @@ class Suite(RunnableTask):
                 more = f" (and {len(bad) - 1} more)" if len(bad) > 1 else ""
                 return row.changed(status=status, error=one_line(f"{bad[0].name}: {bad[0].error}") + more)
         statuses = {item.status for item in items}
-        if statuses & {"passed", "built"}:
+        if statuses & {"passed", "warning", "built"}:
             return row.changed(status="passed", error="")
         if "xfailed" in statuses:
             return row.changed(status="xfailed", error="only known failures ran")
@@ -65,5 +70,5 @@ def matches(pattern: str | None, name: str) -> bool:
 
 def _tally(items: Sequence[Item]) -> str:
     counts: Counter[str] = Counter(item.status for item in items)
-    order = ("failed", "error", "passed", "built", "xfailed", "skipped", "incompatible", "unsupported")
+    order = ("failed", "error", "warning", "passed", "built", "xfailed", "skipped", "incompatible", "unsupported")
     return ", ".join(f"{counts[status]} {status}" for status in order if counts[status])

@@ -16,7 +16,7 @@ from zeromatrix.matrix.load import Matrix
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.records import Input, Result, Row
 from zeromatrix.protocol.changes import NO_CHANGES, ON_CPU, RESUMED, UNCOMPILED, Changes
-from zeromatrix.protocol.checks import checks_for
+from zeromatrix.protocol.checks import ENDING, checks_for
 from zeromatrix.protocol.jobs import NO_BACKEND, Device, TrainingJob
 from zeromatrix.protocol.launching import Followed
 from zeromatrix.protocol.measurements import SETTLED_STEPS
@@ -45,6 +45,7 @@ class TrainingTask(RunnableTask):
     keeps_stage: bool = False
     # It takes the tokens that the user's real runs have cached, as it is compared only with runs of the same packages.
     trusts_caches: bool = False
+    shows_sample: bool = False
 
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
@@ -123,6 +124,11 @@ class TrainingTask(RunnableTask):
     def can_restart(self) -> bool:
         return self.kind == "script" and self.checks["resume"]
 
+    @property
+    def may_finish(self) -> bool:
+        """Whether a further run may let it go on to its own end."""
+        return self.kind == "script" and self.settings.checks.get(ENDING, True)
+
     def files(self, contents: Contents) -> set[Path]:
         return self.code(contents) | {path for paths in self._listed_files.values() for path in paths}
 
@@ -167,6 +173,7 @@ class TrainingTask(RunnableTask):
             ),
             "changes": self.changes,
             "restart_in": str(self.handover.restart_in or ""),
+            "shows_sample": self.shows_sample and not self.changes,
         }
 
     @abstractmethod
@@ -189,6 +196,7 @@ class TrainingTask(RunnableTask):
                 self.name, ending.states, self.handover, self.launched.asked if self.launched else 0
             ),
             trace=traces.read(ending.folder, ending.states),
+            sample=ending.states[0].sample,
         )
         if result.row.optimizer_steps is None or result.row.phase == "import":
             return result

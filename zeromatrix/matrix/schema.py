@@ -30,7 +30,7 @@ from zeromatrix.model.differences import checked_allowance
 from zeromatrix.model.features import axes, checked_features, checked_value
 from zeromatrix.protocol import stages
 from zeromatrix.protocol.addresses import checked_entry
-from zeromatrix.protocol.checks import CHECKS
+from zeromatrix.protocol.checks import CHECK_NAMES
 
 NAME = r"[a-z][a-z0-9._-]*"
 # They stand in pydantic's error locations, but not in the file.
@@ -69,8 +69,8 @@ def _accelerator(value: str) -> str:
 
 
 def _check(value: str) -> str:
-    if value.lower() not in CHECKS:
-        raise ValueError(f"unknown check {value!r}{suggest(value, CHECKS)}")
+    if value.lower() not in CHECK_NAMES:
+        raise ValueError(f"unknown check {value!r}{suggest(value, CHECK_NAMES)}")
     return value.lower()
 
 
@@ -144,7 +144,7 @@ Many = Annotated[list[T], _OneOrMany(), BeforeValidator(_listed)]
 Text = Annotated[str, StringConstraints(min_length=1)]
 Name = Annotated[str, AfterValidator(_name), WithJsonSchema({"type": "string", "pattern": f"^{NAME}$"})]
 AcceleratorName = Annotated[str, AfterValidator(_accelerator), WithJsonSchema({"enum": list(ACCELERATORS)})]
-CheckName = Annotated[str, AfterValidator(_check), WithJsonSchema({"enum": list(CHECKS)})]
+CheckName = Annotated[str, AfterValidator(_check), WithJsonSchema({"enum": list(CHECK_NAMES)})]
 AxisName = Annotated[str, BeforeValidator(lambda value: checked_axis(str(value))), WithJsonSchema({"enum": list(AXES)})]
 Axes = Annotated[
     list[AxisName],
@@ -368,6 +368,9 @@ class Gates(Section):
     trajectory: Gate = Field(0.1, description="How far a steady factor, or what follows an allowed difference, may go.")
     memory: Annotated[Gate, AfterValidator(_ratio)] = Field("off", description="The highest ratio of tensor memory.")
     time: Annotated[Gate, AfterValidator(_ratio)] = Field("off", description="The highest ratio of step time.")
+    warnings: Annotated[Literal["show", "fail"], BeforeValidator(_lower)] = Field(
+        "show", description="With fail, a warning is no-go."
+    )
 
     def allowing(self, allowed: Sequence[str]) -> "Gates":
         return self.model_copy(update={"allow": [*self.allow, *allowed]})

@@ -6,10 +6,25 @@ from typing import Literal, NamedTuple, get_args
 from zeromatrix.base.errors import suggest
 
 # Causes come before their effects.
-DifferenceKind = Literal["start", "data", "settings", "schedule", "forward", "loss", "gradient", "update", "length"]
+DifferenceKind = Literal[
+    "start",
+    "data",
+    "settings",
+    "schedule",
+    "forward",
+    "loss",
+    "gradient",
+    "update",
+    "length",
+    "state",
+    "evaluation",
+    "saved",
+]
 KINDS: tuple[DifferenceKind, ...] = get_args(DifferenceKind)
 # These are computed, so rounding alone can move them.
 COMPUTED_KINDS: tuple[DifferenceKind, ...] = ("forward", "loss", "gradient", "update")
+# These are of what surrounds the training: its buffers and second models, its evaluation, and its files.
+SURROUNDING_KINDS: tuple[DifferenceKind, ...] = ("state", "evaluation", "saved")
 NAMELESS_KINDS: tuple[DifferenceKind, ...] = ("schedule", "loss", "length")
 
 

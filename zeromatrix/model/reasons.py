@@ -8,6 +8,8 @@ class Reason(str, Enum):
     FAILS = "fails"
     DIFFERS = "differs"
     ONLY_THE_LOG = "only the log differs"
+    # Some correct trainings look like this.
+    WARNING = "warning"
     # A run stopped, and that need not be the training's fault. They are the values of `StopCause`.
     NO_DEVICE = "no device"
     NO_MEMORY = "memory"
@@ -30,8 +32,9 @@ class Reason(str, Enum):
     TURNED_OFF = "turned off"
     NO_RESTART = "no restart arguments"
     DOES_NOT_FIT = "does not fit"
+    NO_SAVED_MODEL = "no saved model"
 
 
 # The axis applies and has no result. A go names it in its headline.
-EXCEPTIONS = (Reason.NO_RESTART, Reason.DOES_NOT_FIT)
+EXCEPTIONS = (Reason.NO_RESTART, Reason.DOES_NOT_FIT, Reason.NO_SAVED_MODEL)
 LEFT_OUT = (Reason.DOES_NOT_APPLY, Reason.TURNED_OFF, *EXCEPTIONS)

@@ -12,6 +12,7 @@ from zeromatrix.base.errors import Exit
 from zeromatrix.protocol import stages
 from zeromatrix.protocol.blame import StopCause
 from zeromatrix.protocol.checks import CheckCause
+from zeromatrix.protocol.measurements import SampleToken
 from zeromatrix.protocol.stages import Stage
 
 Status = Literal["passed", "failed", "xfailed", "error", "skipped"]
@@ -222,7 +223,9 @@ class Item(Part):
     """One test, op, hipified file, case or axis of a suite."""
 
     name: str
-    status: Literal["passed", "failed", "xfailed", "error", "skipped", "built", "incompatible", "unsupported"]
+    status: Literal[
+        "passed", "warning", "failed", "xfailed", "error", "skipped", "built", "incompatible", "unsupported"
+    ]
     error: str = ""
     seconds: float | None = None
     # Of a case, the features that fail it. Of an axis, its `Reason`.
@@ -236,7 +239,7 @@ class Item(Part):
 
 class Check(Part):
     name: str
-    status: Status
+    status: Status | Literal["warning"]
     figure: float | None = None
     limit: float | None = None
     detail: str = ""
@@ -244,6 +247,13 @@ class Check(Part):
     phase: str = ""
     version: int = 1
     cause: CheckCause = ""
+    # Lines of text that draw what is wrong.
+    picture: str = ""
+
+    @property
+    def is_unanswered(self) -> bool:
+        """It applies, and was skipped."""
+        return self.status == "skipped" and self.cause != "does not apply"
 
 
 class Step(Part):
@@ -263,9 +273,9 @@ class Step(Part):
 
 
 class Condition(Part):
-    """An engine's setting, what the run was handed, or a note. In format 2, also what a trace now holds."""
+    """An engine's setting, what the run was handed, a note, or how it ended. In format 2, also what a trace holds."""
 
-    kind: Literal["weights", "data", "random", "setting", "handover", "note"]
+    kind: Literal["weights", "data", "random", "setting", "handover", "note", "ending"]
     name: str = ""
     value: str = ""
 
@@ -297,6 +307,8 @@ class Result(NamedTuple):
     steps: Sequence[Step] = ()
     conditions: Sequence[Condition] = ()
     trace: TraceFile | None = None
+    # For `--show-sample`. It is private, and never stored.
+    sample: Sequence[SampleToken] = ()
 
     def conditions_of(self, kind: str) -> dict[str, str]:
         return {condition.name: condition.value for condition in self.conditions if condition.kind == kind}

@@ -16,7 +16,7 @@ from zeromatrix.verdict.verdict import Verdict
 LOG_BYTES, ALL_LOGS_BYTES = 64 << 10, 4 << 20
 # A row's details take 10 kB. Past this many, a row that plainly passed links to its log instead.
 MOST_DETAILS = 1000
-SYMBOLS = {"passed": "✓", "failed": "✗", "xfailed": "≈", "error": "!", "skipped": "–"}
+SYMBOLS = {"passed": "✓", "failed": "✗", "xfailed": "≈", "warning": "△", "error": "!", "skipped": "–"}
 OWNERS = ("user", "deepspeed", "torch", "ipex", "other")
 
 

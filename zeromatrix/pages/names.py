@@ -23,6 +23,12 @@ QUESTIONS = {
     "leak": "whether memory leaks",
     "export": "whether exported weights are the trained ones",
     "resume": "whether a checkpoint restores everything",
+    "targets": "whether it is trained on the right tokens",
+    "attention": "whether a position sees what it must not",
+    "trained": "whether every weight learns that should",
+    "sampling": "whether the ranks share the samples out",
+    "mode": "whether the model is in training mode",
+    "ending": "whether the script comes to its end",
     **{name: axis.question for name, axis in AXES.items()},
 }
 # What a script may do on purpose that fails a check.
@@ -44,6 +50,9 @@ SWITCHES = {
     switches.RESUMED: "resumed",
     switches.ON_CPU: "on the CPU",
     switches.FP32: "in fp32",
+    switches.NO_CHECKPOINTING: "without checkpointing",
+    switches.PLAIN_KERNELS: "with plain kernels",
+    switches.FINISHING: "to its end",
 }
 
 

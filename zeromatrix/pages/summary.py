@@ -69,7 +69,8 @@ def warning_lines(results: Sequence[Result]) -> list[str]:
     """One line for the rows that have the same warning."""
     rows: dict[str, list[Key]] = defaultdict(list)
     for result in results:
-        for text in warnings(result.row):
+        of_checks = [f"{check.name}: {check.detail}" for check in result.checks if check.status == "warning"]
+        for text in [*of_checks, *warnings(result.row)]:
             rows[text].append(result.row.key)
     return [f"warning: {some_rows(keys)}: {text}" for text, keys in rows.items()]
 
@@ -92,7 +93,7 @@ def skipped(result: Result) -> list[Check]:
         for each in axes
         if each.status == "skipped"
     ]
-    return [*as_checks, *(check for check in result.checks if check.status == "skipped")]
+    return [*as_checks, *(check for check in result.checks if check.is_unanswered)]
 
 
 def not_checked_lines(results: Sequence[Result]) -> list[str]:

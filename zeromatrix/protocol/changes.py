@@ -14,6 +14,9 @@ PRECISIONS = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
 
 # The switches. Stored control runs have these words in their stacks' names.
 UNCOMPILED, ON_CPU, FP32, NO_DROPOUT = "uncompiled", "on-cpu", "fp32", "no-dropout"
+NO_CHECKPOINTING, PLAIN_KERNELS = "no-checkpointing", "plain-kernels"
+# After its measured steps the script goes on to its own evaluation and saving.
+FINISHING = "finishing"
 # Batch norm uses its running statistics, and the routers' losses count nothing.
 UNCOUPLED = "uncoupled"
 # Every layer's output is moved by about one rounding.
@@ -30,6 +33,7 @@ RESUMED = "resumed"
 RESHARDED = "resharded"
 # A run with one of these only helps to judge two others, and has no checks.
 CONTROLS = (PERTURBED, RESEEDED, MODULES, COMPILED, RESUMED)
+STEADY_LOSS_SCALE = 256
 
 
 @dataclass(frozen=True)

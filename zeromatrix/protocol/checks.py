@@ -36,14 +36,23 @@ CHECKS = {
     "settings": CheckSpec(1, "numerics", kinds=("script",), needs_engine=False, is_slow=True, not_for=(DDP, FSDP2)),
     "leak": CheckSpec(1, "train"),
     "export": CheckSpec(1, "checkpoint", is_slow=True, not_for=(DDP,)),
+    # These call the model again, which must not count as memory that it holds.
+    "targets": CheckSpec(1, "numerics", kinds=("script",)),
+    "attention": CheckSpec(1, "numerics", kinds=("script",)),
+    "trained": CheckSpec(1, "numerics", kinds=("script",)),
+    "sampling": CheckSpec(1, "numerics", kinds=("script",)),
+    "mode": CheckSpec(1, "numerics", kinds=("script",)),
     "resume": CheckSpec(1, "checkpoint", is_slow=True),  # last, as it ends the measured engine
 }
+# It takes a run of its own, so `parity` and `upgrade` have it, and a row of the matrix doesn't.
+ENDING = "ending"
+CHECK_NAMES = (*CHECKS, ENDING)
 SLOW_CHECKS = frozenset(name for name, spec in CHECKS.items() if spec.is_slow)
 # They judge each step as it is taken, at almost no cost.
 AUDIT_CHECKS = frozenset({"gradients", "update", "replicas"})
 
 # A check's detail is for people. This is for the rules.
-CheckCause = Literal["", "turned off", "unknown rule", "wrong schedule", "stale copy"]
+CheckCause = Literal["", "turned off", "does not apply", "warning", "unknown rule", "wrong schedule", "stale copy"]
 
 # They are reported as checks are, but are no part of a row's status.
 LEFT_CHECKPOINT, TAKEN_CHECKPOINT = "the checkpoint for the next stack", "the last stack's checkpoint"
@@ -57,15 +66,19 @@ def checks_for(kind: str, stage: Stage | None) -> list[str]:
 class Outcome:
     """One rank's answer to one check."""
 
-    status: Literal["passed", "failed", "error", "skipped"]
+    status: Literal["passed", "warning", "failed", "error", "skipped"]
     figure: float | None = None
     limit: float | None = None
     detail: str = ""
     # It ended in an exception, not in a figure.
     crashed: bool = False
     cause: CheckCause = ""
+    # Lines of text that draw what is wrong.
+    picture: str = ""
 
 
 def worst(outcomes: list[Outcome]) -> Outcome:
-    order = ("failed", "error", "skipped", "passed")
-    return min(outcomes, key=lambda outcome: (order.index(outcome.status), -(outcome.figure or 0)))
+    """A check that applies to one engine or rank applies."""
+    order = ("failed", "error", "warning", "skipped", "passed")
+    applying = [outcome for outcome in outcomes if outcome.cause != "does not apply"] or outcomes
+    return min(applying, key=lambda outcome: (order.index(outcome.status), -(outcome.figure or 0)))

@@ -63,6 +63,8 @@ class TrainingJob(Job):
     changes: Changes
     # Where the script's own checkpoint for a restart is left, or for a resumed run found.
     restart_in: str
+    # It reports its first sample.
+    shows_sample: bool
 
     @property
     def uses_deepspeed(self) -> bool:
@@ -97,6 +99,8 @@ class ScriptJob(TrainingJob):
     own_saves: dict[str, str]
     # If not, a script whose engine has another stage than `stage` is ended.
     sets_stage: bool
+    # How long a run that is finishing may take after its measured steps.
+    ending_seconds: float
 
     @property
     def saves_for_restart(self) -> bool:

@@ -55,6 +55,20 @@ class RankTrace:
 
 
 @dataclass(frozen=True)
+class SampleToken:
+    """One position of the sample that `--show-sample` prints."""
+
+    token: str
+    is_padding: bool
+    # The number of its sample in a packed row.
+    sample: int
+    # None where the position is not trained.
+    target: str | None
+    # Relative to the largest in the row. None also where it is not known.
+    weight: float | None
+
+
+@dataclass(frozen=True)
 class BreakLine:
     kind: str
     owner: str

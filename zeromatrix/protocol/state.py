@@ -8,7 +8,7 @@ from typing import Literal
 
 from zeromatrix.protocol.blame import StopCause
 from zeromatrix.protocol.checks import Outcome
-from zeromatrix.protocol.measurements import Trained
+from zeromatrix.protocol.measurements import SampleToken, Trained
 from zeromatrix.protocol.stages import Stage
 
 DS_REPORT = "ds_report.txt"
@@ -16,6 +16,9 @@ DS_REPORT = "ds_report.txt"
 COMMAND_NOTE, RANKS_NOTE, STAGE_NOTE, RESUME_NOTE = "command", "ranks", "stage", "resume"
 # It trained on rows that a real run had cached, perhaps with other packages.
 CACHE_NOTE = "cache"
+# What became of the loop of a run that is finishing: nothing was done to it, its framework's flag was set, or it was
+# still going when its time or its steps were up.
+LoopEnd = Literal["untouched", "stopped", "endless"]
 
 
 @dataclass
@@ -44,6 +47,10 @@ class RankState:
     # The stage of a script's engine, where it is not the cell's.
     other_stage: Stage | None = None
     checks: dict[str, Outcome] = field(default_factory=dict)
+    loop: LoopEnd = "untouched"
+    # Whether what the script saved is what it trained. None if it saved no model.
+    reload: Outcome | None = None
+    sample: list[SampleToken] = field(default_factory=list)
     # The checks that this rank has come to the end of, well or not.
     checks_ended: int = 0
     # The running check or test.

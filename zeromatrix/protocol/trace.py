@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 # A NumPy archive. Its array HEADER holds a `TraceHeader` as JSON, and each other is named `ENGINE/TABLE`.
 TRACE_FILE, HEADER = "trace.npz", "header"
@@ -89,6 +89,26 @@ class TrainerPlan:
     # 0 where the data has no length.
     epoch_steps: int
     resumes_inside_epochs: bool = True
+    # A resumed run is meant to have the samples of the unbroken one, from an epoch's start too.
+    promises_order: bool = True
+
+
+ObservedKind = Literal["buffer", "model", "evaluation input", "evaluation output", "file"]
+OBSERVATION_WIDTH = 8
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Something that no optimizer moves. The table `observed` has a row of OBSERVATION_WIDTH numbers for each."""
+
+    kind: ObservedKind
+    name: str
+    # It was seen before this step's update.
+    step: int
+    dtype: str
+    size: int
+    # For a file, whose weights. Its numbers are then the share of those that it holds.
+    holds: str = ""
 
 
 @dataclass
@@ -106,6 +126,14 @@ class TraceHeader:
     split_options: list[int] = field(default_factory=list)
     # The steps during which the training's loader gave the last batch of an epoch.
     epoch_ends: list[int] = field(default_factory=list)
+    # For each step, a checksum of indices that rank 0's loader drew, or 0.
+    index_marks: list[int] = field(default_factory=list)
+    # Whether it uses activation checkpointing, and its fused kernels.
+    recomputes: bool = False
+    kernels: list[str] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
+    # Whether the script came to its own end, with a loop that was not cut short.
+    has_ended: bool = False
 
 
 def paired_in_order(old: Mapping[str, Sequence[int]], new: Mapping[str, Sequence[int]]) -> dict[str, str]:

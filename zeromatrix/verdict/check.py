@@ -48,7 +48,8 @@ def check(project: Project, names: Sequence[str] = (), merged: Merged | None = N
 
 def against_baseline(pairs: Sequence[Pair]) -> Verdict:
     """A baseline is what the user has accepted, and keeps no trace. So only the rules on rows apply."""
-    return joined([Verdict([pair]).adding(objections(pair, ("the baseline", "this matrix"))) for pair in pairs])
+    names = ("the baseline", "this matrix")
+    return joined([Verdict([pair]).adding(objections(pair, names)).gated(pair.gates) for pair in pairs])
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Break, Key, Result, Row
 
-Level = Literal["no-go", "could-not-tell", "gain", "change"]
+Level = Literal["no-go", "could-not-tell", "warning", "gain", "change"]
 Part = Literal["training", "checkpoints", "compile", "cost"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -54,9 +54,9 @@ class Facts:
         return cls(
             result.row,
             compiled=result.row.compiled,
-            checks={check.name: check.status for check in result.checks if check.status != "skipped"},
+            checks={check.name: _without_warning(check.status) for check in result.checks if check.status != "skipped"},
             places=dict(Counter(place for place, _ in sorted(lines))),
-            items={item.name: item.status for item in result.items},
+            items={item.name: _without_warning(item.status) for item in result.items},
             commits={read.name: read.digest for read in result.inputs if read.kind in ("branch", "tag")},
             files=sorted({read.name for read in result.inputs if read.kind == "project file"}),
             detail=result,
@@ -70,6 +70,11 @@ class Facts:
             if _place(graph_break) == place and graph_break.kind != "recompile"
         }
         return [by_line[line] for line in sorted(by_line)]
+
+
+def _without_warning(status: str) -> str:
+    """A warning is a finding of its own, and no part of what a baseline keeps."""
+    return "passed" if status == "warning" else status
 
 
 def _place(graph_break: Break) -> Place:

@@ -75,3 +75,18 @@ def findings(key: Key, old: Facts | None, new: Facts, old_name: str) -> Iterator
     elif earlier and new.row.status == "passed":
         error = earlier[0].error
         yield Finding("gain", key, f"fixed{f'; before: {error}' if error else ''}", part=part_of(earlier[0].check))
+
+
+def _warnings(side: Facts | None) -> dict[str, str]:
+    """Each check's or axis's detail, by its name."""
+    if not (side and side.detail):
+        return {}
+    of_checks = {check.name: check.detail for check in side.detail.checks if check.status == "warning"}
+    return of_checks | {item.name: item.error for item in side.detail.items if item.status == "warning"}
+
+
+def warnings(key: Key, old: Facts | None, new: Facts, old_name: str) -> Iterator[Finding]:
+    for name, detail in _warnings(new).items():
+        already_there = name in _warnings(old)
+        text = f"`{name}` warns{f', as in {old_name}' if already_there else ''}: {detail}"
+        yield Finding("warning", key, text, already_there=already_there, reason=Reason.WARNING)

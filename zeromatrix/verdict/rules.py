@@ -18,6 +18,7 @@ def objections(pair: Pair, names: Names) -> Iterator[Finding | Unchecked]:
     yield from missing
     if new:
         yield from failures.findings(key, old, new, names[0])
+        yield from failures.warnings(key, old, new, names[0])
     if old is None or new is None:
         return
     if old.items and new.items:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from zeromatrix.base.errors import Exit
 from zeromatrix.comparison.compare import Comparison
+from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Key, Result
 from zeromatrix.verdict import evidence, failures
@@ -33,6 +34,17 @@ class Verdict:
             findings=[*self.findings, *(one for one in added if isinstance(one, Finding))],
             unchecked=[*self.unchecked, *(one for one in added if isinstance(one, Unchecked))],
         )
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == "warning"]
+
+    def gated(self, gates: Gates) -> "Verdict":
+        """With its warnings as no-go, if the gates say so."""
+        if gates.warnings != "fail":
+            return self
+        findings = [replace(one, level="no-go") if one.level == "warning" else one for one in self.findings]
+        return replace(self, findings=findings)
 
     @property
     def outcome(self) -> str:

@@ -56,6 +56,10 @@ class TorchAdapter:
 
     def vary(self, job: ScriptJob, split: Split, patches: Patches, note: Callable[[str, str], None]) -> None:
         """It has no config: the script or its framework wraps the model and splits the batch."""
+        from .stepping import pin_loss_scale
+
+        if job.changes.loss_scale:
+            pin_loss_scale(job.changes.loss_scale, patches)
 
     def steer_building(self, may_shard: Callable[[], bool], dtype: torch.dtype) -> None:
         """A model is sharded only once it is built."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import itertools
 import weakref
 from typing import Any, Callable
 
@@ -17,6 +16,7 @@ import torch._dynamo
 from torch.nn import Module
 
 from ...base.imports import is_the_users
+from ...base.models import outermost_modules
 from ...base.patching import Patches
 from ..protocol import Listener
 from .engine import TorchEngine
@@ -128,15 +128,7 @@ def _weights_of(optimizer: Any) -> set[int]:
 
 def _outermost_modules(weights: set[int]) -> list[Module]:
     """Those that hold some of these weights and lie in no other module, the largest first."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Module)}
-    modules = [
-        each
-        for each in itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
-        if "_modules" in vars(each)
-    ]
-    children = {id(child) for each in modules for child in each._modules.values()}
-    tops = {each: weights.intersection(map(id, each.parameters())) for each in modules if id(each) not in children}
+    tops = {top: weights.intersection(map(id, top.parameters())) for top in outermost_modules()}
     found: list[Module] = []
     covered: set[int] = set()
     # By their names too, as the collector's order may differ between ranks.

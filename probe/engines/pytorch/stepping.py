@@ -140,6 +140,14 @@ class Stepping:
         return result
 
 
+def pin_loss_scale(scale: float, patches: Patches) -> None:
+    def starting(start: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+        start(scaler, *args, **kwargs)
+        scaler._init_scale, scaler._growth_interval = float(scale), 1 << 30
+
+    patches.wrap(GradScaler, "__init__", starting)
+
+
 def _covers(owner: Any, optimizer: Any) -> bool:
     if not isinstance(owner, torch.nn.Module):
         return owner is optimizer

@@ -60,6 +60,9 @@ class TorchWeights(NamedWeights):
     def local(self, name: str) -> torch.Tensor:
         return local(self.tensor(name)).data
 
+    def release(self) -> None:
+        reshard(self.module)
+
     @contextlib.contextmanager
     def gathered(self, tensor: Any, writes: bool = False) -> Iterator[torch.Tensor]:
         if not is_distributed(tensor):

@@ -9,6 +9,7 @@ from zeromatrix.actions.sides.own_script import with_script
 from zeromatrix.base.errors import UsageError
 from zeromatrix.cells.project import Project
 from zeromatrix.matrix.load import Matrix, load
+from zeromatrix.matrix.schema import Gates, Workload
 from zeromatrix.protocol.addresses import checked_entry, is_address
 from zeromatrix.protocol.stages import Stage
 
@@ -29,6 +30,8 @@ class Request:
     # Added to the last side.
     added: Sequence[str] = ()
     resume: bool = False
+    # A warning is no-go.
+    strict: bool = False
     # In place of the matrix's default workloads.
     usual_workloads: Sequence[str] = ()
 
@@ -50,7 +53,14 @@ def project_at(request: Request, path: Path, results: Path | None) -> Project:
         name: workload.model_copy(update={**chosen, "writes": [*workload.writes, *typed]})
         for name, workload in matrix.workloads.items()
     }
+    if request.strict:
+        workloads = {name: _strict(workload) for name, workload in workloads.items()}
     return Project.of(replace(matrix, workloads=workloads), results)
+
+
+def _strict(workload: Workload) -> Workload:
+    gates = (workload.gates or Gates()).model_copy(update={"warnings": "fail"})
+    return workload.model_copy(update={"gates": gates})
 
 
 def _as_typed(entry: str) -> str:

@@ -37,7 +37,10 @@ def _with_remedy(finding: Finding, upgrade: Upgrade, new: Measured, terminal: Te
     for key in keys[:MOST_TRIED] if config else ():
         was, now = settings[key]
         terminal.say(f"Trying NEW with {key} at {was}", "bold")
-        if shows(upgrade.verdict(_with_setting(new, key, was), explains=False), finding).judgement == "good":
+        if (
+            shows(upgrade.verdict(_with_setting(new, key, was), explains=False, sought=finding), finding).judgement
+            == "good"
+        ):
             setting = f"{json.dumps(_set({}, key, json.loads(was)))[1:-1]} in {config}"
             cause = f"{key} went from {was} to {now}; with {setting}, NEW trains as OLD did"
             remedy = f"Or keep NEW, and set {setting}: with that it trained as OLD did."

@@ -69,7 +69,7 @@ class Trials:
         if self._sought.symptom == cost.TIME:
             verdict = timed_verdict(self._upgrade, side, self._terminal, explains=False)
         else:
-            verdict = self._upgrade.verdict(side, explains=False)
+            verdict = self._upgrade.verdict(side, explains=False, sought=self._sought)
         return shows(verdict, self._sought).judgement
 
 

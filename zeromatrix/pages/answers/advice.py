@@ -17,6 +17,7 @@ from zeromatrix.verdict.facts import Finding
 from zeromatrix.verdict.verdict import Verdict
 
 LABEL = "What to do"
+ON_WARNINGS = "Look into each warning, and list one that is intended under `known_failures` in matrix.yaml."
 GATES: dict[tuple[str, ...], str] = {cost.MEMORY: "memory", cost.TIME: "time"}
 REMEDIES = {
     Reason.NO_DEVICE: "The script needs a device that this run doesn't have. Run it on a machine with that device, or "
@@ -48,7 +49,8 @@ def on_doubt(rows: Sequence[Row], folder: Path, reasons: Iterable[Reason | None]
 def for_upgrade(answer: Answer, folder: Path, pins: Path | None) -> Brief:
     verdict = answer.verdict
     if verdict.outcome == "go":
-        return on_go("Go ahead with NEW.", findings.not_checked(verdict))
+        lead = f"Go ahead with NEW. {ON_WARNINGS}" if verdict.warnings else "Go ahead with NEW."
+        return on_go(lead, findings.not_checked(verdict))
     if verdict.outcome == "could-not-tell":
         rows = [side.row for pair in verdict.pairs for side in (pair.new, pair.old) if side]
         return on_doubt(rows, folder, (finding.reason for finding in verdict.ranked))

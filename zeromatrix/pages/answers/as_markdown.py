@@ -22,6 +22,8 @@ def render(report: Report) -> str:
         first, *others = map(_text, brief.texts)
         lines += [f"**{brief.label}:** {first}", "", *_code(brief.code), *_listed(others)]
     lines += [" · ".join(f"{SYMBOLS[outcome]} {_text(name)}: {outcome}" for name, outcome in report.outcomes), ""]
+    for caption, picture in report.drawings:
+        lines += [f"### {_text(caption)}", "", *_code(picture)]
     for at, evidence in enumerate(report.evidence):
         lines += [f"### {_text(evidence.title)}", ""]
         lines += table(

@@ -25,6 +25,10 @@ def show_briefs(terminal: Terminal, report: Report) -> None:
 def show(terminal: Terminal, report: Report) -> None:
     start = terminal.lines_written
     show_briefs(terminal, report)
+    for caption, picture in report.drawings:
+        terminal.say(f"\n{caption}", "bold")
+        for line in picture.splitlines():
+            terminal.say(f"  {line}")
     for at, evidence in enumerate(report.evidence):
         _show_evidence(terminal, evidence, whole=at == 0)
     for section in report.sections:

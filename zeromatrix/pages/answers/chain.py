@@ -5,7 +5,7 @@ from typing import NamedTuple
 from zeromatrix.comparison.compare import Comparison
 from zeromatrix.comparison.statements import END, Difference, Link, Position
 from zeromatrix.comparison.trace import percent
-from zeromatrix.model.differences import KINDS, DifferenceKind
+from zeromatrix.model.differences import KINDS, SURROUNDING_KINDS, DifferenceKind
 
 MEANINGS: dict[DifferenceKind, str] = {
     "start": "initial weights",
@@ -17,6 +17,9 @@ MEANINGS: dict[DifferenceKind, str] = {
     "gradient": "of each weight",
     "update": "of each weight",
     "length": "number of steps",
+    "state": "buffers, EMA",
+    "evaluation": "its input, output",
+    "saved": "weights in files",
 }
 LINKS = {"forward": Link.FORWARD, "loss": Link.LOSS, "gradient": Link.AUTOGRAD_GRAD, "update": Link.UPDATE}
 # Each state's symbol, and the outcome whose colour it has.
@@ -67,9 +70,9 @@ def first_difference(found: Comparison) -> Difference | None:
 
 
 def stops(found: Comparison) -> list[ChainLink]:
-    """`length` is no link of a step, so it stands only where it differs."""
+    """The last kinds are no links of a step, so they stand only where they differ."""
     every = (_stop(kind, found) for kind in KINDS)
-    return [each for each in every if each.kind != "length" or each.state != "not compared"]
+    return [each for each in every if each.kind not in ("length", *SURROUNDING_KINDS) or each.state != "not compared"]
 
 
 def _stop(kind: DifferenceKind, found: Comparison) -> ChainLink:

@@ -17,12 +17,29 @@ from zeromatrix.model.records import Item, Result, Row
 from zeromatrix.pages import names, summary
 from zeromatrix.pages.answers import advice
 from zeromatrix.pages.answers.files import PARITY
-from zeromatrix.pages.answers.report import Brief, Evidence, Report, ReportSection, ReportTable, discarded, in_brief
+from zeromatrix.pages.answers.report import (
+    Brief,
+    Evidence,
+    Report,
+    ReportSection,
+    ReportTable,
+    discarded,
+    drawings,
+    in_brief,
+    with_warnings,
+)
 from zeromatrix.verdict.evidence import why_stopped
 from zeromatrix.verdict.facts import Unchecked
 
 AXES_SHOWN = 2
-OUTCOMES = {"passed": "go", "xfailed": "go", "failed": "no-go", "error": "could-not-tell", "skipped": "not checked"}
+OUTCOMES = {
+    "passed": "go",
+    "warning": "warning",
+    "xfailed": "go",
+    "failed": "no-go",
+    "error": "could-not-tell",
+    "skipped": "not checked",
+}
 
 
 def _name(answer: ParityAnswer, row: Row) -> str:
@@ -56,7 +73,9 @@ def _headline(answer: ParityAnswer) -> str:
     excepted = list(
         dict.fromkeys(item.name for _, item in answer.axes if item.cause in EXCEPTIONS and item.status == "skipped")
     )
-    return f"Verdict: go for {covered}" + (f"; not tried: {', '.join(excepted)}" if excepted else "")
+    return with_warnings(f"Verdict: go for {covered}", len(answer.warnings)) + (
+        f"; not tried: {', '.join(excepted)}" if excepted else ""
+    )
 
 
 def reason(answer: ParityAnswer) -> str:
@@ -69,6 +88,8 @@ def reason(answer: ParityAnswer) -> str:
                 how = "it is not the same training on" if status == "failed" else "there is no answer for"
                 return f"{_name(answer, result.row)}: {how} {some(bad, 6)}."
             return f"{_name(answer, result.row)}: {result.row.error}"
+    if answer.warnings:
+        return f"Warnings count as no-go, and there are some: {some([name for _, name, _ in answer.warnings], 6)}."
     return "Nothing ran."
 
 
@@ -148,6 +169,7 @@ def report(answer: ParityAnswer, folder: Path) -> Report:
         sections,
         unchecked,
         ReportTable("Packages", ["package", "version"], [[name, version] for name, version in _packages(answer)]),
+        drawings=drawings(answer.results),
     )
 
 
@@ -174,6 +196,8 @@ def _causes(answer: ParityAnswer) -> Iterator[Reason]:
         elif status == "error" and why_unaudited(result):
             yield Reason.NOT_AUDITED
         yield from (Reason(item.cause) for item in result.items if item.status == status and item.cause)
+    if answer.outcome == "no-go" and answer.warnings:
+        yield Reason.WARNING
 
 
 def _briefs(
@@ -182,17 +206,22 @@ def _briefs(
     def brief(row: Row, text: str) -> str:
         return _of_row(answer, row, in_brief(text))
 
+    warnings = [brief(row, f"{name}: {detail}") for row, name, detail in answer.warnings]
+    if warnings:
+        yield Brief("Warnings", warnings)
     if answer.outcome == "go":
         is_same = judged and all(item.status == "passed" for _, item in judged)
         yield Brief("First difference", [f"None. {reason(answer)}" if is_same else reason(answer)])
-        yield advice.on_go(
-            "No new fault was found." if _axes_with(answer, "xfailed") else "No fault was found.", unchecked
-        )
+        lead = "No new fault was found." if _axes_with(answer, "xfailed") else "No fault was found."
+        yield advice.on_go(f"{lead} {advice.ON_WARNINGS}" if warnings else lead, unchecked)
+        return
+    if answer.outcome == "no-go" and not any(result.row.status == "failed" for result in answer.results):
+        yield Brief(advice.LABEL, [f"Warnings count as no-go here. {advice.ON_WARNINGS}"])
         return
     status = "failed" if answer.outcome == "no-go" else "error"
     checks = [(result.row, check) for result in answer.results for check in result.checks if check.status == status]
     axes = [(row, item) for row, item in judged if item.status == status]
-    failures = [brief(row, f"{names.check(check.name)}: {check.detail}") for row, check in checks[:1]]
+    failures = [brief(row, f"{names.check(check.name)}: {check.detail}") for row, check in checks[:AXES_SHOWN]]
     if status == "error":
         doubts = [*failures, *(brief(row, f"{item.name}: {item.error}") for row, item in axes[:AXES_SHOWN])]
         yield Brief("Why", doubts or [in_brief(reason(answer))])

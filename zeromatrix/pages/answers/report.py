@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from zeromatrix.base.text import counted
 from zeromatrix.comparison.compare import Comparison
-from zeromatrix.model.records import Row
+from zeromatrix.model.records import Result, Row
 from zeromatrix.pages.answers import chain, curves, layers
 
-SYMBOLS = {"go": "✓", "no-go": "✗", "could-not-tell": "?", "not checked": "–"}
+SYMBOLS = {"go": "✓", "no-go": "✗", "could-not-tell": "?", "warning": "△", "not checked": "–"}
 SENTENCE_END = re.compile(r"(?<=\S)\. (?=[A-Z])")
 BRIEF_LENGTH = 320
 
@@ -68,6 +69,17 @@ class Report:
     packages: ReportTable
     # The name and the text of the newest pins that are go.
     pins: tuple[str, str] | None = None
+    # The caption and the lines of each drawing that a check has made.
+    drawings: Sequence[tuple[str, str]] = ()
+
+
+def drawings(results: Iterable[Result]) -> list[tuple[str, str]]:
+    pictures = {check.name: check.picture for result in results for check in result.checks if check.picture}
+    return [(f"What the `{name}` check saw", picture) for name, picture in pictures.items()]
+
+
+def with_warnings(headline: str, count: int) -> str:
+    return f"{headline}, with {counted(count, 'warning')}" if count else headline
 
 
 def discarded(rows: Iterable[Row]) -> list[Brief]:

@@ -9,7 +9,16 @@ from zeromatrix.faults.wording import change_lines
 from zeromatrix.pages import names
 from zeromatrix.pages.answers import advice, findings
 from zeromatrix.pages.answers.files import PINS, UPGRADE
-from zeromatrix.pages.answers.report import Brief, Evidence, Report, ReportTable, discarded, in_brief
+from zeromatrix.pages.answers.report import (
+    Brief,
+    Evidence,
+    Report,
+    ReportTable,
+    discarded,
+    drawings,
+    in_brief,
+    with_warnings,
+)
 from zeromatrix.pages.output import Output
 from zeromatrix.verdict.answer import Answer, Change, Culprit
 from zeromatrix.verdict.facts import PARTS, Finding
@@ -29,14 +38,20 @@ def report(answer: Answer, folder: Path) -> Report:
     pins = Output(folder).place(PINS) if search.newest_go is not None else None
     deciding = [finding.key for finding in verdict.ranked]
     keys = sorted(verdict.comparisons, key=lambda key: deciding.index(key) if key in deciding else len(deciding))
-    briefs = [_what_changed(answer), *_why(verdict), *_at_fault(answer), advice.for_upgrade(answer, folder, pins)]
+    briefs = [
+        _what_changed(answer),
+        *_why(verdict),
+        *_warnings(verdict),
+        *_at_fault(answer),
+        advice.for_upgrade(answer, folder, pins),
+    ]
     briefs += discarded(side.row for pair in verdict.pairs for side in (pair.new, pair.old) if side)
     if known := change_lines(answer.known_faults):
         briefs.append(Brief("Known faults", known))
     return Report(
         UPGRADE,
         verdict.outcome,
-        f"Verdict: {verdict.outcome} from {answer.old} to {answer.new}",
+        with_warnings(f"Verdict: {verdict.outcome} from {answer.old} to {answer.new}", len(verdict.warnings)),
         briefs,
         [(part, verdict.of_part(part)) for part in PARTS],
         [Evidence.of(f"{findings.row_name(verdict, key)}: OLD against NEW", verdict.comparisons[key]) for key in keys],
@@ -44,6 +59,7 @@ def report(answer: Answer, folder: Path) -> Report:
         findings.not_checked(verdict),
         _packages(answer),
         (pins.name, search.requirements) if pins else None,
+        drawings(verdict.results),
     )
 
 
@@ -110,6 +126,11 @@ def _why(verdict: Verdict) -> Iterator[Brief]:
         also.insert(0, f"NEW fails {' and '.join(map(names.check, checks))}.")
     if also:
         yield Brief("Also", also)
+
+
+def _warnings(verdict: Verdict) -> list[Brief]:
+    texts = list(dict.fromkeys(in_brief(warning.text) for warning in verdict.warnings))
+    return [Brief("Warnings", texts)] if texts else []
 
 
 def _and_more(count: int) -> str:

@@ -1,0 +1,137 @@
+"""Do the ranks share the samples out among them, and is each epoch shuffled anew?"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.utils.data import DistributedSampler
+
+from zeromatrix.protocol.checks import Outcome, worst
+
+from ..audit.watcher import Watcher
+from ..base.imports import is_the_users
+from ..inspection.replay import mapped, same_draws
+from ..tensors import ranks
+from ..tensors.views import checksum
+from ..trace import randomness
+from ..trace.epochs import MOST_INDICES, Epoch, EpochWatch
+from ..trace.inputs import InputWatch
+from ._subject import Training, not_applicable, warning
+
+# Fewer samples may come in the same order by chance.
+FEWEST_SAMPLES = 4
+SAME_BATCHES = "so each step sees only one rank's share of the batch; give the loader a DistributedSampler"
+
+
+class Draw(NamedTuple):
+    """One rank's first epoch."""
+
+    indices: list[int]
+    # The length of its dataset, and a mark of some of the samples. Each rank may have a dataset of its own.
+    dataset: tuple[int, str]
+    # Its sampler repeats samples on purpose.
+    repeats: bool
+
+
+class SetEpochWatch(Watcher):
+    """Notes whether the loop has a call of `set_epoch`, which may stand after the epoch."""
+
+    has_looked = is_written = False
+
+    def backward_starts(self) -> None:
+        frame: FrameType | None = None if self.has_looked else sys._getframe()
+        self.has_looked = True
+        while frame:
+            code = frame.f_code
+            # A framework's loop has its own means.
+            is_frameworks = not is_the_users(code.co_filename) and "epoch" in frame.f_code.co_varnames
+            self.is_written |= is_frameworks or "set_epoch" in (*code.co_names, *code.co_consts)
+            frame = frame.f_back
+
+
+WATCHER = SetEpochWatch
+
+
+def run(training: Training) -> Outcome:
+    audit, mesh = training.audit, training.audit.engine.mesh
+    epochs = audit.watcher(EpochWatch).epochs
+    orders = [epoch.whole() for epoch in epochs[:2]]
+    group = mesh.replicas if ranks.count(mesh.sequence) == 1 else None
+    outcomes = list(_of_the_order(epochs, orders, audit.watcher(SetEpochWatch).is_written))
+    if ranks.count(group) > 1:
+        outcomes += _of_the_inputs(ranks.gathered(audit.watcher(InputWatch).marks, group))
+        draws = ranks.gathered(_draw(epochs[0], orders[0]) if orders and orders[0] else None, group)
+        outcomes += _of_the_indices([draw for draw in draws if draw]) if all(draws) else ()
+    elif not any(orders):
+        return not_applicable("the ranks share no samples out, and no loader draws indices")
+    return worst([*outcomes, Outcome("passed", 0, 0)])
+
+
+def _of_the_inputs(by_rank: Sequence[dict[str, Any]]) -> Iterator[Outcome]:
+    steps = {tuple(tuple(marks.bags[at]) for marks in by_rank[0].values()) for at in range(_steps(by_rank[0]))}
+    # Inputs that never change are a benchmark's, or no samples at all, as the coordinates of a field.
+    if len(steps) > 1 and all(marks == by_rank[0] for marks in by_rank):
+        yield Outcome("failed", len(by_rank), 1, f"all {len(by_rank)} ranks train on the same batches, {SAME_BATCHES}")
+
+
+def _steps(inputs: dict[str, Any]) -> int:
+    return min((len(marks.bags) for marks in inputs.values()), default=0)
+
+
+def _samplers(sampler: Any) -> Iterator[Any]:
+    """It and those inside it."""
+    while sampler is not None:
+        yield sampler
+        attributes = getattr(sampler, "__dict__", {})
+        sampler = next((attributes[name] for name in ("batch_sampler", "sampler") if name in attributes), None)
+
+
+def _draw(epoch: Epoch, indices: list[int]) -> Draw | None:
+    names = " ".join(type(sampler).__name__ for sampler in _samplers(epoch.sampler))
+    replaces = any(getattr(sampler, "replacement", False) for sampler in _samplers(epoch.sampler))
+    repeats = replaces or any(word in names for word in ("Repeat", "Weighted", "RASampler"))
+    with contextlib.suppress(Exception), same_draws():  # the dataset is the script's own code
+        size, marks = len(epoch.dataset), []
+        for index in {0, size // 2, size - 1}:
+            randomness.seed(0)
+            marks.append(mapped(epoch.dataset[index], checksum))
+        return Draw(indices, (size, repr(marks)), repeats)
+    return None
+
+
+def _of_the_indices(draws: Sequence[Draw]) -> Iterator[Outcome]:
+    first, size = draws[0], draws[0].dataset[0]
+    if any(draw.dataset != first.dataset or draw.repeats or len(draw.indices) >= MOST_INDICES for draw in draws):
+        return
+    if len(first.indices) >= FEWEST_SAMPLES and all(draw.indices == first.indices for draw in draws):
+        yield Outcome("failed", len(draws), 1, f"all {len(draws)} ranks draw the same samples, {SAME_BATCHES}")
+        return
+    # A sampler fills the last batch of each rank with samples that it has drawn before.
+    distinct = len({index for draw in draws for index in draw.indices})
+    due = min(size, sum(len(set(draw.indices)) for draw in draws))
+    has_own_repeats = any(len(set(draw.indices)) < 0.9 * len(draw.indices) for draw in draws)
+    if distinct < due - len(draws) and not has_own_repeats:
+        detail = (
+            f"the ranks shuffle differently, so an epoch has {distinct} distinct samples instead of {due}, and repeats "
+            "others. Give the sampler the same seed on every rank"
+        )
+        yield Outcome("failed", due - distinct, 0, detail)
+
+
+def _of_the_order(epochs: Sequence[Epoch], orders: Sequence[list[int]], sets_epoch: bool) -> Iterator[Outcome]:
+    samplers = list(_samplers(epochs[0].sampler)) if epochs else []
+    shuffles = any(getattr(one, "shuffle", None) is True or "Random" in type(one).__name__ for one in samplers)
+    if not shuffles or len(orders[0]) < FEWEST_SAMPLES or orders[0] == sorted(orders[0]):
+        return
+    waits_for_epoch = any(type(one) is DistributedSampler and one.epoch == 0 for one in samplers)
+    advice = "Call sampler.set_epoch(epoch) before each" if waits_for_epoch else "Seed the sampler only once"
+    # A script may also look at a first batch before it trains.
+    were_trained_on = len(epochs) > 1 and epochs[0].is_exhausted
+    if were_trained_on and orders[0] == orders[1]:
+        yield warning(f"the second epoch repeats the order of the first, though the sampler shuffles. {advice}")
+    elif waits_for_epoch and not sets_epoch:
+        yield warning(f"every further epoch will repeat the order of the first, though the sampler shuffles. {advice}")

@@ -1,0 +1,105 @@
+"""Holds a folder that transformers, PEFT or diffusers has saved against the model as it was at that moment."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zeromatrix.protocol.blame import NOT_THE_STACK, cause_of
+from zeromatrix.protocol.checks import Outcome
+
+from .. import device
+from ..base.wording import some
+from ..inspection.replay import Call, in_modes, mapped, same_draws
+from . import loading
+from .loading import Loaded, Recipe
+
+# `generate` and a pipeline pass none of these.
+OF_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "use_cache", "skip_logits", "return_token_accuracy")
+# Without these, the libraries in the new process would wait for the training's ranks.
+OF_THE_RANKS = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "ACCELERATE_", "FSDP_", "TORCHELASTIC")
+# Another device or kernel moves an output by less than this, and rounding by less than this multiple of its noise.
+FLOORS, MARGIN = {"cpu": 1e-3, "other": 1e-2}, 4
+
+
+@dataclass
+class SavedFolder:
+    model: Any
+    recipe: Recipe
+    # What messages call it.
+    name: str
+    # The fingerprints that each of the model's weights may have.
+    weights: dict[str, set[int]]
+    output: torch.Tensor | None = None
+    # Why there is no output to compare.
+    why_no_output: str = "the training's call of it was not seen"
+
+    def try_on(self, call: Call) -> None:
+        """Notes what the live model gives for that call's batch, without dropout."""
+        kwargs = {name: value for name, value in call.kwargs.items() if name not in OF_THE_LOSS}
+        if "labels" in call.kwargs and getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+            kwargs["labels"] = call.kwargs["labels"]  # it makes its decoder's input from them
+        call = replace(call, module=self.model, kwargs=kwargs)
+        with torch.no_grad(), in_modes(dict.fromkeys(self.model.modules(), False)), same_draws():
+            first = loading.main_output(call.again(), kwargs)
+            torch.manual_seed(1)
+            second = loading.main_output(call.again(), kwargs)
+        if first is None or second is None or _distance(first, second) > FLOORS["cpu"]:
+            self.why_no_output = "it gives no output that is the same twice"
+            return
+        self.output = first
+        self.recipe.args, self.recipe.kwargs = mapped((call.args, kwargs), torch.Tensor.cpu)
+
+    def judged(self, scratch: Path, seconds: float) -> Outcome:
+        try:
+            loaded = _loaded_elsewhere(self.recipe, scratch, seconds)
+        except (subprocess.SubprocessError, pickle.PicklingError, AttributeError, TypeError) as error:
+            return Outcome("skipped", detail=f"{self.name} could not be tried in a new process: {type(error).__name__}")
+        if error_text := loaded.load_error:
+            is_the_folders = loaded.has_base and not (NOT_THE_STACK.search(error_text) or cause_of(error_text))
+            detail = f"{self.name} can't be loaded in a new process: {error_text}"
+            return Outcome("failed" if is_the_folders else "skipped", detail=detail)
+        if lost := [name for name, marks in self.weights.items() if not marks & loaded.fingerprints]:
+            detail = f"loaded from {self.name}, {len(lost)} of {len(self.weights)} trained weights have other values"
+            return Outcome("failed", len(lost), 0, f"{detail}: {some(lost)}")
+        if self.output is None or loaded.output is None or self.output.shape != loaded.output.shape:
+            why = loaded.call_error if self.output is not None else self.why_no_output
+            detail = f"{self.name} holds the trained weights, but the model's output was not compared"
+            return Outcome("skipped", detail=f"{detail}: {why or 'it has another shape'}")
+        return self._of_the_output(self.output, loaded.output, loaded.narrow_output)
+
+    def _of_the_output(self, live: torch.Tensor, wide: torch.Tensor, narrow: torch.Tensor | None) -> Outcome:
+        noise = 0.0 if narrow is None else _distance(wide, narrow)
+        limit = max(FLOORS["cpu" if device.is_cpu() else "other"], MARGIN * noise)
+        distance = _distance(live, wide)
+        if distance <= limit:
+            detail = f"loaded from {self.name} in a new process, the model has the trained weights and the same output"
+            return Outcome("passed", distance, limit, detail)
+        detail = (
+            f"loaded from {self.name} in a new process, the model's output is off by {distance:.2%} on a batch that it "
+            f"trained on, where rounding explains {limit:.2%}. The trained weights are there, so look for a setting, "
+            "a frozen weight or a patch that the folder lacks"
+        )
+        return Outcome("failed", distance, limit, detail)
+
+
+def _distance(reference: torch.Tensor, other: torch.Tensor) -> float:
+    return float((other - reference).norm() / reference.norm().clamp(min=1e-30))
+
+
+def _loaded_elsewhere(recipe: Recipe, scratch: Path, seconds: float) -> Loaded:
+    question, answer = scratch / "recipe.pickle", scratch / "loaded.pickle"
+    question.write_bytes(pickle.dumps(recipe))
+    # Every Python that a rank starts has the probe registered.
+    program = f"import sys; from {loading.__name__} import main; main(*sys.argv[1:])"
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(OF_THE_RANKS)}
+    subprocess.run([sys.executable, "-c", program, question, answer], env=variables, timeout=seconds, check=True)
+    loaded: Loaded = pickle.loads(answer.read_bytes())
+    return loaded
