@@ -10,6 +10,7 @@ from zeromatrix.protocol.checks import Outcome
 
 from ..inspection.language import NO_TOKENS, usual, why_hidden
 from ..inspection.passes import PassWatch
+from ..inspection.predictions import NEXT
 from ..inspection.probing import Prober, probing
 from ..inspection.reach import Question, Reach
 from ..tensors import ranks
@@ -33,7 +34,8 @@ def run(training: Training) -> Outcome:
     if why := why_hidden(training.audit):
         return Outcome("skipped", detail=why)
     with skipping_if_it_fails(), probing(training.audit) as prober:
-        is_causal = any(prediction.offset > 0 for prediction in usual(watch.passes))
+        # After a prefix, a wrong offset may be a wrong guess at where the logits stand.
+        is_causal = any(one.offset == NEXT or (one.offset > 0 and not one.first) for one in usual(watch.passes))
         questions = prober.spread(QUESTIONS)
         answers = [prober.ask(question) for question in questions]
         leaks = [(at, kind) for kind in LEAKS for at, one in enumerate(answers) if _leaks(one, kind, is_causal)]

@@ -19,6 +19,12 @@ from ..tensors import ranks
 from ._subject import Training, not_applicable, skipping_if_it_fails, warning
 
 NO_NEXT_TOKEN = "the model is not trained to predict the next token"
+WRONG_OFFSETS = {
+    0: "each position is trained to predict its own token, so the labels are not shifted. "
+    "The loss falls fast, as the model only learns to copy",
+    2: "each position is trained to predict the token after the next, so the labels are shifted twice. "
+    "Most models of transformers shift them themselves",
+}
 # Fewer could be an odd sample.
 FEWEST_ROWS = 2
 
@@ -36,9 +42,9 @@ def run(training: Training) -> Outcome:
     if not predictions:
         return Outcome("skipped", detail=why) if (why := why_hidden(audit)) else not_applicable(NO_NEXT_TOKEN)
     ((offset, _),) = Counter(prediction.offset for prediction in predictions).most_common(1)
+    predictions = [prediction for prediction in predictions if prediction.offset == offset]
     if offset != NEXT:
-        return _of_a_wrong_offset(training, offset)
-    predictions = [prediction for prediction in predictions if prediction.offset == NEXT]
+        return _of_a_wrong_offset(training, predictions[0])
     objections = [
         *_masked_padding(predictions),
         *_end_of_text(predictions, _end_tokens(watch)),
@@ -48,20 +54,12 @@ def run(training: Training) -> Outcome:
     return worst([*objections, Outcome("passed", 0, 0)])
 
 
-def _of_a_wrong_offset(training: Training, offset: int) -> Outcome:
-    if offset == 2:
-        detail = (
-            "each position is trained to predict the token after the next, so the labels are shifted twice. "
-            "transformers' models shift them themselves"
-        )
-        return Outcome("failed", offset, NEXT, detail)
-    if not _reads_only_backwards(training):  # an autoencoder is meant to give its input back
+def _of_a_wrong_offset(training: Training, prediction: Prediction) -> Outcome:
+    """An autoencoder is meant to give its input back, and the logits of a prefix may stand elsewhere than guessed."""
+    is_certain = prediction.offset == 2 and prediction.first == 0
+    if not (is_certain or _reads_only_backwards(training)):
         return not_applicable(NO_NEXT_TOKEN)
-    detail = (
-        "each position is trained to predict its own token, so the labels are not shifted. "
-        "The loss falls fast, as the model only learns to copy"
-    )
-    return Outcome("failed", offset, NEXT, detail)
+    return Outcome("failed", prediction.offset, NEXT, WRONG_OFFSETS[prediction.offset])
 
 
 def _reads_only_backwards(training: Training) -> bool:

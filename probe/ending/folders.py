@@ -18,11 +18,12 @@ from zeromatrix.protocol.checks import Outcome
 from .. import device
 from ..base.wording import some
 from ..inspection.replay import Call, in_modes, mapped, same_draws
+from ..trace.inputs import named_tensors
 from . import loading
 from .loading import Loaded, Recipe
 
-# `generate` and a pipeline pass none of these.
-OF_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "use_cache", "skip_logits", "return_token_accuracy")
+# `generate` and a pipeline pass a batch's tensors, but not these, and none of a trainer's flags.
+OF_THE_LOSS = ("labels", "shift_labels")
 # Without these, the libraries in the new process would wait for the training's ranks.
 OF_THE_RANKS = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "ACCELERATE_", "FSDP_", "TORCHELASTIC")
 # Another device or kernel moves an output by less than this, and rounding by less than this multiple of its noise.
@@ -43,14 +44,15 @@ class SavedFolder:
 
     def try_on(self, call: Call) -> None:
         """Notes what the live model gives for that call's batch, without dropout."""
-        kwargs = {name: value for name, value in call.kwargs.items() if name not in OF_THE_LOSS}
+        kwargs = {
+            name: value for name, value in call.kwargs.items() if named_tensors(value) and name not in OF_THE_LOSS
+        }
         if "labels" in call.kwargs and getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             kwargs["labels"] = call.kwargs["labels"]  # it makes its decoder's input from them
         call = replace(call, module=self.model, kwargs=kwargs)
         with torch.no_grad(), in_modes(dict.fromkeys(self.model.modules(), False)), same_draws():
-            first = loading.main_output(call.again(), kwargs)
-            torch.manual_seed(1)
-            second = loading.main_output(call.again(), kwargs)
+            # The new process draws as the first of these does, but only if this one runs on the CPU too.
+            first, second = (_seeded_output(call, seed) for seed in (0, 0 if device.is_cpu() else 1))
         if first is None or second is None or _distance(first, second) > FLOORS["cpu"]:
             self.why_no_output = "it gives no output that is the same twice"
             return
@@ -88,6 +90,11 @@ class SavedFolder:
             "a frozen weight or a patch that the folder lacks"
         )
         return Outcome("failed", distance, limit, detail)
+
+
+def _seeded_output(call: Call, seed: int) -> torch.Tensor | None:
+    torch.manual_seed(seed)
+    return loading.main_output(call.again(), call.kwargs)
 
 
 def _distance(reference: torch.Tensor, other: torch.Tensor) -> float:

@@ -9,7 +9,7 @@ import torch
 
 from ..audit.audit import Audit
 from ..tensors.views import to_host
-from .passes import Pass, PassWatch
+from .passes import Pass, PassWatch, embeds_rows
 from .predictions import Prediction
 from .replay import float_outputs, hooked, replaying, without_checkpointing
 
@@ -42,7 +42,9 @@ def _make_again(watch: PassWatch, one: Pass) -> None:
     """A loss that the script computes itself has left its gradient at the model's output already."""
     leaves = []
 
-    def as_leaf(module: torch.nn.Module, args: object, output: torch.Tensor) -> torch.Tensor:
+    def as_leaf(module: torch.nn.Module, args: object, output: torch.Tensor) -> torch.Tensor | None:
+        if not embeds_rows(args, output):
+            return None
         leaves.append(output.detach().requires_grad_())
         return leaves[-1].clone()
 
@@ -60,5 +62,5 @@ def usual(passes: Sequence[Pass]) -> list[Prediction]:
     if not predictions:
         return []
     ((offset, count),) = Counter(prediction.offset for prediction in predictions).most_common(1)
-    is_chance = count < len(passes) / 4
+    is_chance = count < sum(one.has_logits for one in passes) / 4
     return [] if is_chance else [prediction for prediction in predictions if prediction.offset == offset]

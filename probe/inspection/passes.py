@@ -35,6 +35,7 @@ class Pass:
     # Its tensors by their role and their name or number. They are floats on the device, until `read` has them whole.
     tensors: dict[tuple[str, Any], torch.Tensor] = field(default_factory=dict)
     prediction: Prediction | None = None
+    has_logits: bool = False
     # The logits of the first row, if the user has asked to see a sample.
     logits: list[torch.Tensor] = field(default_factory=list)
 
@@ -56,6 +57,7 @@ class Pass:
 
     def read(self, *, trusts_labels: bool) -> None:
         heads = list(self.of_role("head").values())
+        self.has_logits = bool(heads)
         self.prediction = predictions.predicted(self.all_tokens, heads, self.inputs)
         if self.prediction is None and trusts_labels and not heads:
             self.prediction = predictions.from_labels(self.inputs)
@@ -88,6 +90,12 @@ class PassWatch(Watcher):
     @property
     def kept(self) -> list[Pass]:
         return [one for one in self.passes if one.calls]
+
+    @property
+    def trains_padded_positions(self) -> bool:
+        """With left padding, the last padded position is often trained to predict the first token."""
+        predictions = (one.prediction for one in self.passes if one.prediction)
+        return any((prediction.is_trained & ~prediction.rows.real).any() for prediction in predictions)
 
     @property
     def _is_following(self) -> bool:
@@ -131,7 +139,7 @@ class PassWatch(Watcher):
         """For the embeddings and the heads. They write `into` a pass, or else into the script's running one."""
 
         def embedded(module: Module, args: Any, output: Any) -> None:
-            if not torch._dynamo.is_compiling() and (into or self._is_following) and args and args[0].dim() == 2:
+            if not torch._dynamo.is_compiling() and (into or self._is_following) and embeds_rows(args, output):
                 (into or self._running).add("tokens", args[0])
 
         def projected(module: Module, args: Any, output: Any) -> None:
@@ -241,6 +249,14 @@ class PassWatch(Watcher):
     def stop(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def embeds_rows(args: Any, output: Any) -> bool:
+    """An embedding of positions may be called with the tokens, or with their shape, and give one row for all."""
+    tokens = args[0] if args else None
+    if not (isinstance(tokens, torch.Tensor) and isinstance(output, torch.Tensor)):
+        return False
+    return tokens.dim() == 2 and not tokens.is_floating_point() and output.shape[:2] == tokens.shape
 
 
 def _note_use(call: Call, place: int, gradient: torch.Tensor | None) -> None:

@@ -73,15 +73,22 @@ def _matches(rows: Rows, head: torch.Tensor) -> Iterator[Prediction]:
         return
     tokens, gradients = rows.as_given(head[0]).long(), rows.as_given(head[1])
     length = tokens.shape[1]
-    # With fewer or more logits than tokens nothing says where they stand, so no offset can be called wrong.
-    firsts, offsets = ((0,), OFFSETS) if length == width else ((0, width - length, width - length - 1), (NEXT,))
-    for first in firsts:
+    for first, offsets in _alignments(length, width).items():
         margins = (first, width - length - first)
         targets = functional.pad(tokens.masked_fill(gradients == 0, UNTRAINED), margins, value=UNTRAINED)
         shares = {offset: _share(rows.tokens, targets, offset) for offset in offsets}
         offset = max(shares, key=lambda offset: shares[offset])
         if shares[offset] >= LEAST_SHARE:
             yield Prediction(rows, targets, functional.pad(gradients, margins), offset, length, first)
+
+
+def _alignments(length: int, width: int) -> dict[int, tuple[int, ...]]:
+    """Where the first of the logits may stand among the tokens, and the offsets that could be told there."""
+    if length == width:
+        return {0: OFFSETS}
+    # More logits than tokens most likely have a prefix. Of fewer, nothing says which were cut off.
+    after_a_prefix = (NEXT, 2) if length > width else (NEXT,)
+    return {0: (NEXT,), width - length - 1: (NEXT,), width - length: after_a_prefix}
 
 
 def _share(tokens: torch.Tensor, targets: torch.Tensor, offset: int) -> float:

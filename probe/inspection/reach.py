@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from .passes import Pass, PassWatch
+from .passes import Pass, PassWatch, embeds_rows
 from .replay import Call, float_outputs, hooked
 from .rows import Rows
 
@@ -92,7 +92,7 @@ def answer(watch: PassWatch, question: Question, names: dict[Module, str], layer
     given = rows.as_given(rows.tokens)
 
     def embedded(module: Module, args: Any, output: torch.Tensor) -> torch.Tensor | None:
-        if not (args and args[0].shape == given.shape and args[0].cpu().long().equal(given)):
+        if not (embeds_rows(args, output) and args[0].cpu().long().equal(given)):
             return None
         leaves.append(output.detach().requires_grad_())
         outputs.clear()  # an encoder may have had the same tokens

@@ -89,6 +89,7 @@ class ScriptWatch:
         self._recorder = Recorder(job, reporter.rank)
         self._observer = observe(job, reporter, self._recorder, self._watchers, self._step_ended)
         self._origins = Origins()
+        self._looks_inside = FINISHING in job.changes or not LOOKING_INSIDE.isdisjoint(job.checks)
         self._ending = None
         if FINISHING in job.changes:
             self._ending = Ending(job, reporter, Saves(self._observer.guarded))
@@ -112,7 +113,7 @@ class ScriptWatch:
 
     def _watchers(self) -> list[Watcher]:
         watchers = [_OnStart(self._engine_started), _Collecting(), SurroundingsWatch(self._is_compiled)]
-        if self._ending or not LOOKING_INSIDE.isdisjoint(self._job.checks):
+        if self._looks_inside:
             watchers.append(PassWatch(self._is_compiled, keeps_logits=self._job.shows_sample))
         return [*watchers, WeightHistory()] if self._ending else watchers
 
@@ -240,6 +241,8 @@ class ScriptWatch:
         surroundings = self._lead.watcher(SurroundingsWatch)
         surroundings.close_step(len(self._lead.trajectory) + 1)
         self._recorder.note_surroundings(surroundings)
+        if self._looks_inside:
+            self._recorder.header.trains_padded_positions = self._lead.watcher(PassWatch).trains_padded_positions
         if "trained" in self._job.checks and (outcome := trained.of_the_start(self._lead)):
             self._reporter.publish(checks={"trained": outcome})
         self._patches.undo()

@@ -42,5 +42,5 @@ def report(
         elif not any(any(step.rates) for step in lead.trajectory):
             why = "the learning rate was 0 throughout"
         else:
-            why = "none had a gradient that moved a weight"
+            why = "none had a gradient that moved a weight, as when every label is masked"
         raise NotMeasured(f"none of {len(lead.trajectory)} optimizer steps can be judged: {why}")

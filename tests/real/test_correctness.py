@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.parity import axes_of
-from tests.support.scripts import NO_SLOW_CHECKS, checks, scripts
+from tests.support.scripts import NO_SLOW_CHECKS, STACKS, by_workload, checks, scripts, two_sides
 
 pytestmark = pytest.mark.real
 NEW_CHECKS = ("targets", "attention", "trained", "sampling", "mode")
@@ -30,6 +30,7 @@ ON_ONE_RANK = {
     "eval": {"mode": "warning"},
     "no-set-epoch --samples 12 --epochs 3": {"sampling": "warning"},
     "compiled,shift-twice,sees-other-row": {"targets": "failed", "attention": "failed"},
+    "compiled,loss-inside,no-shift": {"targets": "failed"},
     **{correct: {} for correct in ("left", "packed", "masked-tokens", "autoencoder", "cut-logits", "rewards")},
     **{correct: {} for correct in ("unused-parts", "no-grad,frozen-words", "reentrant", "autocast", "compiled")},
 }
@@ -158,3 +159,58 @@ def test_a_sample_is_shown_only_on_request_and_never_stored(team):
     assert "trained to predict" in done.out and "(padding)" in done.out
     assert "XX" in done.out and "XX" in (team.folder / "results/parity.md").read_text()
     assert not any(b"(padding)" in file.read_bytes() for file in (team.folder / "results").rglob("*.*"))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"nothing": ("go",), "decay": ("no-go", "state", "average"), "evaluation": ("no-go", "evaluation", "0")},
+        full(
+            {
+                "momentum": ("no-go", "state", "1.running_mean"),
+                "part": ("no-go", "saved", "model.pt"),
+                "no-file": ("no-go", "saved", "model.pt"),
+                "crash": ("no-go",),
+                "later-steps": ("no-go", "loss", ""),
+                "same-order": ("no-go", "data", "0"),
+                "drops-last": ("no-go", "length", ""),
+            }
+        ),
+    ],
+    ids=["in ci", "the rest"],
+)
+def test_an_upgrade_compares_what_surrounds_the_training_and_what_follows_it(real, changes):
+    stacks = {"old": {"install": STACKS["torch2.13"]}, "new": {"install": STACKS["torch2.13"], "env": {"NEW": "1"}}}
+    workloads = {change: {"script": f"surrounded.py {change}"} for change in changes}
+    two_sides(real, workloads, stacks, stages=["ddp"], ranks=1, checks=NO_SLOW_CHECKS)
+    assert by_workload(real.run("upgrade", "old", "new", "--no-search", "--json", expect=1).json) == changes
+
+
+@pytest.mark.full
+def test_other_padding_is_not_blamed_on_the_embedding_or_called_a_factor(team):
+    team.write(
+        "ragged.py",
+        "import sys, torch\n"
+        "micro, parts = map(int, sys.argv[1:]); torch.manual_seed(0)\n"
+        "rows = [torch.randint(1, 30, (3 + 7 * at % 13,)) for at in range(64)]\n"
+        "model = torch.nn.Sequential(torch.nn.Embedding(30, 16), torch.nn.Linear(16, 30))\n"
+        "optimizer = torch.optim.Adam(model.parameters())\n"
+        "for at in range(64 // micro):\n"
+        "    batch = torch.nn.utils.rnn.pad_sequence(rows[at * micro :][:micro], True)\n"
+        "    mean = torch.nn.functional.cross_entropy(model(batch)[:, :-1].mT, batch[:, 1:], ignore_index=0)\n"
+        "    (mean / parts).backward()\n"
+        "    if (at + 1) % parts == 0: optimizer.step(); optimizer.zero_grad()\n",
+    )
+    words = [
+        "parity",
+        "--json",
+        "--ranks=1",
+        "--only=accumulation",
+        "--",
+        "ragged.py",
+        "{micro_batch}",
+        "{accumulation}",
+    ]
+    accumulation = axes_of(team.run(*words, expect=1).json)["accumulation"]
+    assert accumulation["first_difference"]["kind"] in ("loss", "gradient")
+    assert "steady factor" not in accumulation["detail"]

@@ -58,7 +58,7 @@ class Model(nn.Module):
         if "unused-parts" in case:
             self.pooler, self.idle = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
 
-    def forward(self, input_ids, attention_mask=None, position_ids=None):
+    def forward(self, input_ids, attention_mask=None, position_ids=None, labels=None):
         real = torch.ones_like(input_ids).bool() if attention_mask is None else attention_mask.bool()
         samples = torch.zeros_like(input_ids) if position_ids is None else (position_ids == 0).cumsum(1)
         hidden = self.words(input_ids)
@@ -77,6 +77,8 @@ class Model(nn.Module):
                 hidden = hidden.detach()
         if "cut-logits" in case:
             hidden = hidden[:, :-1]
+        if labels is not None:
+            return functional.cross_entropy(self.head(hidden).mT, labels)
         return self.head(hidden), self.pooler(hidden[:, 0]) if "unused-parts" in case else None
 
 
@@ -108,9 +110,12 @@ def loss_of(model, tokens, real):
     inputs = {} if "no-mask" in case else {"attention_mask": real.long()}
     if "packed" in case:
         inputs = {"position_ids": (torch.arange(LENGTH) % 7).expand_as(tokens)}
+    labels = functional.pad(labels[:, shift:], (0, shift), value=IGNORED)
+    if "loss-inside" in case:
+        return model(tokens, **inputs, labels=labels)
     with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in case):
         logits, _ = model(tokens, **inputs)
-    labels = functional.pad(labels[:, shift:], (0, shift), value=IGNORED)[:, : logits.shape[1]]
+    labels = labels[:, : logits.shape[1]]
     losses = functional.cross_entropy(logits.float().mT, labels, reduction="none", label_smoothing=0.1)
     if "rewards" in case:
         losses = losses * torch.tensor([1.0, -1.0, 0.0]).repeat(len(losses))[: len(losses), None]

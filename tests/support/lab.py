@@ -132,7 +132,8 @@ def judged(new, old=None, gates=None, lacking=(), in_upgrade=True, **ways):
 
     lab = Lab(train)
     verdict = (lab.upgrade if in_upgrade else lab.compare)(*sides, gates)
-    return verdict, [name(side, changes) for side, changes in lab.asked if changes.switches and not changes.settings]
+    controls = [(side, changes) for side, changes in lab.asked if changes.switches and not changes.settings]
+    return verdict, [name(side, changes) for side, changes in controls if switches.FINISHING not in changes]
 
 
 def verdict(*args, **keys):

@@ -83,7 +83,9 @@ class Place:
             self.project, writes, self.scratch, [], preprocessing=preprocessing, spans_nodes=spans_nodes
         )
         cpu = ACCELERATORS["cpu"].for_probe()
-        job = TrainingJob("module", cpu, 1, str(self.project), 2, 1, "none", [], "", "", self.sandbox, NO_CHANGES, "")
+        job = TrainingJob(
+            "module", cpu, 1, str(self.project), 2, 1, "none", [], "", "", self.sandbox, NO_CHANGES, "", False
+        )
         (self.scratch / "job.tmp").write_text(job.dumps())
         (self.scratch / "job.tmp").replace(self.scratch / "job.json")
 

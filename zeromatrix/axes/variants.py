@@ -15,6 +15,7 @@ from zeromatrix.protocol.changes import (
     FP32,
     NO_CHANGES,
     NO_CHECKPOINTING,
+    NO_PADDED_TARGETS,
     ON_CPU,
     PLAIN_KERNELS,
     RESHARDED,
@@ -204,9 +205,10 @@ def without_checkpointing(own_run: OwnRun) -> Iterator[Variant]:
 def with_plain_kernels(own_run: OwnRun) -> Iterator[Variant]:
     if not own_run.header.kernels:
         raise NoVariant(Reason.DOES_NOT_APPLY, "the run uses no fused attention and no kernel of Liger's")
+    without_padding = switched(NO_PADDED_TARGETS) if own_run.header.trains_padded_positions else NO_CHANGES
     yield Variant(
         changes=switched(PLAIN_KERNELS),
-        shared=_uncompiled(own_run),
+        shared=_uncompiled(own_run) | without_padding,
         description="the same run with plain kernels",
         name="the run with plain kernels",
     )

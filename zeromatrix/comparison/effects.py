@@ -242,7 +242,8 @@ def _is_scaling(link: Aligned) -> bool:
     if not was.any():
         return False
     unexplained = np.linalg.norm(now - was * (was @ now) / (was @ was))
-    return bool(unexplained <= MOST_UNEXPLAINED * np.linalg.norm(now - was))
+    noise = np.linalg.norm(link.perturbed.sketches[0].ravel() - was) if link.perturbed else 0
+    return bool(unexplained <= MOST_UNEXPLAINED * np.linalg.norm(now - was) + gaps.WHOLE_MARGIN * noise)
 
 
 def _steady(new: Array, old: Array) -> float | None:

@@ -83,13 +83,14 @@ def _fault(axis: str, attempt: Attempt) -> Iterator[str]:
     if first is None:
         yield f"{lead} {attempt.verdict.ranked[0].text}"
         return
+    if RESUMED in attempt.variant.changes and first.kind in ("start", "state"):
+        yield from (f"{lead} {first.text}", _consequence(first, attempt))
+        return
     if attempt.reason is Reason.ONLY_THE_LOG:
         yield f"{lead} your logged loss differs from {other}"
     elif gradient and gradient.differs and first.kind in COMPUTED_KINDS:
         explained = f"; rounding explains {percent(gradient.noise)}" if gradient.noise else ""
         yield f"{lead} your gradient differs by {percent(gradient.figure)} from {other}{explained}"
-    elif RESUMED in attempt.variant.changes and first.kind in ("start", "state"):
-        yield f"{lead} {first.text}"
     else:
         yield f"{lead} your {'samples differ' if first.kind == 'data' else 'run differs'} from {other}"
     yield f"the first difference is in `{first.kind}`: in NEW, {first.text}"

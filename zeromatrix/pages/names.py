@@ -52,6 +52,7 @@ SWITCHES = {
     switches.FP32: "in fp32",
     switches.NO_CHECKPOINTING: "without checkpointing",
     switches.PLAIN_KERNELS: "with plain kernels",
+    switches.NO_PADDED_TARGETS: "with no padded position trained",
     switches.FINISHING: "to its end",
 }
 

@@ -15,6 +15,8 @@ PRECISIONS = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
 # The switches. Stored control runs have these words in their stacks' names.
 UNCOMPILED, ON_CPU, FP32, NO_DROPOUT = "uncompiled", "on-cpu", "fp32", "no-dropout"
 NO_CHECKPOINTING, PLAIN_KERNELS = "no-checkpointing", "plain-kernels"
+# No padded position is trained. What attention gives there is up to its kernel, as it may attend to nothing.
+NO_PADDED_TARGETS = "no-padded-targets"
 # After its measured steps the script goes on to its own evaluation and saving.
 FINISHING = "finishing"
 # Batch norm uses its running statistics, and the routers' losses count nothing.

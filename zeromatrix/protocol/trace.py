@@ -131,6 +131,7 @@ class TraceHeader:
     # Whether it uses activation checkpointing, and its fused kernels.
     recomputes: bool = False
     kernels: list[str] = field(default_factory=list)
+    trains_padded_positions: bool = False
     observations: list[Observation] = field(default_factory=list)
     # Whether the script came to its own end, with a loop that was not cut short.
     has_ended: bool = False
