@@ -28,8 +28,10 @@ class Recipe:
     kind: tuple[str, str]
     # Where the model under an adapter was loaded from, with the options of that call.
     base: tuple[str, dict[str, Any]] = ("", {})
-    # For `from_pretrained` of PEFT's base, or for diffusers' `load_lora_adapter`.
+    # For diffusers' `load_lora_adapter`.
     options: dict[str, Any] = field(default_factory=dict)
+    # A script may have added tokens to the base of PEFT's adapter.
+    vocabulary: int = 0
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     # The 16-bit dtype in which the training computes, if it does.
@@ -66,16 +68,13 @@ def _load(recipe: Recipe, loaded: Loaded) -> Any:
         loaded.has_base = True
         return kind.from_pretrained(recipe.folder)
     place, options = recipe.base
+    model = kind.from_pretrained(place, **options)
+    if recipe.vocabulary and model.config.vocab_size != recipe.vocabulary:
+        model.resize_token_embeddings(recipe.vocabulary)
+    loaded.has_base = True
     if recipe.holds == "lora":
-        model = kind.from_pretrained(place, **options)
-        loaded.has_base = True
         model.load_lora_adapter(recipe.folder, **recipe.options)
         return model
-    vocabulary = recipe.options.pop("vocabulary", None)
-    model = kind.from_pretrained(place, **options, **recipe.options)
-    if vocabulary and model.get_input_embeddings().num_embeddings != vocabulary:
-        model.resize_token_embeddings(vocabulary)
-    loaded.has_base = True
     return importlib.import_module("peft").PeftModel.from_pretrained(model, recipe.folder)
 
 

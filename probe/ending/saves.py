@@ -86,6 +86,7 @@ class Saves:
             return
         model, history = self.audit.engine.module, self.audit.watcher(WeightHistory)
         others = {name_of(other): list(other.parameters()) for other in models_beside(model)}
+        self._states.pop(file, None)  # the newest stands last
         state = self._states[file] = states.read(file, content, history, model, others)
         if self._depth:  # a library names and cuts its files as it likes
             return
@@ -176,7 +177,7 @@ class Saves:
         """None if the script has saved no model. It calls no collective."""
         if self.audit is None:
             return None
-        of_states = states.judged(list(self._states.values()), self.audit.watcher(WeightHistory))
+        of_states = states.judged(list(self._states.values()))
         if self._folder is None or not os.path.isdir(self._folder.recipe.folder):
             return of_states
         of_folder = self._folder.judged(scratch, seconds)
@@ -189,12 +190,12 @@ def _lora_file(folder: str) -> str | None:
 
 
 def _recipe(model: Any, folder: str, lora_options: dict[str, Any] | None) -> Recipe | None:
-    """None if a new process would not find the model's class, or the base of its adapter."""
+    """None if a new process would not find the model's class or the base of its adapter, or needs a GPU for them."""
     is_peft = derives_from(type(model), "PeftModel")
     base = model.get_base_model() if is_peft else model
     # FSDP2 gives a model a class of its own making.
     kind = next(kind for kind in type(base).__mro__ if not kind.__name__.startswith("FSDP"))
-    if kind.__module__.partition(".")[0] not in LIBRARIES:
+    if kind.__module__.partition(".")[0] not in LIBRARIES or getattr(base, "is_quantized", False):
         return None
     names = kind.__module__, kind.__name__
     if not is_peft and lora_options is None:
@@ -203,9 +204,4 @@ def _recipe(model: Any, folder: str, lora_options: dict[str, Any] | None) -> Rec
         return None
     if lora_options is not None:
         return Recipe(folder, "lora", names, vars(base)[SOURCE], lora_options)
-    options = (
-        {"num_labels": base.config.num_labels, "ignore_mismatched_sizes": True} if hasattr(base, "num_labels") else {}
-    )
-    if vocabulary := getattr(base.config, "vocab_size", None):
-        options["vocabulary"] = vocabulary
-    return Recipe(folder, "peft", names, vars(base)[SOURCE], options)
+    return Recipe(folder, "peft", names, vars(base)[SOURCE], vocabulary=getattr(base.config, "vocab_size", 0))

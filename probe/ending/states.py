@@ -27,6 +27,8 @@ class SavedState:
     """What one file holds of the trained weights, by their names."""
 
     file: str
+    # Those that had moved by then.
+    due: list[str]
     trained: set[str]
     # It has a tensor of that name, but with the first values, or with none.
     untrained: set[str]
@@ -73,7 +75,16 @@ def read(
         elif keys and not any(tensors[key].numel() for key in keys):
             empty.add(name)
     of_others = {name: _share_held(weights, held) for name, weights in others.items()}
-    return SavedState(file, trained, untrained, empty, of_others, has_weights or bool(trained))
+    return SavedState(
+        file=file,
+        due=list(history.untrained),
+        trained=trained,
+        untrained=untrained,
+        empty=empty,
+        of_others=of_others,
+        # A few may match by chance, as a norm's weights that are still 1 when rounded.
+        has_weights=has_weights or len(trained) > len(history.untrained) / 4,
+    )
 
 
 def _share_held(weights: Sequence[Any], held: set[int]) -> float:
@@ -81,25 +92,25 @@ def _share_held(weights: Sequence[Any], held: set[int]) -> float:
     return sum(bool(held & fingerprints(sampled(weight))) for weight in whole) / max(len(whole), 1)
 
 
-def judged(states: Sequence[SavedState], history: WeightHistory) -> Outcome | None:
+def judged(states: Sequence[SavedState]) -> Outcome | None:
     """All files together, as a model may be saved in parts. None if no file is of the model."""
     if not (states := [state for state in states if state.has_weights]):
         return None
     files = some(list(dict.fromkeys(state.file for state in states)))
     trained = set().union(*(state.trained for state in states))
-    missing = [name for name in history.untrained if name not in trained]
+    last = states[-1]
+    missing = [name for name in last.due if name not in trained]
     if not missing:
         return Outcome("passed", 0, 0, f"{files} holds the trained weights")
-    last = states[-1]
     for names, what in ((last.empty, "empty tensors in place of"), (last.untrained, "the untrained values of")):
         # An average that has hardly begun to move is a live model, and an untrained copy of the model is not.
         is_average = any(share == 1 for share in last.of_others.values()) and len(last.untrained) < len(missing)
         if (wrong := [name for name in missing if name in names]) and not is_average:
-            detail = f"{last.file} holds {what} {len(wrong)} of the {len(history.untrained)} trained weights"
+            detail = f"{last.file} holds {what} {len(wrong)} of the {len(last.due)} trained weights"
             return Outcome("failed", len(wrong), 0, f"{detail}: {some(wrong)}")
     if other := next((name for state in states for name, share in state.of_others.items() if share == 1), ""):
         return Outcome("passed", 0, 0, f"{files} holds the weights of {other}")
     if not trained:
         return Outcome("skipped", detail=f"{files} holds values that no live model had, such as shards or an average")
-    detail = f"{files} lacks {len(missing)} of the {len(history.untrained)} trained weights: {some(missing)}"
+    detail = f"{files} lacks {len(missing)} of the {len(last.due)} trained weights: {some(missing)}"
     return Outcome("warning", len(missing), 0, detail, cause="warning")

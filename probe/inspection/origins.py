@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -17,8 +19,10 @@ from ..base.stops import is_the_probe
 # Attributes, as a copy of a module must keep them: the names of its own loaded weights, and how it was loaded.
 LOADED, SOURCE = "_zeromatrix_loaded", "_zeromatrix_source"
 LIBRARIES = {"transformers.modeling_utils": "PreTrainedModel", "diffusers.models.modeling_utils": "ModelMixin"}
-# What `from_pretrained` needs to find the same model again.
-SOURCE_OPTIONS = ("subfolder", "revision", "variant", "cache_dir", "trust_remote_code")
+# Options of `from_pretrained` that say how this process holds the model, and not which model it is; and secrets.
+NOT_OF_THE_SOURCE = re.compile(
+    "device|dtype|attn|flash|offload|memory|mem_usage|tp_|distributed|kernel|token$|info|state"
+)
 
 
 class Origins:
@@ -74,12 +78,14 @@ class Origins:
         return table
 
     def _loading_pretrained(self, load: Any, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        options = {name: value for name, value in kwargs.items() if not NOT_OF_THE_SOURCE.search(name)}
+        options = copy.deepcopy(options)  # the script may go on to change its config
         loaded = load(kind, *args, **{**kwargs, "output_loading_info": True})
         model, report = loaded if isinstance(loaded, tuple) else (loaded, {})
         resized = [entry if isinstance(entry, str) else entry[0] for entry in report.get("mismatched_keys", ())]
         self._mark(model, {*report.get("missing_keys", ()), *resized})
-        if place := args[0] if args else kwargs.get("pretrained_model_name_or_path"):
-            setattr(model, SOURCE, (str(place), {name: kwargs[name] for name in SOURCE_OPTIONS if name in kwargs}))
+        if place := args[0] if args else options.pop("pretrained_model_name_or_path", None):
+            setattr(model, SOURCE, (str(place), options))
         return loaded if kwargs.get("output_loading_info") else model
 
 

@@ -140,7 +140,7 @@ def test_an_ending_that_runs_over_is_not_checked_and_what_it_saved_still_is(real
     [
         full("", "passed", None),
         ("--case=resume-loses-block", "failed", "start"),
-        ("--case=resume-loses-average", "failed", "state"),
+        ("--case=resume-loses-average,resume-loses-draws", "failed", "state"),
         ("--case=resume-loses-draws", "warning", None),
         full("--case=resume-reshuffles", "failed", "data"),
         full("--case=resume-reshuffles --samples=6 --epochs=9", "warning", None),

@@ -67,4 +67,15 @@ def compiled_state():
     model.save_pretrained("final", state_dict=compiled.state_dict())
 
 
+@training
+def padded_with_eos():
+    """trl 3200: the end-of-text token is masked with the padding."""
+    import trl
+
+    tokenizer = hf.AutoTokenizer.from_pretrained("model")
+    tokenizer.pad_token = tokenizer.eos_token
+    settings = zoo.arguments(trl.SFTConfig)
+    trl.SFTTrainer(zoo.chat_model(), settings, train_dataset=zoo.records("chats"), processing_class=tokenizer).train()
+
+
 zoo.TRAININGS[sys.argv[1]]()

@@ -48,7 +48,8 @@ def collator(side="right", pad=0):
 
 def arguments(kind=hf.TrainingArguments, **more):
     usual = ["--output_dir=out", "--per_device_train_batch_size=4", "--learning_rate=1e-3", "--report_to=none"]
-    words = [*usual, "--use_cpu", *(f"--{name}={value}" for name, value in more.items()), *sys.argv[2:]]
+    usual += [] if "--deepspeed" in sys.argv else ["--use_cpu"]
+    words = [*usual, *(f"--{name}={value}" for name, value in more.items()), *sys.argv[2:]]
     return hf.HfArgumentParser(kind).parse_args_into_dataclasses(words)[0]
 
 

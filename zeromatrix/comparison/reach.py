@@ -4,6 +4,8 @@ from zeromatrix.comparison.settings import warm_up_end
 from zeromatrix.comparison.trace import Trace
 from zeromatrix.model.records import Result
 
+THE_LATER_STEPS = "the later steps"
+
 
 def why_not_later(result: Result, trace: Trace) -> str:
     """Empty for a run that came to its own end."""

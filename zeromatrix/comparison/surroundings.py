@@ -20,6 +20,8 @@ KINDS: dict[ObservedKind, DifferenceKind] = {
 }
 # A difference counts from this share on: of how far a state has moved, or of an input's or an output's size.
 LEAST_SHARE = 0.05
+# A few weights may be found in any file by chance.
+LEAST_HELD = 0.5
 FP32_ROUNDING = 1e-6
 Series = dict[int, Array]
 
@@ -50,7 +52,9 @@ def differences(
     dtypes = {Subject.of(observation): observation.dtype for observation in old.header.observations}
     by_subject = {}
     for subject in (subject for subject in was if subject in now and _is_comparable(subject, new, resumed_after)):
-        steps = [step for step in was[subject] if step in now[subject] and step < before]
+        # A second model is as it was loaded until the resumed run's first update, whatever that step is given.
+        end = max(before, resumed_after + 2) if resumed_after and subject.kind == "model" else before
+        steps = [step for step in was[subject] if step in now[subject] and step < end]
         sides = was[subject], now[subject]
         if difference := _first(subject, sides, again.get(subject, {}), steps, dtypes[subject]):
             by_subject[subject] = difference
@@ -62,7 +66,8 @@ def differences(
         for subject, difference in by_subject.items()
         if not (has_other_inputs and subject.kind == "evaluation output")
     ]
-    return sorted([*listed, *_missing_files(old, new, before)], key=lambda difference: difference.position)
+    missing = () if resumed_after else _missing_files(old, new, before)
+    return sorted([*listed, *missing], key=lambda difference: difference.position)
 
 
 def _is_comparable(subject: Subject, new: Trace, resumed_after: int) -> bool:
@@ -85,7 +90,7 @@ def _first(
     noise = 0.0
     # What never moves is a start, or shows in the loss. Of a file, only what it has lost counts.
     for step in steps if scale else ():
-        if subject.kind == "file" and now[step][0] >= was[step][0]:
+        if subject.kind == "file" and (was[step][0] < LEAST_HELD or now[step][0] >= was[step][0]):
             continue
         noise = max(noise, float(np.linalg.norm(again.get(step, was[step]) - was[step])))
         distance = float(np.linalg.norm(now[step] - was[step]))
@@ -114,7 +119,7 @@ def _missing_files(old: Trace, new: Trace, before: int) -> Iterator[Difference]:
         [
             observation
             for observation, sketch in zip(side.header.observations, side.observed, strict=True)
-            if observation.kind == "file" and sketch[0] > 0
+            if observation.kind == "file" and sketch[0] >= LEAST_HELD
         ]
         for side in (old, new)
     ]

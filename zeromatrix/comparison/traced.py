@@ -9,7 +9,7 @@ from zeromatrix.comparison import forward, resuming, samples, series, settings, 
 from zeromatrix.comparison.effects import Effects, effects_of, first_not_finite
 from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.gaps import WHOLE
-from zeromatrix.comparison.reach import why_not_later
+from zeromatrix.comparison.reach import THE_LATER_STEPS, why_not_later
 from zeromatrix.comparison.statements import (
     END,
     Agreement,
@@ -130,7 +130,7 @@ class TracedRuns:
                 statements += map(Need, lack.controls)
         yield from statements
         if not self._after and (why := why_not_later(self._results[1], self._new)):
-            yield NotCompared("the later steps", why, is_beyond_reach=True)
+            yield NotCompared(THE_LATER_STEPS, why, is_beyond_reach=True)
 
     def _lengths(self) -> Iterator[Difference]:
         old, new = self._results
@@ -226,8 +226,7 @@ class TracedRuns:
             return
         if _draw_differently(self._pairs):
             yield NotCompared("buffers, second models and evaluations", "the two draw different random numbers")
-            return
-        reach = {"resumed_after": self._after, "before": horizon.step}
+        reach = {"resumed_after": self._after, "before": 0 if _draw_differently(self._pairs) else horizon.step}
         if not surroundings.differences(self._old, self._new, None, **reach):
             return
         try:

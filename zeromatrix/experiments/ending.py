@@ -66,6 +66,12 @@ def reload_axis(finished: Result) -> AxisResult:
     return AxisResult("skipped", detail or why, Reason.NO_SAVED_MODEL)
 
 
+def ran_every_step(experiment: Experiment, runs: Runs) -> bool:
+    finishing = experiment.changed(switched(FINISHING))
+    traces = map(trace_of, runs.get(finishing.reference, finishing.candidate))
+    return all(trace and trace.header.has_ended for trace in traces)
+
+
 def of_an_upgrade(experiment: Experiment, runs: Runs, gates: Gates) -> Iterator[Finding | Unchecked]:
     """Lets both sides of the experiment finish. Only a fault counts: an ending that gives no answer is not checked."""
     finishing = replace(experiment.changed(switched(FINISHING)), role=Role.FINISHING)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from zeromatrix.axes.table import RELOAD
 from zeromatrix.comparison.excuses import Fix, verified_fixes
+from zeromatrix.comparison.reach import THE_LATER_STEPS
 from zeromatrix.comparison.statements import Link
 from zeromatrix.comparison.trace import opened
 from zeromatrix.experiments import ending
@@ -72,7 +73,10 @@ class Upgrade:
             why = "the measured steps have not passed"
         else:
             fixes = [*verified_fixes(*pair.trained), *experiment.fixes]
-            return verdict.adding(ending.of_an_upgrade(replace(experiment, fixes=fixes), self.runs, self.gates))
+            verdict = verdict.adding(ending.of_an_upgrade(replace(experiment, fixes=fixes), self.runs, self.gates))
+            if not ending.ran_every_step(experiment, self.runs):
+                return verdict
+            return replace(verdict, unchecked=[limit for limit in verdict.unchecked if limit.what != THE_LATER_STEPS])
         return verdict.adding(Unchecked(pair.key, what, why) for what in (ENDING, RELOAD))
 
     def _with_axes(self, experiment: Experiment, verdict: Verdict) -> tuple[Experiment, Verdict]:

@@ -174,3 +174,180 @@ faults:
     seen: [0.17.4, 0.17.5]
     not_seen: [0.16.9, 0.20.3]
     found_by: the check `resume`. 0.16.9 has no such mpu
+
+  - cause: eos-masked
+    package: trl
+    if: SFTTrainer pads with the end-of-text token
+    effect: >-
+      The end-of-text token is masked with the padding, so the model never learns to stop.
+    seen: [0.16.0]
+    not_seen: [0.16.1]
+    found_by: "`parity`, in the check `targets`"
+
+  - cause: packed-leak
+    package: transformers
+    if: samples are packed with only position_ids to mark them, without flash attention
+    effect: >-
+      Packed samples attend to each other.
+    seen: [4.52.4]
+    not_seen: [4.53.3]
+    found_by: "`parity`, in the check `attention`"
+
+  - cause: packed-leak-architectures
+    package: transformers
+    if: >-
+      samples are packed with only position_ids to mark them, and the architecture is one of axk2, bart, big_bird,
+      bigbird_pegasus, blenderbot, blenderbot-small, bloom, deepseek_v32, deepseek_v4, falcon_h1, falcon_mamba,
+      glm_moe_dsa, hy_v4, inkling2_loop_text, inkling2_text, inkling_text, jamba, kimi_linear, lara_mini, lfm3, mamba,
+      marian, mbart, megatron-bert, minimax, mpt, mvp, nemotron_h, olmo_hybrid, openai-gpt, pegasus, plbart, prophetnet,
+      qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text, qwen3_next, qwen4, qwen4_moe, qwen4_moe_text, qwen4_text,
+      recurrent_gemma, rembert, roformer, rwkv, trocr, xlm, xlstm, zaya
+    effect: >-
+      A packed sample depends on the one before it. That was seen with the kernels that run on a CPU.
+    seen: [5.27.1]
+    found_by: "`parity`, in the check `attention`"
+
+  - cause: left-padding-leak
+    package: transformers
+    if: rows are padded on the left, and the architecture is recurrent_gemma, rwkv or xlstm
+    effect: >-
+      The output depends on the masked padding.
+    seen: [5.27.1]
+    found_by: "`parity`, in the check `attention`"
+
+  - cause: doge-sees-later-tokens
+    package: transformers
+    if: the architecture is doge, with sdpa and a batch without padding
+    effect: >-
+      Each position attends to later tokens, so the model can read its answer.
+    seen: [5.11.0]
+    not_seen: [5.27.1]
+    found_by: "`parity`, in the check `attention`"
+
+  - cause: roformer-sees-later-tokens
+    package: transformers
+    if: RoFormer is trained as a causal model
+    effect: >-
+      Each position attends to later tokens, so the model can read its answer.
+    seen: [5.11.0]
+    not_seen: [5.27.1]
+    found_by: "`parity`, in the check `attention`"
+
+  - cause: labels-shifted-twice
+    package: transformers
+    if: the architecture is git or moonshine
+    effect: >-
+      The model is trained to predict the token after the next.
+    seen: [5.11.0]
+    not_seen: [5.27.1]
+    found_by: "`parity`, in the check `targets`"
+
+  - cause: mbart-labels-not-shifted
+    package: transformers
+    if: MBartForCausalLM is given its input as its labels
+    effect: >-
+      The model doesn't shift the labels, and learns to copy its input.
+    seen: [5.11.0]
+    found_by: "`parity`, in the check `targets`"
+
+  - cause: vision-no-grad
+    package: transformers
+    if: a LoRA on Qwen2.5-VL's vision tower is trained with gradient checkpointing
+    effect: >-
+      The vision tower's adapter gets no gradient.
+    seen: [4.57.6]
+    not_seen: [5.0.0]
+    found_by: "`parity`, in the check `trained`"
+
+  - cause: rope-bf16
+    package: transformers
+    if: a Llama is trained on long samples under bf16 autocast
+    effect: >-
+      The rotary angles are computed in bf16, so that late positions get wrong ones.
+    seen: [4.38.1]
+    not_seen: [4.38.2]
+    found_by: "`parity`, on the axis `precision`"
+
+  - cause: adapter-head-not-loaded
+    package: transformers
+    if: an adapter with modules_to_save is loaded by the model's own from_pretrained
+    effect: >-
+      The trained head is not restored.
+    seen: [5.11.0]
+    found_by: "`parity`, on the axis `reload`"
+
+  - cause: epochs-short
+    package: transformers
+    features: accumulation=3 driver=trainer
+    if: an epoch's batches don't divide by the accumulation
+    effect: >-
+      Trainer ends each epoch before its last samples, and takes fewer steps.
+    seen: [4.51.3]
+    not_seen: [4.52.4]
+    found_by: "`parity`, on the axis `accumulation`"
+
+  - cause: renamed-weights-not-resumed
+    package: transformers
+    if: >-
+      Trainer resumes without DeepSpeed, and the model's weights have other names in its files, as Mixtral's experts,
+      ViT, LLaVA and PaliGemma do
+    effect: >-
+      Those weights are not loaded, and the training goes on from the values that the script starts with.
+    seen: [5.17.0, 5.27.1]
+    found_by: "`parity`, on the axis `restart`"
+
+  - cause: gemma4-accumulation
+    package: transformers
+    features: accumulation=3 driver=trainer
+    if: the architecture is Gemma 4
+    effect: >-
+      With an accumulation of 2, the gradient is half of what it should be.
+    seen: [5.5.0]
+    found_by: "a run without zeromatrix"
+
+  - cause: ddp-accumulation
+    package: transformers
+    features: accumulation=3
+    if: Trainer accumulates under DDP
+    effect: >-
+      The loss is divided by the accumulation once too often.
+    seen: [5.3.0]
+    found_by: "`parity`, on the axis `stage`"
+
+  - cause: lora-alpha
+    package: diffusers
+    if: a LoRA's alpha differs from its rank
+    effect: >-
+      The saved LoRA loses its alpha, and loads with another strength than it was trained with.
+    seen: [0.33.1]
+    not_seen: [0.34.0]
+    found_by: "`parity`, on the axis `reload`"
+
+  - cause: ranks-overlap
+    package: lightning
+    several_ranks: true
+    if: Lightning shuffles for DDP, and the script sets no global seed
+    effect: >-
+      The ranks shuffle differently, so an epoch repeats some samples and never sees others.
+    seen: [2.0.2]
+    not_seen: [2.0.3]
+    found_by: "`parity`, in the check `sampling`"
+
+  - cause: axolotl-accumulation
+    package: axolotl
+    features: accumulation=3
+    if: it trains with axolotl
+    effect: >-
+      The gradient changes with the accumulation.
+    seen: [0.19.0]
+    found_by: "a run without zeromatrix"
+
+  - cause: fsdp2-gloo-gradient
+    package: torch
+    several_ranks: true
+    if: it trains with FSDP2 on gloo, as on a CPU
+    effect: >-
+      The gradient is doubled. A job on GPUs doesn't use gloo.
+    seen: [2.8.0]
+    not_seen: [2.13.0]
+    found_by: "a run without zeromatrix"
