@@ -102,7 +102,7 @@ def test_where_16_bits_would_hide_a_fault_the_pair_is_repeated_in_fp32():
 
 
 def test_a_difference_in_16_bits_counts_without_a_run_in_fp32():
-    found, asked = judged(replace(ROUNDED, gradient=times(2)), nudged=noisy)
+    found, asked = judged(replace(ROUNDED, gradient=times(2)), nudged=noisy, in_upgrade=False)
     assert found.outcome == "no-go" and not any(FP32 in name for name in asked)
 
 

@@ -115,7 +115,7 @@ def test_the_headline_names_each_exception_and_only_has_none(tmp_path):
     change = too_large(lambda changes: changes.stage is not None)
     answer, _ = parity(change, restart="")
     assert words.report(answer, tmp_path).headline == (
-        "Verdict: go for the checks and for accumulation; not tried: stage, restart"
+        "Verdict: go for the checks and for accumulation, precision; not tried: stage, restart, reload"
     )
     for axis, reason in (("stage", Reason.DOES_NOT_FIT), ("restart", Reason.NO_RESTART)):
         answer, _ = parity(change, restart="", only=[axis, "accumulation"])

@@ -46,7 +46,7 @@ def test_the_key_stands_at_any_level(work):
     tasks = [task for task in work.project.all_tasks() if task.kind == "parity"]
     assert {(task.key.session, task.name, len(task.axes)) for task in tasks} == {
         (f"cpu-parity({stack})", f"parity:mlp:zero{stage}", count)
-        for stack, count in (("some", 2), ("every", 6))
+        for stack, count in (("some", 2), ("every", 10))
         for stage in (2, 3)
     }
     assert not any(session.default for session in work.project.select(["cpu-parity"]))

@@ -1,10 +1,10 @@
 """What commit cd1f58c stored and said of it, in tests/format2_upgrades. Never regenerate those files."""
 
-import csv
 import shutil
 
 import pytest
 
+from tests.support.stored import assert_opens_whole
 from tests.support.workspace import ROOT, Workspace
 
 
@@ -14,14 +14,7 @@ def released(tmp_path):
 
 
 def test_the_rows_give_the_same_tables_and_need_no_new_run(released):
-    before = released.stored_bytes()
-    released.run("report", expect=1)
-    for name in ("matrix.csv", "checks.csv", "steps.csv"):
-        with (released.folder / name).open(newline="", encoding="utf-8") as file:
-            stored = list(csv.DictReader(file))
-        assert [{column: line[column] for column in stored[0]} for line in released.csv(name)] == stored
-    assert released.run("run", "--resume", expect=1).out.count("in an earlier run") == 7
-    assert released.stored_bytes() == before
+    assert_opens_whole(released, ["matrix.csv", "checks.csv", "steps.csv"])
 
 
 @pytest.mark.parametrize(

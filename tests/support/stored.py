@@ -1,5 +1,7 @@
 """Run folders made without running, for the steps after the probe."""
 
+import csv
+
 from tests.support import trajectories
 from tests.support.rows import a_check
 from tests.support.traces import usual_trace
@@ -7,6 +9,7 @@ from zeromatrix.actions.task_run import described
 from zeromatrix.cells.definition import Definitions
 from zeromatrix.matrix import requirements
 from zeromatrix.model.records import Break, Item, Result, Row, breaking_lines
+from zeromatrix.protocol.checks import RAN_BEFORE
 from zeromatrix.store import runs
 
 
@@ -67,3 +70,16 @@ def store(
     result = described(result, task, definitions).with_row(**fields)
     report = {task.name: {"packages": packages or {"torch": "2.0"}, "with": list(swaps)}}
     return runs.write(work.results, runs.Start(started or runs.now()), [result], report, log)[0].row
+
+
+def assert_opens_whole(released, tables):
+    """A released sample gives the tables that lie beside it, and its seven rows need no new run."""
+    before = released.stored_bytes()
+    released.run("report", expect=1)
+    for name in tables:
+        with (released.folder / name).open(newline="", encoding="utf-8") as file:
+            stored = list(csv.DictReader(file))
+        opened = [line for line in released.csv(name) if line.get("detail") != RAN_BEFORE]
+        assert [{column: line[column] for column in stored[0]} for line in opened] == stored
+    assert released.run("run", "--resume", expect=1).out.count("in an earlier run") == 7
+    assert released.stored_bytes() == before

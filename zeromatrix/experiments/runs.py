@@ -187,7 +187,8 @@ class Runs:
 
 def _stands_in(stored: Result, task: TrainingTask) -> bool:
     is_damaged = stored.trace and not trace_of(stored)
-    return not is_damaged and (task.trusts_caches or CACHE_NOTE not in stored.conditions_of("note"))
+    lacks_a_check = any(check.cause == "added later" for check in stored.checks)
+    return not (is_damaged or lacks_a_check) and (task.trusts_caches or CACHE_NOTE not in stored.conditions_of("note"))
 
 
 def _fingerprint(result: Result) -> str:

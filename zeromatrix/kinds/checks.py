@@ -9,7 +9,7 @@ from zeromatrix.kinds.suite import NOW_PASSES
 from zeromatrix.matrix.schema import KnownFailure
 from zeromatrix.model.records import Check, Result, Status
 from zeromatrix.protocol.blame import NOT_THE_STACK
-from zeromatrix.protocol.checks import CHECKS, Outcome, worst
+from zeromatrix.protocol.checks import CHECKS, RAN_BEFORE, CheckCause, Outcome, worst
 
 if TYPE_CHECKING:
     from zeromatrix.probing.supervise import Ending
@@ -69,16 +69,17 @@ def completed(result: Result, applying: Mapping[str, bool]) -> list[Check]:
         if check and (check.status != "passed" or _still_holds(check)):
             checks.append(check)
             continue
+        cause: CheckCause = ""
         if not on:
-            why = "turned off in matrix.yaml"
+            why, cause = "turned off in matrix.yaml", "turned off"
         elif check:
             why = "the check has changed since this row ran; run it again"
         elif row.status == "passed" or (row.optimizer_steps is None and row.weight_error is not None):
-            why = "this row ran before there was such a check; run it again"
+            why = RAN_BEFORE
         else:
             why = "the run stopped before it"
         skipped = Check(workload=row.workload, name=name, status="skipped", detail=why, version=CHECKS[name].version)
-        checks.append(skipped if on else skipped.changed(cause="turned off"))
+        checks.append(skipped.changed(cause=cause))
     return [*checks, *stored.values()]
 
 
@@ -143,7 +144,9 @@ def judged(result: Result, listed: Sequence[KnownFailure]) -> tuple[Result, list
         row = row.changed(status=deciding.status, phase=deciding.phase, error=deciding.detail)
     else:  # it passed, or stopped before its checks
         row = row.changed(status=status(row.status, "", row.error))
-    row = row.changed(not_checked=" ".join(check.name for check in checks if check.is_unanswered))
+    # A stored row keeps the columns that it was stored with.
+    unanswered = [check.name for check in checks if check.is_unanswered and check.cause != "added later"]
+    row = row.changed(not_checked=" ".join(unanswered))
 
     notes = list(dict.fromkeys(f"known failure: {one_line(entry.reason)}" for entry in expected))
     passed = {check.name for check in checks if check.status == "passed"}

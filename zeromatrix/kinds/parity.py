@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 # Raise it when the axes change so that store/older.py can't judge a stored row anew.
 VERSION = 2
 LATER_STEPS = "later-steps"
+# How a definition says "every axis". It stays as it is, so that a new axis puts no stored row out of date.
+ALL_AXES_AS_STORED = ["stage", "accumulation", "ranks", "restart", "compile", "device"]
 
 
 def axes_of(workload: schema.Workload | None, stack: Stack) -> list[str] | None:
@@ -108,7 +110,8 @@ class ParityTask(Suite):
         return self.gates().allowing(self.allowed)
 
     def facts(self, contents: Contents) -> dict[str, Any]:
-        judging = {"axes": self.axes, "allow": self.own_gates.allow, "trajectory": self.own_gates.trajectory}
+        axes = ALL_AXES_AS_STORED if self.axes == list(AXES) else self.axes
+        judging = {"axes": axes, "allow": self.own_gates.allow, "trajectory": self.own_gates.trajectory}
         return {"version": VERSION, "stage": self.cell.stage, "cell": self.cell.facts(contents), **judging}
 
     def code(self, contents: Contents) -> set[Path]:

@@ -52,7 +52,11 @@ SLOW_CHECKS = frozenset(name for name, spec in CHECKS.items() if spec.is_slow)
 AUDIT_CHECKS = frozenset({"gradients", "update", "replicas"})
 
 # A check's detail is for people. This is for the rules.
-CheckCause = Literal["", "turned off", "does not apply", "warning", "unknown rule", "wrong schedule", "stale copy"]
+CheckCause = Literal[
+    "", "turned off", "does not apply", "added later", "warning", "unknown rule", "wrong schedule", "stale copy"
+]
+
+RAN_BEFORE = "this row ran before there was such a check; run it again"
 
 # They are reported as checks are, but are no part of a row's status.
 LEFT_CHECKPOINT, TAKEN_CHECKPOINT = "the checkpoint for the next stack", "the last stack's checkpoint"

@@ -4,7 +4,7 @@ import re
 
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import PARITY, Check, Item, Result, Row
-from zeromatrix.protocol.checks import CheckCause
+from zeromatrix.protocol.checks import RAN_BEFORE, CheckCause
 
 CHECK_CAUSES: dict[str, CheckCause] = {
     "turned off in matrix.yaml": "turned off",
@@ -12,6 +12,7 @@ CHECK_CAUSES: dict[str, CheckCause] = {
     "the scheduler gives a wrong learning rate": "wrong schedule",
     ", the 16-bit copy of ": "stale copy",
 }
+CHECKS_SINCE_FORMAT_4 = ("targets", "attention", "trained", "sampling", "mode")
 # An axis that applied and gave no result was stored as skipped.
 WITHOUT_RESULT = re.compile(
     r"\{micro_batch\}|\{stage\}|doesn't run on (one rank|the CPU)|`partition_dim`|by other means|at least two steps"
@@ -48,7 +49,11 @@ def result(stored: Result, stated_format: int) -> Result:
     """For formats 1 to 3, which had no typed causes."""
     checks = _checks_of_format_1(stored.row) if stated_format == 1 else stored.checks
     items = list(map(_axis, stored.items)) if stored.row.key.suite == PARITY else stored.items
-    return stored._replace(checks=list(map(_with_cause, checks)), items=items)
+    lacking = [
+        Check(workload=stored.row.workload, name=name, status="skipped", detail=RAN_BEFORE, cause="added later")
+        for name in (CHECKS_SINCE_FORMAT_4 if stored.row.kind == "script" else ())
+    ]
+    return stored._replace(checks=[*map(_with_cause, checks), *lacking], items=items)
 
 
 def _with_cause(check: Check) -> Check:
