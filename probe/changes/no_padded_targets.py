@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..base.patching import Patches, when_imported, wrap
+from ..trace.inputs import MASK, without_padding
 
 
 def apply(patches: Patches) -> None:
@@ -19,7 +20,6 @@ def apply(patches: Patches) -> None:
 
 def _without_padded_positions(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
     """Their hidden states become zeros, so the loss too is the same there under any kernel."""
-    mask, hidden = kwargs.get("attention_mask"), getattr(output, "last_hidden_state", None)
-    if isinstance(mask, torch.Tensor) and isinstance(hidden, torch.Tensor) and hidden.shape[:2] == mask.shape:
-        output.last_hidden_state = hidden.masked_fill(mask[:, :, None] == 0, 0)
+    if isinstance(getattr(output, "last_hidden_state", None), torch.Tensor):
+        output.last_hidden_state = without_padding(output.last_hidden_state, kwargs.get(MASK))
     return output

@@ -19,7 +19,7 @@ from ..tensors import ranks
 from ..tensors.views import checksum
 from ..trace import randomness
 from ..trace.epochs import MOST_INDICES, Epoch, EpochWatch
-from ..trace.inputs import InputWatch
+from ..trace.inputs import InputWatch, named_tensors
 from ._subject import Training, not_applicable, warning
 
 # Fewer samples may come in the same order by chance.
@@ -37,34 +37,44 @@ class Draw(NamedTuple):
     repeats: bool
 
 
-class SetEpochWatch(Watcher):
-    """Notes whether the loop has a call of `set_epoch`, which may stand after the epoch."""
+class LoopWatch(Watcher):
+    """Looks at the script's loop in its first pass."""
 
-    has_looked = is_written = False
+    def __init__(self) -> None:
+        # The lengths of the model's inputs.
+        self.batch_sizes: set[int] = set()
+        # Whether the loop has a call of `set_epoch`, which may stand after the epoch.
+        self.sets_epoch = False
+        self._has_looked = False
+
+    def forward_starts(self, arguments: dict[Any, Any]) -> None:
+        self.batch_sizes = self.batch_sizes or {len(tensor) for _, tensor in named_tensors(arguments)}
 
     def backward_starts(self) -> None:
-        frame: FrameType | None = None if self.has_looked else sys._getframe()
-        self.has_looked = True
+        frame: FrameType | None = None if self._has_looked else sys._getframe()
+        self._has_looked = True
         while frame:
             code = frame.f_code
             # A framework's loop has its own means.
-            is_frameworks = not is_the_users(code.co_filename) and "epoch" in frame.f_code.co_varnames
-            self.is_written |= is_frameworks or "set_epoch" in (*code.co_names, *code.co_consts)
+            is_frameworks = not is_the_users(code.co_filename) and "epoch" in code.co_varnames
+            self.sets_epoch |= is_frameworks or "set_epoch" in (*code.co_names, *code.co_consts)
             frame = frame.f_back
 
 
-WATCHER = SetEpochWatch
+WATCHER = LoopWatch
 
 
 def run(training: Training) -> Outcome:
     audit, mesh = training.audit, training.audit.engine.mesh
-    epochs = audit.watcher(EpochWatch).epochs
+    epochs, loop = audit.watcher(EpochWatch).epochs, audit.watcher(LoopWatch)
     orders = [epoch.whole() for epoch in epochs[:2]]
     group = mesh.replicas if ranks.count(mesh.sequence) == 1 else None
-    outcomes = list(_of_the_order(epochs, orders, audit.watcher(SetEpochWatch).is_written))
+    outcomes = list(_of_the_order(epochs, orders, loop.sets_epoch))
     if ranks.count(group) > 1:
         outcomes += _of_the_inputs(ranks.gathered(audit.watcher(InputWatch).marks, group))
-        draws = ranks.gathered(_draw(epochs[0], orders[0]) if orders and orders[0] else None, group)
+        # A script may load the same batch on every rank, and give the model only that rank's part of it.
+        is_used_whole = any(orders[:1]) and len(epochs[0].batches[0]) in loop.batch_sizes
+        draws = ranks.gathered(_draw(epochs[0], orders[0]) if is_used_whole else None, group)
         outcomes += _of_the_indices([draw for draw in draws if draw]) if all(draws) else ()
     elif not any(orders):
         return not_applicable("the ranks share no samples out, and no loader draws indices")

@@ -45,12 +45,9 @@ def run(training: Training) -> Outcome:
     predictions = [prediction for prediction in predictions if prediction.offset == offset]
     if offset != NEXT:
         return _of_a_wrong_offset(training, predictions[0])
-    objections = [
-        *_masked_padding(predictions),
-        *_end_of_text(predictions, _end_tokens(watch)),
-        *_unmasked_padding(predictions),
-        *_rows_without_target(predictions),
-    ]
+    objections = [*_masked_padding(predictions), *_unmasked_padding(predictions)]
+    if all(prediction.is_whole for prediction in predictions):
+        objections += [*_end_of_text(predictions, _end_tokens(watch)), *_rows_without_target(predictions)]
     return worst([*objections, Outcome("passed", 0, 0)])
 
 

@@ -12,6 +12,7 @@ import torch
 
 from ..base.stops import describe
 from ..inspection.replay import float_outputs, mapped
+from ..trace.inputs import MASK, without_padding
 from .fingerprints import fingerprint, is_whole, sampled
 
 MOST_VALUES = 1 << 18
@@ -55,10 +56,7 @@ def main_output(output: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
     tensor = next((tensor for tensor in float_outputs(output) if tensor.numel() > 1), None)
     if tensor is None:
         return None
-    mask = kwargs.get("attention_mask")
-    if isinstance(mask, torch.Tensor) and tensor.dim() == 3 and tensor.shape[:2] == mask.shape:
-        tensor = tensor[mask.to(tensor.device) != 0]
-    flat = tensor.detach().reshape(-1)
+    flat = without_padding(tensor.detach(), kwargs.get(MASK)).reshape(-1)
     return flat[:: len(flat) // MOST_VALUES | 1].float().nan_to_num(0, 0, 0).clamp(-1e4, 1e4).cpu()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import sys
+import traceback
 from pathlib import Path
 from typing import Any, Callable
 
@@ -74,7 +74,7 @@ class Saves:
 
     def _saving_state(self, save: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = save(*args, **kwargs)
-        if self.audit and not any(folder in sys._getframe(2).f_code.co_filename for folder in ENGINES):
+        if self.audit and not _is_an_engines_checkpoint():
             content, place, *_ = inspect.signature(save).bind(*args, **kwargs).arguments.values()
             is_path = isinstance(place, (str, os.PathLike))
             self._guarded(self._note_state)(content, os.path.basename(place) if is_path else "a checkpoint")
@@ -183,6 +183,12 @@ class Saves:
         of_folder = self._folder.judged(scratch, seconds)
         # A library renames and joins tensors as it saves them, so only a wrong value counts.
         return worst([of_folder, of_states]) if of_states and of_states.status == "failed" else of_folder
+
+
+def _is_an_engines_checkpoint() -> bool:
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+    is_whole_model = any(code.co_name == "save_16bit_model" for code in codes)
+    return not is_whole_model and any(folder in code.co_filename for code in codes for folder in ENGINES)
 
 
 def _lora_file(folder: str) -> str | None:

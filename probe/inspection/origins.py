@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,6 @@ import torch
 from torch.nn import Module
 
 from ..base.patching import when_imported, wrap
-from ..base.stops import is_the_probe
 
 # Attributes, as a copy of a module must keep them: the names of its own loaded weights, and how it was loaded.
 LOADED, SOURCE = "_zeromatrix_loaded", "_zeromatrix_source"
@@ -58,7 +56,7 @@ class Origins:
         content = read(*args, **kwargs)
         if isinstance(content, Module):
             self._mark(content)
-        elif not is_the_probe(sys._getframe(2).f_code.co_filename):
+        else:
             self._has_read_weights |= _has_weights(content)
         return content
 

@@ -59,7 +59,8 @@ class Pass:
         heads = list(self.of_role("head").values())
         self.has_logits = bool(heads)
         self.prediction = predictions.predicted(self.all_tokens, heads, self.inputs)
-        if self.prediction is None and trusts_labels and not heads:
+        # A fused loss makes no logits, or only those of the trained positions, all in one list.
+        if self.prediction is None and trusts_labels and all(head.dim() == 2 for head in heads):
             self.prediction = predictions.from_labels(self.inputs)
 
 
@@ -111,7 +112,7 @@ class PassWatch(Watcher):
         if not self.modes:
             self._hook()
         if len(self.passes) < MOST_PASSES and not self._in_backward:
-            self._note_inputs(self._running, arguments)
+            self._note_inputs(arguments)
             if self._entered is not None:
                 self._open = self._keep(self._entered, arguments)
 
@@ -157,15 +158,14 @@ class PassWatch(Watcher):
             for embedding in self.embeddings
         )
 
-    def _note_inputs(self, into: Pass, arguments: dict[Any, Any]) -> None:
+    def _note_inputs(self, arguments: dict[Any, Any]) -> None:
+        """A further call of the same pass, as for DPO's rejected answers, has a prefix before its names."""
+        count = len(self._running.of_role("input"))
+        prefix = f"after {count}." if count else ""
         for name, tensor in named_tensors(arguments) if self.embeddings else ():
             is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-            if (
-                (is_whole or name.endswith("attention_mask"))
-                and tensor.dim() <= 2
-                and ("input", name) not in into.tensors
-            ):
-                into.add("input", tensor, name)
+            if (is_whole or name.endswith("attention_mask")) and tensor.dim() <= 2:
+                self._running.add("input", tensor, prefix + name)
 
     def _keep(self, module: Module, arguments: dict[Any, Any]) -> Call | None:
         if self._steps or len(self.passes) >= MOST_KEPT or len(self._running.calls) >= MOST_CALLS:
@@ -182,7 +182,7 @@ class PassWatch(Watcher):
             self._depth += 1
             if self._depth == 1 and self._open is None:
                 arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
-                self._note_inputs(self._running, arguments)
+                self._note_inputs(arguments)
                 self._open = self._keep(module, arguments)
 
     def _part_returns(self, module: Module, args: Any, output: Any) -> None:

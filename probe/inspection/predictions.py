@@ -44,6 +44,11 @@ class Prediction:
     first: int
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it has every position that could have a target. A loss may take the logits a stretch at a time."""
+        return self.length >= self.targets.shape[1] - 1
+
+    @property
     def is_trained(self) -> torch.Tensor:
         return self.targets != UNTRAINED
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
+from ..trace.inputs import named_tensors
 from .passes import Pass, PassWatch, embeds_rows
 from .replay import Call, float_outputs, hooked
 from .rows import Rows
@@ -56,9 +57,8 @@ def questions(watch: PassWatch, one: Pass, count: int) -> list[Question]:
     """Positions along the row that has the most to get wrong. None if the pass has no rows that can be told."""
     prediction = one.prediction
     rows = prediction.rows if prediction else _masked_rows(one)
-    call = next(
-        (call for call in one.calls if rows and _embeds(call, watch) and call.module not in watch.embeddings), None
-    )
+    calls = [call for call in one.calls if _embeds(call, watch) and call.module not in watch.embeddings]
+    call = next((call for call in calls if rows and _is_given(call, rows)), calls[0] if calls else None)
     if rows is None or call is None:
         return []
     length, first = (prediction.length, prediction.first) if prediction else (rows.tokens.shape[1], 0)
@@ -79,6 +79,12 @@ def _masked_rows(one: Pass) -> Rows | None:
     named = [tensor for name, tensor in inputs.items() if name.endswith("input_ids") and tensor.dim() == 2]
     every = (Rows.of(tokens, inputs) for tokens in [*named, *given] if tokens.shape[0] != tokens.shape[1])
     return next((rows for rows in every if rows.is_real is not None or rows.samples.any()), None)
+
+
+def _is_given(call: Call, rows: Rows) -> bool:
+    tokens = rows.as_given(rows.tokens)
+    given = (tensor for _, tensor in named_tensors(call.arguments) if tensor.shape == tokens.shape)
+    return any(tensor.cpu().long().equal(tokens) for tensor in given)
 
 
 def _embeds(call: Call, watch: PassWatch) -> bool:

@@ -20,6 +20,7 @@ from .. import changes, engines, frameworks
 from ..audit.audit import Audit
 from ..audit.watcher import Watcher
 from ..base.imports import is_the_users
+from ..base.own_hooks import hide_from_copies
 from ..base.patching import Patches
 from ..base.reporter import Reporter
 from ..base.split import Split
@@ -89,6 +90,7 @@ class ScriptWatch:
         self._recorder = Recorder(job, reporter.rank)
         self._observer = observe(job, reporter, self._recorder, self._watchers, self._step_ended)
         self._origins = Origins()
+        hide_from_copies()
         self._looks_inside = FINISHING in job.changes or not LOOKING_INSIDE.isdisjoint(job.checks)
         self._ending = None
         if FINISHING in job.changes:

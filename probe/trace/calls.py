@@ -22,7 +22,7 @@ from ..audit.watcher import AuditedStep, Watcher
 from ..engines.mesh import Mesh
 from ..engines.protocol import Engine
 from ..tensors import ranks
-from .inputs import MASK, named_tensors
+from .inputs import MASK, named_tensors, without_padding
 from .sketches import dtype_name, fold_of, sketches
 
 MOST_CALLS = 8
@@ -84,13 +84,10 @@ class CallWatch(Watcher):
             self._hooks.pop().remove()
 
     def _activation(self, value: Any) -> Activation | None:
-        """The first in it. Attention may leave anything at the padded positions."""
+        """The first in it."""
         for name, tensor in named_tensors(value):
             if tensor.is_floating_point() and not any([word in name for word in NO_ACTIVATIONS]):  # noqa: C419
-                values = tensor.detach().nan_to_num(0, 0, 0)
-                if self._mask is not None and values.dim() == 3 and values.shape[:2] == self._mask.shape:
-                    values = values * self._mask[:, :, None].to(values.device)
-                seen = self._seen(values)
+                seen = self._seen(without_padding(tensor.detach().nan_to_num(0, 0, 0), self._mask))
                 return None if seen is None else Activation(tuple(seen.shape), tensor.dtype, fold_of(seen))
         return None
 

@@ -90,6 +90,13 @@ def named_tensors(value: Any, name: str = "") -> list[tuple[str, torch.Tensor]]:
     return found
 
 
+def without_padding(values: torch.Tensor, mask: Any) -> torch.Tensor:
+    """With zeros at the padded positions, where attention may leave anything."""
+    if isinstance(mask, torch.Tensor) and values.dim() == 3 and values.shape[:2] == mask.shape:
+        return values.masked_fill(mask[:, :, None].to(values.device) == 0, 0)
+    return values
+
+
 def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
     numbers = (numbers % PRIME * 48271 + 12345) % PRIME
     return (numbers * numbers % PRIME * 16807 + numbers) % PRIME

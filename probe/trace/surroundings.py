@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 import torch._dynamo
 
-from zeromatrix.protocol.trace import OBSERVATION_WIDTH, Observation, ObservedKind
+from zeromatrix.protocol.trace import DESCRIBING, OBSERVATION_WIDTH, Observation, ObservedKind
 
 from ..audit.watcher import AuditedStep, Watcher
 from ..base.models import models_beside, name_of
@@ -18,7 +18,7 @@ from ..base.objects import live_objects
 from ..engines.protocol import Engine
 from ..engines.weights import saved_buffers
 from ..tensors.views import to_host
-from .inputs import named_tensors
+from .inputs import MASK, named_tensors, without_padding
 from .sketches import dtype_name, fold_of
 
 MOST_BUFFERS, MOST_TENSORS, VALUES_OF_EACH = 256, 128, 64
@@ -84,9 +84,11 @@ class SurroundingsWatch(Watcher):
         """Only the first call after a step: what `generate` passes later depends on what it has drawn."""
         if torch._dynamo.is_compiling() or torch.is_grad_enabled() or module.training or self._running or self.is_muted:
             return
-        given = named_tensors({**dict(enumerate(args)), **kwargs})
-        returned = [(name, tensor) for name, tensor in named_tensors(output) if tensor.is_floating_point()]
-        parts: dict[ObservedKind, Any] = {"evaluation input": given, "evaluation output": returned[:1]}
+        inputs = named_tensors({**dict(enumerate(args)), **kwargs})
+        given = [(name, tensor) for name, tensor in inputs if not any(word in name for word in DESCRIBING)]
+        floats = [(name, tensor) for name, tensor in named_tensors(output) if tensor.is_floating_point()]
+        returned = [(name, without_padding(tensor, kwargs.get(MASK))) for name, tensor in floats[:1]]
+        parts: dict[ObservedKind, Any] = {"evaluation input": given, "evaluation output": returned}
         for kind, tensors in parts.items():
             for name, tensor in tensors:
                 # A fold of few values would give a sample away.

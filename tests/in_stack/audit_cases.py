@@ -325,7 +325,7 @@ def case_a_watcher_hears_of_everything_in_order():
         optimizer = OPTIMIZERS[0](module.weights)
         module(drawn(1)).backward()
         optimizer.step()
-    assert heard == events and len(events) == 7
+    assert heard == events and len(events) == 9
 
 
 @contextlib.contextmanager

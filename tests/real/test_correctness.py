@@ -19,6 +19,7 @@ ON_ONE_RANK = {
     "sees-next": {"attention": "failed"},
     "left,sees-padding": {"attention": "failed"},
     "packed,sees-earlier-sample": {"attention": "failed"},
+    "two-calls,left,sees-padding": {"attention": "failed"},
     "sees-other-row": {"attention": "failed"},
     "masked-tokens,sees-padding": {"attention": "failed"},
     "head-left-out": {"trained": "failed"},
@@ -103,7 +104,9 @@ def test_a_fault_that_only_a_technique_has_fails_its_axis(team, axis, case, modu
     assert (first["kind"], first["name"]) == ("forward", module) if module else first["step"] == 1
 
 
-@pytest.mark.parametrize("case", ["checkpoint,autocast,saves", full("reentrant,bf16-weights,saves-half")])
+@pytest.mark.parametrize(
+    "case", ["checkpoint,autocast,saves-whole,saves-copy", full("reentrant,bf16-weights,saves-half")]
+)
 def test_a_correct_training_passes_the_four_axes(team, case):
     axes = axes_of(parity(team, f"--case={case}"))
     assert {axes[name]["status"] for name in ("checkpointing", "kernels", "precision", "reload")} == {"passed"}
@@ -125,6 +128,13 @@ def test_the_script_finishes_and_what_it_saves_is_held_against_its_weights(team,
     assert axes_of(answer)["reload"]["status"] == ("error" if reload == "skipped" else reload)
     assert [check["status"] for check in answer["checks"] if check["check"] == "ending"] == [ending]
     assert not (team.folder / "model.pt").exists()
+
+
+def test_no_ending_overwrites_a_model_in_a_place_that_runs_may_change(team):
+    team.write("model.pt", "a week of training")
+    answer = parity(team, "--case=saves", options=["--writes=.", "--only=reload"], expect=3)
+    assert axes_of(answer)["reload"]["cause"] == "no saved model"
+    assert (team.folder / "model.pt").read_text() == "a week of training"
 
 
 @pytest.mark.full

@@ -64,8 +64,14 @@ def test_a_pipeline_and_an_mpu_are_the_same_training_as_the_whole_model_on_one_r
     scripts(real, workloads, stages=[1, 2], ranks=2, parity=["ranks"])
     answer = real.run("parity", "--json").json
     assert [statuses(answer, name) for name in workloads] == [{"ranks": "passed"}] * 2
-    other_axes = {"stage", "accumulation", "restart", "compile", "device"}
-    assert {each["check"] for each in answer["not_checked"]} == {"export", "later-steps", *other_axes}
+    other_axes = {"stage", "accumulation", "restart", "checkpointing", "kernels", "precision", "reload", "compile"}
+    not_for_split_models = {"export", "targets", "attention"}
+    assert {limit["check"] for limit in answer["not_checked"]} == {
+        "later-steps",
+        "device",
+        *other_axes,
+        *not_for_split_models,
+    }
     assert_far_below_the_limits(real)
 
 

@@ -94,7 +94,7 @@ def test_experts_that_a_resume_does_not_load_are_named_first(real):
 def test_a_sharded_model_in_bf16_passes_the_new_axes(real, name):
     zero = {"stage3_gather_16bit_weights_on_model_save": True, "reduce_bucket_size": 100_000}
     keys = {"ds_config": {**TRAINER_CONFIG, "zero_optimization": zero}}
-    script = f"zoo.py {name} --bf16 --deepspeed {{ds_config}}"
+    script = f"zoo.py {name} --bf16=true --deepspeed {{ds_config}}"
     options = ["--only=checkpointing,kernels,precision,reload"]
     statuses = parity(real, [*NEWEST, "deepspeed==0.20.3"], script, *options, stages=[3], ranks=2, keys=keys)
     assert (objections(statuses), statuses["attention"]) == (set(), "passed")

@@ -181,6 +181,8 @@ for epoch in range(options.epochs):
         if step <= done:
             continue
         loss = loss_of(model, *batch)
+        if "two-calls" in case:
+            loss = loss - 0.5 * loss_of(model, *(part[1:] for part in batch))
         if options.engine in ("ddp", "fsdp2"):
             loss.backward()
             optimizer.step()
@@ -200,6 +202,8 @@ endings = {
     "saves-first": lambda: first,
     "saves-average": average.state_dict,
     "saves-part": lambda: net.blocks.state_dict(),
+    "saves-whole": lambda: net,
+    "saves-copy": lambda: copy.deepcopy(net).state_dict(),
     "saves-half": lambda: {name: value.half() for name, value in net.state_dict().items()},
 }
 for name in case & endings.keys() if rank == 0 else ():

@@ -30,5 +30,6 @@ with torch.no_grad():
     print(model.eval()(features * (2 if change == "evaluation" else 1)).argmax(1).eq(classes).float().mean())
 if change != "no-file":
     torch.save((model[0] if change == "part" else model).state_dict(), "model.pt")
+torch.jit.script(model).save("scripted.pt")
 if change == "crash":
     raise KeyError("accuracy")

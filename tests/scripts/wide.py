@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import deepspeed
@@ -15,7 +16,7 @@ parser.add_argument("--each-step", default="", help="code that runs between back
 arguments = parser.parse_args()
 
 exec(arguments.before)
-torch.manual_seed(3)
+torch.manual_seed(3 + int(os.environ.get("RANK", 0)))
 model = torch.nn.Sequential(*(torch.nn.Linear(arguments.width, arguments.width) for _ in range(16)))
 named = "optimizer" in json.loads(Path(arguments.config).read_text())
 optimizer = None if named else torch.optim.AdamW(model.parameters(), 1e-3)

@@ -62,7 +62,7 @@ def derive(project: Project, task: ParityTask, spec: RunSpec, runs: Runs, log: L
     axes = judge_axes(task.axes, spec, runs, task.own_gates, must_apply=bool(task.only))
     (own_result,) = runs.get(spec)
     checks = list(own_result.checks)
-    if RELOAD in axes and task.cell.may_finish:
+    if RELOAD in axes and task.cell.kind == "script" and not task.cell.why_no_ending:
         checks.append(ending_check(own_result, *runs.get(spec.changed(switched(FINISHING)))))
     made = [own_result, *(result for result in runs.results if result.row.run not in {*earlier, own_result.row.run})]
     _write_log(project, made, log)

@@ -24,7 +24,7 @@ class OwnRun:
     placeholders: frozenset[str]
     has_restart_arguments: bool
     may_restart: bool
-    may_finish: bool
+    why_no_ending: str
     timeout: float
     # Its DeepSpeed config has an optimizer or a scheduler, which a script has no means to use without DeepSpeed.
     config_optimizes: bool

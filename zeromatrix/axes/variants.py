@@ -236,8 +236,8 @@ def in_fp32(own_run: OwnRun) -> Iterator[Variant]:
 def finishing(own_run: OwnRun) -> Iterator[Variant]:
     if not own_run.is_script:
         raise NoVariant(Reason.DOES_NOT_APPLY, "a module saves nothing itself; its `export` check tries the engine's")
-    if not own_run.may_finish:
-        raise NoVariant(Reason.TURNED_OFF, "the `ending` check is turned off")
+    if own_run.why_no_ending:
+        raise NoVariant(Reason.NO_SAVED_MODEL, own_run.why_no_ending)
     yield Variant(changes=switched(FINISHING), description="the trained model", name="the saved model")
 
 

@@ -8,13 +8,12 @@ from zeromatrix.comparison.statements import Difference, Doubt, Link, Position
 from zeromatrix.comparison.trace import Array, EngineTrace, trace_of
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Result
+from zeromatrix.protocol.trace import DESCRIBING
 
 # Values that only round differently stay within this.
 VALUES_TOLERANCE = 5e-3
 # Edited samples have much the same tokens as before, and other samples don't.
 LEAST_CORRELATION = 0.7
-# Inputs that describe the others, and change with their form.
-DESCRIBING = ("mask", "position", "cache", "seq", "length")
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def _own_run(task: TrainingTask, result: Result, trace: Trace) -> OwnRun:
         placeholders=frozenset(placeholders),
         has_restart_arguments=bool(task.section.restart),
         may_restart=task.checks["resume"],
-        may_finish=task.may_finish,
+        why_no_ending=task.why_no_ending,
         timeout=task.timeout,
         config_optimizes=any(settings.get(name, "null") != "null" for name in ("optimizer_name", "scheduler_name")),
         tokens=float(engine.tables["input_sizes"][:, columns].max(axis=1).sum()) if columns else 0.0,

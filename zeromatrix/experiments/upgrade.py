@@ -67,17 +67,16 @@ class Upgrade:
         (pair,), comparison = verdict.pairs, verdict.comparison
         if not pair.trained or pair.trained[1].row.kind != "script":
             return verdict
-        if not self.new_side.task.may_finish:
-            why = "it is turned off in matrix.yaml"
-        elif verdict.of_part("training") != "go" or not comparison.evidence:
+        why = self.old.task.why_no_ending or self.new_side.task.why_no_ending
+        if not why and (verdict.of_part("training") != "go" or not comparison.evidence):
             why = "the measured steps have not passed"
-        else:
-            fixes = [*verified_fixes(*pair.trained), *experiment.fixes]
-            verdict = verdict.adding(ending.of_an_upgrade(replace(experiment, fixes=fixes), self.runs, self.gates))
-            if not ending.ran_every_step(experiment, self.runs):
-                return verdict
-            return replace(verdict, unchecked=[limit for limit in verdict.unchecked if limit.what != THE_LATER_STEPS])
-        return verdict.adding(Unchecked(pair.key, what, why) for what in (ENDING, RELOAD))
+        if why:
+            return verdict.adding(Unchecked(pair.key, what, why) for what in (ENDING, RELOAD))
+        fixes = [*verified_fixes(*pair.trained), *experiment.fixes]
+        verdict = verdict.adding(ending.of_an_upgrade(replace(experiment, fixes=fixes), self.runs, self.gates))
+        if not ending.ran_every_step(experiment, self.runs):
+            return verdict
+        return replace(verdict, unchecked=[limit for limit in verdict.unchecked if limit.what != THE_LATER_STEPS])
 
     def _with_axes(self, experiment: Experiment, verdict: Verdict) -> tuple[Experiment, Verdict]:
         (pair,), differences = verdict.pairs, verdict.comparison.differences

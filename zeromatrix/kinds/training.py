@@ -125,9 +125,15 @@ class TrainingTask(RunnableTask):
         return self.kind == "script" and self.checks["resume"]
 
     @property
-    def may_finish(self) -> bool:
-        """Whether a further run may let it go on to its own end."""
-        return self.kind == "script" and self.settings.checks.get(ENDING, True)
+    def why_no_ending(self) -> str:
+        """Empty if a further run may let the script go on to its own end."""
+        is_wanted = self.settings.checks.get(ENDING)
+        if is_wanted is False:
+            return "the `ending` check is turned off"
+        if is_wanted is None and self.section.writes:
+            advice = "to let it finish all the same, set `checks: {ending: true}` in matrix.yaml"
+            return f"its ending could put a model of a few steps where `writes` lets it really write; {advice}"
+        return ""
 
     def files(self, contents: Contents) -> set[Path]:
         return self.code(contents) | {path for paths in self._listed_files.values() for path in paths}

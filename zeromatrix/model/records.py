@@ -310,6 +310,11 @@ class Result(NamedTuple):
     # For `--show-sample`. It is private, and never stored.
     sample: Sequence[SampleToken] = ()
 
+    @property
+    def applying_checks(self) -> list[Check]:
+        """Nothing is said of the others."""
+        return [check for check in self.checks if check.cause != "does not apply"]
+
     def conditions_of(self, kind: str) -> dict[str, str]:
         return {condition.name: condition.value for condition in self.conditions if condition.kind == kind}
 

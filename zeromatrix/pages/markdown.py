@@ -71,7 +71,7 @@ def _problems(results: Iterable[Result]) -> Iterator[tuple[object, str, object]]
         if row.error:
             yield row.key, row.status, row.error
         for check in result.checks:
-            if check.status in ("failed", "error") and check.detail != row.error:
+            if check.status in ("failed", "error", "warning") and check.detail != row.error:
                 yield f"{row.key} {check.name}", check.status, check.detail
         yield from ((row.key, "warning", warning) for warning in summary.warnings(row))
         yield from ((item.cause or item.name, item.status, item.error) for item in summary.faults(items))

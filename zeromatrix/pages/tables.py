@@ -51,7 +51,7 @@ def render(merged: Merged) -> dict[str, str]:
         "suites.csv": _table(SUITE_COLUMNS, (row for row in merged.rows if row.key.is_suite), suite="workload"),
         "breaks.csv": _parts(merged, "breaks", BREAK_COLUMNS),
         "steps.csv": _parts(merged, "steps", STEP_COLUMNS),
-        "checks.csv": _parts(merged, "checks", CHECK_COLUMNS, check="name"),
+        "checks.csv": _parts(merged, "applying_checks", CHECK_COLUMNS, check="name"),
     }
     files[PARITY_FILE] = parity(merged.results.values())
     for kind in KINDS.values():

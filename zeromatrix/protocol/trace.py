@@ -19,6 +19,9 @@ SKETCH_WIDTH = 2 * len(FREQUENCIES)
 # Checksums of samples add up modulo this.
 CHECKSUM_PRIME = (1 << 31) - 1
 
+# Inputs with such a word in their name describe the others, and change with their form.
+DESCRIBING = ("mask", "position", "cache", "seq", "length")
+
 # What makes a sample's loss depend on the others in its micro-batch.
 BATCH_NORM, ROUTER_LOSS = "batch norm", "the routers' losses"
 

@@ -261,7 +261,7 @@ def as_json(answer: ParityAnswer) -> dict[str, Any]:
         "checks": [
             {**result.row.key.cell._asdict(), "check": check.name, "status": check.status, "detail": check.detail}
             for result in answer.results
-            for check in result.checks
+            for check in result.applying_checks
             if check.name != LATER_STEPS
         ],
         "axes": [
