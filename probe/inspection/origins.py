@@ -28,6 +28,8 @@ class Origins:
 
     def __init__(self) -> None:
         self._has_read_weights = self._has_seen_a_load = False
+        # Set once the training has begun. What is read after that is no start of it.
+        self.is_closed = False
         wrap(Module, "_load_from_state_dict", self._loading_state)
         wrap(torch, "load", self._reading)
         when_imported("safetensors.torch", lambda module: wrap(module, "load_file", self._reading))
@@ -56,7 +58,7 @@ class Origins:
         content = read(*args, **kwargs)
         if isinstance(content, Module):
             self._mark(content)
-        else:
+        elif not self.is_closed:
             self._has_read_weights |= _has_weights(content)
         return content
 

@@ -199,6 +199,7 @@ class ScriptWatch:
 
     def _step_ended(self, audit: Audit) -> None:
         if len(audit.trajectory) == 1:
+            self._origins.is_closed = True
             self._hold_to_the_cell(audit.engine)
             if driving := self._driving.get(id(audit.engine)):
                 driving.first_step_ended()
