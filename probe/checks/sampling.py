@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import sys
+import traceback
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 from torch.utils.data import DistributedSampler
@@ -43,22 +42,23 @@ class LoopWatch(Watcher):
     def __init__(self) -> None:
         # The lengths of the model's inputs.
         self.batch_sizes: set[int] = set()
-        # Whether the loop has a call of `set_epoch`, which may stand after the epoch.
-        self.sets_epoch = False
+        # Whether the loop counts epochs and has no call of `set_epoch`, not even after the epoch.
+        self.forgets_set_epoch = False
         self._has_looked = False
 
     def forward_starts(self, arguments: dict[Any, Any]) -> None:
         self.batch_sizes = self.batch_sizes or {len(tensor) for _, tensor in named_tensors(arguments)}
 
     def backward_starts(self) -> None:
-        frame: FrameType | None = None if self._has_looked else sys._getframe()
+        if self._has_looked:
+            return
         self._has_looked = True
-        while frame:
-            code = frame.f_code
-            # A framework's loop has its own means.
-            is_frameworks = not is_the_users(code.co_filename) and "epoch" in code.co_varnames
-            self.sets_epoch |= is_frameworks or "set_epoch" in (*code.co_names, *code.co_consts)
-            frame = frame.f_back
+        codes = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+        names = {name for code in codes if is_the_users(code.co_filename) for name in code.co_names + code.co_varnames}
+        # A framework's loop has its own means.
+        is_frameworks = any("epoch" in code.co_varnames and not is_the_users(code.co_filename) for code in codes)
+        counts_epochs = any("epoch" in name.lower() for name in names)
+        self.forgets_set_epoch = counts_epochs and "set_epoch" not in names and not is_frameworks
 
 
 WATCHER = LoopWatch
@@ -69,7 +69,7 @@ def run(training: Training) -> Outcome:
     epochs, loop = audit.watcher(EpochWatch).epochs, audit.watcher(LoopWatch)
     orders = [epoch.whole() for epoch in epochs[:2]]
     group = mesh.replicas if ranks.count(mesh.sequence) == 1 else None
-    outcomes = list(_of_the_order(epochs, orders, loop.sets_epoch))
+    outcomes = list(_of_the_order(epochs, orders, loop.forgets_set_epoch))
     if ranks.count(group) > 1:
         outcomes += _of_the_inputs(ranks.gathered(audit.watcher(InputWatch).marks, group))
         # A script may load the same batch on every rank, and give the model only that rank's part of it.
@@ -132,7 +132,7 @@ def _of_the_indices(draws: Sequence[Draw]) -> Iterator[Outcome]:
         yield Outcome("failed", due - distinct, 0, detail)
 
 
-def _of_the_order(epochs: Sequence[Epoch], orders: Sequence[list[int]], sets_epoch: bool) -> Iterator[Outcome]:
+def _of_the_order(epochs: Sequence[Epoch], orders: Sequence[list[int]], forgets_set_epoch: bool) -> Iterator[Outcome]:
     samplers = list(_samplers(epochs[0].sampler)) if epochs else []
     shuffles = any(getattr(one, "shuffle", None) is True or "Random" in type(one).__name__ for one in samplers)
     if not shuffles or len(orders[0]) < FEWEST_SAMPLES or orders[0] == sorted(orders[0]):
@@ -143,5 +143,5 @@ def _of_the_order(epochs: Sequence[Epoch], orders: Sequence[list[int]], sets_epo
     were_trained_on = len(epochs) > 1 and epochs[0].is_exhausted
     if were_trained_on and orders[0] == orders[1]:
         yield warning(f"the second epoch repeats the order of the first, though the sampler shuffles. {advice}")
-    elif waits_for_epoch and not sets_epoch:
+    elif waits_for_epoch and forgets_set_epoch:
         yield warning(f"every further epoch will repeat the order of the first, though the sampler shuffles. {advice}")

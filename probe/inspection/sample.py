@@ -28,6 +28,7 @@ def first_of(watch: PassWatch) -> list[SampleToken]:
             token=text(token),
             is_padding=not rows.real[0, at],
             sample=int(rows.samples[0, at]),
+            is_learned=at >= prediction.offset and bool(prediction.is_trained[0, at - prediction.offset]),
             target=None if target == UNTRAINED else text(target),
             weight=None if weights is None or target == UNTRAINED else round(float(weights[at]), 2),
         )

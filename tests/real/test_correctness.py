@@ -66,6 +66,24 @@ def test_the_ranks_must_share_the_samples_out(real):
     run_cases(real, ON_TWO_RANKS, ranks=2)
 
 
+@pytest.mark.full
+def test_a_missing_set_epoch_is_seen_before_the_second_epoch_unless_there_is_only_one(real):
+    loop = """
+        import torch
+        model, data = torch.nn.Linear(4, 1), torch.randn(400, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        loader = torch.utils.data.DataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data, 1, 0))
+        {}:
+            for batch in loader:
+                model(batch).square().mean().backward(), optimizer.step(), optimizer.zero_grad()
+        """
+    real.write("once.py", loop.format("if True"))
+    real.write("often.py", loop.format("for epoch in range(3)"))
+    scripts(real, {name: {"script": f"{name}.py"} for name in ("once", "often")}, stages=["ddp"], ranks=1)
+    real.run("run")
+    assert (objections(real, "once"), objections(real, "often")) == ({}, {"sampling": "warning"})
+
+
 @pytest.mark.parametrize("stage", [3, *(pytest.param(stage, marks=pytest.mark.full) for stage in (0, 2, "fsdp2"))])
 def test_they_work_under_every_engine_and_leave_the_later_checks_alone(real, stage):
     cases = {

@@ -62,7 +62,9 @@ class SampleToken:
     is_padding: bool
     # The number of its sample in a packed row.
     sample: int
-    # None where the position is not trained.
+    # Whether the model is trained to predict this token.
+    is_learned: bool
+    # What it is trained to predict here. None where the position is not trained.
     target: str | None
     # Relative to the largest in the row. None also where it is not known.
     weight: float | None

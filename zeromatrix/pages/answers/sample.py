@@ -17,7 +17,7 @@ def show(terminal: Terminal, result: Result) -> None:
     if not result.sample:
         terminal.say("There is no sample to show: the `targets` check saw no tokens enter the model.\n", "skipped")
         return
-    trained = sum(token.target is not None for token in result.sample)
+    trained = sum(token.is_learned for token in result.sample)
     terminal.say(f"One sample as the model gets it: {counted(len(result.sample), 'token')}, {trained} trained", "bold")
     for (_, role), stretch in itertools.groupby(result.sample, _role):
         tokens = [token.token for token in stretch]
@@ -30,9 +30,13 @@ def show(terminal: Terminal, result: Result) -> None:
 
 
 def _role(token: SampleToken) -> tuple[int, str]:
-    if token.target is not None:
+    if token.is_learned:
         return token.sample, "trained"
     return token.sample, "padding" if token.is_padding else "not trained"
+
+
+def _treatment(token: SampleToken) -> tuple[object, ...]:
+    return token.sample, token.is_padding, token.target is None, token.weight
 
 
 def _quoted(text: str) -> str:
@@ -41,7 +45,7 @@ def _quoted(text: str) -> str:
 
 
 def _lines(sample: Sequence[SampleToken]) -> Iterator[list[str]]:
-    for _, stretch in itertools.groupby(enumerate(sample), lambda numbered: (_role(numbered[1]), numbered[1].weight)):
+    for _, stretch in itertools.groupby(enumerate(sample), lambda numbered: _treatment(numbered[1])):
         lines = [_line(position, token) for position, token in stretch]
         if len(lines) > 2 * LINES_AT_EACH_END + 1:
             lines[LINES_AT_EACH_END:-LINES_AT_EACH_END] = [["...", "", "", ""]]
