@@ -103,7 +103,9 @@ class Saves:
         finally:
             self._depth -= 1
         folder = os.path.abspath(args[0] if args else kwargs["save_directory"])
-        if self.audit and not self._depth and os.path.isdir(folder):
+        # Where ZeRO-3 gathers no weights, Trainer saves the config alone, beside the engine's checkpoint.
+        has_no_weights = kwargs.get("state_dict") is not None and not kwargs["state_dict"]
+        if self.audit and not (self._depth or has_no_weights) and os.path.isdir(folder):
             options = {"prefix": None, "weight_name": kwargs.get("weight_name") or _lora_file(folder)}
             is_lora = save.__name__ == "save_lora_adapter"
             self._guarded(self._note_folder)(model, _recipe(model, folder, options if is_lora else None))
@@ -119,14 +121,14 @@ class Saves:
             self._note_folder(models[0], _recipe(models[0], folder, options))
 
     def _note_folder(self, model: Any, recipe: Recipe | None) -> None:
-        """The last folder counts. One of the trained model is not displaced by a frozen part of its pipeline."""
+        """The last folder of the trained model, or of one like it, counts. A pipeline also saves its frozen parts."""
         assert self.audit is not None
         engine, history = self.audit.engine, self.audit.watcher(WeightHistory)
         inside = set(map(id, model.parameters()))
         trained = {name: weight for name, weight in engine.module.named_parameters() if id(weight) in inside}
         if recipe is None or not (trained or type(model) in map(type, engine.module.modules())):
             return
-        is_sharded = shards_weights(engine.stage)
+        is_sharded = shards_weights(engine.stage) or bool(engine.mesh.degrees)
         # Shards can't be read by one rank. Any trained value will do then, as the script may have loaded its best.
         weights = {
             name: history.trained[name] if is_sharded else fingerprints(sampled(weight))
@@ -138,7 +140,7 @@ class Saves:
         self._folder = SavedFolder(model, recipe, f"the folder {Path(recipe.folder).name}", weights)
         self._moment = self._now()
         if is_sharded:
-            self._folder.why_no_output = "the model is sharded, and did not stay as it was until the script's end"
+            self._folder.why_no_output = "the model is sharded, and could not be called as it was saved"
         else:
             self._try(self._folder)
 

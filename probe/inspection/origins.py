@@ -79,7 +79,8 @@ class Origins:
 
     def _loading_pretrained(self, load: Any, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         options = {name: value for name, value in kwargs.items() if not NOT_OF_THE_SOURCE.search(name)}
-        options = copy.deepcopy(options)  # the script may go on to change its config
+        if "config" in options:  # the script may go on to change it
+            options["config"] = copy.deepcopy(options["config"])
         loaded = load(kind, *args, **{**kwargs, "output_loading_info": True})
         model, report = loaded if isinstance(loaded, tuple) else (loaded, {})
         resized = [entry if isinstance(entry, str) else entry[0] for entry in report.get("mismatched_keys", ())]

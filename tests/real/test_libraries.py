@@ -98,3 +98,15 @@ def test_a_sharded_model_in_bf16_passes_the_new_axes(real, name):
     options = ["--only=checkpointing,kernels,precision,reload"]
     statuses = parity(real, [*NEWEST, "deepspeed==0.20.3"], script, *options, stages=[3], ranks=2, keys=keys)
     assert (objections(statuses), statuses["attention"]) == (set(), "passed")
+
+
+def test_a_zero_3_that_gathers_no_weights_has_saved_no_model(real):
+    keys = {"ds_config": {**TRAINER_CONFIG, "zero_optimization": {"reduce_bucket_size": 100_000}}}
+    script, install = "zoo.py classification --deepspeed {ds_config}", [*NEWEST, "deepspeed==0.20.3"]
+    statuses = parity(real, install, script, "--only=reload", expect=3, stages=[3], keys=keys)
+    assert (statuses["reload"], statuses["ending"]) == ("error", "passed")
+
+
+def test_a_lora_that_a_pipeline_saves_without_its_alpha_fails(real):
+    assert objections(parity(real, NEWEST, "public_faults.py pipeline_lora", "--only=reload", expect=1)) == {"reload"}
+    assert "output is off" in real.csv("parity.csv")[0]["detail"]

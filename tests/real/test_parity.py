@@ -89,7 +89,7 @@ def test_batch_norm_does_not_hide_a_fault_beside_it(real):
 def test_a_script_without_a_handle_cannot_tell_unless_those_axes_are_left_out(real):
     scripts(real, {"own-data": loop(checks=NO_SLOW_CHECKS)})
     answer = parity(real, expect=3)
-    assert statuses(answer) == {"stage": "passed", **dict.fromkeys(SPLITS, "error")}
+    assert statuses(answer) == {"stage": "passed", "precision": "passed", **dict.fromkeys(SPLITS, "error")}
     assert all("{micro_batch}" in axes_of(answer)[axis]["detail"] for axis in SPLITS)
     parity(real, "--only=stage", "--resume")
     assert parity(real, "--only=stage,device", "--resume", expect=3)["cause"] == "does not apply"
@@ -121,7 +121,7 @@ def test_a_module_runs_as_a_session(real):
     real.matrix({"one": STACKS["torch2.13"]}, stages=[3], ranks=2, parity=True, backend="aot_eager")
     real.nox("-s", "cpu-parity(one)")
     found = {row["axis"]: row["status"] for row in real.csv("parity.csv") if row["status"] != "skipped"}
-    assert found == dict.fromkeys(["stage", "ranks", "compile"], "passed")
+    assert found == dict.fromkeys(["stage", "ranks", "precision", "compile"], "passed")
     real.run("accept")
     real.run("check")
 

@@ -92,7 +92,7 @@ def test_an_epoch_that_loses_its_last_batches_fails_the_accumulation(real):
 def test_a_right_fine_tuning_passes_four_axes_in_bf16(real):
     stacks(real, fine_tune("--bf16 --dropout 0.1", stages=[3], ranks=2, **RESTARTED), new=STACKS["new"])
     answer = parity(real)
-    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")
+    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart", "kernels"], "passed")
     assert "inside the second epoch" in axes_of(answer)["restart"]["detail"]
 
 
@@ -125,6 +125,6 @@ def test_a_model_that_zero_3_cannot_load(real):
 def test_a_new_architecture(real, name):
     architecture(real, name)
     answer = parity(real)
-    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart"], "passed")
+    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart", "kernels"], "passed")
     said = axes_of(answer)["restart"]["detail"]  # in some models the noise hides a resume on one rank
     assert "same when resumed on one rank" in said or "Not compared: a resume on another number of ranks" in said

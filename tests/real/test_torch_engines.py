@@ -94,7 +94,7 @@ def test_parity_of_a_loop(real):
     workloads["fixed"] = torch_loop(engine="fsdp2", stages=["fsdp2"], parity=["stage", "compile", "ranks"])
     scripts(real, workloads, stages=ENGINES, ranks=2)
     answer = real.run("parity", "--json", expect=3).json
-    assert statuses(answer, "restarted") == dict.fromkeys(["accumulation", "ranks", "restart"], "passed")
+    assert statuses(answer, "restarted") == dict.fromkeys(["accumulation", "ranks", "restart", "reload"], "passed")
     assert "when resumed on one rank" in axes_of(answer, "restarted")["restart"]["detail"]
     assert statuses(answer, "sharded") == dict.fromkeys(["stage", "accumulation", "ranks"], "passed")
     assert "pass it {stage}" in axes_of(answer, "fixed")["stage"]["detail"]
@@ -192,5 +192,5 @@ def test_lightning_under_ddp(real):
     workload = {"script": "lit.py --strategy ddp --accumulation 2"}
     two_sides(real, {"it": workload}, {"lit": [*STACKS["torch2.13"], "lightning==2.6.6"]}, stages=["ddp"], ranks=2)
     answer = real.run("parity", "--json").json
-    assert statuses(answer) == dict.fromkeys(["accumulation", "ranks", "restart"], "passed")
+    assert statuses(answer) == dict.fromkeys(["accumulation", "ranks", "restart", "reload"], "passed")
     assert {each["check"] for each in answer["not_checked"]}.isdisjoint(["gradients", "update", "replicas", "resume"])

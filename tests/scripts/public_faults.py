@@ -68,6 +68,20 @@ def compiled_state():
 
 
 @training
+def pipeline_lora():
+    """diffusers 6087: a pipeline's LoRA file has no alpha."""
+    import diffusers
+    import peft
+
+    def save(model, folder):
+        layers = peft.get_peft_model_state_dict(model)
+        diffusers.StableDiffusionPipeline.save_lora_weights(folder, unet_lora_layers=layers)
+
+    diffusers.UNet2DConditionModel.save_lora_adapter = save
+    zoo.diffusion_lora()
+
+
+@training
 def padded_with_eos():
     """trl 3200: the end-of-text token is masked with the padding."""
     import trl
