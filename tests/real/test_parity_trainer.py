@@ -89,10 +89,11 @@ def test_an_epoch_that_loses_its_last_batches_fails_the_accumulation(real):
     assert first_difference(parity(real, "bad", "--only=accumulation", expect=1), "accumulation") == ("length", "")
 
 
-def test_a_right_fine_tuning_passes_four_axes_in_bf16(real):
+def test_a_right_fine_tuning_passes_every_axis_in_bf16(real):
     stacks(real, fine_tune("--bf16 --dropout 0.1", stages=[3], ranks=2, **RESTARTED), new=STACKS["new"])
     answer = parity(real)
-    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart", "kernels"], "passed")
+    axes = ["stage", "accumulation", "ranks", "restart", "kernels", "precision"]
+    assert statuses(answer) == dict.fromkeys(axes, "passed")
     assert "inside the second epoch" in axes_of(answer)["restart"]["detail"]
 
 
@@ -125,6 +126,7 @@ def test_a_model_that_zero_3_cannot_load(real):
 def test_a_new_architecture(real, name):
     architecture(real, name)
     answer = parity(real)
-    assert statuses(answer) == dict.fromkeys(["stage", "accumulation", "ranks", "restart", "kernels"], "passed")
+    judged = {"kernels": "passed", **statuses(answer)}  # some have only eager attention
+    assert judged == dict.fromkeys(["stage", "accumulation", "ranks", "restart", "kernels"], "passed")
     said = axes_of(answer)["restart"]["detail"]  # in some models the noise hides a resume on one rank
     assert "same when resumed on one rank" in said or "Not compared: a resume on another number of ranks" in said
