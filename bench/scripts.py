@@ -105,4 +105,4 @@ def parity(folder: Path) -> Iterator[Figure]:
     python = _fine_tuning(folder, "new.txt")
     bare: list[str | Path] = [python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *FINE_TUNING]
     ours, theirs = medians([[*ZEROMATRIX, "parity", "new.txt", "--", *FINE_TUNING], bare], folder, ON_A_CPU, rounds=3)
-    yield against("`parity` with four axes, against the script run bare", ours, theirs, 4)
+    yield against("`parity` with every axis that applies, against the script run bare", ours, theirs, 4)

@@ -85,7 +85,7 @@ def test_correct_runs_also_beside_another_kind_of_parallelism(real):
         "mpu-3": split(MPU, 3, ranks=4),
     }
     run(real, workloads)
-    assert not_checked(real) == dict.fromkeys(workloads, "export")
+    assert not_checked(real) == dict.fromkeys(workloads, "export targets attention")
     assert_far_below_the_limits(real)
     first_losses = [float(step["loss"]) for step in real.csv("steps.csv") if step["step"] == "1"]
     assert len(first_losses) == 5 and all(4 < loss < 7 for loss in first_losses)

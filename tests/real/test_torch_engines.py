@@ -192,5 +192,5 @@ def test_lightning_under_ddp(real):
     workload = {"script": "lit.py --strategy ddp --accumulation 2"}
     two_sides(real, {"it": workload}, {"lit": [*STACKS["torch2.13"], "lightning==2.6.6"]}, stages=["ddp"], ranks=2)
     answer = real.run("parity", "--json").json
-    assert statuses(answer) == dict.fromkeys(["accumulation", "ranks", "restart"], "passed")
+    assert statuses(answer) == dict.fromkeys(["accumulation", "ranks", "restart", "reload"], "passed")
     assert {each["check"] for each in answer["not_checked"]}.isdisjoint(["gradients", "update", "replicas", "resume"])
