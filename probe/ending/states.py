@@ -68,10 +68,11 @@ def read(
         has_weights |= bool(keys)
         # The script may have changed it since the last step, as by loading an average into it.
         now = fingerprints(sampled(live[name])) if name in live and live[name].numel() == history.sizes[name] else set()
-        if keys and all(key in values and checksum(values[key]) == first for key in keys):
-            untrained.add(name)
-        elif held & (history.trained[name] | now):
+        # First, as a weight that has moved by less than a 16-bit rounding is saved with its first values.
+        if held & (history.trained[name] | now):
             trained.add(name)
+        elif keys and all(key in values and checksum(values[key]) == first for key in keys):
+            untrained.add(name)
         elif keys and not any(tensors[key].numel() for key in keys):
             empty.add(name)
     of_others = {name: _share_held(weights, held) for name, weights in others.items()}

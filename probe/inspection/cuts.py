@@ -34,8 +34,10 @@ def cut_off(audit: Audit, modules: dict[str, Module]) -> dict[str, Cut]:
 
 def _of_call(call: Call, suspects: dict[str, Module]) -> dict[str, Cut]:
     ran: dict[Module, Cut] = {}
+    made_by: dict[Any, Module] = {}
 
     def running(module: Module, args: Any, output: Any) -> None:
+        made_by.update({tensor.grad_fn: module for tensor in float_outputs(output) if tensor.grad_fn})
         if torch.is_grad_enabled():
             ran[module] = "detached"
         else:  # the forward pass of an autograd function turns both kinds of gradient off
@@ -43,6 +45,9 @@ def _of_call(call: Call, suspects: dict[str, Module]) -> dict[str, Cut]:
 
     with hooked(dict.fromkeys(suspects.values(), running)):
         usual = _used_outputs(call)
+    if call.used_outputs:  # an expert that was idle in the training may be chosen now
+        for node in _graph_below(usual).intersection(made_by):
+            ran.pop(made_by[node], None)
     if not ranks.over_ranks(len(ran))[0]:
         return {}
     least = max(LEAST_CHANGE, MARGIN * _distance(usual, _used_outputs(call)))
@@ -64,11 +69,23 @@ def _used_outputs(call: Call) -> list[torch.Tensor]:
     """If the loss has used none, the script itself has cut them all off. Else the others are only beside the point."""
     outputs = float_outputs(call.again())
     used = sorted(call.used_outputs or range(1))
-    return [outputs[place].detach().double() for place in used if place < len(outputs)]
+    return [outputs[place] for place in used if place < len(outputs)]
+
+
+def _graph_below(outputs: Sequence[torch.Tensor]) -> set[Any]:
+    """The nodes that a backward pass from there would reach."""
+    reached: set[Any] = set()
+    waiting = [output.grad_fn for output in outputs]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in reached:
+            reached.add(node)
+            waiting.extend(below for below, _ in node.next_functions)
+    return reached
 
 
 def _distance(usual: Sequence[torch.Tensor], other: Sequence[torch.Tensor]) -> float:
-    pairs = [(was, now) for was, now in zip(usual, other) if was.shape == now.shape]
+    pairs = [(was.detach().double(), now.detach().double()) for was, now in zip(usual, other) if was.shape == now.shape]
     return max(
         (
             float((now - was).nan_to_num(0).norm() / was.nan_to_num(0, 0, 0).norm().clamp(min=1e-30))
