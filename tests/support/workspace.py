@@ -99,7 +99,9 @@ class Workspace:
         return found
 
     def runs(self):
-        return sorted((self.results / "runs").glob("*"))
+        """The oldest first. A name has the time only to the second, and then a random part."""
+        folders = (self.results / "runs").glob("*")
+        return sorted(folders, key=lambda run: (run.name.partition("-")[0], run.stat().st_mtime_ns))
 
     def stored_bytes(self):
         return {path: path.read_bytes() for run in self.runs() for path in run.iterdir()}
