@@ -19,6 +19,14 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
         setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
+def wrap_class_method(kind: Any, name: str, wrapper: Wrapper) -> None:
+    """The wrapper gets the class that the method is called on as its first argument."""
+    original = vars(kind)[name].__func__
+    setattr(
+        kind, name, classmethod(functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+    )
+
+
 def wrap_everywhere(module: Any, name: str, wrapper: Wrapper) -> None:
     """As `wrap`, and also in the modules that have imported the function by its name already."""
     original = getattr(module, name, None)

@@ -18,13 +18,22 @@ class Split:
         self._raised: dict[int, int] = {}
         self._is_left_to_a_framework = False
         self._kept_batch = self._engines_accumulation = 0
+        # For a small copy: the script's own micro-batch and accumulation, each with what it was cut to.
+        self.cuts: dict[str, tuple[int, int]] = {}
+
+    def _cut(self, name: str, stated: int, cut: int) -> int:
+        if self._job.adapting.most_micro_batch:
+            self.cuts.setdefault(name, (stated, cut))
+        return cut
 
     def micro_batch(self, stated: int) -> int:
-        return self._changes.micro_batch or stated
+        cut = self._cut("micro-batch", stated, self._job.adapting.micro_batch(stated))
+        return self._changes.micro_batch or cut
 
     def accumulation(self, stated: int) -> int:
         if self._factor == 1 or stated in self._raised:
-            return self._changes.accumulation or stated
+            cut = self._cut("accumulation", stated, self._job.adapting.accumulation(stated))
+            return self._changes.accumulation or cut
         self._raised[stated * self._factor] = stated
         return stated * self._factor
 
@@ -48,6 +57,10 @@ class Split:
         """One that may still have "auto". A framework then ends each step itself, so the engine's must stay its own."""
         changed, stated = self._changes.of_config(config), config.get(ACCUMULATION)
         self._is_left_to_a_framework |= stated == "auto"
+        if self._job.adapting.most_micro_batch and isinstance(micro_batch := config.get(MICRO_BATCH), int):
+            changed[MICRO_BATCH] = self.micro_batch(micro_batch)
+        if self._job.adapting.most_micro_batch and isinstance(config.get(WHOLE_BATCH), int):
+            changed[WHOLE_BATCH] = None  # DeepSpeed works it out
         return {**changed, ACCUMULATION: self.accumulation(stated)} if isinstance(stated, int) else changed
 
     def of_engines_config(self, config: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 
 from zeromatrix.protocol.checks import Outcome
 
+from ..adaptations.kernels import fallbacks
 from ..inspection.language import NO_TOKENS, usual, why_hidden
 from ..inspection.passes import PassWatch
 from ..inspection.predictions import NEXT
@@ -42,12 +43,22 @@ def run(training: Training) -> Outcome:
         for rank, of_rank in enumerate(ranks.gathered(leaks, ranks.world())):
             if of_rank:
                 at, kind = of_rank[0]
-                return _explained(prober, questions[at], answers[at], kind, is_causal=is_causal, rank=rank)
+                leak = _explained(prober, questions[at], answers[at], kind, is_causal=is_causal, rank=rank)
+                return _unless_a_fallbacks(leak, training) if kind == "packed" else leak
     if not questions and not is_causal:
         return not_applicable("the model predicts no next token, and no input marks padding or packed samples")
     if not any(answers):
         return Outcome("skipped", detail="no gradient leads from an output of the model back to its tokens")
     return Outcome("passed", 0, 0, _what_was_tried(questions, is_causal))
+
+
+def _unless_a_fallbacks(leak: Outcome, training: Training) -> Outcome:
+    """The real kernel is told where each packed sample starts, and the plain layer in its place is not."""
+    package = fallbacks.stood_in_for(training.audit.engine.module, training.job.adapting)
+    if leak.status != "failed" or not package:
+        return leak
+    advice = "run it on a GPU, or here without packing"
+    return Outcome("error", detail=f"packed samples leak in the layers that stand in for {package} here; {advice}")
 
 
 def _forbidden(question: Question, kind: str, is_causal: bool) -> torch.Tensor:

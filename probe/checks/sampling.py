@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
+import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -58,7 +60,14 @@ class LoopWatch(Watcher):
         # A framework's loop has its own means.
         is_frameworks = any("epoch" in code.co_varnames and not is_the_users(code.co_filename) for code in codes)
         counts_epochs = any("epoch" in name.lower() for name in names)
-        self.forgets_set_epoch = counts_epochs and "set_epoch" not in names and not is_frameworks
+        self.forgets_set_epoch = counts_epochs and not is_frameworks and not _mentions_set_epoch()
+
+
+def _mentions_set_epoch() -> bool:
+    """In any of the user's files, as a helper may call it."""
+    files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+    own_files = [file for file in files if isinstance(file, str) and is_the_users(file)]
+    return any("set_epoch(" in line.partition("#")[0] for file in own_files for line in linecache.getlines(file))
 
 
 WATCHER = LoopWatch

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from zeromatrix.protocol.blame import NOT_THE_STACK, cause_of
 from zeromatrix.protocol.checks import Outcome
 
 from .. import device
+from ..base import rank_variables
 from ..base.wording import some
 from ..inspection.replay import Call, in_modes, mapped, same_draws
 from ..trace.inputs import named_tensors
@@ -24,8 +24,6 @@ from .loading import Loaded, Recipe
 
 # `generate` and a pipeline pass a batch's tensors, but not these, and none of a trainer's flags.
 OF_THE_LOSS = ("labels", "shift_labels")
-# Without these, the libraries in the new process would wait for the training's ranks.
-OF_THE_RANKS = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "ACCELERATE_", "FSDP_", "TORCHELASTIC")
 # Another device or kernel moves an output by less than this, and rounding by less than this multiple of its noise.
 FLOORS, MARGIN = {"cpu": 1e-3, "other": 1e-2}, 4
 
@@ -106,7 +104,7 @@ def _loaded_elsewhere(recipe: Recipe, scratch: Path, seconds: float) -> Loaded:
     question.write_bytes(pickle.dumps(recipe))
     # Every Python that a rank starts has the probe registered.
     program = f"import sys; from {loading.__name__} import main; main(*sys.argv[1:])"
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(OF_THE_RANKS)}
+    variables = rank_variables.for_a_lone_process()
     subprocess.run([sys.executable, "-c", program, question, answer], env=variables, timeout=seconds, check=True)
     loaded: Loaded = pickle.loads(answer.read_bytes())
     return loaded

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from zeromatrix.protocol.changes import stage_of, with_stage
@@ -51,7 +52,7 @@ def lift_cpu_refusals(reporter: Reporter) -> None:
     def state_module(module: Any) -> None:
         def starting(original: Any, state: Any, *args: Any, **kwargs: Any) -> None:
             original(state, *args, **kwargs)
-            ranks = int(os.environ["WORLD_SIZE"])
+            ranks = int(os.environ.get("WORLD_SIZE", "1"))
             if ranks > 1 and getattr(state, "num_processes", ranks) == 1:
                 start_distributed()
                 state.backend, state.distributed_type = "gloo", module.DistributedType.MULTI_CPU
@@ -72,7 +73,16 @@ def lift_cpu_refusals(reporter: Reporter) -> None:
         wrap(module.PartialState, "__init__", starting)
         wrap(module.AcceleratorState, "__init__", choosing)
 
+    def mixing_precision(start: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+        start(accelerator, *args, **kwargs)
+        is_deepspeeds = accelerator.distributed_type == "DEEPSPEED"
+        if accelerator.mixed_precision == "fp16" and not (accelerator.native_amp or is_deepspeeds):
+            options = accelerator.scaler_handler.to_kwargs() if accelerator.scaler_handler else {}
+            accelerator.native_amp, accelerator.scaler = True, sys.modules["torch"].amp.GradScaler("cpu", **options)
+            reporter.remark("accelerate, which ignores fp16 on a CPU, was given autocast and a loss scaler")
+
     when_imported("accelerate.state", state_module)
+    when_imported("accelerate.accelerator", lambda module: wrap(module.Accelerator, "__init__", mixing_precision))
 
 
 def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -> None:

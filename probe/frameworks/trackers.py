@@ -13,6 +13,7 @@ SWITCHED_OFF = {
     "CLEARML_OFFLINE_MODE": "1",
     "NEPTUNE_MODE": "debug",
     "SWANLAB_MODE": "disabled",
+    "DO_NOT_TRACK": "1",  # the telemetry of axolotl and others
 }
 FOLDERS = {"WANDB_DIR": "wandb", "TRACKIO_DIR": "trackio", "COMET_OFFLINE_DIRECTORY": "comet"}
 # They exist only on the real server.

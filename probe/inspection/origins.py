@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..base.patching import when_imported, wrap
+from ..base.patching import when_imported, wrap, wrap_class_method
 
 # Attributes, as a copy of a module must keep them: the names of its own loaded weights, and how it was loaded.
 LOADED, SOURCE = "_zeromatrix_loaded", "_zeromatrix_source"
@@ -33,7 +33,7 @@ class Origins:
         wrap(Module, "_load_from_state_dict", self._loading_state)
         wrap(torch, "load", self._reading)
         when_imported("safetensors.torch", lambda module: wrap(module, "load_file", self._reading))
-        self._wrap_loader(torch.nn.Embedding, self._loading_table)
+        wrap_class_method(torch.nn.Embedding, "from_pretrained", self._loading_table)
         for module, name in LIBRARIES.items():
             when_imported(module, functools.partial(self._follow_library, name))
 
@@ -64,13 +64,7 @@ class Origins:
 
     def _follow_library(self, name: str, module: Any) -> None:
         with contextlib.suppress(AttributeError, KeyError):  # without it, their files count as read by hand
-            self._wrap_loader(getattr(module, name), self._loading_pretrained)
-
-    def _wrap_loader(self, kind: Any, wrapper: Any) -> None:
-        load = vars(kind)["from_pretrained"].__func__
-        kind.from_pretrained = classmethod(
-            functools.wraps(load)(lambda *args, **kwargs: wrapper(load, *args, **kwargs))
-        )
+            wrap_class_method(getattr(module, name), "from_pretrained", self._loading_pretrained)
 
     def _loading_table(self, load: Any, /, *args: Any, **kwargs: Any) -> Any:
         table = load(*args, **kwargs)

@@ -14,7 +14,7 @@ from typing import Any
 
 from zeromatrix.protocol.jobs import CommandJob, ScriptJob
 
-from .. import frameworks
+from .. import adaptations, device, frameworks
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
 from ..base.stops import describe
@@ -23,7 +23,7 @@ from ..sandbox.guards import Guards
 from ..sandbox.journal import Journal
 from ..sandbox.places import SandboxPlaces
 from ..sandbox.shortcut import read_untraced
-from . import following, launchers, programs
+from . import following, functions, launchers, programs
 from .following import Follower
 
 # Set once an engine has started: what a script launches after that, such as an evaluation, is its own affair.
@@ -46,6 +46,13 @@ def follow_from_a_rank(job: ScriptJob, reporter: Reporter, guards: Guards) -> No
     """A script that turns out to launch its ranks itself is ended, and the orchestrator follows it from its start."""
     follower = Follower(reporter.folder, lambda: reporter.abort(SECOND_LAUNCHER))
     launchers.follow(follower, guards, lambda: TRAINING not in os.environ)
+    launchers.refuse_ray_train(reporter.abort)
+    on_launch = (
+        functools.partial(functions.as_this_rank, job, reporter)
+        if job.is_parent_first
+        else follower.launches_a_function
+    )
+    functions.follow(on_launch, lambda: TRAINING not in os.environ)
     if job.launcher_ranks is None:
         launchers.follow_lightning(follower, lambda ranks: ranks not in (0, job.ranks) and TRAINING not in os.environ)
 
@@ -64,6 +71,8 @@ def start() -> None:
     read_untraced(job.sandbox)
     frameworks.guard(guards)
     wrap(runpy, "_run_module_as_main", functools.partial(_running, guards.journal))
+    device.select(job.accelerator.device_type)
+    adaptations.apply_to_a_descendant(job)
     if isinstance(job, ScriptJob):
         follow_from_a_rank(job, reporter, guards)
     elif isinstance(job, CommandJob):
@@ -89,6 +98,8 @@ def _follow_from_a_command(folder: Path, guards: Guards) -> None:
     follower = Follower(folder, following.wait_to_be_killed)
     launchers.follow(follower, guards, lambda: True)
     launchers.follow_lightning(follower, lambda ranks: True)
+    launchers.refuse_ray_train(follower.stop)
+    functions.follow(follower.launches_a_function, lambda: True)
     for module, owner, name in SIGNS_OF_TRAINING:
         when_imported(module, functools.partial(watch, owner, name))
     when_imported("transformers.training_args", lambda module: wrap(module.TrainingArguments, "__post_init__", parsing))

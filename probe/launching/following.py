@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Callable, NoReturn
 
@@ -16,6 +17,7 @@ from zeromatrix.protocol.launching import FOLLOWED, Followed, RankCommand
 
 from ..base.imports import is_the_users
 from ..base.reporter import Reporter
+from .functions import Launch
 
 VARIABLE = "ZEROMATRIX_FOLLOWING"
 STARTUP = str(Path(__file__).with_name("startup"))
@@ -23,8 +25,8 @@ STARTUP = str(Path(__file__).with_name("startup"))
 EXCEPTION = "exception.txt"
 OPTIONS_WITH_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 NO_COMMAND_LINE = (
-    "the command starts its ranks from a function or from code, which can't be started again by itself; "
-    "start the script with torchrun, and have it take RANK and WORLD_SIZE from the environment"
+    "the command trains in code after -c or on standard input, which can't be started again by itself; "
+    "put that code into a file"
 )
 
 
@@ -102,15 +104,25 @@ class Follower:
         self._end()
 
     def launches(
-        self, launcher: str, arguments: list[str], ranks: int, variables: dict[str, str] | None = None, folder: str = ""
+        self,
+        launcher: str,
+        arguments: list[str],
+        ranks: int,
+        variables: dict[str, str] | None = None,
+        folder: str = "",
+        *,
+        from_a_function: bool = False,
     ) -> NoReturn:
         if not (words := without_options(arguments)):
             self.stop(NO_COMMAND_LINE)
         loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         files = [os.path.abspath(path) for path in loaded if isinstance(path, str) and is_the_users(path)]
         found = RankCommand(words, folder or os.getcwd(), {**(variables or os.environ)}, launcher, ranks, files)
-        tell(self._folder, Followed(found))
+        tell(self._folder, Followed(replace(found, from_a_function=from_a_function)))
         self._end()
+
+    def launches_a_function(self, launch: Launch) -> NoReturn:
+        self.launches(launch.launcher, own_arguments(), launch.ranks, *self._at_start, from_a_function=True)
 
     def trains_itself(self, launcher: str = "", ranks: int = 0) -> NoReturn:
         """A launcher that the probe doesn't know may have started it as one of its ranks."""

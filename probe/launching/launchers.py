@@ -12,11 +12,15 @@ from typing import Any, Callable
 from zeromatrix.protocol.launching import LOCAL_RANK
 
 from ..base.patching import when_imported, wrap
-from ..frameworks import lightning
+from ..frameworks import fabric, lightning
 from ..sandbox.guards import Guards
-from .following import NO_COMMAND_LINE, Follower
+from .following import Follower
 
 ELSEWHERE = ("sagemaker_launcher", "tpu_launcher", "tpu_pod_launcher")
+RAY_TRAIN = (
+    "the script trains with Ray Train, whose workers can't be followed; start the function that it gives TorchTrainer "
+    "from a script of its own, under torchrun"
+)
 
 
 def follow(follower: Follower, guards: Guards, is_wanted: Callable[[], bool]) -> None:
@@ -55,7 +59,7 @@ def follow(follower: Follower, guards: Guards, is_wanted: Callable[[], bool]) ->
 
 
 def follow_lightning(follower: Follower, is_wanted: Callable[[int], bool]) -> None:
-    """Its Trainer would start the script again for each further device."""
+    """Its Trainer, or Fabric, would start the script again for each further device."""
 
     def starting(start: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(start).bind_partial(trainer, *args, **kwargs).arguments
@@ -66,6 +70,18 @@ def follow_lightning(follower: Follower, is_wanted: Callable[[int], bool]) -> No
 
     for package in lightning.PACKAGES:
         when_imported(package, lambda module: wrap(module.Trainer, "__init__", starting))
+    for package in fabric.PACKAGES:
+        when_imported(package, lambda module: wrap(module.Fabric, "__init__", starting))
+
+
+def refuse_ray_train(stop: Callable[[str], Any]) -> None:
+    """Before it starts a cluster, whose workers no launcher's command line stands for."""
+
+    def stopping(start: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return stop(RAY_TRAIN) if "ray.train" in sys.modules else start(*args, **kwargs)
+
+    when_imported("ray", lambda ray: wrap(ray, "init", stopping))
+    when_imported("ray.train.torch", lambda module: wrap(module.TorchTrainer, "fit", stopping))
 
 
 def _device_count(devices: Any) -> int:
@@ -85,11 +101,8 @@ def _without_python(program: str, arguments: list[str], ranks: int, variables: d
 
 def _torchrun(follower: Follower, config: Any, entrypoint: Any, args: list[Any], *_: Any, **__: Any) -> None:
     ranks = config.nproc_per_node * config.max_nodes
-    if getattr(entrypoint, "__name__", "") != "run_script_path":
-        if not isinstance(entrypoint, str):
-            follower.stop(NO_COMMAND_LINE)
-        if not Path(entrypoint).name.startswith("python"):
-            _without_python(entrypoint, args, ranks, dict(os.environ))
+    if isinstance(entrypoint, str) and not Path(entrypoint).name.startswith("python"):
+        _without_python(entrypoint, args, ranks, dict(os.environ))
     follower.launches("accelerate launch" if "ACCELERATE_MIXED_PRECISION" in os.environ else "torchrun", args, ranks)
 
 

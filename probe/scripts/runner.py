@@ -16,7 +16,7 @@ from ..compiling.breaks import Places, locate
 
 def run_script(words: list[str], places: Places) -> None:
     """Returns if the script ends well."""
-    command = [word.replace(LOCAL_RANK, os.environ["LOCAL_RANK"]) for word in words]
+    command = [word.replace(LOCAL_RANK, os.environ.get("LOCAL_RANK", "0")) for word in words]
     try:
         if command[0] == "-m":
             sys.argv = command[1:]

@@ -10,6 +10,7 @@ from typing import Any, Callable, NoReturn
 
 import torch
 
+from zeromatrix.protocol.adaptations import Obstacles
 from zeromatrix.protocol.changes import FINISHING, RESUMED
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
 from zeromatrix.protocol.measurements import SETTLED_STEPS
@@ -17,8 +18,11 @@ from zeromatrix.protocol.stages import DDP, label
 from zeromatrix.protocol.state import RANKS_NOTE
 
 from .. import changes, engines, frameworks
+from ..adaptations import small_model
+from ..adaptations.small_model.room import RoomWatch
 from ..audit.audit import Audit
 from ..audit.watcher import Watcher
+from ..base import rank_variables
 from ..base.imports import is_the_users
 from ..base.own_hooks import hide_from_copies
 from ..base.patching import Patches
@@ -107,6 +111,7 @@ class ScriptWatch:
         self._patches.wrap(torch, "compile", self._compile)
         engines.adapter().vary(job, self._split, self._patches, reporter.note)
         changes.apply(job.changes, self._patches)
+        self._room = RoomWatch(job, job.room, reporter, self._patches, self._is_compiled) if job.room else None
         stop_at_other_engines(job, guards, self._patches)
         # A script that ends by itself must leave its engine and its ranks for the checks.
         engines.adapter().keep_engines(self._has_stepped, self._patches)
@@ -114,7 +119,9 @@ class ScriptWatch:
             self._patches.wrap(module, "destroy_process_group", self._destroy_group)
 
     def _watchers(self) -> list[Watcher]:
-        watchers = [_OnStart(self._engine_started), _Collecting(), SurroundingsWatch(self._is_compiled)]
+        watchers: list[Watcher] = [_OnStart(self._engine_started), _Collecting(), SurroundingsWatch(self._is_compiled)]
+        if self._room:
+            watchers.insert(0, self._room)
         if self._looks_inside:
             watchers.append(PassWatch(self._is_compiled, keeps_logits=self._job.shows_sample))
         return [*watchers, WeightHistory()] if self._ending else watchers
@@ -125,12 +132,14 @@ class ScriptWatch:
     def run(self) -> NoReturn:
         gc.freeze()  # all that the imports made
         gc.enable()
-        self._reporter.publish(doing="starting the script")
-        seed_script(self._reporter.rank, is_resumed=RESUMED in self._job.changes)
+        self._reporter.publish(doing="starting the script", obstacles=Obstacles(script_has_started=True))
+        seed_script(0 if self._job.is_parent_first else self._reporter.rank, is_resumed=RESUMED in self._job.changes)
         command, self._recorder.header.split_options = self._split.of_arguments(self._job.command)
         try:
             run_script(command, self._places)
         except Stop:
+            if self._room:
+                self._room.stop_if_only_counting()
             if self._ending:
                 self._ending.judge_saves()
             raise
@@ -181,6 +190,8 @@ class ScriptWatch:
         os.environ[TRAINING] = "1"
         self._steady_the_collector()
         if not self._job.uses_deepspeed:  # it was found at its first forward pass
+            if engine.stage != DDP:  # which is also the stage of a small model that the script may fit first
+                self._require_stage(engine)
             self._training_starts(engine)
             return
         self._driving[id(engine)] = Driving(engine.native)
@@ -218,20 +229,24 @@ class ScriptWatch:
         self._steady_the_collector()
         gc.collect(0)
 
-    def _hold_to_the_cell(self, engine: Engine) -> None:
-        job, stage, ranks = self._job, engine.stage, count(world())
-        self._reporter.publish(facts={"dtype": DTYPE_NAMES.get(engine.dtype, "fp32")})
-        if stage != job.stage:
+    def _require_stage(self, engine: Engine) -> None:
+        if (stage := engine.stage) != self._job.stage:
             self._reporter.publish(other_stage=stage)
             raise NotMeasured(
-                f"the script's engine is {label(stage)}, not the cell's {label(job.stage)}; give it {{stage}} in "
+                f"the script's engine is {label(stage)}, not the cell's {label(self._job.stage)}; give it {{stage}} in "
                 f"`script`, or set the workload's `stages` to [{stage}]"
             )
+
+    def _hold_to_the_cell(self, engine: Engine) -> None:
+        job, ranks = self._job, count(world())
+        self._reporter.publish(facts={"dtype": DTYPE_NAMES.get(engine.dtype, "fp32")})
+        self._require_stage(engine)
         if ranks != job.ranks:
             raise NotMeasured(
                 f"the script's engine has {ranks} rank(s), not the cell's {job.ranks}; let it take RANK and WORLD_SIZE "
                 f"from the environment, or set the workload's `ranks` to {ranks}"
             )
+        small_model.note_cuts(self._split.cuts, self._reporter)
         prove_placement(job, self._reporter, engine)
         if remark := self._split.remark():
             self._reporter.note(RANKS_NOTE, remark)
@@ -239,6 +254,7 @@ class ScriptWatch:
     def _finish(self) -> NoReturn:
         """Never returns to the script."""
         assert self._lead is not None
+        rank_variables.restore()
         if self._ending:
             self._ending.judge_saves()
         surroundings = self._lead.watcher(SurroundingsWatch)

@@ -72,6 +72,8 @@ def prove_placement(job: TrainingJob, reporter: Reporter, engine: Engine) -> Non
     wanted = [job.accelerator.device_type]
     devices = sorted({parameter.device.type for parameter in engine.module.parameters()})
     reporter.publish(facts={"device": "+".join(devices)})
+    if engine.device.type == "cpu" and not device.is_cpu():
+        raise StackFailed(f"the engine's device is cpu, not {wanted[0]}", cause="no device")
     _require_group(job)
     _require("the stage", engine.stage, [job.stage])
     _require("the engine's device", engine.device.type, wanted)
@@ -94,7 +96,9 @@ def _require_group(job: Job) -> None:
         return
     adapter = engines.adapter()
     _require(f"{adapter.label}'s accelerator", adapter.device_type(), [job.accelerator.device_type])
-    _require("the communication backend", _backend_for(job.accelerator.device_type), job.accelerator.comm_backends)
+    backend = _backend_for(job.accelerator.device_type)
+    if (backend, job.accelerator.device_type) != ("nccl", "hpu"):  # Habana's migration calls HCCL so
+        _require("the communication backend", backend, job.accelerator.comm_backends)
     _require("the world size", distributed.get_world_size(), [job.ranks])
 
 

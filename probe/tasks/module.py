@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from zeromatrix.protocol.jobs import ModuleJob
 
-from .. import changes, engines, frameworks
+from .. import adaptations, changes, engines, frameworks
 from ..base.patching import Patches
 from ..base.reporter import Reporter
 from ..launching.descendants import guard_descendants
@@ -27,6 +27,7 @@ def run(job: ModuleJob, reporter: Reporter) -> None:
             guard_descendants(reporter)
         reporter.publish(doing="loading the workload")
         changes.apply(job.changes, Patches())
+        adaptations.apply(job, reporter)
         recorder = Recorder(job, reporter.rank)
         observer = observe(job, reporter, recorder)  # first, as the workload may wrap DeepSpeed too
         workload = LoadedWorkload(engines.adapter(), job.module, job.dtype, job.builtin, job.stage)

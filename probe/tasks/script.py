@@ -8,8 +8,10 @@ from pathlib import Path
 from zeromatrix.protocol.jobs import ScriptJob
 from zeromatrix.protocol.state import COMMAND_NOTE
 
-from .. import frameworks
+from .. import adaptations, frameworks
+from ..base import rank_variables
 from ..base.reporter import Reporter
+from ..base.stops import Stop
 from ..handover.copier import Copier
 from ..launching import descendants
 from ..sandbox.entry import sandboxed
@@ -31,4 +33,12 @@ def run(job: ScriptJob, reporter: Reporter) -> None:
         watch = ScriptWatch(job, reporter, guards, report, copier)
         descendants.guard_descendants(reporter)
         descendants.follow_from_a_rank(job, reporter, guards)  # last, so that it sees what the script itself passes
-        watch.run()
+        adaptations.callers.count_as_the_script(job.command)
+        adaptations.apply(job, reporter)
+        if job.adapting.alone or job.is_parent_first:
+            rank_variables.hide()
+        try:
+            watch.run()
+        except Stop as stop:
+            adaptations.note_obstacles(stop, job.command, reporter)
+            raise

@@ -12,6 +12,7 @@ from tests.support.workspace import ROOT
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.probing.leftovers import clear_node
 from zeromatrix.probing.sandbox import new_sandbox
+from zeromatrix.protocol.adaptations import AS_IS
 from zeromatrix.protocol.changes import NO_CHANGES
 from zeromatrix.protocol.jobs import TrainingJob
 from zeromatrix.protocol.sandbox import Preprocessing, Topic
@@ -84,7 +85,7 @@ class Place:
         )
         cpu = ACCELERATORS["cpu"].for_probe()
         job = TrainingJob(
-            "module", cpu, 1, str(self.project), 2, 1, "none", [], "", "", self.sandbox, NO_CHANGES, "", False
+            "module", cpu, 1, str(self.project), 2, 1, "none", [], "", "", self.sandbox, NO_CHANGES, "", False, AS_IS
         )
         (self.scratch / "job.tmp").write_text(job.dumps())
         (self.scratch / "job.tmp").replace(self.scratch / "job.json")

@@ -34,7 +34,8 @@ def parity(
 
     answer = ParityAnswer()
     # No stored run has a sample.
-    with command_runs(RunMaker(terminal), resume=request.resume and not shows_sample) as (runs, scratch):
+    resume = request.resume and not shows_sample
+    with command_runs(RunMaker(terminal), resume=resume, hastens_products=True) as (runs, scratch):
         stacks = sides(request, [side], project, scratch) if side else default_sides(request, project)
         files.prepare(project.results, files.PARITY)
         for stack in stacks:

@@ -84,7 +84,9 @@ def derive(project: Project, task: ParityTask, spec: RunSpec, runs: Runs, log: L
         checks=[check.changed(workload=task.name) for check in checks],
         inputs=[read.changed(workload=task.name) for read in own_result.inputs],
         conditions=[
-            one.changed(workload=task.name) for one in own_result.conditions if one.name in (STAGE, LAUNCHER_RANKS)
+            one.changed(workload=task.name)
+            for one in own_result.conditions
+            if one.name in (STAGE, LAUNCHER_RANKS) or one.kind == "adaptation"
         ],
     )
     result = described(result, task, Definitions(project)).with_row(ranks=own_result.row.ranks)

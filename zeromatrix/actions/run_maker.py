@@ -48,7 +48,9 @@ class RunMaker:
 
 
 @contextmanager
-def command_runs(maker: RunMaker, *, resume: bool = False) -> Iterator[tuple[Runs, Path]]:
+def command_runs(
+    maker: RunMaker, *, resume: bool = False, hastens_products: bool = False
+) -> Iterator[tuple[Runs, Path]]:
     """The runs of one command, with the scratch folder that holds what they hand each other."""
     with locks.scratch_folder() as scratch:
-        yield Runs(maker, scratch, resume=resume), scratch
+        yield Runs(maker, scratch, resume=resume, hastens_products=hastens_products), scratch

@@ -20,10 +20,11 @@ from zeromatrix.cells.definition import Definitions
 from zeromatrix.cells.project import Project
 from zeromatrix.devices import leases, room
 from zeromatrix.devices.report import machine_report
-from zeromatrix.environment import bytecode, cache, compatibility
+from zeromatrix.environment import bytecode, cache, compatibility, gpu_packages
 from zeromatrix.environment.recipe import find_site, make_recipe
 from zeromatrix.environment.variables import with_settings
-from zeromatrix.kinds.runnable import RunnableTask
+from zeromatrix.kinds import conditions
+from zeromatrix.kinds.runnable import RunnableTask, Tried
 from zeromatrix.model.records import Absence, Input, Result, Row
 from zeromatrix.probing import allocation, remote
 from zeromatrix.probing.nodes import Node, ThisNode
@@ -68,6 +69,7 @@ class TaskRun:
         self._inputs: list[Input] = []
         # Seconds spent waiting for cores and devices, which say nothing of the row.
         self._waited = 0.0
+        self._surveyed_ranks = task.ranks
         self.report: dict[str, Any] = {}
 
     def run(self) -> Result:
@@ -132,27 +134,32 @@ class TaskRun:
         bytecode.share(environment)
         scratch = held.enter_context(locks.scratch_folder())
         rig = Rig(task, environment, nodes, scratch, log, self._progress, prepared, self.report)
-        return self._run_leased(task, rig, variables, settings)
+        if left_out := gpu_packages.left_out(recipe, environment.versions):
+            task = task.without(left_out)
+        tried = task.started(lambda attempt: self._run_leased(attempt, rig, variables, settings))
+        self._task = replace(tried.task, session=self._task.session)
+        return conditions.with_kernel_releases(tried.result, {**environment.versions, **left_out})
 
-    def _run_leased(self, task: RunnableTask, rig: Rig, variables: dict[str, str], settings: dict[str, str]) -> Result:
+    def _run_leased(self, task: RunnableTask, rig: Rig, variables: dict[str, str], settings: dict[str, str]) -> Tried:
         """A command that turns out to start a launcher is run again, on as many of that launcher's ranks as fit."""
         nodes = rig.nodes
-        with ExitStack() as leased:
-            self._lease(nodes, leased)
-            try:
-                return task.run(rig)
-            except LauncherFound as found:
-                asked = found.asked
-            ranks = own = task.own_ranks
-            if asked and task.settings.ranks is None and isinstance(nodes[0], ThisNode):
-                ranks = room.fitted(asked, room.room(task.stack.accelerator, variables))
-            launched = Launched(asked, ranks)
-            self._task, task = replace(self._task, launched=launched), replace(task, launched=launched)
-            if ranks != own:
-                leased.close()
-                nodes[0].survey(leases.Needs.of(task), variables, settings)
+
+        def run(task: RunnableTask) -> Tried:
+            with ExitStack() as leased:
+                if task.ranks != self._surveyed_ranks:
+                    nodes[0].survey(leases.Needs.of(task), variables, settings)
+                    self._surveyed_ranks = task.ranks
                 self._lease(nodes, leased)
-            return task.run(replace(rig, task=task, scratch=Path(mkdtemp(dir=rig.scratch))))
+                return Tried(task, task.run(replace(rig, task=task, scratch=Path(mkdtemp(dir=rig.scratch)))))
+
+        try:
+            return run(task)
+        except LauncherFound as found:
+            asked = found.asked
+        ranks = task.as_written().own_ranks
+        if asked and task.settings.ranks is None and isinstance(nodes[0], ThisNode):
+            ranks = room.fitted(asked, room.room(task.stack.accelerator, variables))
+        return run(replace(task, launched=Launched(asked, ranks)))
 
     def _libraries(self) -> set[str]:
         """The names that the workload's code imports, and those that it adds to its stack."""

@@ -30,7 +30,7 @@ class Definitions:
             "measurement": MEASUREMENT,
             "accelerator": stack.accelerator.name,
             "stage": task.session.stage,
-            "ranks": (replace(task, launched=None) if task.launched else task).ranks,
+            "ranks": task.as_written().ranks,
             "install": [sorted(map(self._package, step)) for step in task.install_steps],
             "inherit": stack.levels[0].inherit,
             "env": {

@@ -79,7 +79,7 @@ def give_early_answer(answer: "Answer", results: Path) -> None:
 def give_answer(answer: "Answer", results: Path, root: Path, as_json: bool) -> NoReturn:
     from zeromatrix.faults.wording import change_json
     from zeromatrix.pages import github
-    from zeromatrix.pages.answers import as_markdown, as_text, upgrade
+    from zeromatrix.pages.answers import adaptations, as_markdown, as_text, upgrade
 
     report = upgrade.report(answer, results.absolute())
     terminal = open_terminal(as_json)
@@ -91,7 +91,12 @@ def give_answer(answer: "Answer", results: Path, root: Path, as_json: bool) -> N
             {"package": culprit.package, "last_good": culprit.last_good or None, "first_bad": culprit.first_bad or None}
             for culprit in answer.search.culprits
         ]
-        more = {"culprits": culprits, "newest_go": answer.search.newest_go, "search_notes": answer.search.notes}
+        more: dict[str, Any] = {
+            "culprits": culprits,
+            "newest_go": answer.search.newest_go,
+            "search_notes": answer.search.notes,
+        }
+        more["adaptations"] = adaptations.as_json(answer.verdict.both_sides)
         more["known_faults"] = list(map(change_json, answer.known_faults))
         print_json(
             {**verdict_json(answer.verdict), **more, "packages": [package._asdict() for package in answer.packages]}

@@ -20,11 +20,13 @@ from zeromatrix.cli.common import (
 from zeromatrix.cli.training_options import (
     AFTER_DASHES,
     SIDE,
+    AsIs,
     Python,
     Ranks,
     Restart,
     Resume,
     Script,
+    Small,
     Steps,
     Strict,
     Writes,
@@ -59,6 +61,8 @@ def parity(
     restart: Restart = None,
     resume: Resume = False,
     strict: Strict = False,
+    small: Small = False,
+    as_is: AsIs = False,
     show_sample: Annotated[
         bool, typer.Option("--show-sample", help="Print one sample as the model gets it, with what it is trained on.")
     ] = False,

@@ -48,6 +48,8 @@ Restart = Annotated[
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Reuse stored runs, as after an interrupt.")]
 Strict = Annotated[bool, typer.Option("--strict", help="A warning is no-go.")]
+AsIs = Annotated[bool, typer.Option("--as-is", help="Adapt nothing to this machine: no device, kernel or model.")]
+Small = Annotated[bool, typer.Option("--small", help="Train a small copy of the model, even if the real one fits.")]
 
 
 def checked_request(context: typer.Context, script: list[str]) -> "Request":
@@ -56,6 +58,8 @@ def checked_request(context: typer.Context, script: list[str]) -> "Request":
 
     typed = context.params
     _check(script, typed["python"], typed["restart"])
+    if typed["as_is"] and typed["small"]:
+        raise UsageError("--small is an adaptation, and --as-is turns them all off; leave one out")
     return Request(
         context.obj.matrix,
         context.obj.results,
@@ -65,7 +69,7 @@ def checked_request(context: typer.Context, script: list[str]) -> "Request":
         workloads=typed["workloads"] or (),
         writes=typed["writes"] or (),
         added=typed["added"] or (),
-        **{name: typed[name] for name in ("ranks", "steps", "python", "restart", "resume", "strict")},
+        **{name: typed[name] for name in ("ranks", "steps", "python", "restart", "resume", "strict", "as_is", "small")},
     )
 
 

@@ -19,11 +19,13 @@ from zeromatrix.cli.common import (
 from zeromatrix.cli.training_options import (
     AFTER_DASHES,
     SIDE,
+    AsIs,
     Python,
     Ranks,
     Restart,
     Resume,
     Script,
+    Small,
     Steps,
     Strict,
     Writes,
@@ -57,6 +59,8 @@ def upgrade(
     restart: Restart = None,
     resume: Resume = False,
     strict: Strict = False,
+    small: Small = False,
+    as_is: AsIs = False,
     no_search: Annotated[bool, typer.Option("--no-search", help="On no-go, don't look for the culprit.")] = False,
     as_json: Json = False,
 ) -> None:

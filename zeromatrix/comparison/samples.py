@@ -76,6 +76,14 @@ def steps_with_same_samples(old: EngineTrace, new: EngineTrace) -> int | None:
     return int(np.append(_differing_steps(old, new, names[0], steps), True).argmax()) if names else None
 
 
+def follow_other_draws(old: EngineTrace, new: EngineTrace) -> bool:
+    """Whether the samples differ only once the two models have drawn different random numbers."""
+    same = steps_with_same_samples(old, new)
+    if not same or same == min(old.steps, new.steps):
+        return False
+    return bool((old.tables["draws"][:same] != new.tables["draws"][:same]).any())
+
+
 def _differing_steps(old: EngineTrace, new: EngineTrace, name: str, steps: int) -> Array:
     if old.header.inputs[name]:
         return np.asarray(_table(old, "checksums", name, steps) != _table(new, "checksums", name, steps))

@@ -1,13 +1,15 @@
-"""How many ranks a command gets whose launcher names a number."""
+"""What this machine has room for: the ranks of a command whose launcher names a number, and memory."""
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 
 from zeromatrix.model.accelerators import Accelerator
 
 MEMORY_PER_RANK = 2 << 30
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def rank_cores() -> list[str]:
@@ -24,3 +26,9 @@ def fitted(asked: int, most: int) -> int:
     """A divisor lets the accumulation keep the global batch, but isn't worth going without a second rank."""
     most = min(asked, most)
     return next((count for count in range(most, 1, -1) if asked % count == 0), most)
+
+
+def free_memory() -> int:
+    """In bytes. A container may have less than its machine."""
+    limits = [file.read_text("ascii").strip() for file in map(Path, CGROUP_LIMITS) if file.is_file()]
+    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from zeromatrix.base.errors import StackFault
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
-from zeromatrix.environment import flavours, host, priorities, pythons, torch_builds, uv
+from zeromatrix.environment import flavours, gpu_packages, host, priorities, pythons, torch_builds, uv
 from zeromatrix.environment.compatibility import IPEX, needs_pkg_resources
 from zeromatrix.environment.lines import Lines
 from zeromatrix.environment.recipe import InstallRecipe
@@ -47,6 +47,7 @@ class Builder:
         self._held: dict[str, str] = {}
         self._ranges: list[str] = []
         self._overrides: list[str] = []
+        self._left_out: list[str] = []
         self._steps_done = 0
         self._torch_builds = torch_builds.TorchBuilds(scratch, recipe.for_cpu)
         self._lines = Lines(recipe, scratch, self._torch_builds.packages)
@@ -104,11 +105,15 @@ class Builder:
     def _install(self, packages: Sequence[Package], *options: str, without: Sequence[str] = ()) -> None:
         """A package that imports torch to build waits until the rest has brought torch."""
         builds, root = self._torch_builds, self._recipe.root
-        while packages:
+        while packages := [one for one in packages if one.requirement.package(root) not in self._left_out]:
             try:
-                return self._install_once(packages, options, without)
+                return self._install_once(packages, options, [*without, *self._left_out])
             except StackFault as fault:
                 name = self._name_of(torch_builds.failed_build(fault)[0], packages)
+                if name not in self._left_out and gpu_packages.may_be_left_out(self._recipe, name):
+                    self._log.write(f"{name} is left out, as it can't be built for this device")
+                    self._left_out.append(name)
+                    continue
                 builds.learn_from(fault, name)
             if not (builds.torch or self._find_torch()):
                 rest = [each for each in packages if each.requirement.package(root) != name]
@@ -233,5 +238,10 @@ class Builder:
         overridden = {each.requirement.name for step in self._recipe.install_steps for each in step if each.override}
         for need in (*wanted, *self._recipe.inherit):
             found = versions.get(need.name)
-            if need.name and need.name not in overridden and not need.marker and not (found and need.allows(found)):
+            if (
+                need.name
+                and need.name not in {*overridden, *self._left_out}
+                and not need.marker
+                and not (found and need.allows(found))
+            ):
                 raise StackFault(f"the stack asks for {need.text}, but {found or 'none'} is installed")

@@ -13,6 +13,7 @@ from zeromatrix.environment.variables import host_variables
 from zeromatrix.matrix.packages import Package, PipOptions, Steps, options_of
 from zeromatrix.matrix.requirements import Requirement
 from zeromatrix.model.records import Input
+from zeromatrix.protocol.adaptations import GPU_PACKAGES
 from zeromatrix.tasks.sources import Contents
 from zeromatrix.tasks.task import Task
 
@@ -47,6 +48,8 @@ class InstallRecipe:
     for_cpu: bool
     # Its host is the user's own environment, and not an image.
     is_environment: bool = False
+    # Its device is one that torch calls `cuda`.
+    for_gpu: bool = False
 
     @property
     def key(self) -> str:
@@ -54,7 +57,9 @@ class InstallRecipe:
         steps = [sorted(map(self._identity, step)) for step in self.install_steps]
         inherited = host and [host.sites, host.versions, [need.name for need in self.inherit]]
         more = filter(None, [self.options.with_addresses(without_credentials).lines(), self.held, self.for_cpu])
-        return digest([LAYOUT, str(python.path), python.version, steps, inherited, *more])
+        names = {package.requirement.package(self.root) for step in self.install_steps for package in step}
+        whole = ["with its GPU packages"] if self.for_gpu and not names.isdisjoint(GPU_PACKAGES) else []
+        return digest([LAYOUT, str(python.path), python.version, steps, inherited, *more, *whole])
 
     def _identity(self, package: Package) -> str:
         index = without_credentials(self.indexes[package.index][0]) if package.index else ""
@@ -98,6 +103,7 @@ def make_recipe(task: Task, site: Site, contents: Contents, log: Log, reuse: boo
         held=dict(task.stack.held),
         for_cpu=task.stack.accelerator.name == "cpu",
         is_environment=bool(task.stack.levels[0].environment),
+        for_gpu=task.stack.accelerator.device_type == "cuda",
     )
 
 

@@ -23,7 +23,7 @@ MENTIONS_TORCH = re.compile(r"\b(py)?torch\b", re.IGNORECASE)
 UNDECLARED_TOOL = re.compile(r"No module named '(wheel|packaging|ninja|psutil|numpy|setuptools|pybind11)\b")
 NEEDS_A_TOOLKIT = re.compile(r"CUDA_HOME|ROCM_HOME|nvcc|hipcc|bare_metal_version|\b(CUDA|ROCm|GPU|cuDNN)\b", re.I)
 # With a toolkit at hand these would compile for an hour, for a device that the cell doesn't have.
-FOR_DEVICES_ONLY = ("flash-attn", "flash-attn-3", "transformer-engine-torch", "mamba-ssm", "causal-conv1d")
+FOR_DEVICES_ONLY = ("transformer-engine-torch",)
 ON_A_CPU = "run this stack on a machine that has one, or try it here without that package and the setting that uses it"
 
 

@@ -80,6 +80,8 @@ def _on_fair_terms(experiment: Experiment, runs: Runs, excuses: Excuses) -> Comp
     if skips_differ and experiment.may_differ_in_layout and not changes.loss_scale:
         remark = f"both had a fixed loss scale of {STEADY_LOSS_SCALE}, as they overflowed at different steps"
         return again(Changes(loss_scale=STEADY_LOSS_SCALE), remark)
+    if experiment.role is Role.VARIED and NO_DROPOUT not in changes and samples.follow_other_draws(was, now):
+        return again(switched(NO_DROPOUT), "both ran without dropout, whose generator also chooses the samples")
     if not is_split:
         return _with_controls(experiment, runs, excuses)
     until = splits.last_common_step(was, now)

@@ -20,7 +20,14 @@ from zeromatrix.verdict.facts import RESTART, Facts, Finding, Pair, Unchecked
 from zeromatrix.verdict.verdict import Verdict, outcome_of
 
 # Where neither side trains, these say that the machine or the command line is at fault, and not the change.
-LIMITS = (Reason.NO_DEVICE, Reason.NO_MEMORY, Reason.OUT_OF_TIME, Reason.MISSING_MODULE, Reason.BAD_ARGUMENTS)
+LIMITS = (
+    Reason.NO_DEVICE,
+    Reason.NO_MEMORY,
+    Reason.OUT_OF_TIME,
+    Reason.TOO_LARGE,
+    Reason.MISSING_MODULE,
+    Reason.BAD_ARGUMENTS,
+)
 
 
 def judge(experiment: Experiment, runs: Runs, gates: Gates) -> Verdict:

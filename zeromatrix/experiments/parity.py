@@ -14,13 +14,14 @@ from zeromatrix.experiments.experiment import Experiment, Role
 from zeromatrix.experiments.judge import judge
 from zeromatrix.experiments.runs import Runs
 from zeromatrix.experiments.spec import RunSpec, Side
+from zeromatrix.kinds.conditions import CAN_SHRINK, adapting_of
 from zeromatrix.kinds.script import ScriptTask
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.reasons import LEFT_OUT, Reason
 from zeromatrix.model.records import Result
 from zeromatrix.model.terms import USUAL_TERMS
-from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH, NO_DROPOUT, RESUMED, Changes, switched
+from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH, NO_DROPOUT, RESUMED, SMALL, Changes, switched
 from zeromatrix.protocol.stages import DDP
 from zeromatrix.protocol.state import RESUME_NOTE
 from zeromatrix.verdict.verdict import Verdict
@@ -47,7 +48,7 @@ def judge_axes(
             if name == RELOAD:
                 judged[name] = _reload(AXES[name], trials)
             else:
-                attempts[name] = DECIDERS.get(name, _first_that_decides)(AXES[name], trials)
+                attempts[name] = _decided(name, trials)
                 judged[name] = described(name, attempts[name], trials.own)
         except NoVariant as why:
             is_left_out = why.reason in LEFT_OUT and not must_apply
@@ -58,6 +59,17 @@ def judge_axes(
         if other in judged and judged[other].status != "failed":
             judged[name] = described(name, first, trials.own)
     return judged
+
+
+def _decided(name: str, trials: "_Trials") -> Attempt:
+    """Where the axis's simpler run doesn't fit, two small copies are compared. Raises NoVariant."""
+    decide = DECIDERS.get(name, _first_that_decides)
+    try:
+        return decide(AXES[name], trials)
+    except NoVariant as why:
+        if why.reason is not Reason.DOES_NOT_FIT or not (small := trials.on_small_copies()):
+            raise
+    return decide(AXES[name], small).remarking("both were small copies, as the real model's simpler run doesn't fit")
 
 
 def _own_run(task: TrainingTask, result: Result, trace: Trace) -> OwnRun:
@@ -98,6 +110,17 @@ class _Trials:
             return next(axis.variants(self.own), None) is not None
         except NoVariant:
             return False
+
+    def on_small_copies(self) -> "_Trials | None":
+        assert isinstance(self.spec.side, Side)
+        (real,), spec = self.runs.get(self.spec), self.spec.changed(switched(SMALL))
+        if CAN_SHRINK not in real.conditions_of("handover") or adapting_of(real).small:
+            return None
+        if self.spec.side.task.settings.small is False:
+            return None
+        (small,) = self.runs.get(spec)
+        trace = trace_of(small)
+        return replace(self, spec=spec, own=_own_run(self.spec.side.task, small, trace)) if trace else None
 
     def attempt(self, axis: Axis, variant: Variant) -> Attempt:
         def why_no_effect(reference: Result, candidate: Result) -> str:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import NamedTuple
@@ -11,9 +12,11 @@ from typing import NamedTuple
 from zeromatrix.base.files import digest
 from zeromatrix.comparison.trace import trace_of
 from zeromatrix.experiments.spec import Measured, RunSpec, Side, StoredSide
-from zeromatrix.kinds.conditions import LAUNCHER_RANKS, LINEAGE, FollowedCommands, Handover
+from zeromatrix.kinds.conditions import LAUNCHER_RANKS, LINEAGE, FollowedCommands, Handover, adapting_of
+from zeromatrix.kinds.starting import Freedom
 from zeromatrix.kinds.training import TrainingTask
-from zeromatrix.model.records import Result, Row
+from zeromatrix.model.records import STAGE, Result, Row
+from zeromatrix.protocol.adaptations import Adapting
 from zeromatrix.protocol.changes import Changes
 from zeromatrix.protocol.state import CACHE_NOTE
 from zeromatrix.store.merge import Merged, read_runs, reusable
@@ -46,6 +49,7 @@ class Runs:
         train: Makes a run. Without it, only stored runs are found.
         scratch: Where runs leave weights and checkpoints for later ones.
         resume: Whether stored runs of a `Side` count. A script may read any file, so by default they don't.
+        hastens_products: Whether the adaptation `matmul` is for these runs.
     """
 
     def __init__(
@@ -54,12 +58,16 @@ class Runs:
         scratch: Path | None = None,
         *,
         resume: bool = False,
+        hastens_products: bool = False,
     ) -> None:
+        self._hastens_products = hastens_products
         self._train, self._scratch, self._resume = train, scratch, resume
         self._known: dict[RunSpec, _Known] = {}
         self._handovers: dict[RunSpec, Handover] = {}
         self._commands: dict[Side, FollowedCommands] = {}
         self._stores: dict[Path, Merged] = {}
+        # How each workload was started in a run that then met another engine than its stage's.
+        self._starts: dict[tuple[str, str], Adapting] = {}
         # The rows that `resume` has taken from the store.
         self.reused: dict[RunSpec, Row] = {}
         # Set by the command, for the progress lines.
@@ -150,13 +158,17 @@ class Runs:
         self.reused.pop(spec, None)
         handover = self._handovers[spec] = self._handover(spec, side)
         task = replace(self._task(spec, side), handover=handover)
-        return _Known(handover.lineage, *self._train(Order(side, task, self.left)))
+        known = _Known(handover.lineage, *self._train(Order(side, task, self.left)))
+        if STAGE in known.result.conditions_of("setting") and not (spec.origin or known.result.steps):
+            self._starts[task.stack.name, task.name] = replace(adapting_of(known.result), alone=False)
+        return known
 
     def _task(self, spec: RunSpec, side: Side) -> TrainingTask:
         task = side.task
         if spec.origin is None:
-            return task
+            return self._started_like(spec.start, side) if spec.start else self._first(task)
         origin = self._known[spec.origin]
+        task = replace(task, adapting=adapting_of(origin.result), freedom=Freedom())
         if task.stack.trial in ("with", "bisect") and not task.stack.held:
             task = task.holding(origin.packages)
         if asked := origin.result.conditions_of("handover").get(LAUNCHER_RANKS):
@@ -164,6 +176,26 @@ class Runs:
             task = replace(task, launched=Launched(int(asked), (row.ranks or 1) // (row.nodes or 1)))
         task = task.on(task.stack.variant(_stack_name(task.stack.name, spec.changes)))
         return replace(task, changes=spec.changes, spared=task.spared | spec.spared)
+
+    def _first(self, task: TrainingTask) -> TrainingTask:
+        as_it_is = Adapting(matmul=self._hastens_products and task.adapts)
+        return replace(task, adapting=self._starts.get((task.stack.name, task.name), as_it_is))
+
+    def _started_like(self, old_run: RunSpec, side: Side) -> TrainingTask:
+        """NEW is adapted as OLD was. Where only its packages differ, a call of CUDA that OLD didn't make is a fault."""
+        old, task = old_run.side, side.task
+        result = self._known[old_run].result
+        if not (isinstance(old, Side) and result.steps):
+            return self._first(task)
+        adapting = adapting_of(result)
+        has_its_command = task.section.script == old.task.section.script
+        is_its_script = has_its_command and side.project.root == old.project.root
+        is_elsewhere = task.stack.accelerator != old.task.stack.accelerator
+        adapting = replace(adapting, alone=adapting.alone and has_its_command)
+        if is_elsewhere:
+            adapting = replace(adapting, device=False, kernels=())
+        freedom = Freedom(alone=not has_its_command, device=is_elsewhere or not is_its_script, kernels=True)
+        return replace(task, adapting=adapting, freedom=freedom)
 
     def _handover(self, spec: RunSpec, side: Side) -> Handover:
         if side not in self._commands:
@@ -179,7 +211,12 @@ class Runs:
             restart_in=restart_in,
             lineage=self._lineage(spec),
             commands=self._commands[side],
+            copies=self._copies,
         )
+
+    @cached_property
+    def _copies(self) -> Path:
+        return self._new_folder()
 
     def _new_folder(self) -> Path:
         return Path(mkdtemp(dir=self._scratch))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from zeromatrix.cells.project import Project
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.model.records import Result
-from zeromatrix.protocol.changes import CONTROLS, FINISHING, FP32, NO_CHANGES, RESUMED, Changes, switched
+from zeromatrix.protocol.changes import CONTROLS, FINISHING, FP32, NO_CHANGES, RESUMED, SMALL, Changes, switched
 from zeromatrix.protocol.checks import AUDIT_CHECKS, CHECKS
 from zeromatrix.store.merge import Merged
 
@@ -67,7 +67,9 @@ class RunSpec:
         if self.changes | changes == self.changes:
             return self
         start = self.start
-        if FP32 in changes:  # weights that were rounded to 16 bits are no start for it
+        if SMALL in changes:  # the real model's weights don't fit its copy
+            start = None
+        elif FP32 in changes:  # weights that were rounded to 16 bits are no start for it
             start = start and start.changed(switched(FP32))
         elif isinstance(self.side, Side) and not self.resumes:
             start = start or self

@@ -16,7 +16,8 @@ from zeromatrix.kinds.conditions import FollowedCommands
 from zeromatrix.model.records import Row
 from zeromatrix.probing.rig import Rig
 from zeromatrix.probing.supervise import Ending
-from zeromatrix.protocol.blame import NOT_THE_STACK, cause_of
+from zeromatrix.protocol.adaptations import Obstacles
+from zeromatrix.protocol.blame import MENTIONS_CUDA, NOT_THE_STACK, cause_of, kernel_named
 from zeromatrix.protocol.changes import RESUMED
 from zeromatrix.protocol.jobs import CommandJob, ScriptJob
 from zeromatrix.protocol.launching import Followed, RankCommand
@@ -29,7 +30,7 @@ OF_TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0",
 def follow(rig: Rig, job: ScriptJob, timeout: float, known: FollowedCommands) -> RankCommand | Row:
     """Gives the row if the command doesn't get that far. What it has written is in the job's sandbox afterwards."""
     finds_its_saves = job.own_saves and RESUMED in job.changes  # and may do something else for that
-    key = repr([job.command, job.variables])
+    key = repr([job.command, job.variables, job.adapting.device])
     if key in known.found and not finds_its_saves:
         rank_command, written = known.found[key]
         shutil.copytree(written, job.sandbox.upper, symlinks=True, dirs_exist_ok=True)
@@ -45,6 +46,7 @@ def follow(rig: Rig, job: ScriptJob, timeout: float, known: FollowedCommands) ->
         sandbox=job.sandbox,
         program_folders=folders,
         temporary=temporary,
+        adapting=job.adapting,
     )
     ending = rig.run(following, "cell", timeout)
     followed = Followed.read(ending.folder)
@@ -82,9 +84,25 @@ def _row_without_ranks(row: Row, followed: Followed, ending: Ending) -> Row:
     return row.changed(status=status, phase="init", error=one_line(error), cause=cause_of(said) or "not started")
 
 
+def obstacles(failure: Row, files: Sequence[Path]) -> Obstacles:
+    """Of a command that has ended before its launcher. `files` are those that it names."""
+    scripts = [file.read_text("utf-8", "replace") for file in files if file.suffix == ".py"]
+    return Obstacles(
+        script_has_started=True,
+        mentions_cuda=any(map(MENTIONS_CUDA.search, [failure.error, *scripts])),
+        kernel=kernel_named(failure.error),
+    )
+
+
 def for_its_ranks(job: ScriptJob, rank_command: RankCommand, restart_words: Sequence[str]) -> ScriptJob:
     """`restart_words` go to the ranks themselves, as a shell script need not pass its arguments on."""
     script = Path(rank_command.words[1] if rank_command.words[0] == "-m" else rank_command.words[0]).name
     start = f"{rank_command.launcher} would start {script}" if rank_command.launcher else f"{script} starts to train"
     remarks = [f"the command was followed to where {start}, and no further", *rank_command.remarks]
-    return replace(job, command=[*rank_command.words, *restart_words], folder=rank_command.folder, remarks=remarks)
+    return replace(
+        job,
+        command=[*rank_command.words, *restart_words],
+        folder=rank_command.folder,
+        remarks=[] if rank_command.from_a_function else remarks,
+        is_parent_first=rank_command.from_a_function,
+    )

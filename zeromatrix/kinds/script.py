@@ -3,23 +3,27 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import TYPE_CHECKING, Any
 
 from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.files import cache_folder
 from zeromatrix.base.secrets import VARIABLE, expand, remember_arguments, without_credentials
-from zeromatrix.kinds import accelerate_launch
+from zeromatrix.kinds import accelerate_launch, starting
 from zeromatrix.kinds.conditions import FollowedCommands
+from zeromatrix.kinds.runnable import RunnableTask, Tried
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.matrix import ds_config, script
 from zeromatrix.matrix.named_files import named_files
 from zeromatrix.model.records import Result, Row
-from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH, RESUMED, Changes, with_stage
+from zeromatrix.protocol.adaptations import AS_IS, UNLIMITED, Adapting, Room
+from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH, ON_CPU, RESUMED, SMALL, Changes, with_stage
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
+from zeromatrix.protocol.stages import is_zero
 from zeromatrix.tasks.sources import Contents, file_digest, file_inputs
 from zeromatrix.tasks.task import Launched, LauncherFound
 
@@ -54,9 +58,64 @@ class ScriptTask(TrainingTask):
         return {**super().env, **typed}
 
     @property
+    def own_ranks(self) -> int:
+        return 1 if self.adapting.alone and not self.launched else super().own_ranks
+
+    def as_written(self) -> "ScriptTask":
+        return replace(self, launched=None, adapting=AS_IS) if self.launched or self.adapting != AS_IS else self
+
+    def without(self, packages: Mapping[str, str]) -> RunnableTask:
+        if not self.adapts:
+            return super().without(packages)
+        return replace(self, adapting=replace(self.adapting, kernels=(*self.adapting.kernels, *packages)))
+
+    def started(self, run: Callable[[RunnableTask], Tried]) -> Tried:
+        # A script that finds GPUs may start a rank for each.
+        launched: dict[bool, Launched | None] = dict.fromkeys((False, True), self.launched)
+
+        @cache
+        def tried(adapting: Adapting) -> Tried:
+            if launched[adapting.device] and adapting.alone:  # its user does start it with a launcher
+                return tried(replace(adapting, alone=False))
+            attempt = run(replace(self, adapting=adapting, launched=launched[adapting.device]))
+            launched[adapting.device] = attempt.task.launched
+            return attempt
+
+        first, may = self.adapting, self._freedom
+        if self.adapts and not first.small and (self.settings.small or SMALL in self.changes):
+            first = starting.with_small_copies(first, may)
+        if ON_CPU in self.changes and self.adapts and self.device.hidden == "cuda":  # .cuda() would still work
+            first = replace(first, device=True, cuda_tensors=True)
+        if first.device and self.changes.ranks and tried(first).result.row.cause == "not started":
+            first = replace(first, least_gpus=self.own_world)  # it may insist on the GPUs that it was written for
+        return tried(starting.first_that_trains(first, may, lambda adapting: tried(adapting).result))
+
+    @property
+    def _freedom(self) -> starting.Freedom:
+        has_no_cuda = self.adapts and self.device.device_type != "cuda"
+        may = starting.Freedom(device=True, kernels=True) if ON_CPU in self.changes else self.freedom
+        is_plain = self.command.is_python and self.settings.ranks in (None, 1) and self.nodes == 1
+        return starting.Freedom(
+            alone=may.alone and is_plain and not is_zero(self.stage),
+            device=may.device and has_no_cuda,
+            kernels=may.kernels and has_no_cuda,
+            small=may.small and self.adapts and self.settings.small is None and not self.devices,
+            batch=may.batch and self.adapts and not self.split_placeholders,
+        )
+
+    @property
+    def _room(self) -> Room | None:
+        """It has limits on a CPU, where running out of memory may take the whole machine down."""
+        from zeromatrix.devices.room import free_memory  # psutil is slow to import
+
+        if self.changes or not self.adapts:
+            return None
+        return UNLIMITED if self.devices else Room(free_memory() // self.ranks, self.timeout)
+
+    @property
     def _accumulation_factor(self) -> int:
-        """What keeps the global batch on fewer ranks than the launcher's."""
-        asked = self.launched.asked if self.launched else 0
+        """What keeps the global batch on fewer ranks than the launcher's, unless the batch is cut anyway."""
+        asked = self.launched.asked if self.launched and not self.adapting.most_micro_batch else 0
         return asked // self.own_world if asked and asked % self.own_world == 0 else 1
 
     @property
@@ -156,6 +215,8 @@ class ScriptTask(TrainingTask):
         variables = {name: value for name, value in typed_command.variables.items() if name not in self.env}
         is_followed = self.launched or not typed_command.is_python
         fields = {**self.job_fields(rig), "changes": self._changes}
+        if self.backend != NO_BACKEND:  # compiled code sees its tensors' true device
+            fields["adapting"] = replace(self.adapting, cuda_tensors=False)
         own_saves = {"output": str(output), "diverted": fields["sandbox"].upper} if self.section.restart else {}
         if RESUMED in self.changes and self.handover.restart_in:
             for name, folder in own_saves.items():
@@ -178,9 +239,17 @@ class ScriptTask(TrainingTask):
             launcher_ranks=launcher_ranks,
             accumulation_factor=self._accumulation_factor,
             remarks=[],
+            room=self._room,
+            copies=str(self.handover.copies or ""),
         )
 
     def run(self, rig: "Rig") -> Result:
+        sizes_its_copy = self.freedom.small or SMALL in self.changes
+        if self.adapting.small and sizes_its_copy and self.adapting.parts < self.own_world:
+            return replace(self, adapting=replace(self.adapting, parts=self.own_world)).run(rig)
+        if self.adapting.small and not self.handover.copies:
+            copies = Path(mkdtemp(dir=rig.scratch))
+            return replace(self, handover=replace(self.handover, copies=copies)).run(rig)
         job = self.job(rig)
         files = named_files([*job.command, *self.command.variables.values()], self.matrix.root)
         if job.launcher_ranks is None:
@@ -189,7 +258,7 @@ class ScriptTask(TrainingTask):
 
         rank_command = commands.follow(rig, job, self.timeout, self.handover.commands or FollowedCommands(rig.scratch))
         if isinstance(rank_command, Row):
-            return Result(rank_command)
+            return Result(rank_command, obstacles=commands.obstacles(rank_command, files))
         if not (self.launched or rank_command.ranks in (0, self.own_world)):
             raise LauncherFound(rank_command.ranks)
         job = commands.for_its_ranks(job, rank_command, self._filled(self._restart_words, rig))

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 from zeromatrix.base.text import counted
 from zeromatrix.kinds import checks, conditions, figures
 from zeromatrix.kinds.runnable import RunnableTask
+from zeromatrix.kinds.starting import OF_A_FIRST_RUN, Freedom
 from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.records import Input, Result, Row
+from zeromatrix.protocol.adaptations import AS_IS, Adapting
 from zeromatrix.protocol.changes import NO_CHANGES, ON_CPU, RESUMED, UNCOMPILED, Changes
 from zeromatrix.protocol.checks import ENDING, checks_for
 from zeromatrix.protocol.jobs import NO_BACKEND, Device, TrainingJob
@@ -46,6 +48,9 @@ class TrainingTask(RunnableTask):
     # It takes the tokens that the user's real runs have cached, as it is compared only with runs of the same packages.
     trusts_caches: bool = False
     shows_sample: bool = False
+    adapting: Adapting = AS_IS
+    # What it may change about `adapting`, as far as its settings and its device allow.
+    freedom: Freedom = OF_A_FIRST_RUN
 
     @classmethod
     def sessions(cls, stack: Stack, default: bool) -> list[Session]:
@@ -105,10 +110,18 @@ class TrainingTask(RunnableTask):
         return self.settings.steps or DEFAULT_STEPS
 
     @property
+    def _fitted_steps(self) -> int:
+        return self.settings.steps or self.adapting.most_steps or DEFAULT_STEPS
+
+    @property
     def _steps_to_run(self) -> int:
         if self.changes.is_short:
             return 1
-        return restart_steps(self.measured_steps) if RESUMED in self.changes else self.measured_steps
+        return restart_steps(self._fitted_steps) if RESUMED in self.changes else self._fitted_steps
+
+    @property
+    def adapts(self) -> bool:
+        return self.settings.adapt is not False
 
     @property
     def timeout(self) -> float:
@@ -159,7 +172,8 @@ class TrainingTask(RunnableTask):
     def check_facts(self) -> dict[str, Any]:
         off = sorted(name for name, on in self.checks.items() if not on and name != "numerics")
         facts = {"checks_off": off, "changes": self.changes and asdict(self.changes), "keeps_stage": self.keeps_stage}
-        return {name: value for name, value in facts.items() if value}
+        chosen = {name: value for name in ("adapt", "small") if (value := getattr(self.settings, name)) is not None}
+        return {name: value for name, value in facts.items() if value} | chosen
 
     def job_fields(self, rig: "Rig") -> dict[str, Any]:
         """What every TrainingJob has, but for its backend."""
@@ -175,11 +189,14 @@ class TrainingTask(RunnableTask):
             "leave_in": str(self.handover.leave_in or ""),
             "take_from": str(self.handover.take_from or ""),
             "sandbox": rig.sandbox(
-                self.section.writes, [self.handover.leave_in, leaves_checkpoint_in], self.trusts_caches
+                self.section.writes,
+                [self.handover.leave_in, leaves_checkpoint_in, self.handover.copies],
+                self.trusts_caches,
             ),
             "changes": self.changes,
             "restart_in": str(self.handover.restart_in or ""),
             "shows_sample": self.shows_sample and not self.changes,
+            "adapting": self.adapting,
         }
 
     @abstractmethod
@@ -193,23 +210,30 @@ class TrainingTask(RunnableTask):
         ending = rig.run(job, "cell", self.timeout, distributed=True)
         if (followed := Followed.read(ending.folder)) and not self.launched:  # a script has started a launcher
             raise LauncherFound(followed.found.ranks if followed.found else 0)
-        row = rig.row(ending)
+        row = rig.row(ending).changed(ranks=self.world, steps=self._fitted_steps)
         if row.status != "passed" and not row.cause and not all(state.has_stepped for state in ending.states):
             row = row.changed(cause="not started")
         result = figures.read(row, ending.states)._replace(
             inputs=rig.imported(ending),
             conditions=conditions.read(
-                self.name, ending.states, self.handover, self.launched.asked if self.launched else 0
+                self.name,
+                ending.states,
+                self.handover,
+                launcher_ranks=self.launched.asked if self.launched else 0,
+                adapting=self.adapting,
             ),
             trace=traces.read(ending.folder, ending.states),
             sample=ending.states[0].sample,
+            obstacles=max(
+                (state.obstacles for state in ending.states), key=lambda met: (met.kernel, met.mentions_cuda)
+            ),
         )
         if result.row.optimizer_steps is None or result.row.phase == "import":
             return result
         return result._replace(checks=checks.read(self.name, job.checks, ending))
 
     def described(self, row: Row) -> Row:
-        return row.changed(steps=self.measured_steps)
+        return row.changed(steps=row.steps or self.measured_steps)
 
     def judged(self, result: Result) -> Result:
         listed = [
@@ -220,6 +244,7 @@ class TrainingTask(RunnableTask):
             and (entry.stage is None or self.stage in entry.stage)
         ]
         judged, notes = checks.judged(result._replace(checks=checks.completed(result, self.checks)), listed)
+        notes = [*notes, *(f"adapted: {one.detail}" for one in conditions.adaptations_of(result).values())]
         if result.row.discarded:
             notes = [*notes, f"discarded: {result.row.discarded}"]
         idle = [pattern for pattern, paths in self._listed_files.items() if not paths]

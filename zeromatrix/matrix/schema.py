@@ -391,6 +391,10 @@ class RunSettings(Section):
     tolerance: Limit | None = Field(None, description="The largest weight_error that passes.")
     checks: dict[CheckName, bool] = Field({}, description="false turns a check off.")
     gates: Gates | None = None
+    adapt: bool | None = Field(None, description="false runs a script as it is, without any adaptation.")
+    small: bool | None = Field(
+        None, description="Whether a script gets a small copy of its model; by default if needed."
+    )
     parity: Axes | None = Field(None, description="true, or a list of axes. It gives the session of parity.")
     env: Env = Field({}, description="null unsets.")
 

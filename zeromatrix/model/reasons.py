@@ -14,6 +14,7 @@ class Reason(str, Enum):
     NO_DEVICE = "no device"
     NO_MEMORY = "memory"
     OUT_OF_TIME = "time"
+    TOO_LARGE = "too large"
     MISSING_MODULE = "missing module"
     BAD_ARGUMENTS = "arguments"
     NOT_STARTED = "not started"

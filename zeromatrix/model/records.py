@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from zeromatrix.base.errors import Exit
 from zeromatrix.protocol import stages
+from zeromatrix.protocol.adaptations import Obstacles
 from zeromatrix.protocol.blame import StopCause
 from zeromatrix.protocol.checks import CheckCause
 from zeromatrix.protocol.measurements import SampleToken
@@ -273,9 +274,9 @@ class Step(Part):
 
 
 class Condition(Part):
-    """An engine's setting, what the run was handed, a note, or how it ended. In format 2, also what a trace holds."""
+    """A setting, what the run was handed, a note, its ending or an adaptation. In format 2, also what a trace holds."""
 
-    kind: Literal["weights", "data", "random", "setting", "handover", "note", "ending"]
+    kind: Literal["weights", "data", "random", "setting", "handover", "note", "ending", "adaptation"]
     name: str = ""
     value: str = ""
 
@@ -309,6 +310,8 @@ class Result(NamedTuple):
     trace: TraceFile | None = None
     # For `--show-sample`. It is private, and never stored.
     sample: Sequence[SampleToken] = ()
+    # For the next try at starting its script, and not stored.
+    obstacles: Obstacles = Obstacles()
 
     @property
     def applying_checks(self) -> list[Check]:

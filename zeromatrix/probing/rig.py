@@ -21,6 +21,7 @@ from zeromatrix.probing import forking
 from zeromatrix.probing.nodes import Launch, Node, Rank, ThisNode
 from zeromatrix.probing.sandbox import new_sandbox, preprocessing_of
 from zeromatrix.probing.supervise import Ending, RunningJob, supervise
+from zeromatrix.protocol.adaptations import AS_IS
 from zeromatrix.protocol.blame import cause_of
 from zeromatrix.protocol.changes import RESUMED
 from zeromatrix.protocol.jobs import NO_BACKEND, CommandJob, Device, ForkServerJob, Job, ModuleJob, TrainingJob
@@ -89,6 +90,8 @@ class Rig:
             "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
             "TORCH_DYNAMO_AUTOMATIC_DYNAMIC_LOCAL_PGO": "0",
         }
+        if getattr(self.task, "adapting", AS_IS).device and self.device.device_type == "hpu":
+            ours["PT_HPU_GPU_MIGRATION"] = "1"  # Habana's bridge reads it as it is imported
         if environment.site.host:
             ours["PYTHONPYCACHEPREFIX"] = str(environment.bytecode_of_the_host)
         merged = {**with_settings({**base, **ours}, self.task.env), **self.command_variables}

@@ -6,7 +6,7 @@ import re
 from typing import Literal
 
 # Why a run stopped, where that need not be the training's fault.
-StopCause = Literal["", "no device", "memory", "time", "missing module", "arguments", "not started"]
+StopCause = Literal["", "no device", "memory", "time", "too large", "missing module", "arguments", "not started"]
 
 _DISK = r"No space left on device|Disk quota exceeded"
 _TOOLKIT = (
@@ -47,11 +47,29 @@ NO_DEVICE = re.compile(
     r"|Found no NVIDIA driver|no GPUs? found"
     r"|doesn't have NCCL built in|only supported with GPUs|has no attribute '_cuda_\w+'|invalid device ordinal"
     r"|torch\.cuda\.is_available\(\) is False|Cannot access accelerator device|No supported gpu backend"
-    r"|requires Ampere|Cannot initialize CUDA|arguments from the 'CUDA' backend",
+    r"|requires Ampere|Cannot initialize CUDA|arguments from the 'CUDA' backend"
+    r"|driver version is insufficient|\b0 active drivers|No CUDA runtime"
+    r"|nvidia-smi'?: (No such file|(command )?not found)|NVML Shared Library",
     re.IGNORECASE,
 )
 REFUSED_ARGUMENTS = re.compile(r": error: (argument|unrecognized arguments|the following arguments)")
 MISSING_MODULE = re.compile(r"ModuleNotFoundError|PackageNotFoundError|ImportError: .*(pip install|installed)")
+MENTIONS_CUDA = re.compile(r"cuda|nccl|torch\.accelerator|\bgpus?\b", re.IGNORECASE)
+# How errors name each kernel that has a substitute. The first that matches counts.
+KERNEL_NAMES = {
+    "varlen-attention": r"torch_attn::|aten::_flash_attention_forward",
+    "flash-attn-3": r"(?<![.\w])flash_attn_(interface|3)|flash[-_ ]?att(n|ention)[-_ ]?3",
+    "flash-attn": r"flash[-_ ]?att(n|ention)",
+    "flex-attention": r"flex_?attention",
+    "liger-kernel": r"liger",
+    "apex": r"\bapex\b|fused_(layer_norm|adam)_cuda|amp_C",
+    "xformers": r"xformers",
+    "bitsandbytes": r"bitsandbytes",
+}
+
+
+def kernel_named(text: str) -> str:
+    return next((name for name, pattern in KERNEL_NAMES.items() if re.search(pattern, text, re.IGNORECASE)), "")
 
 
 def cause_of(error: str) -> StopCause:

@@ -19,6 +19,8 @@ NO_CHECKPOINTING, PLAIN_KERNELS = "no-checkpointing", "plain-kernels"
 NO_PADDED_TARGETS = "no-padded-targets"
 # After its measured steps the script goes on to its own evaluation and saving.
 FINISHING = "finishing"
+# Its models are small copies, for an axis whose reference doesn't fit beside the real one.
+SMALL = "small"
 # Batch norm uses its running statistics, and the routers' losses count nothing.
 UNCOUPLED = "uncoupled"
 # Every layer's output is moved by about one rounding.

@@ -6,6 +6,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from zeromatrix.protocol.adaptations import Adapting, Room
 from zeromatrix.protocol.changes import RESUMED, Changes
 from zeromatrix.protocol.sandbox import Sandbox
 from zeromatrix.protocol.stages import Stage, is_zero
@@ -41,8 +42,8 @@ class Job:
     @staticmethod
     def loads(text: str) -> Job:
         fields = json.loads(text)
-        for name, kind in (("accelerator", Device), ("changes", Changes)):
-            fields |= {name: kind(**fields[name])} if name in fields else {}
+        for name, kind in (("accelerator", Device), ("changes", Changes), ("adapting", Adapting), ("room", Room)):
+            fields |= {name: kind(**fields[name])} if fields.get(name) else {}
         if "sandbox" in fields:
             fields["sandbox"] = Sandbox.from_json(fields["sandbox"])
         job: Job = globals()[fields.pop("class")](**fields)
@@ -65,6 +66,7 @@ class TrainingJob(Job):
     restart_in: str
     # It reports its first sample.
     shows_sample: bool
+    adapting: Adapting
 
     @property
     def uses_deepspeed(self) -> bool:
@@ -101,6 +103,12 @@ class ScriptJob(TrainingJob):
     sets_stage: bool
     # How long a run that is finishing may take after its measured steps.
     ending_seconds: float
+    # None if nothing is to be estimated.
+    room: Room | None
+    # The folder of the small copies, which all runs of a command share.
+    copies: str
+    # The script starts its ranks from a function, and all before that is the work of their one parent.
+    is_parent_first: bool = False
 
     @property
     def saves_for_restart(self) -> bool:
@@ -116,6 +124,7 @@ class CommandJob(Job):
     program_folders: list[str]
     # It outlives the job, as the ranks may read what the command has left there.
     temporary: str
+    adapting: Adapting
 
 
 @dataclass(frozen=True)

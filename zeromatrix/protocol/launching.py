@@ -30,6 +30,8 @@ class RankCommand:
     # The user's own scripts that have run on the way.
     files: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    # The ranks are calls of a function, as with mp.spawn, and `words` start their parent.
+    from_a_function: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Literal
 
+from zeromatrix.protocol.adaptations import Adapted, Obstacles
 from zeromatrix.protocol.blame import StopCause
 from zeromatrix.protocol.checks import Outcome
 from zeromatrix.protocol.measurements import SampleToken, Trained
@@ -38,6 +39,8 @@ class RankState:
     remarks: list[str] = field(default_factory=list)
     # The remarks that a verdict looks for, by their topic.
     notes: dict[str, str] = field(default_factory=dict)
+    adaptations: dict[str, Adapted] = field(default_factory=dict)
+    obstacles: Obstacles = field(default_factory=Obstacles)
     # The JIT op that is being built.
     building: str = ""
     devices_seen: int | None = None

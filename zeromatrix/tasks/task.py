@@ -111,6 +111,10 @@ class Task(ABC):
     def base(self: T) -> T:
         return replace(self, session=self.session.base) if self.stack.base else self
 
+    def as_written(self: T) -> T:
+        """Without what only a run on this machine has shown."""
+        return replace(self, launched=None) if self.launched else self
+
     @property
     def optional(self) -> bool:
         """Whether it has a row only once it has run."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zeromatrix.matrix.schema import TOLERANCES
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import PARITY, Key
-from zeromatrix.verdict import compiling, cost, evidence, failures, features, handover
+from zeromatrix.verdict import adaptations, compiling, cost, evidence, failures, features, handover
 from zeromatrix.verdict.evidence import Names
 from zeromatrix.verdict.facts import SETTINGS, Facts, Finding, Pair, Unchecked
 
@@ -28,6 +28,9 @@ def objections(pair: Pair, names: Names) -> Iterator[Finding | Unchecked]:
     for name, (was, now) in _unlike(pair).items():
         yield Finding("could-not-tell", key, f"the two differ in {name}: {was} and {now}", reason=Reason.UNLIKE)
     yield from _checks(key, old, new, names[1], decides)
+    if pair.trained:
+        yield from adaptations.hidden_changes(key, *pair.trained)
+        yield from adaptations.unchecked(key, *pair.trained)
     yield from _commits(key, old, new)
     yield from compiling.findings(key, old, new, decides, pair.gates.breaks)
     if pair.trained and are_comparable(pair):
@@ -50,6 +53,8 @@ def are_comparable(pair: Pair) -> bool:
 
 def _unlike(pair: Pair) -> dict[str, tuple[object, object]]:
     """The settings in which two rows differ, and must not."""
+    if pair.trained and not adaptations.are_sized_alike(*pair.trained):
+        return {"size": ("a small copy", "the real model")}
     if not (pair.old and pair.new) or pair.has_two_commands:
         return {}
     old, new = pair.old.row, pair.new.row

@@ -66,6 +66,10 @@ class Verdict:
         return next(iter(self.comparisons.values()), Comparison())
 
     @property
+    def both_sides(self) -> list[Result]:
+        return [side.detail for pair in self.pairs for side in (pair.old, pair.new) if side and side.detail]
+
+    @property
     def results(self) -> list[Result]:
         """The results of the new side."""
         return [pair.new.detail for pair in self.pairs if pair.new and pair.new.detail]

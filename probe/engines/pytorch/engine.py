@@ -48,6 +48,7 @@ class TorchEngine(HasLayout):
         self.entry, self.module, self.optimizer = entry, module, optimizer
         self._wrappers, self._others, self._unknown = list(wrappers), others, unknown
         self._fsdp = fsdp_groups(module)
+        self._policies = [weight.mp_policy for group in self._fsdp for weight in group.fsdp_params]
         self._ddp = [each for each in (*wrappers, *module.modules()) if isinstance(each, DistributedDataParallel)]
         is_fsdp1 = any(type(each).__name__ == "FullyShardedDataParallel" for each in wrappers)
         self.stage: Stage = FSDP2 if self._fsdp or is_fsdp1 else DDP
@@ -73,7 +74,7 @@ class TorchEngine(HasLayout):
     def _dtypes(self) -> list[torch.dtype]:
         """Those in which the trained weights are kept and used."""
         own = [each.dtype for group in self.optimizer.param_groups for each in group["params"]]
-        return [*filter(None, (group.mp_policy.param_dtype for group in self._fsdp)), *dict.fromkeys(own)]
+        return [*filter(None, (policy.param_dtype for policy in self._policies)), *dict.fromkeys(own)]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -91,7 +92,7 @@ class TorchEngine(HasLayout):
         hooks = " ".join(
             getattr(hook, "__qualname__", "") for each in self._ddp for hook, _ in getattr(each, "_comm_hooks", ())
         )
-        dtypes = {self.dtype, *self._dtypes, *(group.mp_policy.reduce_dtype for group in self._fsdp)}
+        dtypes = {self.dtype, *self._dtypes, *(policy.reduce_dtype for policy in self._policies)}
         dtypes |= {dtype for name, dtype in COMPRESSING_HOOKS.items() if name in hooks}
         inexact = {
             "PowerSGD approximates the gradients on purpose": "powerSGD" in hooks,
@@ -116,7 +117,7 @@ class TorchEngine(HasLayout):
     def settings(self) -> dict[str, str]:
         found: dict[str, Any] = {"the optimizer": type(self.optimizer).__name__}
         found |= {f"DDP's {name}": getattr(each, name, None) for each in self._ddp[:1] for name in DDP_SETTINGS}
-        for policy in (group.mp_policy for group in self._fsdp[:1]):
+        for policy in self._policies[:1]:
             found |= {f"FSDP2's {name}": str(getattr(policy, name)) for name in ("param_dtype", "reduce_dtype")}
         return {name: json.dumps(value) for name, value in found.items()}
 

@@ -19,16 +19,20 @@ PATIENCE = datetime.timedelta(seconds=60)
 _meetings = itertools.count()
 
 
+def backend() -> str:
+    """The one for the cell's device. It is registered once this returns."""
+    name = BACKENDS[device.kind()]
+    if name == "xccl" and not getattr(distributed, "is_xccl_available", bool)():
+        name = "ccl"
+    if name in PROVIDERS:
+        importlib.import_module(PROVIDERS[name])
+    return name
+
+
 def start_ranks() -> None:
-    if distributed.is_initialized():
-        return
-    backend = BACKENDS[device.kind()]
-    if backend == "xccl" and not getattr(distributed, "is_xccl_available", bool)():
-        backend = "ccl"
-    if backend in PROVIDERS:
-        importlib.import_module(PROVIDERS[backend])
-    device.set_current(int(os.environ["LOCAL_RANK"]))
-    distributed.init_process_group(backend)
+    if not distributed.is_initialized():
+        device.set_current(int(os.environ["LOCAL_RANK"]))
+        distributed.init_process_group(backend())
 
 
 def all_begin_with(model: str) -> bool:

@@ -136,6 +136,7 @@ def _environment(path: str, project: Project) -> Stack:
 
 def _as_asked(request: Request, stack: Stack) -> Stack:
     chosen = [f"{name}-{value}" for name in ("ranks", "steps", "python") if (value := getattr(request, name))]
+    chosen += [name for name, is_chosen in (("as-is", request.as_is), ("small", request.small)) if is_chosen]
     if chosen or (request.script and not stack.trial):
         stack = stack.variant("+".join([stack.name, *(chosen or ["script"])]))
     if request.python:

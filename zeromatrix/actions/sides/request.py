@@ -32,6 +32,8 @@ class Request:
     resume: bool = False
     # A warning is no-go.
     strict: bool = False
+    as_is: bool = False
+    small: bool = False
     # In place of the matrix's default workloads.
     usual_workloads: Sequence[str] = ()
 
@@ -48,6 +50,8 @@ def project_at(request: Request, path: Path, results: Path | None) -> Project:
     matrix = load(path) if path.exists() else Matrix.bare(path)
     matrix = with_script(matrix, request.script) if request.script else matrix
     chosen = {name: value for name in ("ranks", "steps", "restart") if (value := getattr(request, name))}
+    chosen |= {"adapt": False} if request.as_is else {}
+    chosen |= {"small": True} if request.small else {}
     typed = list(map(_as_typed, request.writes))
     workloads = {
         name: workload.model_copy(update={**chosen, "writes": [*workload.writes, *typed]})

@@ -48,7 +48,7 @@ def upgrade(
 ) -> Answer:
     """`before_search` gets the verdict as soon as there is one, if a search for the culprit follows."""
     maker = RunMaker(terminal)
-    with command_runs(maker, resume=request.resume) as (runs, scratch):
+    with command_runs(maker, resume=request.resume, hastens_products=True) as (runs, scratch):
         upgrades, limits = _planned(request, project, scratch, runs, maker)
         verdicts = []
         for number, one in enumerate(upgrades, 1):

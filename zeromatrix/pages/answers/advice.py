@@ -20,9 +20,11 @@ LABEL = "What to do"
 ON_WARNINGS = "Look into each warning, and list one that is intended under `known_failures` in matrix.yaml."
 GATES: dict[tuple[str, ...], str] = {cost.MEMORY: "memory", cost.TIME: "time"}
 REMEDIES = {
-    Reason.NO_DEVICE: "The script needs a device that this run doesn't have. Run it on a machine with that device, or "
-    "pass the script's own options for the CPU.",
-    Reason.NO_MEMORY: "This machine has too little memory. Use fewer layers, a smaller batch or --ranks 1.",
+    Reason.NO_DEVICE: "The script needs something of its device that this run can't give it. Run it on a machine with "
+    "that device, or pass the script's own options for the CPU.",
+    Reason.TOO_LARGE: "Pass the script its own options for fewer and narrower layers, and for a smaller batch. For a "
+    "model of transformers or diffusers, --small does that.",
+    Reason.NO_MEMORY: "This machine has too little memory. Use --small, fewer layers, a smaller batch or --ranks 1.",
     Reason.OUT_OF_TIME: "Download the model and the data beforehand, or raise `timeout` in matrix.yaml.",
     Reason.MISSING_MODULE: "Add the package to your requirements, or pass --with PACKAGE.",
     Reason.BAD_ARGUMENTS: "Correct the arguments after --.",

@@ -15,7 +15,7 @@ from zeromatrix.kinds.parity import LATER_STEPS
 from zeromatrix.model.reasons import EXCEPTIONS, Reason
 from zeromatrix.model.records import Item, Result, Row
 from zeromatrix.pages import names, summary
-from zeromatrix.pages.answers import advice
+from zeromatrix.pages.answers import adaptations, advice
 from zeromatrix.pages.answers.files import PARITY
 from zeromatrix.pages.answers.report import (
     Brief,
@@ -28,6 +28,7 @@ from zeromatrix.pages.answers.report import (
     in_brief,
     with_warnings,
 )
+from zeromatrix.verdict.adaptations import unchecked as unchecked_by_adaptations
 from zeromatrix.verdict.evidence import why_stopped
 from zeromatrix.verdict.facts import Unchecked
 
@@ -66,14 +67,16 @@ def _covered(answer: ParityAnswer) -> str:
 
 def _headline(answer: ParityAnswer) -> str:
     """A go says what it covers, and names each axis that applies and was not tried."""
+    adapted = adaptations.in_headline(answer.results)
+    verdict = f"Verdict: {answer.outcome} {adapted}".rstrip()
     if answer.outcome != "go":
-        return f"Verdict: {answer.outcome}"
+        return verdict
     passed = _axes_with(answer, "passed")
     covered = f"the checks and for {passed}" if passed else "the checks alone"
     excepted = list(
         dict.fromkeys(item.name for _, item in answer.axes if item.cause in EXCEPTIONS and item.status == "skipped")
     )
-    return with_warnings(f"Verdict: go for {covered}", len(answer.warnings)) + (
+    return with_warnings(f"{verdict}{',' if adapted else ''} for {covered}", len(answer.warnings)) + (
         f"; not tried: {', '.join(excepted)}" if excepted else ""
     )
 
@@ -117,7 +120,8 @@ def not_checked(answer: ParityAnswer) -> list[Unchecked]:
         for limit in (axis.comparison.not_compared if axis.comparison and axis.status == "passed" else ())
         if not limit.is_beyond_reach
     ]
-    return list(dict.fromkeys([*skipped, *not_compared, *answer.unchecked]))
+    adapted = [limit for result in answer.results for limit in unchecked_by_adaptations(result.row.key.cell, result)]
+    return list(dict.fromkeys([*adapted, *skipped, *not_compared, *answer.unchecked]))
 
 
 def _not_checked_lines(answer: ParityAnswer) -> list[str]:
@@ -161,6 +165,7 @@ def report(answer: ParityAnswer, folder: Path) -> Report:
         _headline(answer),
         [
             _what_ran(answer),
+            *adaptations.briefs(answer.results),
             *_briefs(answer, judged, unchecked, folder),
             *discarded(result.row for result in answer.results),
         ],
@@ -275,6 +280,7 @@ def as_json(answer: ParityAnswer) -> dict[str, Any]:
             }
             for row, item in answer.axes
         ],
+        "adaptations": adaptations.as_json(answer.results),
         "not_checked": [limit.as_json() for limit in not_checked(answer)],
         "rows": [{**result.row.public(), **result.row.key.cell._asdict()} for result in answer.results],
     }

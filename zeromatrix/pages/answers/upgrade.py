@@ -7,7 +7,7 @@ from zeromatrix.base.text import counted, some
 from zeromatrix.experiments.sameness import other_settings
 from zeromatrix.faults.wording import change_lines
 from zeromatrix.pages import names
-from zeromatrix.pages.answers import advice, findings
+from zeromatrix.pages.answers import adaptations, advice, findings
 from zeromatrix.pages.answers.files import PINS, UPGRADE
 from zeromatrix.pages.answers.report import (
     Brief,
@@ -40,6 +40,7 @@ def report(answer: Answer, folder: Path) -> Report:
     keys = sorted(verdict.comparisons, key=lambda key: deciding.index(key) if key in deciding else len(deciding))
     briefs = [
         _what_changed(answer),
+        *adaptations.briefs(verdict.both_sides),
         *_why(verdict),
         *_warnings(verdict),
         *_at_fault(answer),
@@ -48,10 +49,12 @@ def report(answer: Answer, folder: Path) -> Report:
     briefs += discarded(side.row for pair in verdict.pairs for side in (pair.new, pair.old) if side)
     if known := change_lines(answer.known_faults):
         briefs.append(Brief("Known faults", known))
+    headline = f"Verdict: {verdict.outcome} from {answer.old} to {answer.new}"
+    adapted = adaptations.in_headline(verdict.both_sides)
     return Report(
         UPGRADE,
         verdict.outcome,
-        with_warnings(f"Verdict: {verdict.outcome} from {answer.old} to {answer.new}", len(verdict.warnings)),
+        with_warnings(", ".join(filter(None, [headline, adapted])), len(verdict.warnings)),
         briefs,
         [(part, verdict.of_part(part)) for part in PARTS],
         [Evidence.of(f"{findings.row_name(verdict, key)}: OLD against NEW", verdict.comparisons[key]) for key in keys],
