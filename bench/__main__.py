@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import audit, cells, features, reading, scale, scripts
+from bench import adaptations, audit, cells, features, reading, scale, scripts
 
 PARTS = {
     "recipe": cells.recipe,
@@ -12,6 +12,8 @@ PARTS = {
     "script": scripts.row,
     "upgrade": scripts.upgrade,
     "parity": scripts.parity,
+    "large": adaptations.large_model,
+    "bf16": adaptations.without_bf16,
     "trial": scripts.trial,
     "report": scale.report,
     "audit": audit.audit,

@@ -46,6 +46,14 @@ def _pattern(place: torch.device) -> torch.Tensor:
 def _size(module: torch.nn.Module, output: torch.Tensor) -> float:
     if output.element_size() < 4:
         return torch.finfo(output.dtype).eps / 3
+    return TF32_SIZE if output.device.type == "cuda" and _uses_tf32(module) else FP32_SIZE
+
+
+def _uses_tf32(module: torch.nn.Module) -> bool:
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     is_convolution = isinstance(module, torch.nn.modules.conv._ConvNd)
-    backend = torch.backends.cudnn if is_convolution else torch.backends.cuda.matmul
-    return TF32_SIZE if output.device.type == "cuda" and backend.allow_tf32 else FP32_SIZE
+    is_recurrent = isinstance(module, torch.nn.RNNBase)
+    if not hasattr(torch.backends, "fp32_precision"):
+        return (cudnn if is_convolution or is_recurrent else matmul).allow_tf32
+    # From torch 2.9 on, reading `allow_tf32` raises once this has been set.
+    return (cudnn.conv if is_convolution else cudnn.rnn if is_recurrent else matmul).fp32_precision == "tf32"

@@ -1,9 +1,13 @@
 """The substitutes of the adaptations against torch's own operations. It prints the names of the cases that agree."""
 
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from probe.adaptations import matmul
 from probe.adaptations.kernels import flash, xformers
@@ -42,8 +46,9 @@ def through_fp32():
     native, said = gradient(), {}
     matmul.lacking_instructions = lambda: [torch.bfloat16]
     matmul.apply(None, SimpleNamespace(state=SimpleNamespace(adaptations={}), publish=said.update))
+    widened = gradient()
     assert "matmul" in said["adaptations"]
-    return gradient(), native
+    return widened, native
 
 
 CASES = {

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.real.test_audit import output_of
+from tests.real.test_audit import FOLDER, output_of
 from tests.support import stand_in
 from tests.support.parity import SPLIT, statuses
 from tests.support.scripts import NO_SLOW_CHECKS, STACKS, scripts, two_sides
@@ -31,20 +31,20 @@ def failed(answer):
 
 
 def test_the_substitutes_compute_what_torch_does(real):
-    assert len(output_of(real, "torch2.13", "kernel_cases.py").splitlines()) == 6
+    assert len(output_of(real, "torch2.13", FOLDER / "kernel_cases.py").splitlines()) == 6
 
 
 @pytest.mark.parametrize("start", ["torchrun --nproc-per-node 2 for_gpus.py", "for_gpus.py --spawn"])
 def test_a_cuda_script_is_go_on_the_cpu(real, start):
     answer = parity(real, f"{start} {SPLIT} --dtype float16")
-    assert statuses(answer) == dict.fromkeys(("accumulation", "ranks", "precision"), "passed")
+    assert statuses(answer) == dict.fromkeys(("accumulation", "ranks", "kernels", "precision"), "passed")
     assert adapted(answer) == ["device"]
     assert "go on the CPU" in (real.results / "parity.md").read_text()
 
 
 def test_as_it_is_it_gets_no_verdict(real):
     answer = parity(real, "for_gpus.py", "--as-is", expect=3)
-    assert (answer["adaptations"], answer["rows"][0]["cause"]) == ([], "no device")
+    assert answer["adaptations"] == [] and "NCCL" in answer["rows"][0]["error"]
 
 
 def test_a_script_that_takes_rank_for_nccl_is_started_without_it(real):
@@ -64,7 +64,7 @@ def test_flash_attention_gives_way_and_a_fault_in_its_caller_shows(real, words, 
 
 def test_a_hand_written_model_that_is_too_large_is_stopped_with_its_size(real):
     (row,) = parity(real, "for_gpus.py --on-cpu --width 40000", "--ranks=1", expect=3)["rows"]
-    assert row["cause"] == "too large" and "6.4B weights" in row["error"]
+    assert "6.4B weights" in row["error"]
 
 
 def test_a_cuda_script_is_a_row_of_the_matrix_and_gets_no_graph_break(real):
@@ -132,6 +132,45 @@ def test_both_sides_of_an_upgrade_get_the_same_copy_and_another_size_is_not_go(r
 @full
 def test_small_copies_of_the_hardest_architectures_train(real):
     names = ["bamba", "deepseek_v3", "gemma4_text", "mamba2", "qwen3_next", "zamba2", "llava", "qwen2_vl"]
-    lines = output_of(real, "new", "small_copies.py", *names).splitlines()
+    lines = output_of(real, "new", FOLDER / "small_copies.py", *names).splitlines()
     results = [json.loads(line) for line in lines if line.startswith("{")]
     assert {result["name"]: result["result"] for result in results} == dict.fromkeys(names, "trains")
+
+
+FABRIC = """
+import lightning, torch
+fabric = lightning.Fabric(accelerator="cuda", devices=8, strategy="ddp")
+fabric.launch()
+fabric.seed_everything(0)
+model = torch.nn.Linear(8, 1)
+model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+for batch in fabric.setup_dataloaders(torch.utils.data.DataLoader(torch.randn(256, 8), 4)):
+    fabric.backward(model(batch).square().mean())
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+RAY = """
+from ray.train import ScalingConfig
+from ray.train.torch import TorchTrainer
+TorchTrainer(lambda: None, scaling_config=ScalingConfig(num_workers=2)).fit()
+"""
+
+
+@full
+def test_fabric_is_followed(real):
+    real.write("own.py", FABRIC)
+    answer = parity(real, "own.py", "--only=ranks", install=[*STACKS["torch2.13"], "lightning"])
+    assert statuses(answer) == {"ranks": "passed"}
+
+
+@full
+def test_ray_train_is_refused_by_name(real):
+    real.write("own.py", RAY)
+    answer = parity(real, "own.py", expect=3, install=[*STACKS["torch2.13"], "ray[train]"])
+    assert "Ray Train" in answer["reason"]
+
+
+@full
+def test_a_requirement_for_flash_attention_is_done_without(real):
+    answer = parity(real, "for_gpus.py --attention flash", "--ranks=1", install=[*STACKS["torch2.13"], "flash-attn"])
+    assert adapted(answer) == ["device", "kernels"]

@@ -94,8 +94,7 @@ def test_the_end_of_an_epoch_explains_other_samples(team):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["--before=torch.zeros(1).cuda()"], "no device"),
-        full(["--before=torch.distributed.init_process_group('nccl')"], "no device"),
+        (["--before=torch.cuda.CUDAGraph()"], "no device"),
         full(["--before=import mmap; mmap.mmap(-1, 1 << 60)"], "memory"),
         full(["--before=torch.UntypedStorage.from_file('/dev/zero', False, 1 << 60)"], "not started"),
         full(["--before=import flash_attn"], "missing module"),

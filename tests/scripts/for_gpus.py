@@ -65,10 +65,10 @@ def train(rank, world_size):
     torch.manual_seed(0)
     model = Model(options.width).to(place)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, fused=not options.on_cpu)
-    if world_size:
-        model = nn.parallel.DistributedDataParallel(model, device_ids=[rank])
     if options.compile:
         model = torch.compile(model, backend="eager")
+    if world_size:
+        model = nn.parallel.DistributedDataParallel(model, device_ids=[rank])
     data = torch.randint(VOCABULARY, (512, TOKENS + 1))
     sampler = DistributedSampler(data, world_size or 1, rank)
     scaler = torch.amp.GradScaler("cuda", init_scale=256.0, enabled=dtype == torch.float16)

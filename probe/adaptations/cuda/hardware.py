@@ -87,6 +87,7 @@ def _answers(count: int) -> dict[str, Callable[..., Any]]:
         **dict.fromkeys(WITHOUT_EFFECT, _always(None)),
         **dict.fromkeys(("utilization", "memory_usage"), _always(0)),
         "device_count": _always(count),
+        "can_device_access_peer": _always(True),
         "current_accelerator": _always(torch.device("cuda")),
         "get_device_name": _always(NAME),
         "get_device_capability": _always(CAPABILITY),

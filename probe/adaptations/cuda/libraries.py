@@ -22,6 +22,9 @@ def translate_options() -> None:
     when_imported(
         "torchtitan.distributed.cuda_graph", lambda module: setattr(module, "cuda_graphs_supported", lambda: False)
     )
+    when_imported(  # its earlier releases
+        "torchtitan.distributed.cudagraph", lambda module: setattr(module, "wrap_with_cuda_graph", lambda step: step)
+    )
     when_imported("safetensors.torch", lambda module: translate(module, "load_file", "device", 1, _named))
     when_imported("safetensors", lambda module: translate(module, "safe_open", "device", 2, _named))
 

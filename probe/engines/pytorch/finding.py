@@ -57,6 +57,8 @@ class Finder:
         """Only while an optimizer waits, and never inside a module's call, where Dynamo would trace it."""
 
         def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch._dynamo.is_compiling():
+                return self._plain_call(module, *args, **kwargs)
             return self._outermost(module, lambda: self._plain_call(module, *args, **kwargs))
 
         Module.__call__ = call if listens else self._plain_call
@@ -69,7 +71,12 @@ class Finder:
 
     def _compiling(self, compile: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Inside a compiled function of the script's, no module is really called."""
-        compiled, code = compile(*args, **kwargs), getattr(next(iter(args), None), "__code__", None)
+        listening, Module.__call__ = Module.__call__, self._plain_call  # a compiled module keeps the one that it finds
+        try:
+            compiled = compile(*args, **kwargs)
+        finally:
+            Module.__call__ = listening
+        code = getattr(next(iter(args), None), "__code__", None)
         if code is None or hasattr(args[0], "__self__") or not is_the_users(code.co_filename):
             return compiled
 
