@@ -38,6 +38,9 @@ COMPLETIONS = {
 def tried(kind, completion, folder):
     try:
         kind.config_class(**completion).save_pretrained(folder / "real")
+        if kind.__name__ == "LlamaForCausalLM":  # its published configs leave this to be worked out
+            file = folder / "real/config.json"
+            file.write_text(json.dumps({**json.loads(file.read_text()), "head_dim": None}))
         config = kind.config_class.from_pretrained(folder / "real")
         choosing.built(kind, config, {}, "meta")
     except Exception as error:

@@ -131,7 +131,7 @@ def test_both_sides_of_an_upgrade_get_the_same_copy_and_another_size_is_not_go(r
 
 @full
 def test_small_copies_of_the_hardest_architectures_train(real):
-    names = ["bamba", "deepseek_v3", "gemma4_text", "mamba2", "qwen3_next", "zamba2", "llava", "qwen2_vl"]
+    names = ["bamba", "deepseek_v3", "gemma4_text", "llama", "mamba2", "qwen3_next", "zamba2", "llava", "qwen2_vl"]
     lines = output_of(real, "new", FOLDER / "small_copies.py", *names).splitlines()
     results = [json.loads(line) for line in lines if line.startswith("{")]
     assert {result["name"]: result["result"] for result in results} == dict.fromkeys(names, "trains")

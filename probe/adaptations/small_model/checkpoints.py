@@ -27,7 +27,10 @@ def write(model: Any, source: Source, changes: dict[str, Any], folder: Path) -> 
     torch.nn.Module.to(model, dtype).save_pretrained(folder)
     (file,) = folder.glob("*.safetensors")
     _name_as_the_real_one(file, source.shards(file.name), getattr(model, "base_model_prefix", ""))
-    (folder / CONFIG).write_text(json.dumps(configs.changed(written, changes), indent=1), encoding="utf-8")
+    values = configs.changed(written, changes)
+    if hasattr(model.config, "to_dict"):
+        values = configs.with_derived_sizes(values, model.config.to_dict())
+    (folder / CONFIG).write_text(json.dumps(values, indent=1), encoding="utf-8")
     (folder / GENERATION_CONFIG).unlink(missing_ok=True)
     if generation := source.file(GENERATION_CONFIG):
         shutil.copyfile(generation, folder / GENERATION_CONFIG)

@@ -34,6 +34,17 @@ def changed(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def with_derived_sizes(written: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
+    """A size that the real file leaves out, such as `head_dim`, would be worked out anew from the smaller ones."""
+    completed = dict(written)
+    for key, value in built.items():
+        if is_inner_config(key, value) and isinstance(written.get(key), dict):
+            completed[key] = with_derived_sizes(written[key], value)
+        elif type(value) is int and written.get(key) is None and key.endswith(("_dim", "_size", "_heads")):
+            completed[key] = value
+    return completed
+
+
 def change(config: Any, changes: dict[str, Any]) -> None:
     """Changes one of transformers' config objects."""
     for key in REMOVED:
