@@ -5,26 +5,28 @@ from __future__ import annotations
 import importlib
 from dataclasses import replace
 
-from zeromatrix.protocol.adaptations import DEVICE, KERNELS, MATMUL, SMALL_MODEL, Adapting
+from zeromatrix.protocol.adaptations import DEVICE, KERNELS, MATMUL, REWARDS, SMALL_MODEL
 from zeromatrix.protocol.blame import MENTIONS_CUDA
-from zeromatrix.protocol.jobs import CommandJob, TrainingJob
+from zeromatrix.protocol.jobs import CommandJob, ScriptJob, TrainingJob
 
 from ..base.patching import when_imported
 from ..base.reporter import Reporter
 from . import callers, kernels
 
 # Each adaptation's module, which is imported only where it is asked for.
-MODULES = {DEVICE: "cuda", KERNELS: "kernels", SMALL_MODEL: "small_model", MATMUL: "matmul"}
+MODULES = {DEVICE: "cuda", KERNELS: "kernels", SMALL_MODEL: "small_model", MATMUL: "matmul", REWARDS: "rewards"}
 
 
-def _asked_for(adapting: Adapting) -> list[str]:
+def _asked_for(job: TrainingJob) -> list[str]:
+    adapting = job.adapting
     flags = {DEVICE: adapting.device, KERNELS: adapting.kernels, SMALL_MODEL: adapting.small, MATMUL: adapting.matmul}
+    flags[REWARDS] = isinstance(job, ScriptJob) and job.adapts
     return [name for name, is_on in flags.items() if is_on]
 
 
 def apply(job: TrainingJob, reporter: Reporter) -> None:
     """For a rank. Call it after the probe's other patches, so that those see what the adapted call does."""
-    for name in _asked_for(job.adapting):
+    for name in _asked_for(job):
         importlib.import_module(f"{__name__}.{MODULES[name]}").apply(job, reporter)
 
 

@@ -21,12 +21,14 @@ from ..engines.layout import Layout, UnknownLayout
 from ..engines.protocol import Engine
 from ..tensors import ranks
 from ..tensors.views import SAMPLE_SIZE, to_host
+from .edits import DELIVERED, EDITED, EditRecorder
 from .gradients import GradientRecorder, row_norms
 from .joining import Joining
 from .masters import MasterRecorder
 from .memory import MIB, MemoryWatch
 from .module_copies import ModuleRecorder
 from .watcher import AuditedStep, Watcher
+from .zeroing import Purpose, Zeroing
 
 SomeWatcher = TypeVar("SomeWatcher", bound=Watcher)
 
@@ -41,14 +43,17 @@ class Audit:
         self.outcomes: dict[str, list[Outcome]] = {}
         # The bytes in tensors after each step that was not skipped.
         self.held: list[int] = []
+        # Whether the script was let go on into its next epoch, to see if that frees them.
+        self.has_gone_on = False
         self.memory = MemoryWatch()
         # Whether a step has shown anything of the stack: a fault, or a gradient that moved weights.
         self.has_judged = False
         self.first_bad_loss = ""
         self.layout: Layout | None = None
         self.gradients: GradientRecorder | None = None
-        # Why the layout, or only the gradients, can't be followed; and why the optimizer's need not be autograd's.
-        self.unknown = self.gradients_unknown = self.gradients_edited = ""
+        # Why the layout, or only the gradients, can't be followed.
+        self.unknown = self.gradients_unknown = ""
+        self._zeroing = Zeroing(engine)
         self._watchers = [*watchers, self.memory]
         self._losses: list[torch.Tensor] = []
         self._unhook = before_forward(engine.entry, guarded(self._forward_starts))
@@ -59,7 +64,7 @@ class Audit:
         else:
             self.gradients = GradientRecorder(layout, engine.arithmetic().eps, guarded)
             self._masters, self._module = MasterRecorder(layout), ModuleRecorder(layout)
-            self._joining = Joining(layout)
+            self._joining, self._edits = Joining(layout), EditRecorder(layout)
             sizes = torch.tensor([weight.size for weight in layout.optimized], dtype=torch.float64, device="cpu")
             self._coordinates_for_each_sample = (sizes / SAMPLE_SIZE).clamp(min=1)
         self._resumed = time.perf_counter()
@@ -78,10 +83,29 @@ class Audit:
         self._losses = []
         self.add_loss(loss, 1)
 
-    def discard_gradients(self) -> None:
+    def gradients_zeroed(self, *, is_one_of_several: bool) -> None:
+        self._zeroing.zeroed(is_one_of_several=is_one_of_several)
+
+    def gradient_made(self) -> None:
+        self._zeroing.pass_ended()
+        for watcher in self._watchers:
+            watcher.gradient_made()
+
+    def gradients_delivered(self) -> None:
+        """After each backward pass, as any may be the step's last."""
+        if self.gradients:
+            self._edits.read(DELIVERED, self.engine.exposed_gradients())
+
+    def edit_starts(self) -> None:
+        if self.gradients and not self._edits.has_delivered:
+            self._edits.read(DELIVERED, self.engine.exposed_gradients(gathers=True))
+
+    def _discard(self, *, were_used: bool) -> None:
         self._losses = []
         if self.gradients:
             self.gradients.discard()
+        for watcher in () if were_used else self._watchers:
+            watcher.passes_discarded()
 
     def _forward_starts(self, arguments: dict[Any, Any]) -> None:
         for watcher in self._watchers:
@@ -92,10 +116,11 @@ class Audit:
             watcher.graph_built(roots)
 
     def backward_starts(self) -> None:
+        if purpose := self._zeroing.take():
+            self._discard(were_used=purpose is Purpose.USED)
         for watcher in self._watchers:
             watcher.backward_starts()
         if self.gradients:
-            self._module.backward_starts()
             if reason := self.engine.arithmetic().why_no_hooks:
                 self.lose_gradients(reason)
             else:
@@ -110,8 +135,12 @@ class Audit:
     def step_starts(self) -> None:
         self._arithmetic = self.engine.arithmetic()
         self._rates = [float(group["lr"]) for group in self.engine.optimizer.param_groups if "lr" in group]
+        self._zeroing.step_starts()
         if self.layout:
             self._masters.step_starts()
+            self._module.step_starts()
+            if self._arithmetic.changes_gradients_in_step and self._edits.has_delivered:
+                self._edits.read(EDITED, self.engine.exposed_gradients())
             self._left_out = [
                 weight
                 for weight in self.layout.weights
@@ -145,7 +174,8 @@ class Audit:
         """Gives the step's figures for the trajectory."""
         losses = {"sum and count": self._summed_losses()}
         if self.gradients:
-            to_host(losses, *self.gradients.step_ends(), *self._masters.step_ends(), *self._module.step_ends())
+            recorders = (self.gradients, self._masters, self._module, self._edits)
+            to_host(losses, *(table for recorder in recorders for table in recorder.step_ends()))
             self._fill_in(step)
         total, count = losses["sum and count"].tolist()
         loss = step.loss = total / count if count else None
@@ -187,7 +217,7 @@ class Audit:
         if unseen and gradients.optimizer_norms.any():
             self.lose_gradients("no gradient came from a backward pass that zeromatrix can see")
         step.gradients = None if self.gradients_unknown else gradients
-        step.gradients_edited = self.gradients_edited
+        step.edit = self._edits.edit(gradients, step.arithmetic)
 
     def _shows_anything(self, step: AuditedStep) -> bool:
         if step.layout is None:
@@ -201,7 +231,7 @@ class Audit:
         if step.layout is None:
             return {}
         norms = {"update_norm": step.update_norm}
-        if step.gradients is not None and not step.skipped and not step.gradients_edited:
+        if step.gradients is not None and not step.skipped:
             norms |= {"grad_norm": step.autograd_norm, "used_norm": step.optimizer_norm}
         return norms
 

@@ -64,7 +64,7 @@ class GradientRecorder:
         self._weights, self._eps, self._guarded = layout.optimized, eps, guarded
         self._numbers = {weight: number for number, weight in enumerate(self._weights)}
         self._replicas = max((ranks.count(weight.replicas) for weight in self._weights), default=1)
-        self._hooks: dict[int, Any] = {}
+        self._hooks: dict[tuple[int, int], Any] = {}
         # These are by whether they lie on the host, as the optimizer's gradients do under offload.
         self._folds = {device.is_cpu(): Folds(self._weights, device.current())}
         self._sums: dict[bool, RoundedSum] = {}
@@ -86,13 +86,12 @@ class GradientRecorder:
     def backward_starts(self) -> None:
         """Hooks anew where a weight has been unfrozen, or the script has added a hook, which must come first."""
         for number, weight in enumerate(self._weights):
-            leaf, handle = weight.leaf(), self._hooks.get(number)
-            if leaf is None or not leaf.requires_grad:
-                continue
-            if not handle or list(leaf._backward_hooks or ())[-1:] != [handle.id]:
-                if handle:
-                    handle.remove()
-                self._hooks[number] = leaf.register_hook(self._guarded(functools.partial(self._hook, number)))
+            for at, leaf in enumerate(weight.leaves()):
+                handle = self._hooks.get((number, at))
+                if leaf.requires_grad and not (handle and list(leaf._backward_hooks or ())[-1:] == [handle.id]):
+                    if handle:
+                        handle.remove()
+                    self._hooks[number, at] = leaf.register_hook(self._guarded(functools.partial(self._hook, number)))
         self._listening = True
 
     def _hook(self, number: int, gradient: torch.Tensor | None) -> None:

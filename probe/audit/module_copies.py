@@ -39,28 +39,27 @@ class ModuleRecorder:
         ]
         self._shared = _Weights(shared, [weight.part_size for weight in shared])
         self._holders = holders_of(shared)
-        self._frozen_before: Sample | None = None
+        self._frozen_before: Sample = {}
 
     def _sample_frozen(self) -> Sample:
         return self._frozen.sampler.take({at: weight.shard()[1] for at, weight in enumerate(self._frozen.weights)})
 
-    def backward_starts(self) -> None:
-        if self._frozen_before is None:  # now that the script has loaded its weights
-            self._frozen_before = self._sample_frozen()
+    def step_starts(self) -> None:
+        """What a script does to them at another time, as with an EMA inside its model, is its own business."""
+        self._frozen_before = self._sample_frozen()
 
     def step_ends(self) -> list[dict[Any, torch.Tensor]]:
         """Gives what must be on the host before `copies`."""
-        self.backward_starts()
         parts = {at: part for at, weight in enumerate(self._shared.weights) if (part := weight.part()) is not None}
         self._frozen_now, self._shared_now = self._sample_frozen(), self._shared.sampler.take(parts)
-        return [self._frozen_before or {}, self._frozen_now, self._shared_now]
+        return [self._frozen_before, self._frozen_now, self._shared_now]
 
     def copies(self) -> ModuleCopies:
         frozen, shared = self._frozen, self._shared
-        before, now = frozen.sampler.joined(self._frozen_before or {}), frozen.sampler.joined(self._frozen_now)
+        before, now = frozen.sampler.joined(self._frozen_before), frozen.sampler.joined(self._frozen_now)
         differs = (before != now) & ~(before.isnan() & now.isnan())
         parts = differs.split(frozen.counts) if differs.any() else ()
         samples = shared.sampler.joined(self._shared_now).split(shared.counts) if shared.counts else ()
-        self._frozen_before, self._shared_now = self._frozen_now, {}
+        self._shared_now = {}
         moved = [weight for weight, part in zip(frozen.weights, parts) if part.any()]
         return ModuleCopies(moved, shared.weights, self._holders, samples)

@@ -40,7 +40,7 @@ class Observer:
         self._patches.wrap(torch.autograd, "backward", self._autograd)
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in CLIPPING_FUNCTIONS:
-                self.watch_editor(owner, name)
+                self._patches.wrap(owner, name, self._clipping)
         self._optimizer_hook = register_optimizer_step_pre_hook(self.guarded(self._optimizer_starts))
 
     @property
@@ -120,24 +120,30 @@ class Observer:
         for audit, before in zip(self.audits, calls):
             audit.backward_ends()
             reached = audit.gradients.hooks_called > before if audit.gradients else len(self.audits) == 1
+            if reached:
+                audit.gradient_made()
+            if not self._backward_of:
+                audit.gradients_delivered()
             if reached and self._backward_of not in (None, audit):
                 audit.lose_gradients("another engine's backward pass reaches its weights")
             elif reached and not self._backward_of:
                 audit.add_loss(loss, audit.engine.arithmetic().autograd_loss_factor)
 
     def watch_editor(self, owner: Any, name: str) -> None:
-        if hasattr(owner, name):
-            self._patches.wrap(owner, name, functools.partial(self._editing, name))
+        self._patches.wrap(owner, name, self._editing)
 
-    def _editing(self, name: str, edit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Between backward and step, the script has asked for another gradient than autograd's."""
-        call = inspect.signature(edit).bind(*args, **kwargs)
+    def _editing(self, edit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for audit in self.audits if not self._stepping else ():
+            self.guarded(audit.edit_starts)()
+        return edit(*args, **kwargs)
+
+    def _clipping(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(clip).bind(*args, **kwargs)
         if (given := call.arguments.get("parameters")) is not None:  # it may be a generator
             call.arguments["parameters"] = [given] if isinstance(given, torch.Tensor) else list(given)
-        result = edit(*call.args, **call.kwargs)
+        result = clip(*call.args, **call.kwargs)
         for audit in self.audits if not self._stepping else ():
-            if not self.guarded(audit.engine.follows_edit)(name, call.arguments, result):
-                audit.gradients_edited = f"the script changes the gradients itself, with {name}"
+            self.guarded(audit.engine.note_clipping)(call.arguments, result)
         return result
 
     def _optimizer_starts(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -164,12 +170,13 @@ class _Events:
             yield
         finally:
             self._observer._backward_of = None
+        self._observer.guarded(self._audit.gradients_delivered)()
 
     def loss_is(self, loss: torch.Tensor | None) -> None:
         self._audit.replace_losses(loss)
 
-    def gradients_discarded(self) -> None:
-        self._audit.discard_gradients()
+    def gradients_zeroed(self, *, is_one_of_several: bool) -> None:
+        self._audit.gradients_zeroed(is_one_of_several=is_one_of_several)
 
     def step_starts(self) -> None:
         self._observer._timed(self._audit.step_starts)

@@ -12,6 +12,7 @@ from zeromatrix.protocol.checks import Outcome
 from ..engines.layout import Layout, Weight
 from ..engines.protocol import Arithmetic, Engine
 from ..engines.weights import NamedWeights
+from .edits import Edit
 from .gradients import Gradients
 from .masters import Movement
 from .module_copies import ModuleCopies
@@ -36,8 +37,8 @@ class AuditedStep:
     layout: Layout | None = None
     # None where they could not be followed.
     gradients: Gradients | None = None
-    # Why the optimizer's gradient need not be autograd's.
-    gradients_edited: str = ""
+    # None if the script has left them as the backward passes did.
+    edit: Edit | None = None
     # The masters' values at `sample_positions(weight.size)`. The rest of a small weight's row is zeros.
     masters_before: torch.Tensor | None = None
     masters_after: torch.Tensor | None = None
@@ -75,6 +76,12 @@ class Watcher:
     def backward_starts(self) -> None: ...
 
     def backward_ends(self) -> None: ...
+
+    def gradient_made(self) -> None:
+        """The backward pass that has just ended has reached this engine's weights."""
+
+    def passes_discarded(self) -> None:
+        """The script has thrown away what the step's earlier passes made. The next backward pass follows at once."""
 
     def optimizer_starts(self) -> None:
         """Under ZeRO this comes several times in a step."""

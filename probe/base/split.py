@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
 from typing import Any
 
+from zeromatrix.protocol import options
 from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH, WHOLE_BATCH
 from zeromatrix.protocol.jobs import ScriptJob
+
+from .patching import wrap
 
 
 class Split:
@@ -20,6 +24,8 @@ class Split:
         self._kept_batch = self._engines_accumulation = 0
         # For a small copy: the script's own micro-batch and accumulation, each with what it was cut to.
         self.cuts: dict[str, tuple[int, int]] = {}
+        # The script's own options that are named like a batch size or an accumulation.
+        self.options: dict[str, int] = {}
 
     def _cut(self, name: str, stated: int, cut: int) -> int:
         if self._job.adapting.most_micro_batch:
@@ -45,13 +51,31 @@ class Split:
     def of_arguments(self, words: list[str]) -> tuple[list[str], list[int]]:
         """A script's own loop often takes Trainer's two options. Also gives their values, if both are there."""
         changes = {"per_device_train_batch_size": self.micro_batch, "gradient_accumulation_steps": self.accumulation}
+        given = [option for option in options.in_words(words) if options.is_for_the_split(option.name)]
+        has_both = changes.keys() <= {option.name for option in given}
         changed_words, seen = list(words), {}
-        for at, word in enumerate(words[1:], 1):
-            option, equals, value = word.partition("=") if word.startswith("--") else (words[at - 1], "", word)
-            if value.isdigit() and (name := option[2:].replace("-", "_")) in changes:
-                seen[name] = changes[name](int(value))
-                changed_words[at] = f"{option}={seen[name]}" if equals else str(seen[name])
-        return changed_words, [seen[name] for name in changes] if len(seen) == len(changes) else []
+        for name, value, at, prefix in given:
+            # One alone may mean something else, as nanoGPT's accumulation is that of all ranks together.
+            if name in changes and (has_both or not self._changes.accumulation):
+                value = seen[name] = changes[name](value)
+            changed_words[at] = f"{prefix}{self._option(name, value)}"
+        return changed_words, [seen[name] for name in changes] if has_both else []
+
+    def _option(self, name: str, value: int) -> int:
+        self.options[name] = options.loads(self._changes.options).get(name, value)
+        return self.options[name]
+
+    def follow_argparse(self) -> None:
+        """Its result has the options that were left at their defaults too."""
+
+        def parsing(parse: Any, /, *args: Any, **kwargs: Any) -> Any:
+            namespace, rest = parse(*args, **kwargs)
+            for name, value in list(getattr(namespace, "__dict__", {}).items()):
+                if type(value) is int and options.is_for_the_split(name.lower()):
+                    setattr(namespace, name, self._option(name.lower(), value))
+            return namespace, rest
+
+        wrap(argparse.ArgumentParser, "parse_known_args", parsing)
 
     def of_frameworks_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """One that may still have "auto". A framework then ends each step itself, so the engine's must stay its own."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
 from zeromatrix.protocol.checks import Outcome
-from zeromatrix.protocol.stages import is_zero
 from zeromatrix.protocol.trace import FOLD_WIDTH
 
 from ..audit.gradients import Gradients, row_norms
@@ -28,19 +29,21 @@ DRIFT, TERMS_WITHOUT_DRIFT = 0.04, 16
 # A tensor whose true gradient is zero holds only rounding: judge it against this share of the whole gradient.
 TENSOR_FLOOR = 1e-4
 SMALLEST_FP16 = 2.0**-14
-OWN_DOING = ". If the script changes `.grad` on purpose, turn this check off with `checks: {gradients: false}`"
+# A script may wipe the gradients of one bad batch.
+MOST_WIPES = 1
+OWN_EDIT = "the script changes the gradients itself, so they were judged as its last backward pass left them"
 
 
 def run(training: Training) -> Outcome:
     audit = training.audit
     if reason := audit.engine.arithmetic().why_inexact:
         return Outcome("skipped", detail=reason)
-    return training.over_steps("gradients", audit.gradients_unknown or audit.gradients_edited)
+    return training.over_steps("gradients", audit.gradients_unknown)
 
 
 def judge_step(step: AuditedStep) -> Outcome | None:
     found = step.gradients
-    if found is None or step.skipped or step.gradients_edited:
+    if found is None or step.skipped:
         return None
     autograd, optimizer = found.autograd_fold_norms, found.optimizer_fold_norms
     if not (autograd.any() or optimizer.any()):
@@ -55,35 +58,70 @@ def judge_step(step: AuditedStep) -> Outcome | None:
     judged = torch.tensor([not weight.preconditioner for weight in found.weights], device="cpu")
     if not judged.any():
         return None
-    outcomes = [_judged(step, found, judged, limits, factor) for factor in step.arithmetic.gradient_factors]
+    outcome = _nearest(_judged(step, found, judged, limits, factor) for factor in step.arithmetic.gradient_factors)
+    if outcome.status == "passed":
+        return outcome
+    if step.arithmetic.misuse:
+        return replace(outcome, detail=f"{outcome.detail}; {step.arithmetic.misuse}")
+    if step.edit is None:
+        return outcome
+    if step.edit.wipes > MOST_WIPES:
+        detail = f"at step {step.number} the script wipes the gradients between its backward pass and the step"
+        return replace(outcome, detail=f"{detail}, as it did before; call zero_grad after the step")
+    delivered = step.edit.delivered
+    return _nearest(
+        _before_the_edit(step, found, delivered, limits, factor) for factor in step.arithmetic.gradient_factors
+    )
+
+
+def _nearest(outcomes: Iterable[Outcome]) -> Outcome:
     return min(outcomes, key=lambda each: math.inf if each.figure is None else each.figure / (each.limit or 1))
+
+
+def _errors(step: AuditedStep, found: Gradients, given: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """How far each weight's `given` fold lies from autograd's times its factor."""
+    autograd = found.autograd_fold_norms
+    floor = max(TENSOR_FLOOR * float(autograd.norm()), _underflow(step)) * float(factors.min())
+    sizes = (torch.maximum(autograd, found.uncancelled_norms) * factors).clamp(min=floor or math.ulp(0))
+    return row_norms(given.addcmul(found.autograd_grad, factors.float()[:, None], value=-1)) / sizes
+
+
+def _outcome(found: Gradients, errors: torch.Tensor, limits: torch.Tensor, *, if_right: str, if_wrong: str) -> Outcome:
+    worst_first = (errors / limits).argsort(descending=True).tolist()
+    figure, limit = float(errors[worst_first[0]]), float(limits[worst_first[0]])
+    if figure <= limit:
+        return Outcome("passed", figure, limit, if_right)
+    wrong = [f"{found.weights[at].name} ({errors[at]:.2g})" for at in worst_first if not errors[at] <= limits[at]]
+    detail = f"{if_wrong}; the relative error is beyond rounding for {some(wrong)}"
+    return Outcome("failed", figure if math.isfinite(figure) else None, limit, detail)
 
 
 def _judged(step: AuditedStep, found: Gradients, judged: torch.Tensor, limits: torch.Tensor, scale: float) -> Outcome:
     """`scale` is what the engine is meant to multiply the mean of the replicas' gradients by."""
-    autograd = found.autograd_fold_norms
     clipped, caveat = _clipping(step, found, judged, scale)
-    factors = clipped * scale
-    floor = max(TENSOR_FLOOR * float(autograd.norm()), _underflow(step)) * float(factors.min())
-    sizes = (torch.maximum(autograd, found.uncancelled_norms) * factors).clamp(min=floor or math.ulp(0))
-    errors = row_norms(found.optimizer_grad.addcmul(found.autograd_grad, factors.float()[:, None], value=-1))
-    errors = errors / sizes * judged
-    worst_first = (errors / limits).argsort(descending=True).tolist()
-    figure, limit = float(errors[worst_first[0]]), float(limits[worst_first[0]])
-    if figure <= limit:
-        summed = f"the engine multiplies the mean of the ranks' gradients by {scale:g}" if scale != 1 else ""
-        return Outcome("passed", figure, limit, ", and ".join(filter(None, [summed, caveat])))
-    wrong = [f"{found.weights[at].name} ({errors[at]:.2g})" for at in worst_first if errors[at] > limits[at]]
+    summed = f"the engine multiplies the mean of the ranks' gradients by {scale:g}" if scale != 1 else ""
     norm, least = step.autograd_norm * scale, float(clipped.min())
     after = f", clipped to {norm * least:.3g}" if least == float(clipped.max()) < 1 else ""
-    return Outcome(
-        "failed",
-        figure if math.isfinite(figure) else None,
-        limit,
-        f"at step {step.number} the optimizer got a gradient of norm {step.optimizer_norm:.3g}, but the "
-        f"backward pass computed {norm:.3g}{after}; the relative error is beyond rounding for {some(wrong)}"
-        + OWN_DOING
-        * (not is_zero(step.engine.stage)),
+    return _outcome(
+        found,
+        _errors(step, found, found.optimizer_grad, clipped * scale) * judged,
+        limits,
+        if_right=", and ".join(filter(None, [summed, caveat])),
+        if_wrong=f"at step {step.number} the optimizer got a gradient of norm {step.optimizer_norm:.3g}, but the "
+        f"backward pass computed {norm:.3g}{after}",
+    )
+
+
+def _before_the_edit(
+    step: AuditedStep, found: Gradients, delivered: torch.Tensor, limits: torch.Tensor, scale: float
+) -> Outcome:
+    return _outcome(
+        found,
+        _errors(step, found, delivered, torch.full_like(limits, scale)),
+        limits,
+        if_right=OWN_EDIT,
+        if_wrong=f"at step {step.number} the last backward pass left a gradient of norm about {delivered.norm():.3g}, "
+        f"but the step's passes computed {found.autograd_grad.norm() * scale:.3g}",
     )
 
 

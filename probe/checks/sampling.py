@@ -15,7 +15,7 @@ from zeromatrix.protocol.checks import Outcome, worst
 
 from ..audit.watcher import Watcher
 from ..base.imports import is_the_users
-from ..inspection.replay import mapped, same_draws
+from ..inspection.replay import mapped
 from ..tensors import ranks
 from ..tensors.views import checksum
 from ..trace import randomness
@@ -80,7 +80,8 @@ def run(training: Training) -> Outcome:
     group = mesh.replicas if ranks.count(mesh.sequence) == 1 else None
     outcomes = list(_of_the_order(epochs, orders, loop.forgets_set_epoch))
     if ranks.count(group) > 1:
-        outcomes += _of_the_inputs(ranks.gathered(audit.watcher(InputWatch).marks, group))
+        shares_out = len(set(ranks.gathered(tuple(audit.watcher(EpochWatch).index_marks), group))) > 1
+        outcomes += _of_the_inputs(ranks.gathered(audit.watcher(InputWatch).marks, group), shares_out=shares_out)
         # A script may load the same batch on every rank, and give the model only that rank's part of it.
         is_used_whole = any(orders[:1]) and len(epochs[0].batches[0]) in loop.batch_sizes
         draws = ranks.gathered(_draw(epochs[0], orders[0]) if is_used_whole else None, group)
@@ -90,10 +91,16 @@ def run(training: Training) -> Outcome:
     return worst([*outcomes, Outcome("passed", 0, 0)])
 
 
-def _of_the_inputs(by_rank: Sequence[dict[str, Any]]) -> Iterator[Outcome]:
+def _of_the_inputs(by_rank: Sequence[dict[str, Any]], *, shares_out: bool) -> Iterator[Outcome]:
     steps = {tuple(tuple(marks.bags[at]) for marks in by_rank[0].values()) for at in range(_steps(by_rank[0]))}
     # Inputs that never change are a benchmark's, or no samples at all, as the coordinates of a field.
-    if len(steps) > 1 and all(marks == by_rank[0] for marks in by_rank):
+    if len(steps) < 2 or any(marks != by_rank[0] for marks in by_rank):
+        return
+    if shares_out:  # as for the noise of a GAN's generator
+        yield warning(
+            f"all {len(by_rank)} ranks give this model the same inputs; if they are noise, seed each rank apart"
+        )
+    else:
         yield Outcome("failed", len(by_rank), 1, f"all {len(by_rank)} ranks train on the same batches, {SAME_BATCHES}")
 
 
@@ -113,7 +120,7 @@ def _draw(epoch: Epoch, indices: list[int]) -> Draw | None:
     names = " ".join(type(sampler).__name__ for sampler in _samplers(epoch.sampler))
     replaces = any(getattr(sampler, "replacement", False) for sampler in _samplers(epoch.sampler))
     repeats = replaces or any(word in names for word in ("Repeat", "Weighted", "RASampler"))
-    with contextlib.suppress(Exception), same_draws():  # the dataset is the script's own code
+    with contextlib.suppress(Exception), randomness.kept():  # the dataset is the script's own code
         size, marks = len(epoch.dataset), []
         for index in {0, size // 2, size - 1}:
             randomness.seed(0)

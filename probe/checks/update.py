@@ -36,11 +36,7 @@ def run(training: Training) -> Outcome:
 def judge_step(step: AuditedStep) -> Outcome:
     if step.copies and step.copies.frozen_moved:
         names = some([weight.name for weight in step.copies.frozen_moved])
-        detail = (
-            f"at step {step.number} frozen weights moved: {names}. If the script changes them itself, as with an EMA "
-            "inside the model, turn this check off with `checks: {update: false}` in matrix.yaml"
-        )
-        return Outcome("failed", None, LIMIT, detail)
+        return Outcome("failed", None, LIMIT, f"at step {step.number} frozen weights moved: {names}")
     if step.left_out:
         detail = (
             f"at step {step.number} the engine doesn't train {some([weight.name for weight in step.left_out])}, which "

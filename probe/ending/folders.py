@@ -17,7 +17,8 @@ from zeromatrix.protocol.checks import Outcome
 from .. import device
 from ..base import rank_variables
 from ..base.wording import some
-from ..inspection.replay import Call, in_modes, mapped, same_draws
+from ..inspection.replay import Call, in_modes, mapped
+from ..trace import randomness
 from ..trace.inputs import named_tensors
 from . import loading
 from .loading import Loaded, Recipe
@@ -48,7 +49,7 @@ class SavedFolder:
         if "labels" in call.kwargs and getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             kwargs["labels"] = call.kwargs["labels"]  # it makes its decoder's input from them
         call = replace(call, module=self.model, kwargs=kwargs)
-        with torch.no_grad(), in_modes(dict.fromkeys(self.model.modules(), False)), same_draws():
+        with torch.no_grad(), in_modes(dict.fromkeys(self.model.modules(), False)), randomness.kept():
             # The new process draws as the first of these does, but only if this one runs on the CPU too.
             first, second = (_seeded_output(call, seed) for seed in (0, 0 if device.is_cpu() else 1))
         if first is None or second is None or _distance(first, second) > FLOORS["cpu"]:

@@ -111,9 +111,9 @@ class Weight:
         """Whether the module holds all of the part between steps."""
         return True
 
-    def leaf(self) -> torch.Tensor | None:
-        """The tensor for which autograd makes the part's gradient, if there is one yet."""
-        return self.parameter
+    def leaves(self) -> list[torch.Tensor]:
+        """The tensors for which autograd makes the part's gradient, as far as there are any yet."""
+        return [self.parameter]
 
     def part(self) -> torch.Tensor | None:
         """The module's copy, if it has one at the moment."""

@@ -41,6 +41,22 @@ class Arithmetic(NamedTuple):
     clip_factors: dict[int, float] | None = None
     # The precision of the norm and the factor of clipping, which torch computes in the gradients' own dtype.
     clipping_eps: float = 0.0
+    # The norm that the script's clipping found, as a number or a tensor.
+    clipped_norm: Any = None
+    # What the script does wrong with its loss scaler. No edit of its own excuses that.
+    misuse: str = ""
+    # It unscales and clips after the script's last chance to edit the gradients.
+    changes_gradients_in_step: bool = False
+    # No wrapper averages the ranks' gradients.
+    leaves_reducing: bool = False
+
+
+class Exposed(NamedTuple):
+    """A stretch of a weight's gradient, as a script can read and change it."""
+
+    weight: Weight
+    start: int
+    gradient: torch.Tensor
 
 
 class Exports(NamedTuple):
@@ -84,8 +100,8 @@ class StepEvents(Protocol):
     def loss_is(self, loss: torch.Tensor | None) -> None:
         """For an engine that keeps the step's loss itself; None on a rank that has none."""
 
-    def gradients_discarded(self) -> None:
-        """The backward passes since the last step are not meant to count."""
+    def gradients_zeroed(self, *, is_one_of_several: bool) -> None:
+        """The script has zeroed them outside a step. `is_one_of_several` says that it has other optimizers too."""
 
     def step_starts(self) -> None:
         """The gradients are complete, and no weight has moved yet."""
@@ -135,8 +151,11 @@ class Engine(Protocol):
 
     def tell(self, events: StepEvents, patches: Patches) -> None: ...
 
-    def follows_edit(self, function: str, arguments: dict[str, Any], result: Any) -> bool:
-        """The script has called a function that edits gradients. Whether `arithmetic` covers it, or it did nothing."""
+    def exposed_gradients(self, *, gathers: bool = False) -> list[Exposed] | None:
+        """None if it keeps them out of the script's reach, unless it `gathers` them as a script can have it do."""
+
+    def note_clipping(self, arguments: dict[str, Any], result: Any) -> None:
+        """The script has called one of CLIPPING_FUNCTIONS."""
 
     def compile(self, backend: str) -> None: ...
 
@@ -160,7 +179,7 @@ class Listener(Protocol):
         """Gives what is to be called once the engine is built."""
 
     def watch_editor(self, owner: Any, name: str) -> None:
-        """Names a function with which a script can edit gradients."""
+        """Names a function with which a script can edit gradients that the engine keeps out of its reach."""
 
 
 class Overrides(NamedTuple):

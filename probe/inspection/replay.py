@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Callable
@@ -16,6 +15,7 @@ from .. import device
 from ..base.patching import Patches
 from ..changes import no_checkpointing
 from ..engines.protocol import Engine
+from ..trace import randomness
 
 
 def mapped(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
@@ -65,7 +65,7 @@ class Call:
     def again(self) -> Any:
         args, kwargs = mapped((self.args, self.kwargs), torch.clone)
         casting = torch.autocast(device.kind(), self.autocast) if self.autocast else contextlib.nullcontext()
-        with same_draws(), casting:
+        with randomness.kept(), casting:
             return self.module(*args, **kwargs)
 
 
@@ -75,18 +75,6 @@ def _autocast_dtype() -> torch.dtype | None:
     if device.is_cpu():  # before torch 2.4
         return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
     return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-
-
-@contextlib.contextmanager
-def same_draws() -> Iterator[None]:
-    """Leaves the generators as they were, so that the next call draws the same numbers."""
-    of_python, of_the_host, of_the_device = random.getstate(), torch.get_rng_state(), device.generator_state()
-    try:
-        yield
-    finally:
-        random.setstate(of_python)
-        torch.set_rng_state(of_the_host)
-        device.set_generator_state(of_the_device)
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ def stop_at_other_engines(job: ScriptJob, guards: Guards, patches: Patches) -> N
         on_cpu.without_shared_memory_op()  # the script may start its ranks through it first
         patches.wrap(package.DeepSpeedEngine, "__init__", starting)
 
-    if not (job.uses_deepspeed and job.sets_stage):
+    if not ((job.uses_deepspeed and job.sets_stage) or job.adapting.trials):
         patches.on_undo(register_optimizer_step_post_hook(stepped).remove)
     if not job.uses_deepspeed:
         when_imported("deepspeed", on_deepspeed)

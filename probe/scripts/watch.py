@@ -11,7 +11,7 @@ from typing import Any, Callable, NoReturn
 import torch
 
 from zeromatrix.protocol.adaptations import Obstacles
-from zeromatrix.protocol.changes import FINISHING, RESUMED
+from zeromatrix.protocol.changes import FINISHING, RECORDED, RESUMED, SAME_DRAWS
 from zeromatrix.protocol.jobs import NO_BACKEND, ScriptJob
 from zeromatrix.protocol.measurements import SETTLED_STEPS
 from zeromatrix.protocol.stages import DDP, label
@@ -29,6 +29,8 @@ from ..base.patching import Patches
 from ..base.reporter import Reporter
 from ..base.split import Split
 from ..base.stops import NotMeasured, Stop
+from ..batches.draws import SameDraws
+from ..batches.recording import Recording
 from ..checks import trained
 from ..checks._subject import Finished
 from ..compiling.breaks import Places, locate
@@ -40,8 +42,10 @@ from ..engines.protocol import Engine
 from ..engines.weights import DTYPES
 from ..features.driving import Driving
 from ..features.twin import twin_of
+from ..handover import generated
 from ..handover.copier import Copier
 from ..handover.restart import Restart
+from ..inspection.generation import GenerationWatch, SampledTokens
 from ..inspection.origins import Origins
 from ..inspection.passes import PassWatch
 from ..launching.descendants import TRAINING
@@ -49,6 +53,7 @@ from ..sandbox.guards import Guards
 from ..stack.placement import prove_placement
 from ..stack.report import DsReport
 from ..tensors.ranks import count, world
+from ..trace.feeding import FeedingWatch
 from ..trace.randomness import seed_script
 from ..trace.recorder import Recorder
 from ..trace.surroundings import SurroundingsWatch
@@ -56,7 +61,9 @@ from ..training import measured
 from ..training.checking import run_checks
 from ..training.observing import observe
 from .other_engines import NO_TRAINING, stop_at_other_engines
+from .overtime import Overtime
 from .runner import run_script
+from .trials import Trials, TrialWatch
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # The checks that need the script's calls of its model.
@@ -94,6 +101,10 @@ class ScriptWatch:
         self._recorder = Recorder(job, reporter.rank)
         self._observer = observe(job, reporter, self._recorder, self._watchers, self._step_ended)
         self._origins = Origins()
+        self._recording = Recording(job, reporter.rank) if RECORDED in job.changes else None
+        self._same_draws = SameDraws() if SAME_DRAWS in job.changes else None
+        self._sampled = SampledTokens() if "generation" in job.checks else None
+        generated.follow(job, reporter.rank)
         hide_from_copies()
         self._looks_inside = FINISHING in job.changes or not LOOKING_INSIDE.isdisjoint(job.checks)
         self._ending = None
@@ -112,6 +123,8 @@ class ScriptWatch:
         engines.adapter().vary(job, self._split, self._patches, reporter.note)
         changes.apply(job.changes, self._patches)
         self._room = RoomWatch(job, job.room, reporter, self._patches, self._is_compiled) if job.room else None
+        self._trials = None if job.changes or job.uses_deepspeed else Trials(reporter, self._patches)
+        self._overtime = Overtime(job, self._recorder.loaders, self._trials)
         stop_at_other_engines(job, guards, self._patches)
         # A script that ends by itself must leave its engine and its ranks for the checks.
         engines.adapter().keep_engines(self._has_stepped, self._patches)
@@ -122,6 +135,14 @@ class ScriptWatch:
         watchers: list[Watcher] = [_OnStart(self._engine_started), _Collecting(), SurroundingsWatch(self._is_compiled)]
         if self._room:
             watchers.insert(0, self._room)
+        if self._same_draws:
+            watchers.append(self._same_draws)
+        if self._recording:
+            watchers.append(self._recording.calls)
+        if self._trials:
+            watchers.append(TrialWatch(self._trials))
+        if self._sampled:
+            watchers.append(GenerationWatch(self._sampled, self._is_compiled))
         if self._looks_inside:
             watchers.append(PassWatch(self._is_compiled, keeps_logits=self._job.shows_sample))
         return [*watchers, WeightHistory()] if self._ending else watchers
@@ -135,9 +156,12 @@ class ScriptWatch:
         self._reporter.publish(doing="starting the script", obstacles=Obstacles(script_has_started=True))
         seed_script(0 if self._job.is_parent_first else self._reporter.rank, is_resumed=RESUMED in self._job.changes)
         command, self._recorder.header.split_options = self._split.of_arguments(self._job.command)
+        self._split.follow_argparse()
         try:
             run_script(command, self._places)
         except Stop:
+            if self._overtime.has_begun:  # that may be for the epoch that was cut
+                self._finish()
             if self._room:
                 self._room.stop_if_only_counting()
             if self._ending:
@@ -217,12 +241,18 @@ class ScriptWatch:
         self._lead = self._lead or audit
         if audit is not self._lead:
             return
+        if self._overtime.has_begun:
+            if not self._overtime.goes_on(audit):
+                self._finish()
+            return
         taken, wanted = len(audit.trajectory), self._job.steps
         self._compiling.step_ended()
         self._restart.step_ended(audit)
         is_enough = measured.is_enough(audit, wanted) and not self._restart.needs_more_steps
         goes_on = self._ending.step_ended(audit, is_enough=is_enough) if self._ending else not is_enough
-        if not goes_on:
+        if not goes_on and not self._job.changes and self._overtime.begins(audit):
+            self._report_steps()
+        elif not goes_on:
             self._finish()
         if not is_enough:
             self._reporter.publish(phase="train", doing=f"step {taken + 1} of {max(wanted, taken + 1)}")
@@ -247,32 +277,44 @@ class ScriptWatch:
                 f"from the environment, or set the workload's `ranks` to {ranks}"
             )
         small_model.note_cuts(self._split.cuts, self._reporter)
+        for trial in job.adapting.trials:
+            self._reporter.remark(f"the trial at {trial.split()[-1]} was passed over, as the training begins after it")
         prove_placement(job, self._reporter, engine)
         if remark := self._split.remark():
             self._reporter.note(RANKS_NOTE, remark)
 
-    def _finish(self) -> NoReturn:
-        """Never returns to the script."""
+    def _report_steps(self) -> None:
         assert self._lead is not None
-        rank_variables.restore()
-        if self._ending:
-            self._ending.judge_saves()
-        surroundings = self._lead.watcher(SurroundingsWatch)
-        surroundings.close_step(len(self._lead.trajectory) + 1)
+        header, lead = self._recorder.header, self._lead
+        surroundings = lead.watcher(SurroundingsWatch)
+        surroundings.close_step(len(lead.trajectory) + 1)
         self._recorder.note_surroundings(surroundings)
         if self._looks_inside:
-            self._recorder.header.trains_padded_positions = self._lead.watcher(PassWatch).trains_padded_positions
-        if "trained" in self._job.checks and (outcome := trained.of_the_start(self._lead)):
+            header.trains_padded_positions = lead.watcher(PassWatch).trains_padded_positions
+        header.feeding.options = self._split.options
+        if self._recording:
+            self._recording.leave(lead.watcher(FeedingWatch).batches_per_step())
+            header.feeding.is_replayed = self._recording.has_replayed
+        if "trained" in self._job.checks and (outcome := trained.of_the_start(lead)):
             self._reporter.publish(checks={"trained": outcome})
-        self._patches.undo()
         self._restart.finish()
         compiling = self._compiling.figures() if self._backend or self._compiling.saw_a_frame else None
         self._reporter.publish(facts={"backend": self._backend or ("inductor" if compiling else NO_BACKEND)})
+        seconds = statistics.median(step.seconds for step in lead.trajectory[-SETTLED_STEPS:])
         with torch.enable_grad():
             if compiling:
                 self._compiling.prove()
-            seconds = statistics.median(step.seconds for step in self._lead.trajectory[-SETTLED_STEPS:])
             measured.report(self._reporter, self._recorder, self._observer.stepped, seconds, compiling)
+
+    def _finish(self) -> NoReturn:
+        """Never returns to the script."""
+        rank_variables.restore()
+        if self._ending:
+            self._ending.judge_saves()
+        self._patches.undo()
+        if not self._overtime.has_begun:
+            self._report_steps()
+        with torch.enable_grad():
             twins = [
                 twin_of(audit.engine.native, self._driving[id(audit.engine)], self._job.ranks)
                 for audit in self._observer.stepped

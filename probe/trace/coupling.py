@@ -10,6 +10,11 @@ import torch
 
 from zeromatrix.protocol.trace import BATCH_NORM, ROUTER_LOSS
 
+from ..audit.watcher import AuditedStep, Watcher
+from ..engines.protocol import Engine
+from ..tensors.views import to_host
+from .sketches import fold_of
+
 # As transformers names the weights of its routers' losses, in a model or in its config.
 ROUTER_COEFFICIENT = re.compile(r"(router_|moe_)?aux_loss_(coef|coeff|alpha)|router_z_loss_coef")
 
@@ -28,12 +33,66 @@ def _router_coefficients(model: torch.nn.Module) -> Iterator[tuple[Any, str]]:
                     yield owner, name
 
 
-def couplings(model: torch.nn.Module) -> list[str]:
-    present = {BATCH_NORM: bool(_batch_norms(model)), ROUTER_LOSS: any(_router_coefficients(model))}
-    return [name for name, is_there in present.items() if is_there]
+class CouplingWatch(Watcher):
+    """A buffer that a pass changes makes each micro-batch depend on those before it, as in spectral norm.
+
+    Args:
+        uncouples: It turns off what it finds.
+    """
+
+    def __init__(self, *, uncouples: bool) -> None:
+        self.couplings: list[str] = []
+        self._uncouples = uncouples
+        self._buffers: dict[str, torch.Tensor] | None = None
+        # For each, the fold of its first value less that after the first pass.
+        self._moves: dict[str, torch.Tensor] = {}
+        self._has_looked = False
+
+    def engine_started(self, engine: Engine) -> None:
+        self._model = engine.module
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        """Batch norm's running statistics don't enter its training."""
+        norms = set(_batch_norms(self._model))
+        return {
+            f"{prefix}.{name}".lstrip("."): buffer
+            for prefix, module in self._model.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if module not in norms and type(buffer) is torch.Tensor and buffer.layout == torch.strided
+            if buffer.is_floating_point() and not buffer.is_meta
+        }
+
+    def forward_starts(self, arguments: dict[Any, Any]) -> None:
+        if self._buffers is not None:
+            return
+        model, state = self._model, self._state()
+        present = {BATCH_NORM: bool(_batch_norms(model)), ROUTER_LOSS: any(_router_coefficients(model))}
+        self.couplings = [name for name, is_there in present.items() if is_there]
+        self._moves = {name: fold_of(buffer) for name, buffer in state.items()}
+        self._buffers = {name: buffer.clone() for name, buffer in state.items() if self._uncouples}
+        if self._uncouples:
+            _uncouple(model)
+
+    def backward_ends(self) -> None:
+        if self._has_looked and not self._uncouples:
+            return
+        state = self._state()
+        if not self._has_looked:
+            self._moves = {name: fold - fold_of(state[name]) for name, fold in self._moves.items() if name in state}
+        self._has_looked = True
+        for name, first in (self._buffers or {}).items():
+            if name in state and state[name].shape == first.shape:
+                state[name].data.copy_(first)
+
+    def step_ends(self, step: AuditedStep) -> None:
+        to_host(self._moves)
+        if moved := [name for name, move in self._moves.items() if move.nan_to_num(0, 0, 0).any()]:
+            owner = type(self._model.get_submodule(moved[0].rpartition(".")[0])).__name__.lstrip("_")
+            self.couplings.append(f"the buffer {moved[0]} of {owner}, which every pass changes")
+        self._moves = {}
 
 
-def uncouple(model: torch.nn.Module) -> None:
+def _uncouple(model: torch.nn.Module) -> None:
     for owner, name in list(_router_coefficients(model)):
         setattr(owner, name, 0.0)
     for norm in _batch_norms(model):

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import weakref
 import zlib
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ..audit.watcher import AuditedStep, Watcher
 from ..base.patching import wrap
 
-MOST_INDICES, MOST_EPOCHS = 1 << 20, 3
+MOST_INDICES, MOST_EPOCHS, FEW_BATCHES = 1 << 20, 3, 2
 
 
 @dataclass
@@ -55,9 +56,27 @@ class Loaders:
         self.ended: set[int] = set()
         # The first epochs of each.
         self.epochs: dict[int, list[Epoch]] = {}
+        self.fetched: Counter[int] = Counter()
+        self.batch_sizes: dict[int, int] = {}
+        self.with_workers: set[int] = set()
+        # The datasets whose epoch is to end now, and those that the training takes from.
+        self._ending: set[int] = set()
+        self._of_the_training: set[int] = set()
         self._running: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
         wrap(_BaseDataLoaderIter, "__next__", self._fetching)
         wrap(_BaseDataLoaderIter, "_next_index", self._drawing)
+
+    def end_epoch_of(self, datasets: set[int]) -> None:
+        """The evaluation that follows gets only a few batches."""
+        self._ending, self._of_the_training = set(datasets), datasets
+
+    def _is_cut(self, batches: Any) -> bool:
+        dataset = id(batches._dataset)
+        if dataset in self._ending and batches._num_yielded:
+            self._ending.remove(dataset)
+            return True
+        is_for_evaluation = bool(self._of_the_training) and dataset not in self._of_the_training
+        return is_for_evaluation and batches._num_yielded >= FEW_BATCHES
 
     def _drawing(self, draw: Any, batches: Any) -> Any:
         """Workers draw ahead of what the loader gives."""
@@ -70,14 +89,21 @@ class Loaders:
         return drawn
 
     def _fetching(self, fetch: Any, batches: Any) -> Any:
+        if self._is_cut(batches):
+            raise StopIteration
         self.newest = id(batches._dataset)
         try:
             batch = fetch(batches)
         except StopIteration:
             self._end(batches)
             raise
+        self.fetched[self.newest] += 1
+        if batches._num_workers:
+            self.with_workers.add(self.newest)
         drawn = self._running[batches].batches if batches in self._running else []
         self.newest_indices = drawn[batches._num_yielded - 1] if 0 < batches._num_yielded <= len(drawn) else []
+        if batches._auto_collation:
+            self.batch_sizes.setdefault(self.newest, len(self.newest_indices))
         with contextlib.suppress(TypeError):  # a stream has no length
             if batches._num_yielded == len(batches):  # a loop that counts its batches never asks for one more
                 self._end(batches)

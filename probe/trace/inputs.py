@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from zeromatrix.protocol.measurements import InputMarks
 from zeromatrix.protocol.trace import CHECKSUM_PRIME as PRIME
@@ -19,18 +20,21 @@ from .sketches import sketches
 MOST_INPUTS = 16
 # Of one sample: whole numbers, such as tokens, and other values.
 MOST_TOKENS, MOST_VALUES = 1 << 17, 256
-BAG_WIDTH = 16
-MASK = "attention_mask"
+BAG_WIDTH, FIRST_TOKENS = 16, 2
+MASK, POSITIONS = "attention_mask", "position_ids"
 
 
 class InputWatch(Watcher):
-    def __init__(self) -> None:
+    """With `is_replayed`, the samples are known to be another run's, and only their places are in question."""
+
+    def __init__(self, *, is_replayed: bool = False) -> None:
+        self._is_replayed = is_replayed
         self.marks: dict[str, InputMarks] = {}
         self._are_tokens: dict[str, bool] = {}
         self._steps = 0
         # The running step's inputs, a sample in each row, by the number of the call and the name.
         self._rows: dict[tuple[int, str], torch.Tensor] = {}
-        self._calls = 0
+        self._calls = self._calls_before_backward = 0
 
     def engine_started(self, engine: Engine) -> None:
         self._mesh = engine.mesh
@@ -44,6 +48,12 @@ class InputWatch(Watcher):
                 rows = tensor.detach().reshape(len(tensor), -1)
                 stride = rows.shape[1] // (MOST_TOKENS if self._are_tokens[name] else MOST_VALUES) | 1
                 self._rows[self._calls, name] = rows[:, ::stride].real.to(torch.float32, copy=True)
+
+    def gradient_made(self) -> None:
+        self._calls_before_backward = self._calls
+
+    def passes_discarded(self) -> None:
+        self._rows = {key: rows for key, rows in self._rows.items() if key[0] > self._calls_before_backward}
 
     def step_ends(self, step: AuditedStep) -> None:
         to_host(self._rows)
@@ -64,7 +74,12 @@ class InputWatch(Watcher):
             own, mask = self.marks[name], self._rows.get((call, MASK))
             own.sizes[-1] += rows.numel()
             if own.are_tokens:
-                checksum, bag = _of_tokens(rows.long(), mask if mask is not None and mask.shape == rows.shape else None)
+                mask = mask if mask is not None and mask.shape == rows.shape else None
+                positions = self._rows.get((call, POSITIONS))
+                is_packed = positions is not None and positions.shape == rows.shape and (positions[:, 1:] == 0).any()
+                if self._is_replayed and mask is None and not is_packed:
+                    rows = rows[:, :FIRST_TOKENS]  # what follows may be padding, or be cut off from the longest alone
+                checksum, bag = _of_tokens(*_unpacked(rows, mask, positions)) if is_packed else _of_tokens(rows, mask)
                 own.checksums[-1] = (own.checksums[-1] + checksum) % PRIME
             else:
                 bag = _of_values(rows)
@@ -102,8 +117,19 @@ def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
     return (numbers * numbers % PRIME * 16807 + numbers) % PRIME
 
 
+def _unpacked(rows: torch.Tensor, mask: torch.Tensor | None, positions: Any) -> tuple[torch.Tensor, Any]:
+    """With a row for each sample, as a flattened batch has the same samples in whatever split."""
+    starts = positions == 0
+    starts[:, 0] = True
+    kept = torch.ones_like(starts) if mask is None else mask != 0
+    edges = starts[kept].nonzero().flatten().tolist()[1:]
+    samples = pad_sequence(list(rows[kept].tensor_split(edges)), batch_first=True)
+    return samples, mask if mask is None else pad_sequence(list(mask[kept].tensor_split(edges)), batch_first=True)
+
+
 def _of_tokens(rows: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, list[float]]:
     """A checksum of the unpadded samples, and a bag of their tokens that a small edit of each hardly moves."""
+    rows = rows.long()
     # Without a mask, the zeros and the ignored labels at a sample's end count as padding.
     kept = ((rows > 0).flip(1).cumsum(1).flip(1) > 0).long() if mask is None else (mask != 0).long()
     tokens = _scrambled(rows)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
 import zlib
+from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
@@ -24,6 +26,22 @@ def seed(value: int) -> None:
     device.seed(value + _offset)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed(value)
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """Leaves the generators as they were, so that the next call draws the same numbers."""
+    of_python, of_the_host, of_the_device = random.getstate(), torch.get_rng_state(), device.generator_state()
+    numpy = sys.modules.get("numpy.random")
+    of_numpy = numpy and numpy.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        torch.set_rng_state(of_the_host)
+        device.set_generator_state(of_the_device)
+        if numpy:
+            numpy.set_state(of_numpy)
 
 
 def seed_script(rank: int, *, is_resumed: bool) -> None:
@@ -62,19 +80,22 @@ class DrawWatch(Watcher):
 
     def forward_starts(self, arguments: dict[Any, Any]) -> None:
         if self._before is None:
-            self._before = _position()
+            self._before = position()
 
     def backward_starts(self) -> None:
         before, self._before = self._before, None
-        if before != (after := _position()) and before is not None:
+        if before != (after := position()) and before is not None:
             self._running = zlib.crc32(b"%d %d" % (before, after), self._running)
+
+    def passes_discarded(self) -> None:
+        self._running = 0
 
     def step_ends(self, step: AuditedStep) -> None:
         self.marks.append(self._running)
         self._running = 0
 
 
-def _position() -> int:
+def position() -> int:
     """A draw from a copy of the CPU's generator, as its state has no fixed form, and the device's own state."""
     copy = torch.Generator()
     copy.set_state(torch.get_rng_state())

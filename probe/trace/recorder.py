@@ -9,7 +9,16 @@ from pathlib import Path
 
 import torch
 
-from zeromatrix.protocol.changes import COMPILED, MODULES, NO_DROPOUT, PERTURBED, RESEEDED
+from zeromatrix.protocol.changes import (
+    COMPILED,
+    MODULES,
+    NO_DROPOUT,
+    PERTURBED,
+    RECORDED,
+    RESEEDED,
+    ROWS_TRIED,
+    UNCOUPLED,
+)
 from zeromatrix.protocol.jobs import TrainingJob
 from zeromatrix.protocol.measurements import PooledCall, RankTrace
 from zeromatrix.protocol.trace import TRACE_FILE, TensorInfo, TraceHeader
@@ -20,8 +29,11 @@ from ..engines.mesh import Mesh
 from ..tensors import ranks
 from . import dropout, pipeline, randomness, tables
 from .calls import CallWatch, PooledCallWatch
+from .coupling import CouplingWatch
 from .epochs import EpochWatch, Loaders
+from .feeding import FeedingWatch
 from .inputs import InputWatch
+from .joined_rows import JoinedRowsWatch
 from .perturbation import Perturbation
 from .randomness import DrawWatch
 from .schedule import ScheduleWatch
@@ -39,7 +51,7 @@ class Recorder:
         self._follows_calls = PERTURBED in job.changes or MODULES in job.changes
         self._pools_calls = self._follows_calls and COMPILED not in job.changes
         self.header = TraceHeader([])
-        self._loaders = Loaders()
+        self.loaders = Loaders()
         # The loss that the script's framework would log for each step.
         self.logged: list[float] = []
         self._replaced: list[tuple[TensorInfo, list[list[float]]]] = []
@@ -52,7 +64,11 @@ class Recorder:
 
     def watchers(self) -> Iterator[Watcher]:
         yield StepWatch(self._job.changes, traces_weights=bool(self._job.restart_in))
-        yield from (InputWatch(), DrawWatch(), ScheduleWatch(), EpochWatch(self._loaders), TechniqueWatch(self.header))
+        yield InputWatch(is_replayed=RECORDED in self._job.changes)
+        yield from (DrawWatch(), ScheduleWatch(), EpochWatch(self.loaders), TechniqueWatch(self.header))
+        yield from (FeedingWatch(self.loaders), CouplingWatch(uncouples=UNCOUPLED in self._job.changes))
+        if ROWS_TRIED in self._job.changes:
+            yield JoinedRowsWatch()
         if PERTURBED in self._job.changes:
             yield Perturbation()
         if self._follows_calls:
@@ -81,6 +97,7 @@ class Recorder:
                 all_tables |= {f"{number}/{name}": table for name, table in engine_tables.items()}
         self.header.epoch_ends = audits[0].watcher(EpochWatch).epoch_ends
         self.header.index_marks = audits[0].watcher(EpochWatch).index_marks
+        audits[0].watcher(FeedingWatch).describe(self.header.feeding)
         if self._writes:
             tables.write(folder / TRACE_FILE, json.dumps(asdict(self.header)), all_tables)
         return [
@@ -114,6 +131,10 @@ class Recorder:
         stage_tables = dict(steps.tables)
         planned = self.header.planned_steps if leads else None
         schedule, steps.header.schedule_cut = audit.watcher(ScheduleWatch).played(planned)
+        steps.header.schedule_stride = audit.watcher(ScheduleWatch).stride
+        steps.header.couplings = audit.watcher(CouplingWatch).couplings
+        if ROWS_TRIED in self._job.changes:
+            steps.header.loss_joins_samples = audit.watcher(JoinedRowsWatch).joins_samples
         if schedule is not None:
             stage_tables["schedule"] = Table.of(schedule)
         if self._follows_calls and (calls := audit.watcher(CallWatch)).calls:

@@ -64,6 +64,12 @@ class ScheduleWatch(Watcher):
         self._positions.append(self._running)
         self._running = None
 
+    @property
+    def stride(self) -> int:
+        """Under accelerate a scheduler is stepped once for each rank."""
+        known = [each for each in self._positions if each is not None]
+        return known[-1] - known[-2] if len(known) > 1 else 0
+
     def played(self, planned_steps: int | None) -> tuple[torch.Tensor | None, str]:
         """A row for each coming step, with its number and every group's rate; and why they stop short, if they do."""
         scheduler, taken = self._scheduler, len(self._positions)
@@ -72,8 +78,7 @@ class ScheduleWatch(Watcher):
             return None, "no scheduler was found, so a rate that the script sets itself is known only for those steps"
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) or not known:
             return None, f"zeromatrix can't simulate the later steps of a {type(scheduler).__name__}"
-        # Under accelerate a scheduler is stepped once for each rank.
-        stride = max(1, known[-1] - known[-2]) if len(known) > 1 else 1
+        stride = max(1, self.stride)
         own_end = getattr(scheduler, "total_num_steps", None) or getattr(scheduler, "total_steps", None)
         last = planned_steps or (own_end // stride if isinstance(own_end, int) else LAST_STEP)
         steps = range(taken + 1, last + 1)

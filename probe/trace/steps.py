@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from zeromatrix.protocol.changes import NO_DROPOUT, UNCOUPLED, Changes
+from zeromatrix.protocol.changes import NO_DROPOUT, Changes
 from zeromatrix.protocol.trace import SKETCH_WIDTH, EngineHeader
 
 from ..audit.gradients import row_norms
@@ -17,8 +17,9 @@ from ..audit.rules import decouples_decay
 from ..audit.watcher import AuditedStep, Watcher
 from ..engines.layout import Layout, UnknownLayout
 from ..engines.protocol import Engine
+from ..tensors import ranks
 from ..tensors.views import SAMPLE_SIZE
-from . import coupling, dropout
+from . import dropout
 from .sketches import sketches
 from .start import first_marks
 from .tables import Table
@@ -57,9 +58,6 @@ class StepWatch(Watcher):
             return
         self._has_begun, module = True, self._engine.module
         self.header.module_settings = dropout.module_settings(module)
-        self.header.couplings = coupling.couplings(module)
-        if UNCOUPLED in self._changes:
-            coupling.uncouple(module)
         if NO_DROPOUT in self._changes:
             dropout.without_dropout(module, everywhere=False)
             dropout.asked.clear()
@@ -69,6 +67,7 @@ class StepWatch(Watcher):
             return
         self.header.tensors, marks = first_marks(layout, module, with_buffers)
         self.header.model_parallelism = layout.mesh.degrees
+        self.header.has_shards = any(one.is_sharded and ranks.count(one.partitioned_over) > 1 for one in layout.weights)
         self.header.guessed_split = next(
             (weight.name for weight in layout.weights if weight.split and weight.split.is_guess), ""
         )
@@ -98,6 +97,7 @@ class StepWatch(Watcher):
         tables["optimizer_grad"].append(unknown if gradients is None else sketches(gradients.optimizer_grad))
         scales, change = unknown.new_tensor(self._scales), step.masters_after - step.masters_before
         tables["update"].append(sketches(change) * scales[:, None])
+        tables["edit_factor"].append(unknown.new_tensor(step.edit.factor if step.edit else 1.0))
         if self._traces_weights:
             tables["weights"].append(sketches(step.masters_before))
         norms = [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 from zeromatrix.protocol.measurements import Compiling, Trained
 
 from .. import device
@@ -29,9 +31,9 @@ def report(
             round(step_seconds, 4),
             device.memory_peak() >> 20,
             compiling,
-            lead.trajectory,
+            list(lead.trajectory),
             lead.engine.settings(),
-            recorder.finish(audits, reporter.folder),
+            copy.deepcopy(recorder.finish(audits, reporter.folder)),  # the script may go on
         )
     )
     if bad_loss := next((audit.first_bad_loss for audit in audits if audit.first_bad_loss), ""):

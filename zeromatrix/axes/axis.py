@@ -1,13 +1,16 @@
 """What an axis is made of."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Row
 from zeromatrix.model.terms import USUAL_TERMS, Terms
-from zeromatrix.protocol.changes import NO_CHANGES, Changes
+from zeromatrix.protocol import options
+from zeromatrix.protocol.changes import NO_CHANGES, UNCOMPILED, Changes, switched
+from zeromatrix.protocol.stages import is_zero
 from zeromatrix.protocol.trace import TraceHeader
 
 
@@ -17,7 +20,7 @@ class OwnRun:
 
     row: Row
     header: TraceHeader
-    # Its engine's, or its framework's where that has its own.
+    # Its engine's, its framework's where that has its own, or else what the script was seen to do.
     micro_batch: int
     accumulation: int
     # The names of those of {micro_batch} and {accumulation} that its command has.
@@ -38,8 +41,33 @@ class OwnRun:
     @property
     def has_handle(self) -> bool:
         """Whether it is meant to train on the same samples in another split."""
-        has_options = bool(self.header.trainer or self.header.split_options)
-        return has_options or len(self.placeholders) == 2 or not self.is_script
+        is_told = self.header.trainer or self.header.split_options or len(self.placeholders) == 2
+        return bool(is_told or not self.is_script or (self._batch_options and self._accumulation_options))
+
+    @property
+    def may_take_batch(self) -> bool:
+        return self.has_handle or is_zero(self.row.stage) or bool(self._batch_options or self.placeholders)
+
+    @property
+    def may_take_accumulation(self) -> bool:
+        return self.has_handle or is_zero(self.row.stage) or bool(self._accumulation_options or self.placeholders)
+
+    @property
+    def _batch_options(self) -> dict[str, bool]:
+        return self._options(options.BATCH, self.micro_batch) if "micro_batch" not in self.placeholders else {}
+
+    @property
+    def _accumulation_options(self) -> dict[str, bool]:
+        return self._options(options.ACCUMULATION, self.accumulation) if "accumulation" not in self.placeholders else {}
+
+    def _options(self, pattern: re.Pattern[str], seen: int) -> dict[str, bool]:
+        """Those with a name and a value that fit, each with whether it counts for all ranks together."""
+        named = {} if self.header.trainer or self.header.split_options else self.header.feeding.options
+        return {
+            name: value != seen
+            for name, value in named.items()
+            if pattern.fullmatch(name) and value in (seen, seen * self.data_ranks)
+        }
 
     @property
     def model_parallelism(self) -> dict[str, int]:
@@ -50,9 +78,25 @@ class OwnRun:
         """How many micro-batches the ranks work on at once."""
         return (self.row.ranks or 1) // math.prod(self.model_parallelism.values())
 
+    @property
+    def uncompiled(self) -> Changes:
+        """For both runs: the compiler draws its own random numbers, and brings its own kernels."""
+        return switched(UNCOMPILED) if self.row.compiled else NO_CHANGES
+
     def split(self, micro_batch: int, accumulation: int, *, ranks: int = 0) -> Changes:
         last_step = self.header.trainer.last_step if self.header.trainer else 0
-        return Changes(ranks=ranks, micro_batch=micro_batch, accumulation=accumulation, last_step=last_step)
+        values = {
+            name: value * ((ranks or self.data_ranks) if is_for_all else 1)
+            for value, named in ((micro_batch, self._batch_options), (accumulation, self._accumulation_options))
+            for name, is_for_all in named.items()
+        }
+        return Changes(
+            ranks=ranks,
+            micro_batch=micro_batch,
+            accumulation=accumulation,
+            last_step=last_step,
+            options=options.dumps(values),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +111,7 @@ class Variant:
         why_right: Why it is the one to believe where the two differ. Empty if nothing says so.
         why_unsure: Why a difference may be zeromatrix's own doing. It is then could-not-tell.
         is_reference: The noise is measured on it, and not on the user's run.
+        terms: In place of its axis's.
     """
 
     changes: Changes
@@ -76,6 +121,7 @@ class Variant:
     why_right: str = ""
     why_unsure: str = ""
     is_reference: bool = False
+    terms: Terms | None = None
 
 
 class NoVariant(Exception):

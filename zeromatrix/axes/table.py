@@ -1,6 +1,6 @@
 """The table of axes, in the order in which they are tried."""
 
-from zeromatrix.axes import variants
+from zeromatrix.axes import splits, variants
 from zeromatrix.axes.axis import Axis, Variant, one_variant
 from zeromatrix.base.errors import suggest
 from zeromatrix.model.terms import Terms
@@ -11,23 +11,23 @@ RELOAD = "reload"
 AXES = {
     "stage": Axis(
         variants=variants.other_stages,
-        why_no_effect=lambda own_run, row, header: "",  # the probe stops a run whose engine is not the one asked for
+        why_no_effect=variants.why_still_sharded,
         lead=lambda own_run: variants.at_stage(own_run.row.stage),
         question="whether another stage trains the same",
         workaround="Train at the stage that is not at fault.",
     ),
     "accumulation": Axis(
-        variants=variants.other_accumulations,
-        why_no_effect=variants.why_the_same_split,
-        lead=lambda own_run: f"with accumulation {own_run.accumulation}",
+        variants=splits.other_accumulations,
+        why_no_effect=splits.why_the_same_split,
+        lead=lambda own_run: f"with accumulation {max(own_run.accumulation, own_run.header.feeding.accumulation)}",
         question="whether it trains the same without accumulation",
         workaround="Check that the loss is normalized over the whole step and not in each micro-batch, or train "
         "without accumulation.",
         splits=True,
     ),
     "ranks": Axis(
-        variants=variants.fewer_ranks,
-        why_no_effect=variants.why_the_same_split,
+        variants=splits.fewer_ranks,
+        why_no_effect=splits.why_the_same_split,
         lead=lambda own_run: f"on {own_run.row.ranks} ranks",
         question="whether fewer ranks train the same",
         workaround="Check that the loss is normalized over all ranks and not on each, or train on one rank.",

@@ -21,7 +21,7 @@ from zeromatrix.protocol.changes import (
     RESHARDED,
     RESUMED,
     STEADY_LOSS_SCALE,
-    UNCOMPILED,
+    UNSHARDED,
     Changes,
     switched,
 )
@@ -33,7 +33,6 @@ from zeromatrix.protocol.trace import TraceHeader
 BYTES_OF_A_WEIGHT, BYTES_OF_ITS_STATE = 4, 16
 # What one core does in a second, and what a weight costs for each token that is trained on.
 CORE_FLOPS, FLOPS_OF_A_WEIGHT = 3e10, 6
-PLACEHOLDERS = "pass the script {micro_batch} and {accumulation}, and have it shard one global sample order by them"
 # The most independent comes first. ZeRO-1 and ZeRO-2 are one class, so neither can vouch for the other.
 INDEPENDENT_STAGES: dict[Stage | None, list[Stage]] = {1: [0, 3], 2: [0, 3], 3: [0, 1, 2], FSDP2: [DDP]}
 
@@ -52,6 +51,24 @@ def other_stages(own_run: OwnRun) -> Iterator[Variant]:
             name=f"the {label(stage)} run",
             why_unsure="the script may not be written for sharded weights" if stage == 3 else "",
         )
+
+
+def unsharded(own_run: OwnRun) -> Variant:
+    """For a script that calls FSDP2 itself. Raises NoVariant."""
+    if not own_run.header.engines[0].has_shards:
+        raise NoVariant(Reason.DOES_NOT_APPLY, "the script calls FSDP2 itself, and that shards nothing here")
+    return Variant(
+        changes=switched(UNSHARDED),
+        description="the same run with whole weights on every rank",
+        name="the unsharded run",
+        why_right="whole weights need no gathering",
+    )
+
+
+def why_still_sharded(own_run: OwnRun, row: Row, header: TraceHeader) -> str:
+    """The probe itself stops a run whose engine is not the one asked for."""
+    is_the_same = row.stage == own_run.row.stage and header.engines[0].has_shards
+    return "the script shards its weights by means that zeromatrix can't undo" if is_the_same else ""
 
 
 def ddp_in_one_batch(own_run: OwnRun) -> Variant | None:
@@ -74,80 +91,6 @@ def _trains_alike_under_ddp(own_run: OwnRun) -> bool:
 
 def at_stage(stage: Stage | None) -> str:
     return f"{'at' if is_zero(stage) else 'under'} {label(stage)}"
-
-
-def _factors(number: int) -> list[int]:
-    return [factor for factor in range(2, number + 1) if number % factor == 0]
-
-
-def other_accumulations(own_run: OwnRun) -> Iterator[Variant]:
-    micro, steps = own_run.micro_batch, own_run.accumulation
-    if not own_run.is_script:
-        why = "a module's batches can't be joined; its `numerics` check compares accumulation with plain torch"
-        raise NoVariant(Reason.DOES_NOT_APPLY, why)
-    if steps == 1 and own_run.header.engines[0].micro_steps > 1:
-        raise NoVariant(Reason.NO_EFFECT, f"the script accumulates by itself; {PLACEHOLDERS}")
-    if steps == 1:
-        raise NoVariant(Reason.DOES_NOT_APPLY, "the run doesn't accumulate; try it with an accumulation of 2 or more")
-    where = " on each rank" if own_run.data_ranks > 1 else ""
-    yield Variant(
-        changes=own_run.split(micro * steps, 1),
-        description=f"the same samples in one batch{where}",
-        name="the one-batch run",
-        why_right="one batch needs no accumulation",
-    )
-    fewer = [(micro * factor, steps // factor) for factor in _factors(steps)[:-1]]
-    more = [(micro // factor, steps * factor) for factor in _factors(micro)]
-    for size, count in (*fewer[:1], *more[:1]):
-        yield Variant(
-            changes=own_run.split(size, count),
-            description=f"the same samples in {count} batches of {size}{where}",
-            name=f"the run with accumulation {count}",
-        )
-
-
-def fewer_ranks(own_run: OwnRun) -> Iterator[Variant]:
-    world, on_a_node = own_run.row.ranks or 1, (own_run.row.ranks or 1) // (own_run.row.nodes or 1)
-    if world == 1:
-        raise NoVariant(Reason.DOES_NOT_APPLY, "one rank only; try --ranks 2, or `ranks: 2` in matrix.yaml")
-    if name := own_run.header.engines[0].guessed_split:
-        why = f"nothing says how the ranks' parts of {name} fit together; set its `partition_dim`"
-        raise NoVariant(Reason.INCONCLUSIVE, why)
-    if own_run.model_parallelism and own_run.data_ranks == 1:
-        yield Variant(
-            changes=own_run.split(own_run.micro_batch, own_run.accumulation, ranks=1),
-            description="the same run with the whole model on one rank",
-            name="the run on one rank",
-            why_right="it isn't split",
-        )
-        return
-    counts = [world // factor for factor in _factors(world)]
-    most = next(count for count in counts if count <= on_a_node or count % on_a_node == 0)
-    for count in dict.fromkeys((1, 1 if own_run.model_parallelism else most)):
-        yield from _on_ranks(own_run, count)
-
-
-def _on_ranks(own_run: OwnRun, count: int) -> list[Variant]:
-    factor, where = own_run.data_ranks // count, "one rank" if count == 1 else f"{count} ranks"
-    larger = Variant(
-        changes=own_run.split(own_run.micro_batch * factor, own_run.accumulation, ranks=count),
-        description=f"the same samples on {where}",
-        name=f"the run on {where}",
-        why_right="one rank needs no reduction" if count == 1 else "",
-    )
-    more = replace(larger, changes=own_run.split(own_run.micro_batch, own_run.accumulation * factor, ranks=count))
-    if not (own_run.has_handle or "accumulation" in own_run.placeholders):
-        more = replace(more, why_unsure=f"the script may keep an accumulation beside the config's; {PLACEHOLDERS}")
-    if not own_run.is_script:
-        return [more]
-    # The same micro-batches leave only the ranks to differ. Without accumulation, no other axis would join them.
-    return [larger, more] if own_run.accumulation == 1 else [more, larger]
-
-
-def why_the_same_split(own_run: OwnRun, row: Row, header: TraceHeader) -> str:
-    if row.ranks == own_run.row.ranks and header.engines[0].micro_steps == own_run.header.engines[0].micro_steps:
-        return f"the script doesn't take its accumulation from the config; {PLACEHOLDERS}"
-    return ""
 
 
 def resumed(own_run: OwnRun) -> Iterator[Variant]:
@@ -185,17 +128,12 @@ def resharded(own_run: OwnRun) -> Changes:
     return own_run.split(own_run.micro_batch, own_run.accumulation * own_run.data_ranks, ranks=1) | switched(RESHARDED)
 
 
-def _uncompiled(own_run: OwnRun) -> Changes:
-    """For both runs: the compiler draws its own random numbers, and brings its own kernels."""
-    return switched(UNCOMPILED) if own_run.row.compiled else NO_CHANGES
-
-
 def without_checkpointing(own_run: OwnRun) -> Iterator[Variant]:
     if not own_run.header.recomputes:
         raise NoVariant(Reason.DOES_NOT_APPLY, "the run uses no activation checkpointing")
     yield Variant(
         changes=switched(NO_CHECKPOINTING),
-        shared=_uncompiled(own_run),
+        shared=own_run.uncompiled,
         description="the same run without it",
         name="the run without checkpointing",
         why_right="the other recomputes nothing",
@@ -208,7 +146,7 @@ def with_plain_kernels(own_run: OwnRun) -> Iterator[Variant]:
     without_padding = switched(NO_PADDED_TARGETS) if own_run.header.trains_padded_positions else NO_CHANGES
     yield Variant(
         changes=switched(PLAIN_KERNELS),
-        shared=_uncompiled(own_run) | without_padding,
+        shared=own_run.uncompiled | without_padding,
         description="the same run with plain kernels",
         name="the run with plain kernels",
     )
@@ -226,7 +164,7 @@ def in_fp32(own_run: OwnRun) -> Iterator[Variant]:
     overflows = any(own_run.header.engines[0].skipped[:1])
     yield Variant(
         changes=switched(FP32),
-        shared=_uncompiled(own_run) | Changes(loss_scale=STEADY_LOSS_SCALE if overflows else 0),
+        shared=own_run.uncompiled | Changes(loss_scale=STEADY_LOSS_SCALE if overflows else 0),
         description="the same run in fp32",
         name="the fp32 run",
         why_right="fp32 rounds less",
@@ -260,7 +198,7 @@ def on_cpu(own_run: OwnRun) -> Iterator[Variant]:
         raise NoVariant(Reason.DOES_NOT_FIT, f"on the CPU it would take about {minutes}; {advice}")
     yield Variant(
         changes=switched(ON_CPU),
-        shared=_uncompiled(own_run),
+        shared=own_run.uncompiled,
         description="the same run on the CPU",
         name="the CPU run",
         why_right="torch's CPU kernels are the reference",

@@ -35,8 +35,8 @@ class OtherInput:
 
     def as_doubt(self) -> Doubt:
         text = (
-            f"from step {self.step} on the input {self.name} has different samples, as when shuffling differs; "
-            "give the sampler a generator of its own or turn shuffling off"
+            f"from step {self.step} on the input {self.name} has different samples, as when two releases shuffle "
+            "differently; turn shuffling off to compare them"
         )
         return Doubt("data", text, self.position, Reason.OTHER_SAMPLES)
 
@@ -55,8 +55,10 @@ def _table(trace: EngineTrace, field: str, name: str, steps: int) -> Array:
     return trace.tables[f"input_{field}"][:steps, list(trace.header.inputs).index(name)]
 
 
-def first_other_input(old: EngineTrace, new: EngineTrace) -> OtherInput | None:
+def first_other_input(old: EngineTrace, new: EngineTrace, *, across_splits: bool = False) -> OtherInput | None:
     steps, names = min(old.steps, new.steps), common_inputs(old, new)
+    if across_splits:  # such as where each sample of a flattened batch begins
+        names = [name for name in names if not _describes(name)] or names
     differing = {name: _differing_steps(old, new, name, steps) for name in names}
     name = min((name for name in names if differing[name].any()), key=lambda name: differing[name].argmax(), default="")
     if not name:

@@ -10,8 +10,7 @@ from zeromatrix.model.records import Result
 
 OTHER_SAMPLES = Doubt(
     "data",
-    "the first step of NEW has different samples, as when the script ignores the split that it is given, each rank "
-    "draws its own, or they are grouped by length or packed",
+    "the first step of NEW has different samples, as when the script ignores the split that it is given",
     reason=Reason.OTHER_SAMPLES,
 )
 # A loader may drop its last batch, and may be read a batch ahead. So an epoch ends up to this many steps earlier.

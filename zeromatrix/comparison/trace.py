@@ -40,6 +40,16 @@ class EngineTrace:
         header = replace(self.header, calls=self.header.pooled_calls)
         return replace(self, header=header, tables={**self.tables, "calls": self.tables.get("pooled", np.empty(0))})
 
+    @property
+    def edit_factors(self) -> Array:
+        """For each step, by how much the script itself changed the gradient's norm."""
+        return self.tables.get("edit_factor", np.ones(self.steps))
+
+    def scaled(self, factors: Array) -> "EngineTrace":
+        """As if each step's loss had been multiplied by its factor."""
+        loss, gradient = self.tables["loss"] * factors, self.tables["autograd_grad"] * factors[:, None, None]
+        return replace(self, tables={**self.tables, "loss": loss, "autograd_grad": gradient})
+
     def moved_like(self, other: "EngineTrace", perturbed: "EngineTrace") -> "EngineTrace":
         """With the noise of another run of the same model: sketches are linear, so its movement can be added."""
         tables = dict(self.tables)

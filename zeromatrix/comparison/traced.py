@@ -26,7 +26,7 @@ from zeromatrix.comparison.statements import (
     Statement,
     Tolerance,
 )
-from zeromatrix.comparison.trace import Damaged, EngineTrace, Trace, opened, percent
+from zeromatrix.comparison.trace import Damaged, EngineTrace, Trace, opened, percent, trace_of
 from zeromatrix.model.differences import Control
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Result
@@ -38,6 +38,8 @@ from zeromatrix.protocol.restart import restart_steps
 MOST_LIMIT = 0.35
 # Losses as near as this had the same dropout.
 SAME_LOSS = 1e-6
+# Clipping in 16 bits finds a norm that is off by less than this.
+LEAST_EDIT = 0.05
 Switches = tuple[str, ...]
 # Each engine that trains, on two sides.
 Pairs = Sequence[tuple[EngineTrace, EngineTrace]]
@@ -68,12 +70,17 @@ class TracedRuns:
         self._after, self._splits = resumed_after, split_until is not None
         # From here on the two have other samples, through no fault of either.
         self._end = END if split_until is None else Position(split_until + 1, Link.INPUT)
-        if terms.across_precisions:
+        if terms.across_precisions or terms.summed_over > 1:
             self._end = Position(1, Link.OPTIMIZER_GRAD)
+        # A script that normalizes its gradients afterwards has a loss that follows the split.
+        engines = [engine for trace in map(trace_of, (old, new)) if trace for engine in trace.engines]
+        self._follows_edits = self._splits and any((abs(one.edit_factors - 1) > LEAST_EDIT).any() for one in engines)
         self._old, self._new = self._opened(old, "old"), self._opened(new, "new")
         self._pairs = list(zip(self._old.engines, self._new.engines, strict=False))
+        self._from_the_option = list(_from_the_batch_option(self._pairs)) if terms.keeps_batch_option else []
+        self._end = min([self._end, *(difference.position for difference in self._from_the_option)])
         self.saw_samples = all(samples.common_inputs(*pair) for pair in self._pairs)
-        other = _first_other_input(self._pairs)
+        other = _first_other_input(self._pairs, across_splits=self._splits)
         self._other_input = other if other and other.position < self._end else None
         self._caveat = None
         if self._after and self._other_input:
@@ -86,13 +93,17 @@ class TracedRuns:
         if not (trace.engines and all("settings" in engine.tables for engine in trace.engines)):
             raise Damaged("zeromatrix doesn't know its layout, so its weights were not traced")
         if self._splits:
-            return replace(trace, engines=[engine.pooled() for engine in trace.engines])
+            return replace(trace, engines=[self._normalized(engine.pooled(), side) for engine in trace.engines])
         if side == "old" and any(engine.steps <= self._after for engine in trace.engines):
             raise Damaged(f"it has no step after step {self._after}")
         shift = EngineTrace.resumed_after if side == "new" else EngineTrace.without_first
         return (
             replace(trace, engines=[shift(engine, self._after) for engine in trace.engines]) if self._after else trace
         )
+
+    def _normalized(self, engine: EngineTrace, side: str) -> EngineTrace:
+        factors = engine.edit_factors if self._follows_edits else np.ones(engine.steps)
+        return engine.scaled(factors / self._terms.summed_over if side == "new" else factors)
 
     def _traces(self, *wanted: Control) -> list[Trace]:
         """Raises Lacking."""
@@ -112,8 +123,11 @@ class TracedRuns:
         statements = [
             *(() if self._splits else self._lengths()),
             *(self._loaded_weights() if self._after else self._start()),
-            *_settings(self._pairs),
+            *(statement for statement in _settings(self._pairs) if statement not in self._from_the_option),
         ]
+        for difference in self._from_the_option[:1]:
+            why = f"the script may work it out from its batch size, which it was not told of: in NEW, {difference.text}"
+            statements.append(NotCompared(f"the training from the update of step {difference.step} on", why))
         if self._other_input and (self._other_input.is_certain or self._caveat or self._excuses.gate is None):
             statements.append(self._of_other_input())
         if not self.saw_samples:
@@ -293,9 +307,8 @@ class TracedRuns:
             yield from self._without_dropout(horizon, places)
         elif differences and _draw_differently(pairs) and self._after:
             yield Caveat(resuming.OTHER_DRAWS, Position(self._after + 1, Link.FORWARD))
-        elif differences and _draw_differently(pairs) and not self._terms.same_draws:
-            advice = "draw them from a generator of the script's own, seeded by the step"
-            yield Doubt("forward", f"the model draws different random numbers, and not for dropout; {advice}")
+        elif differences and _draw_differently(pairs) and not (self._terms.same_draws or differences[0].factor):
+            yield Doubt("forward", "the two draw different random numbers in their passes, and not for dropout")
         elif differences:
             yield from (gap for effects in measured for gap in effects.gaps())
             yield from (profile for effects in measured for profile in effects.profiles())
@@ -384,9 +397,18 @@ class TracedRuns:
         return Doubt(None, text, first)
 
 
-def _first_other_input(pairs: Pairs) -> samples.OtherInput | None:
-    others = filter(None, (samples.first_other_input(*pair) for pair in pairs))
+def _first_other_input(pairs: Pairs, *, across_splits: bool = False) -> samples.OtherInput | None:
+    others = filter(None, (samples.first_other_input(*pair, across_splits=across_splits) for pair in pairs))
     return min(others, key=lambda other: other.step, default=None)
+
+
+def _from_the_batch_option(pairs: Pairs) -> Iterator[Difference]:
+    """A scheduler that is stepped more often on more ranks follows from no batch size."""
+    for old, new in pairs:
+        has_same_stride = old.header.schedule_stride == new.header.schedule_stride
+        for statement in (*settings.optimizer_settings(old, new), *settings.schedule(old, new)):
+            if isinstance(statement, Difference) and (statement.kind == "settings" or has_same_stride):
+                yield statement
 
 
 def _settings(pairs: Pairs) -> Iterator[Statement]:
@@ -404,7 +426,7 @@ def _own_differences(pairs: Pairs) -> Iterator[Difference]:
 
 
 def _unrepeatable(difference: Difference) -> Doubt:
-    advice = "Python, NumPy and torch are seeded, so look for a clock, a generator without a seed, or streamed data"
+    advice = "zeromatrix has seeded Python, NumPy and torch, so look for a clock, threads, or streamed data"
     return Doubt(
         difference.kind, f"a second run of OLD differs from the first: {difference.text}; {advice}", difference.position
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from zeromatrix.axes.axis import OwnRun
-from zeromatrix.axes.variants import PLACEHOLDERS
+from zeromatrix.axes.splits import PLACEHOLDERS
 from zeromatrix.comparison.statements import Difference
 from zeromatrix.comparison.trace import percent
 from zeromatrix.experiments.attempt import Attempt, AxisResult
@@ -61,7 +61,7 @@ def _doubt(attempt: Attempt, own_run: OwnRun) -> str:
     if attempt.is_unsure:
         return f"NEW differs, but {attempt.variant.why_unsure}"
     text = attempt.verdict.ranked[0].text
-    if attempt.reason in (Reason.OTHER_SAMPLES, Reason.OTHER_LENGTH) and attempt.variant.changes.accumulation:
+    if attempt.reason in (Reason.OTHER_SAMPLES, Reason.OTHER_LENGTH) and attempt.variant.changes.is_split:
         return f"{text}; {'shard one global sample order' if own_run.has_handle else PLACEHOLDERS}"
     return text
 
@@ -98,7 +98,7 @@ def _fault(axis: str, attempt: Attempt) -> Iterator[str]:
     yield _consequence(first, attempt)
     if axis in ("accumulation", "ranks") and attempt.reason is not Reason.ONLY_THE_LOG:
         yield (
-            "that may be intended, as with in-batch negatives, or a learning rate that scales with the ranks; "
+            "that may be intended, as with a learning rate that scales with the ranks; "
             f"to record it, add `{{axis: {axis}, reason: WHY}}` to `known_failures` in matrix.yaml"
         )
 

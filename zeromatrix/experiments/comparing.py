@@ -5,12 +5,12 @@ from dataclasses import replace
 from zeromatrix.comparison import samples, splits
 from zeromatrix.comparison.compare import Comparison, compare
 from zeromatrix.comparison.excuses import Excuses
-from zeromatrix.comparison.statements import Doubt, NotCompared, Remark
-from zeromatrix.comparison.trace import Damaged, Trace, opened, percent, rounding
+from zeromatrix.comparison.statements import Caveat, Doubt, Link, NotCompared, Remark
+from zeromatrix.comparison.trace import Damaged, Trace, opened, percent, rounding, trace_of
 from zeromatrix.experiments.experiment import Experiment, Role
 from zeromatrix.experiments.runs import Runs
 from zeromatrix.experiments.spec import RunSpec
-from zeromatrix.model.differences import Control
+from zeromatrix.model.differences import COMPUTED_KINDS, Control
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Result
 from zeromatrix.protocol.changes import (
@@ -18,6 +18,7 @@ from zeromatrix.protocol.changes import (
     FP32,
     MODULES,
     NO_DROPOUT,
+    ROWS_TRIED,
     STEADY_LOSS_SCALE,
     UNCOMPILED,
     UNCOUPLED,
@@ -71,7 +72,7 @@ def _on_fair_terms(experiment: Experiment, runs: Runs, excuses: Excuses) -> Comp
     changes = experiment.reference.changes
     if experiment.role is Role.RESUMED:
         return _with_controls(experiment, runs, excuses, resumed_after=traces[0].header.saved_after or 0)
-    is_split = experiment.may_differ_in_layout and samples.differ_in_split(old, new)
+    is_split = experiment.terms.regroups or (experiment.may_differ_in_layout and samples.differ_in_split(old, new))
     if is_split and was.tables["draws"].any() and NO_DROPOUT not in changes:  # another split draws other numbers
         return _on_fair_terms(experiment.changed(switched(NO_DROPOUT)), runs, excuses)
     if is_split and samples.steps_with_same_samples(was, now) == 0:
@@ -86,14 +87,37 @@ def _on_fair_terms(experiment: Experiment, runs: Runs, excuses: Excuses) -> Comp
         return _with_controls(experiment, runs, excuses)
     until = splits.last_common_step(was, now)
     comparison = _with_controls(experiment, runs, excuses, split_until=until)
-    if comparison.differences and was.header.couplings and UNCOUPLED not in changes:
+    is_computed = bool(comparison.differences) and comparison.differences[0].kind in COMPUTED_KINDS
+    if is_computed and was.header.couplings and UNCOUPLED not in changes:
         parts = " and ".join(was.header.couplings)
-        remark = f"the model depends on the batch split by design, so this was turned off: {parts}"
-        return again(switched(UNCOUPLED), remark)
+        comparison = _on_fair_terms(experiment.changed(switched(UNCOUPLED)), runs, excuses)
+        if comparison.differences:
+            comparison.remarks.append(Remark(f"this depends on the split by design, and was turned off: {parts}"))
+        else:
+            comparison.caveats.append(Caveat(f"the training depends on the split by design, through {parts}"))
+        return comparison
+    if is_computed and experiment.role is Role.VARIED and _loss_joins_samples(experiment, runs, comparison):
+        _excuse_joined_samples(comparison)
     if NO_DROPOUT in changes:
         comparison.remarks.append(Remark("both ran without dropout"))
     splits.judge_the_rest(comparison, (old, new), traces, excuses)
     return comparison
+
+
+def _loss_joins_samples(experiment: Experiment, runs: Runs, comparison: Comparison) -> bool:
+    """A script that gathers the ranks' samples has the same loss on any number, and must have the same gradient."""
+    if comparison.differences[0].position.link > Link.LOSS:
+        return False
+    trace = trace_of(*runs.get(experiment.candidate.changed(switched(ROWS_TRIED))))
+    return trace is not None and any(engine.header.loss_joins_samples for engine in trace.engines)
+
+
+def _excuse_joined_samples(comparison: Comparison) -> None:
+    cause = "a sample's loss depends on the others in its micro-batch, as with in-batch negatives"
+    comparison.differences = [one for one in comparison.differences if one.kind not in COMPUTED_KINDS]
+    comparison.caveats.append(Caveat(f"the training depends on the split by design, as {cause}"))
+    comparison.not_compared.append(NotCompared("the gradients", "no other split has the same loss"))
+    comparison.evidence = "the two have the same samples, settings and schedule"
 
 
 def _trace(result: Result, name: str) -> Trace:

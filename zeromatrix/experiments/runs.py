@@ -12,12 +12,12 @@ from typing import NamedTuple
 from zeromatrix.base.files import digest
 from zeromatrix.comparison.trace import trace_of
 from zeromatrix.experiments.spec import Measured, RunSpec, Side, StoredSide
-from zeromatrix.kinds.conditions import LAUNCHER_RANKS, LINEAGE, FollowedCommands, Handover, adapting_of
+from zeromatrix.kinds.conditions import LAUNCHER_RANKS, LINEAGE, NO_HANDOVER, FollowedCommands, Handover, adapting_of
 from zeromatrix.kinds.starting import Freedom
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.model.records import STAGE, Result, Row
 from zeromatrix.protocol.adaptations import Adapting
-from zeromatrix.protocol.changes import Changes
+from zeromatrix.protocol.changes import RECORDED, Changes
 from zeromatrix.protocol.state import CACHE_NOTE
 from zeromatrix.store.merge import Merged, read_runs, reusable
 from zeromatrix.tasks.task import Launched
@@ -102,7 +102,7 @@ class Runs:
 
     def _lineage(self, spec: RunSpec) -> str:
         """Stands for the runs that this one follows. It is equal only if those trained exactly alike."""
-        giver = spec.resumes or spec.start
+        giver = spec.resumes or spec.replays or spec.start
         if not (giver or spec.origin):
             return "saves" if spec.saves else ""
         origin = _fingerprint(*self.get(spec.origin)) if spec.origin else None
@@ -133,7 +133,7 @@ class Runs:
 
     def _run_givers(self, spec: RunSpec) -> None:
         """One that came from the store has left nothing to hand over, and is run again."""
-        for giver in filter(None, (spec.start, spec.resumes)):
+        for giver in filter(None, (spec.start, spec.resumes, spec.replays)):
             if self.get(giver)[0].steps and giver not in self._handovers:
                 self._run_givers(giver)
                 self._run(giver)
@@ -192,9 +192,13 @@ class Runs:
         is_its_script = has_its_command and side.project.root == old.project.root
         is_elsewhere = task.stack.accelerator != old.task.stack.accelerator
         adapting = replace(adapting, alone=adapting.alone and has_its_command)
+        if not is_its_script:  # its lines are others
+            adapting = replace(adapting, trials=())
         if is_elsewhere:
             adapting = replace(adapting, device=False, kernels=())
-        freedom = Freedom(alone=not has_its_command, device=is_elsewhere or not is_its_script, kernels=True)
+        freedom = Freedom(
+            alone=not has_its_command, device=is_elsewhere or not is_its_script, kernels=True, trials=True
+        )
         return replace(task, adapting=adapting, freedom=freedom)
 
     def _handover(self, spec: RunSpec, side: Side) -> Handover:
@@ -212,7 +216,14 @@ class Runs:
             lineage=self._lineage(spec),
             commands=self._commands[side],
             copies=self._copies,
+            batches=self._batches(spec),
+            generated=self._handovers.get(spec.origin, NO_HANDOVER).generated if spec.origin else self._new_folder(),
         )
+
+    def _batches(self, spec: RunSpec) -> Path | None:
+        if spec.replays:
+            return self._handovers[spec.replays].batches
+        return self._new_folder() if RECORDED in spec.changes else None
 
     @cached_property
     def _copies(self) -> Path:

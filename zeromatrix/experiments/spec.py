@@ -44,6 +44,7 @@ class RunSpec:
         changes: How it differs from the run that the user would start.
         start: The run whose first weights it is given, wherever its own differ.
         resumes: The run from whose checkpoint it goes on.
+        replays: The run whose recorded batches it is given.
         saves: It leaves a checkpoint by the script's own means, for a run that resumes it.
         origin: The unchanged run that it was derived from. A stored run is reused only with that very one.
     """
@@ -52,6 +53,7 @@ class RunSpec:
     changes: Changes = NO_CHANGES
     start: "RunSpec | None" = None
     resumes: "RunSpec | None" = None
+    replays: "RunSpec | None" = None
     saves: bool = False
     origin: "RunSpec | None" = None
 
@@ -73,11 +75,15 @@ class RunSpec:
             start = start and start.changed(switched(FP32))
         elif isinstance(self.side, Side) and not self.resumes:
             start = start or self
+        replays = self if changes.regrouping and not self.replays else self.replays
+        if replays and FP32 in changes:  # nor are batches that were
+            replays = replays.changed(switched(FP32))
         of_the_training = switched(*(switch for switch in changes.switches if switch not in CONTROLS))
         return replace(
             self,
             changes=self.changes | changes,
             start=start,
+            replays=replays,
             resumes=self.resumes and self.resumes.changed(of_the_training),
             saves=self.saves and not (changes.settings or changes.is_short or FINISHING in changes),
             origin=self.origin or self,

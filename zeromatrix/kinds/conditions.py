@@ -45,6 +45,9 @@ class Handover:
     commands: FollowedCommands | None = None
     # Shared by all runs of a command, so that both sides get the same small copies.
     copies: Path | None = None
+    # Where it leaves its batches and its generated tokens, or finds those that it is to replay.
+    batches: Path | None = None
+    generated: Path | None = None
 
 
 NO_HANDOVER = Handover()

@@ -101,6 +101,7 @@ class ScriptTask(TrainingTask):
             kernels=may.kernels and has_no_cuda,
             small=may.small and self.adapts and self.settings.small is None and not self.devices,
             batch=may.batch and self.adapts and not self.split_placeholders,
+            trials=may.trials,
         )
 
     @property
@@ -241,6 +242,9 @@ class ScriptTask(TrainingTask):
             remarks=[],
             room=self._room,
             copies=str(self.handover.copies or ""),
+            batches=str(self.handover.batches or ""),
+            generated=str(self.handover.generated or ""),
+            adapts=self.adapts,
         )
 
     def run(self, rig: "Rig") -> Result:

@@ -20,9 +20,10 @@ class Freedom:
     kernels: bool = False
     small: bool = False
     batch: bool = False
+    trials: bool = False
 
 
-OF_A_FIRST_RUN = Freedom(alone=True, device=True, kernels=True, small=True, batch=True)
+OF_A_FIRST_RUN = Freedom(alone=True, device=True, kernels=True, small=True, batch=True, trials=True)
 
 
 def with_small_copies(adapting: Adapting, may: Freedom) -> Adapting:
@@ -79,6 +80,8 @@ def _fitted(adapting: Adapting, may: Freedom, run: Callable[[Adapting], Result])
 
 def _further(adapting: Adapting, result: Result, may: Freedom) -> Adapting:
     obstacles = result.obstacles
+    if may.trials and obstacles.trial:
+        return replace(adapting, trials=(*adapting.trials, obstacles.trial))
     if may.kernels and obstacles.kernel:
         return replace(adapting, kernels=(*adapting.kernels, obstacles.kernel))
     if result.row.cause in NO_ROOM and obstacles.can_shrink:

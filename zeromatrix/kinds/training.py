@@ -177,6 +177,7 @@ class TrainingTask(RunnableTask):
 
     def job_fields(self, rig: "Rig") -> dict[str, Any]:
         """What every TrainingJob has, but for its backend."""
+        handover = self.handover
         leaves_checkpoint_in = None if RESUMED in self.changes else self.handover.restart_in
         return {
             "task": self.kind,
@@ -190,7 +191,7 @@ class TrainingTask(RunnableTask):
             "take_from": str(self.handover.take_from or ""),
             "sandbox": rig.sandbox(
                 self.section.writes,
-                [self.handover.leave_in, leaves_checkpoint_in, self.handover.copies],
+                [handover.leave_in, leaves_checkpoint_in, handover.copies, handover.batches, handover.generated],
                 self.trusts_caches,
             ),
             "changes": self.changes,
@@ -225,7 +226,7 @@ class TrainingTask(RunnableTask):
             trace=traces.read(ending.folder, ending.states),
             sample=ending.states[0].sample,
             obstacles=max(
-                (state.obstacles for state in ending.states), key=lambda met: (met.kernel, met.mentions_cuda)
+                (state.obstacles for state in ending.states), key=lambda met: (met.trial, met.kernel, met.mentions_cuda)
             ),
         )
         if result.row.optimizer_steps is None or result.row.phase == "import":

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from zeromatrix.model.records import Break, Result
-from zeromatrix.pages import badges, chart, features, names, overview, summary, templates
+from zeromatrix.pages import badges, chart, features, overview, summary, templates
 from zeromatrix.pages.answers import findings, report
 from zeromatrix.pages.grid import grid_of, versions
 from zeromatrix.pages.likeness import against_the_cpu
@@ -79,7 +79,6 @@ def render(merged: Merged, verdict: Verdict | str | None = None) -> str:
             said=findings.said,
             verdict_symbols=report.SYMBOLS,
             merged=merged,
-            own_doings=names.own_doings,
             features=features.tables(results),
             not_checked=summary.not_checked_lines(results),
             unreadable=merged.unreadable,

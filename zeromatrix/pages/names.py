@@ -7,7 +7,7 @@ from zeromatrix.axes.table import AXES
 from zeromatrix.axes.variants import at_stage
 from zeromatrix.base.text import counted
 from zeromatrix.kinds.parity import LATER_STEPS
-from zeromatrix.model.records import Key, Result, TrialKind
+from zeromatrix.model.records import Key, TrialKind
 from zeromatrix.protocol import changes as switches
 from zeromatrix.protocol.changes import NO_CHANGES, Changes
 
@@ -28,15 +28,9 @@ QUESTIONS = {
     "trained": "whether every weight learns that should",
     "sampling": "whether the ranks share the samples out",
     "mode": "whether the model is in training mode",
+    "generation": "whether it trains on the probabilities that it sampled from",
     "ending": "whether the script comes to its end",
     **{name: axis.question for name, axis in AXES.items()},
-}
-# What a script may do on purpose that fails a check.
-OWN_DOINGS = {
-    "gradients": "changes the gradients itself, as with a hook that masks or scales them",
-    "update": "changes the weights itself, as with an EMA inside the model or a clamp",
-    "replicas": "keeps different weights on each rank on purpose",
-    "leak": "keeps tensors on purpose, as with a cache that is still filling",
 }
 # These parts of a trial's name only keep its row apart from the matrix's own.
 SILENT_PARTS = ("script", "launched", "allowing")
@@ -53,6 +47,14 @@ SWITCHES = {
     switches.NO_CHECKPOINTING: "without checkpointing",
     switches.PLAIN_KERNELS: "with plain kernels",
     switches.NO_PADDED_TARGETS: "with no padded position trained",
+    switches.SAME_DRAWS: "with the same random numbers",
+    switches.RECORDED: "with recorded batches",
+    switches.JOINED: "joined",
+    switches.IN_TURN: "taken in turn",
+    switches.DEALT: "dealt out again",
+    switches.REVERSED: "reversed",
+    switches.DOUBLED: "each sample twice",
+    switches.ROWS_TRIED: "testing whether the loss joins samples",
     switches.FINISHING: "to its end",
 }
 
@@ -104,19 +106,3 @@ def _in_words(changes: Changes) -> Iterator[str]:
     if changes.loss_scale:
         yield "with a fixed loss scale"
     yield from (SWITCHES.get(switch, switch) for switch in changes.switches if switch != switches.RESHARDED)
-
-
-def own_doings(result: Result, beside_details: bool = False) -> list[str]:
-    """How to turn off each failed check that the script may have failed on purpose.
-
-    If `settings` fails too, the fault shows without the script. A check's own detail may already have said it.
-    """
-    failed = {check.name: check.detail for check in result.checks if check.status == "failed"}
-    if "settings" in failed or "numerics" in (check.name for check in result.checks):  # only a module has that
-        return []
-    return [
-        f"If the script {OWN_DOINGS[name]}, turn {check(name)} off with `checks: {{{name}: false}}` in matrix.yaml, "
-        "which `zeromatrix init` writes."
-        for name, detail in failed.items()
-        if name in OWN_DOINGS and not (beside_details and "`checks: " in detail)
-    ]

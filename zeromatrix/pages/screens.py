@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
 from zeromatrix.model.records import Result, Row
-from zeromatrix.pages import names, summary
+from zeromatrix.pages import summary
 from zeromatrix.pages.grid import Grid, grid_of
 from zeromatrix.pages.terminal import Terminal
 from zeromatrix.store.merge import Merged
@@ -51,8 +51,6 @@ def show_matrix(terminal: Terminal, merged: Merged, command: str, default_worklo
             causes = [*checks, *(f"{item.name}: {item.error}" for item in summary.faults(result.items))]
         for cause in causes[:ITEMS_SHOWN] + ([f"and {len(causes) - ITEMS_SHOWN} more"] if causes[ITEMS_SHOWN:] else []):
             terminal.say(f"  cause: {cause}")
-        for hint in names.own_doings(result, beside_details=True):
-            terminal.say(f"  hint:  {hint}")
         if log := merged.log(row):
             terminal.say(f"  log:   {shown(log)}")
         terminal.say(f"  rerun: {_rerun_command(merged, row, command, default_workloads)}")

@@ -6,12 +6,14 @@ import json
 from dataclasses import asdict, dataclass, field
 
 DEVICE, KERNELS, SMALL_MODEL, MATMUL = "device", "kernels", "small-model", "matmul"
+REWARDS = "rewards"
 # In the order in which a headline names them, each with what a verdict then doesn't cover.
 ADAPTATIONS = {
     SMALL_MODEL: "faults that need the real weights or sizes",
     DEVICE: "CUDA's own kernels, and NCCL",
     KERNELS: "the kernels that were replaced",
     MATMUL: "the processor's own 16-bit products at full size",
+    REWARDS: "whether the reward functions tell good answers from bad",
 }
 # The packages for GPUs that a script can do without, by the name of their distribution, each with its import's.
 GPU_PACKAGES = {
@@ -45,6 +47,7 @@ class Adapting:
         most_micro_batch: With it, the accumulation is cut too. 0 leaves both as they are.
         most_steps: 0 leaves them as they are.
         matmul: 16-bit products go through fp32, if the processor has no instructions for them.
+        trials: The places, from the outermost line on, at which it calls its model before the training begins.
     """
 
     alone: bool = False
@@ -57,9 +60,11 @@ class Adapting:
     most_micro_batch: int = 0
     most_steps: int = 0
     matmul: bool = False
+    trials: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kernels", tuple(sorted(set(self.kernels))))
+        object.__setattr__(self, "trials", tuple(sorted(set(self.trials))))
 
     def micro_batch(self, stated: int) -> int:
         return min(stated, self.most_micro_batch or stated)
@@ -116,3 +121,5 @@ class Obstacles:
     kernel: str = ""
     # It has a model of transformers or diffusers, of which there can be a small copy.
     can_shrink: bool = False
+    # What it took for the training was a trial, at this place.
+    trial: str = ""

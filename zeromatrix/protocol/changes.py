@@ -15,14 +15,29 @@ PRECISIONS = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
 # The switches. Stored control runs have these words in their stacks' names.
 UNCOMPILED, ON_CPU, FP32, NO_DROPOUT = "uncompiled", "on-cpu", "fp32", "no-dropout"
 NO_CHECKPOINTING, PLAIN_KERNELS = "no-checkpointing", "plain-kernels"
+# FSDP2 replicates the weights, for a script that can't do without it.
+UNSHARDED = "unsharded"
 # No padded position is trained. What attention gives there is up to its kernel, as it may attend to nothing.
 NO_PADDED_TARGETS = "no-padded-targets"
 # After its measured steps the script goes on to its own evaluation and saving.
 FINISHING = "finishing"
 # Its models are small copies, for an axis whose reference doesn't fit beside the real one.
 SMALL = "small"
-# Batch norm uses its running statistics, and the routers' losses count nothing.
+# Batch norm uses its running statistics, the routers' losses count nothing, and no pass changes a buffer.
 UNCOUPLED = "uncoupled"
+# What a step draws at random is the same for every sample, and so for every split.
+SAME_DRAWS = "same-draws"
+# It leaves its batches for other runs. With one of REGROUPINGS, it is given those instead of its own.
+RECORDED = "recorded"
+# One rank gets the ranks' micro-batches as one, or one after the other.
+JOINED, IN_TURN = "joined", "in-turn"
+# Each step's samples are sorted by length, or only put in the opposite order.
+DEALT, REVERSED = "dealt", "reversed"
+REGROUPINGS = (JOINED, IN_TURN, DEALT, REVERSED)
+# With a regrouping: each sample comes twice, which tells a loss that is a sum from a mean.
+DOUBLED = "doubled"
+# It tests whether one sample's loss depends on the others.
+ROWS_TRIED = "rows-tried"
 # Every layer's output is moved by about one rounding.
 PERTURBED = "nudged"
 # Every seed that is set is another one, which tells weights that are drawn from those that are loaded.
@@ -36,7 +51,7 @@ RESUMED = "resumed"
 # That checkpoint is of more ranks.
 RESHARDED = "resharded"
 # A run with one of these only helps to judge two others, and has no checks.
-CONTROLS = (PERTURBED, RESEEDED, MODULES, COMPILED, RESUMED)
+CONTROLS = (PERTURBED, RESEEDED, MODULES, COMPILED, RESUMED, DOUBLED, ROWS_TRIED)
 STEADY_LOSS_SCALE = 256
 
 
@@ -55,6 +70,8 @@ class Changes:
     epoch_steps: int = 0
     # Two splits overflow fp16 at other steps while the loss scale is still falling.
     loss_scale: int = 0
+    # The script's own options that give it this split, as in `batch=8,accum=1`.
+    options: str = ""
 
     def __post_init__(self) -> None:
         """Equal changes must be equal values, in whatever order they were made."""
@@ -78,13 +95,21 @@ class Changes:
         return {name: value for name, value in changed.items() if name != "switches"}
 
     @property
+    def regrouping(self) -> str:
+        return next((switch for switch in REGROUPINGS if switch in self), "")
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.accumulation or self.regrouping)
+
+    @property
     def is_control(self) -> bool:
         return any(switch in CONTROLS for switch in self.switches)
 
     @property
     def is_short(self) -> bool:
         """Whether the first step shows all that the run is for."""
-        return MODULES in self or RESEEDED in self
+        return any(switch in self for switch in (MODULES, RESEEDED, DOUBLED, ROWS_TRIED))
 
     @property
     def applied(self) -> tuple[str, ...]:

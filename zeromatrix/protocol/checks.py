@@ -42,6 +42,7 @@ CHECKS = {
     "trained": CheckSpec(1, "numerics", kinds=("script",)),
     "sampling": CheckSpec(1, "numerics", kinds=("script",)),
     "mode": CheckSpec(1, "numerics", kinds=("script",)),
+    "generation": CheckSpec(1, "numerics", kinds=("script",)),
     "resume": CheckSpec(1, "checkpoint", is_slow=True),  # last, as it ends the measured engine
 }
 # It takes a run of its own, so `parity` and `upgrade` have it, and a row of the matrix doesn't.

@@ -107,6 +107,11 @@ class ScriptJob(TrainingJob):
     room: Room | None
     # The folder of the small copies, which all runs of a command share.
     copies: str
+    # The folders in which a run leaves its batches and its generated tokens, or finds another run's.
+    batches: str
+    generated: str
+    # If not, it gets no adaptation, not even one that the probe makes by itself.
+    adapts: bool
     # The script starts its ranks from a function, and all before that is the work of their one parent.
     is_parent_first: bool = False
 

@@ -79,6 +79,30 @@ class EngineHeader:
     model_parallelism: dict[str, int] = field(default_factory=dict)
     # A weight whose coordinates in the whole model are a guess, if there is one.
     guessed_split: str = ""
+    # Whether the module holds only a shard of some weight between its uses.
+    has_shards: bool = False
+    # How far its scheduler moves in one step, or 0 if that was not seen.
+    schedule_stride: int = 0
+    # In a run that tests it: whether the loss of one sample depends on what the model gives for the others.
+    loss_joins_samples: bool = False
+
+
+@dataclass
+class Feeding:
+    """How a script was seen to feed its model, on one rank."""
+
+    micro_batch: int = 0
+    accumulation: int = 0
+    # The batches come from a DataLoader.
+    has_loader: bool = False
+    # Its steps or its loader's workers may draw random numbers.
+    may_draw: bool = False
+    # Each backward pass starts from a mean over its micro-batch, as it is.
+    adds_means: bool = False
+    # The script's options that are named like a batch size or an accumulation.
+    options: dict[str, int] = field(default_factory=dict)
+    # It was given another run's batches.
+    is_replayed: bool = False
 
 
 @dataclass
@@ -138,6 +162,7 @@ class TraceHeader:
     observations: list[Observation] = field(default_factory=list)
     # Whether the script came to its own end, with a loop that was not cut short.
     has_ended: bool = False
+    feeding: Feeding = field(default_factory=Feeding)
 
 
 def paired_in_order(old: Mapping[str, Sequence[int]], new: Mapping[str, Sequence[int]]) -> dict[str, str]:

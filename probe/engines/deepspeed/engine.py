@@ -7,17 +7,18 @@ each optimizer step.
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any, Callable
 
 import torch
-from deepspeed.utils import safe_get_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 
 from zeromatrix.protocol.stages import Stage
 
 from ...base.patching import Patches
 from ...tensors import ranks
 from ..layout import HasLayout, Layout, UnknownLayout
-from ..protocol import Arithmetic, Checkpoints, StepEvents
+from ..protocol import Arithmetic, Checkpoints, Exposed, StepEvents
 from ..weights import NamedWeights
 from . import advice, ulysses
 from .blueprint import Blueprint
@@ -91,6 +92,7 @@ class ZeroEngine(HasLayout):
             "ZeRO++ rounds the gradients to 4 bits on purpose" if quantized else "",
             # It adds up the gradients of a sequence's stretches, but ZeRO-3 long took their mean.
             tuple({stretches, 1.0}) if self.stage == 3 else (stretches,),
+            changes_gradients_in_step=True,
         )
 
     def settings(self) -> dict[str, str]:
@@ -156,9 +158,17 @@ class ZeroEngine(HasLayout):
         for name, wrapper in (("backward", backward), ("step", step), ("_take_model_step", model_step)):
             patches.wrap_method(self.native, name, wrapper)
 
-    def follows_edit(self, function: str, arguments: dict[str, Any], result: Any) -> bool:
-        # Under ZeRO the module's weights have no gradient by now, and clipping them does nothing.
-        return not function.startswith("safe_") and all(each.grad is None for each in self.module.parameters())
+    def exposed_gradients(self, *, gathers: bool = False) -> list[Exposed] | None:
+        if self.mesh.degrees or (self.stage != 0 and not gathers):
+            return None
+        if not (gathers or self.native.is_gradient_accumulation_boundary()):
+            return None
+        read = safe_get_full_grad if self.stage else operator.attrgetter("grad")
+        gradients = [(weight, read(weight.parameter)) for weight in self.layout().optimized]
+        return [Exposed(weight, 0, gradient) for weight, gradient in gradients if gradient is not None]
+
+    def note_clipping(self, arguments: dict[str, Any], result: Any) -> None:
+        """Under ZeRO the module's weights have no gradient by now. At stage 0 it is an edit like any other."""
 
     def compile(self, backend: str) -> None:
         self.native.compile(backend=backend)

@@ -58,6 +58,8 @@ class TorchAdapter:
         """It has no config: the script or its framework wraps the model and splits the batch."""
         from .stepping import pin_loss_scale
 
+        if self._finder:
+            self._finder.trials = job.adapting.trials
         if job.changes.loss_scale:
             pin_loss_scale(job.changes.loss_scale, patches)
 

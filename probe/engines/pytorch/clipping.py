@@ -11,6 +11,8 @@ from .weights import is_distributed
 
 # What torch adds to the norm before it divides by that.
 TINY = 1e-6
+# A script may clip scaled gradients on purpose, to a limit that it has multiplied by the scale.
+LEAST_SCALED_LIMIT = 0.05
 
 
 class _Clip(NamedTuple):
@@ -24,19 +26,29 @@ class Clipping:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
         self._clips: list[_Clip] = []
+        self.is_too_early = False
 
     def _with_gradient(self) -> set[int]:
         return {id(each) for group in self._optimizer.param_groups for each in group["params"] if each.grad is not None}
 
-    def follows(self, function: str, arguments: dict[str, Any], result: Any) -> bool:
+    def note(self, arguments: dict[str, Any], result: Any, loss_scale: float) -> None:
+        """The gradients still have `loss_scale` in them. Clipping by value, or a second time, is just an edit."""
         weights = {id(each) for each in arguments.get("parameters", ()) if each.grad is not None}
-        if weights.isdisjoint(self._with_gradient()) or arguments.get("max_norm") == math.inf:
-            return True
-        if "max_norm" not in arguments or any(weights & earlier.weights for earlier in self._clips):
-            return False
-        norm = arguments.get("total_norm", result)
-        self._clips.append(_Clip(weights, float(arguments["max_norm"]), norm, arguments.get("norm_type", 2) == 2))
-        return True
+        most = float(arguments.get("max_norm", math.inf))
+        if weights.isdisjoint(self._with_gradient()) or most == math.inf:
+            return
+        if most < LEAST_SCALED_LIMIT * loss_scale and loss_scale > 1:
+            self.is_too_early = True
+        elif loss_scale > 1:
+            return
+        if not any(weights & earlier.weights for earlier in self._clips):
+            norm = arguments.get("total_norm", result)
+            self._clips.append(_Clip(weights, most, norm, arguments.get("norm_type", 2) == 2))
+
+    @property
+    def norm(self) -> Any:
+        first: Any = self._clips[0].norm if self._clips else None
+        return first.full_tensor() if is_distributed(first) else first
 
     @property
     def most(self) -> float:
@@ -60,4 +72,4 @@ class Clipping:
         return {key: min(1.0, clip.most / (norm + TINY)) for clip, norm in zip(clips, norms) for key in clip.weights}
 
     def forget(self) -> None:
-        self._clips = []
+        self._clips, self.is_too_early = [], False

@@ -17,7 +17,7 @@ from ...base.patching import Patches
 from ...tensors import ranks
 from ..layout import HasLayout, Layout, UnknownLayout
 from ..mesh import Mesh
-from ..protocol import Arithmetic, Checkpoints, StepEvents
+from ..protocol import Arithmetic, Checkpoints, Exposed, StepEvents
 from ..twins import scheduler_for, unused_twin
 from ..weights import NamedWeights
 from .checkpoints import TorchCheckpoints
@@ -98,6 +98,10 @@ class TorchEngine(HasLayout):
             "PowerSGD approximates the gradients on purpose": "powerSGD" in hooks,
             "the optimizer evaluates the model several times in a step": progress.evaluates_again,
         }
+        misuses = {
+            "the script clips the gradients before `scaler.unscale_`": progress.clipping.is_too_early,
+            "the script steps without `scaler.step`": progress.passes_scaler_by,
+        }
         # A script may have FSDP2 add the ranks' gradients up, and divide its loss itself.
         divisors = {getattr(group, "gradient_divide_factor", None) for group in self._fsdp}
         divisor = divisors.pop() if len(divisors) == 1 else None
@@ -112,6 +116,9 @@ class TorchEngine(HasLayout):
             gradient_factors=(ranks.count(ranks.world()) / divisor if divisor else 1.0,),
             clip_factors=progress.clipping.factors(),
             clipping_eps=progress.clipping.eps,
+            clipped_norm=progress.clipping.norm,
+            misuse=next((what for what, holds in misuses.items() if holds), ""),
+            leaves_reducing=not (self._ddp or self._fsdp),
         )
 
     def settings(self) -> dict[str, str]:
@@ -133,8 +140,13 @@ class TorchEngine(HasLayout):
     def tell(self, events: StepEvents, patches: Patches) -> None:
         self._progress.events = events
 
-    def follows_edit(self, function: str, arguments: dict[str, Any], result: Any) -> bool:
-        return self._progress.clipping.follows(function, arguments, result)
+    def exposed_gradients(self, *, gathers: bool = False) -> list[Exposed] | None:
+        gradients = [(master.pieces[0], master.gradient) for master in self.layout().masters]
+        return [Exposed(piece.weight, piece.start, gradient) for piece, gradient in gradients if gradient is not None]
+
+    def note_clipping(self, arguments: dict[str, Any], result: Any) -> None:
+        assert self._stepping is not None
+        self._progress.clipping.note(arguments, result, self._stepping.remaining_scale(self.optimizer))
 
     def compile(self, backend: str) -> None:
         """The module's hooks stay outside, as FSDP2's can't be traced."""

@@ -18,6 +18,7 @@ from torch.nn import Module
 from ...base.imports import is_the_users
 from ...base.models import outermost_modules
 from ...base.patching import Patches
+from ...base.sites import call_site
 from ..protocol import Listener
 from .engine import TorchEngine
 from .stepping import Stepping
@@ -39,6 +40,8 @@ class Finder:
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._waiting: list[weakref.ref[Any]] = []
         self._plain_call = Module.__call__
+        # The sites of the calls that are no part of the training, as `Adapting.trials` has them.
+        self.trials: tuple[str, ...] = ()
         patches.wrap(torch.optim.Optimizer, "__init__", self._making_optimizer)
         patches.wrap(torch, "compile", self._compiling)
         patches.on_undo(self._stop_waiting)
@@ -98,7 +101,9 @@ class Finder:
             self._listen(any(each() for each in self._waiting))
 
     def _start(self, called: Module | None) -> None:
-        if not self._optimizers_of(called):
+        if not self._optimizers_of(called) or any(
+            f"{' '.join(call_site())} ".startswith(f"{site} ") for site in self.trials
+        ):
             return
         if called is not None:
             reshard(called)

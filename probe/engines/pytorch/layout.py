@@ -18,7 +18,11 @@ from .weights import FsdpWeight, ShardedMaster, fsdp_groups, is_distributed
 
 def layout_of(module: torch.nn.Module, optimizer: Any, wrappers: list[Any], others: Collection[int]) -> Layout:
     """`others` are the ids of the weights that another optimizer trains."""
-    records = {id(each.sharded_param): each for group in fsdp_groups(module) for each in group.fsdp_params}
+    records: dict[int, list[Any]] = {}
+    for record in (record for group in fsdp_groups(module) for record in group.fsdp_params):
+        # The script may have tied it since, which the record learns only at the first pass.
+        present = getattr(record._module_info.module, record._module_info.param_name)
+        records.setdefault(id(present if is_distributed(present) else record.sharded_param), []).append(record)
     owned = [each for group in optimizer.param_groups for each in group["params"]]
     if what := _unknown([*module.parameters(), *owned], records, [*wrappers, *module.modules()]):
         raise UnknownLayout(f"zeromatrix can't follow the weights of {what}")
@@ -39,7 +43,7 @@ def layout_of(module: torch.nn.Module, optimizer: Any, wrappers: list[Any], othe
             tuple(parameter.shape),
             ranks.world(),
             partitioned_over=shards,
-            record=records[id(parameter)],
+            records=records[id(parameter)],
         )
 
     weights = {id(each): weight(name, each) for name, each in module.named_parameters() if id(each) not in others}

@@ -35,6 +35,8 @@ class Progress:
     skipped: int = 0
     # It calls its closure several times in a step, as L-BFGS does.
     evaluates_again: bool = False
+    # It is stepped with gradients that the scaler has not unscaled.
+    passes_scaler_by: bool = False
 
 
 class Stepping:
@@ -73,16 +75,23 @@ class Stepping:
         return enter(context)
 
     def _zeroing(self, zero: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
-        """A trial pass is thrown away so, and what reaches one network of a GAN from the other's loss.
-
-        At any other time it is the fault of losing an accumulation.
-        """
         zero(owner, *args, **kwargs)
         for optimizer in () if self._running else self._optimizers:
             progress = self.progress[id(optimizer)]
-            if progress.events and (not progress.steps or len(self._optimizers) > 1) and _covers(owner, optimizer):
+            if progress.events and _covers(owner, optimizer):
                 progress.clipping.forget()
-                progress.events.gradients_discarded()
+                progress.events.gradients_zeroed(is_one_of_several=len(self._optimizers) > 1)
+
+    def remaining_scale(self, optimizer: Any) -> float:
+        """The loss scale, until the scaler has taken it out of this optimizer's gradients."""
+        if self.scaler is None:
+            return 1.0
+        is_unscaled = any(
+            state["stage"].name != "READY"
+            for key, state in self.scaler._per_optimizer_states.items()
+            if key == id(optimizer) or key not in self.progress  # a framework unscales through its wrapper
+        )
+        return 1.0 if is_unscaled else float(self.scaler.get_scale())
 
     def _before(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._depth += 1  # a subclass or a wrapper steps another inside
@@ -111,6 +120,8 @@ class Stepping:
         if progress is None or progress.events is None:
             return
         self._running = progress
+        is_fused = getattr(optimizer, "grad_scale", None) is not None
+        progress.passes_scaler_by = not (is_skipped or is_fused) and self.remaining_scale(optimizer) > 1
         progress.events.step_starts()
         # A fused optimizer is called after an overflow too, and then does nothing.
         if is_skipped or bool(getattr(optimizer, "found_inf", False)):

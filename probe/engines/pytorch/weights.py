@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,8 +80,8 @@ class TorchWeights(NamedWeights):
 
 @dataclass(eq=False)
 class FsdpWeight(Weight):
-    # FSDP2's own record of it.
-    record: Any = None
+    # FSDP2's own records of it. A tied weight has one in each group that gathers it.
+    records: Sequence[Any] = ()
 
     @property
     def holders(self) -> tuple[ranks.Group, ranks.Group, ranks.Group]:
@@ -97,8 +97,8 @@ class FsdpWeight(Weight):
     def stays_whole(self) -> bool:
         return False
 
-    def leaf(self) -> torch.Tensor | None:
-        return getattr(self.record, "_unsharded_param", None)
+    def leaves(self) -> list[torch.Tensor]:
+        return [record._unsharded_param for record in self.records if hasattr(record, "_unsharded_param")]
 
     def part(self) -> torch.Tensor | None:
         return None

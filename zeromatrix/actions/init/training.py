@@ -16,6 +16,7 @@ from zeromatrix.base.secrets import with_variables_for_arguments
 from zeromatrix.matrix import accelerate_config, ds_config, script
 from zeromatrix.matrix.load import Matrix
 from zeromatrix.matrix.stage_guess import guessed_stage
+from zeromatrix.protocol import options as split_options
 from zeromatrix.protocol.stages import Stage, is_zero
 from zeromatrix.tasks.sources import checkout_files
 
@@ -60,6 +61,8 @@ class FoundTraining:
     script: str = ""
     # Required options for which only the user knows a value.
     unfilled: Sequence[str] = ()
+    # The script's options for its batch size and accumulation, each followed by its placeholder.
+    placeholders: Sequence[str] = ()
 
     @property
     def needs_deepspeed(self) -> bool:
@@ -101,7 +104,27 @@ def _typed(root: Path, typed: Sequence[str]) -> FoundTraining:
     ((name, workload),) = matrix.workloads.items()
     words = with_variables_for_arguments(script.parse(workload.script or ""))
     command = " ".join(word if re.fullmatch(r"[\w=$-]*\{\w+\}", word) else shlex.quote(word) for word in words)
-    return FoundTraining(name, command, workload.ds_config, likely_stage(matrix))
+    proposed = _placeholders(root, words)
+    return FoundTraining(name, command, workload.ds_config, likely_stage(matrix), placeholders=proposed)
+
+
+def _placeholders(root: Path, words: Sequence[str]) -> list[str]:
+    """From the command's options, and the defaults that its script gives argparse. Empty unless it has both."""
+    values: dict[str, int] = {}
+    scripts = _scripts(root, [word for word in words if word.endswith(".py")], any_kind=True)
+    for call in (call for found in scripts for call in found.calls if ast.unparse(call.func).endswith(".add_argument")):
+        names = [each.value for each in call.args if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+        default = next((ast.unparse(each.value) for each in call.keywords if each.arg == "default"), "")
+        values |= {max(names, key=len): int(default)} if names and default.isdigit() else {}
+    values |= {
+        option.prefix.rstrip("=") or words[option.at - 1]: option.value for option in split_options.in_words(words)
+    }
+    proposed = []
+    for placeholder, pattern in (("micro_batch", split_options.BATCH), ("accumulation", split_options.ACCUMULATION)):
+        fitting = [name for name in values if name.startswith("-") and pattern.fullmatch(split_options.tidied(name))]
+        proposed += [f"{name} {{{placeholder}={values[name]}}}" for name in fitting if len(fitting) == 1]
+    is_known = any("per_device_train_batch_size" in option for option in proposed)
+    return proposed if len(proposed) == 2 and not is_known and not script.split_placeholders(words) else []
 
 
 def _programs(root: Path) -> list[str]:
@@ -128,15 +151,15 @@ def _text(path: Path) -> str:
     return ""
 
 
-def _scripts(root: Path, names: Sequence[str]) -> Iterator[Script]:
+def _scripts(root: Path, names: Sequence[str], *, any_kind: bool = False) -> Iterator[Script]:
     for name in (name for name in names if name.endswith(".py")):
         source = _text(root / name)
-        if re.search("deepspeed|transformers|accelerate|trl", source):
+        if any_kind or re.search("deepspeed|transformers|accelerate|trl", source):
             with contextlib.suppress(SyntaxError, RecursionError):
                 nodes = list(ast.walk(ast.parse(source)))
                 texts = {each.value for each in nodes if isinstance(each, ast.Constant) and isinstance(each.value, str)}
                 found = Script(name, [each for each in nodes if isinstance(each, ast.Call)], texts, source)
-                if found.makes(STARTS_TRAINING):
+                if any_kind or found.makes(STARTS_TRAINING):
                     yield found
 
 
@@ -176,6 +199,7 @@ def _training(root: Path, found: Script, configs: Sequence[str]) -> FoundTrainin
         script=found.path,
         stage=_stage(root / config) if config else _engine(root, found),
         unfilled=[name for name, required in options.items() if required and name not in values],
+        placeholders=_placeholders(root, [found.path]),
     )
 
 

@@ -57,6 +57,10 @@ def remarks(found: ProjectContents) -> list[str]:
             lines.append(f"Found too, and left out: {some(found.others)}.")
     else:
         lines.append(f"It trains with: {training.command}")
+    if training and training.placeholders:
+        lines.append(
+            f"For a stronger test of the batch split, write {' '.join(training.placeholders)} in that command."
+        )
     if training is None or training.script:
         lines.append("To name your own, paste the line that starts it as `script`, or after `zeromatrix init --`.")
     if found.install:

@@ -8,7 +8,6 @@ from zeromatrix.base.files import shown
 from zeromatrix.base.text import counted
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Row
-from zeromatrix.pages import names
 from zeromatrix.pages.answers import findings
 from zeromatrix.pages.answers.report import Brief
 from zeromatrix.verdict import cost
@@ -82,11 +81,7 @@ def _held_back(answer: Answer) -> str:
 def _if_intended(verdict: Verdict, objections: Sequence[Finding]) -> Iterator[str]:
     """How to accept the finding that decides. Not where NEW was shown wrong, or differs with no visible cause."""
     first = objections[0]
-    pair = next((pair for pair in verdict.pairs if pair.key == first.key), None)
-    if first.check:
-        if first.already_there and pair and pair.new and pair.new.detail:
-            yield from names.own_doings(pair.new.detail)
-    elif first.difference:
+    if first.difference and not first.check:
         kind, name = first.difference.kind, first.difference.name
         if first.part != "training" or kind in ("gradient", "update") or first.is_proven_wrong:
             return

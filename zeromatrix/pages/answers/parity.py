@@ -240,9 +240,8 @@ def _briefs(
         yield Brief("What differs", [brief(row, item.error) for row, item in axes[:AXES_SHOWN]])
         yield from _first_difference(answer.outcomes.get((axes[0][0].key, axes[0][1].name)))
         ways.append(_workaround(axes[0][1]))
-    hints = list(dict.fromkeys(hint for result in answer.results for hint in names.own_doings(result)))
     release = "To see whether a library is at fault, run again with another release: --with PACKAGE==VERSION."
-    yield Brief(advice.LABEL, [" ".join(ways), *hints, release])
+    yield Brief(advice.LABEL, [" ".join(ways), release])
 
 
 def _first_difference(axis: AxisResult | None) -> Iterator[Brief]:

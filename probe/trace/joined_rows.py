@@ -1,0 +1,75 @@
+"""Tests whether the loss of one sample depends on the others in its micro-batch, as with in-batch negatives.
+
+A sum or a mean of the samples' own losses has no second derivative across two rows. That holds for a wrong
+normalization too, so this can't excuse one. Where the other samples enter without a gradient, as a momentum encoder's keys
+do, it shows as a product with a row and a column for each sample.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from ..audit.watcher import Watcher
+from ..engines.protocol import Engine
+from .inputs import named_tensors
+
+# Of the second derivative within the first row.
+LEAST_SHARE = 1e-3
+
+
+class JoinedRowsWatch(Watcher):
+    """It asks at the output of the last layer with weights, as few kernels before that have a second derivative."""
+
+    def __init__(self) -> None:
+        self.joins_samples = False
+        self._sizes: set[int] = set()
+        self._output: torch.Tensor | None = None
+        self._hooks: list[Any] = []
+
+    def engine_started(self, engine: Engine) -> None:
+        layers = [layer for layer in engine.module.modules() if not list(layer.children()) and list(layer.parameters())]
+        self._hooks = [layer.register_forward_hook(self._returns) for layer in layers]
+
+    def _returns(self, layer: torch.nn.Module, args: Any, output: Any) -> None:
+        for _, tensor in named_tensors(output)[:1]:
+            if tensor.grad_fn is not None and tensor.dim() > 1 and len(tensor) in self._sizes - {1}:
+                self._output = tensor
+
+    def forward_starts(self, arguments: dict[Any, Any]) -> None:
+        self._sizes |= {len(tensor) for _, tensor in named_tensors(arguments)}
+
+    def graph_built(self, roots: list[torch.Tensor]) -> None:
+        output, self._output = self._output, None
+        self.stop()
+        if output is None:
+            return
+        if _scores_each_against_each(roots, output):
+            self.joins_samples = True
+            return
+        with contextlib.suppress(RuntimeError), torch.enable_grad():  # a linear loss has no second derivative
+            (first,) = torch.autograd.grad(roots, output, create_graph=True)
+            signs = torch.randn(first[0].shape, generator=torch.Generator().manual_seed(0), device="cpu")
+            (second,) = torch.autograd.grad((first[0] * signs.to(first)).sum(), output, retain_graph=True)
+            self.joins_samples = bool(second[1:].float().norm() > LEAST_SHARE * second[0].float().norm())
+
+    def stop(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+
+def _scores_each_against_each(roots: list[torch.Tensor], output: torch.Tensor) -> bool:
+    waiting, first = [root.grad_fn for root in roots if root.grad_fn is not None], output.grad_fn._sequence_nr()
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        earlier = [source for source, _ in node.next_functions]
+        is_square = type(node).__name__ == "MmBackward0" and list(node._input_metadata[0].shape) == [len(output)] * 2
+        if is_square and None in earlier:
+            return True
+        later = {source for source in earlier if source is not None and source._sequence_nr() > first} - seen
+        seen |= later
+        waiting += later
+    return False
