@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from dataclasses import replace
 
-from zeromatrix.protocol.adaptations import DEVICE, KERNELS, MATMUL, REWARDS, SMALL_MODEL
+from zeromatrix.protocol.adaptations import DEVICE, GLOO, KERNELS, MATMUL, REWARDS, SMALL_MODEL
 from zeromatrix.protocol.blame import MENTIONS_CUDA
 from zeromatrix.protocol.jobs import CommandJob, ScriptJob, TrainingJob
 
@@ -14,13 +14,21 @@ from ..base.reporter import Reporter
 from . import callers, kernels
 
 # Each adaptation's module, which is imported only where it is asked for.
-MODULES = {DEVICE: "cuda", KERNELS: "kernels", SMALL_MODEL: "small_model", MATMUL: "matmul", REWARDS: "rewards"}
+MODULES = {
+    DEVICE: "cuda",
+    KERNELS: "kernels",
+    SMALL_MODEL: "small_model",
+    MATMUL: "matmul",
+    REWARDS: "rewards",
+    GLOO: "gloo",
+}
 
 
 def _asked_for(job: TrainingJob) -> list[str]:
     adapting = job.adapting
     flags = {DEVICE: adapting.device, KERNELS: adapting.kernels, SMALL_MODEL: adapting.small, MATMUL: adapting.matmul}
-    flags[REWARDS] = isinstance(job, ScriptJob) and job.adapts
+    # These two find out for themselves whether they are needed.
+    flags[REWARDS] = flags[GLOO] = isinstance(job, ScriptJob) and job.adapts
     return [name for name, is_on in flags.items() if is_on]
 
 

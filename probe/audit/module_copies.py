@@ -10,7 +10,7 @@ import torch
 from ..engines.layout import Layout, RowGroups, Weight, holders_of
 from ..tensors import ranks
 from ..tensors.sampler import Sample, Sampler
-from ..tensors.views import sample_positions
+from ..tensors.views import is_packed, sample_positions, stored
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class _Weights:
         self.sampler, self.counts = Sampler(sizes, positions), [len(each) for each in positions]
 
 
+def _stored_size(weight: Weight) -> int:
+    return stored(weight.parameter).numel() if is_packed(weight.parameter) else weight.part_size
+
+
 class ModuleRecorder:
     def __init__(self, layout: Layout) -> None:
         frozen = [weight for weight in layout.weights if not weight.optimized]
@@ -37,7 +41,7 @@ class ModuleRecorder:
         shared = [
             weight for weight in layout.weights if weight.stays_whole and max(map(ranks.count, weight.holders)) > 1
         ]
-        self._shared = _Weights(shared, [weight.part_size for weight in shared])
+        self._shared = _Weights(shared, [_stored_size(weight) for weight in shared])
         self._holders = holders_of(shared)
         self._frozen_before: Sample = {}
 

@@ -13,7 +13,7 @@ from ..base.stops import blaming_the_stack
 from ..base.wording import some
 from ..engines.layout import RowGroups, Weight, holders_of
 from ..tensors import ranks
-from ..tensors.views import checksum, sample_positions
+from ..tensors.views import checksum, sample_positions, stored
 from ._subject import Training
 
 
@@ -30,7 +30,7 @@ def run(training: Training) -> Outcome:
     for weight in shared:
         # One at a time, so that no more than one whole tensor is held.
         with blaming_the_stack(), training.audit.engine.weights.gathered(weight.parameter) as part:
-            flat = part.data.reshape(-1)
+            flat = stored(part).data.reshape(-1)
             sample = flat.index_select(0, sample_positions(len(flat)).to(flat.device)).cpu().float()
             marks.append(_marks(weight, checksum(flat), sample))
     at_the_end = _compared(shared, holders_of(shared), marks, f"after step {len(training.audit.trajectory)}")

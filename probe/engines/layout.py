@@ -117,11 +117,11 @@ class Weight:
 
     def part(self) -> torch.Tensor | None:
         """The module's copy, if it has one at the moment."""
-        return self.parameter
+        return views.stored(self.parameter)
 
     def shard(self) -> tuple[int, torch.Tensor]:
         """What the module always holds of the part, and where that starts."""
-        return 0, self.parameter
+        return 0, views.stored(self.parameter)
 
     @functools.cached_property
     def _inner(self) -> int:
@@ -193,15 +193,15 @@ class Master:
     @property
     def values(self) -> torch.Tensor:
         """A subclass finds them elsewhere than in `tensor`, and likewise the state and the gradient."""
-        return self.tensor
+        return views.stored(self.tensor)
 
     @property
     def state(self) -> dict[str, Any]:
-        return self.group.optimizer.state.get(self.tensor, {})
+        return {key: views.stored(value) for key, value in self.group.optimizer.state.get(self.tensor, {}).items()}
 
     @property
     def gradient(self) -> torch.Tensor | None:
-        return self.tensor.grad
+        return views.stored(self.tensor.grad)
 
 
 class Layout:

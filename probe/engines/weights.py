@@ -6,6 +6,8 @@ import contextlib
 
 import torch
 
+from ..tensors.views import stored
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -36,7 +38,7 @@ class NamedWeights:
 
     def local(self, name: str) -> torch.Tensor:
         """What this rank stores of it."""
-        return self.tensor(name).data
+        return stored(self.tensor(name)).data
 
     def gathered(self, tensor: torch.Tensor, writes: bool = False) -> contextlib.AbstractContextManager[torch.Tensor]:
         """Gives all of this rank's part of the tensor. Every rank must enter."""
@@ -48,12 +50,12 @@ class NamedWeights:
     def read(self, name: str) -> torch.Tensor:
         """A copy of this rank's part, on the host."""
         with self.gathered(self.tensor(name)) as tensor:
-            return tensor.data.to("cpu", copy=True)
+            return stored(tensor).data.to("cpu", copy=True)
 
     def write(self, name: str, value: torch.Tensor) -> None:
         """Once an engine has made its masters, use its `write_weight`."""
         with self.gathered(self.tensor(name), writes=True) as tensor:
-            tensor.data.copy_(value)
+            stored(tensor).data.copy_(value)
 
 
 def trainable(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:

@@ -10,7 +10,7 @@ import torch
 from ..engines.protocol import Engine
 from ..engines.weights import NamedWeights, saved_buffers
 from ..tensors import ranks
-from ..tensors.views import checksum
+from ..tensors.views import checksum, is_packed
 
 
 class Holding(Protocol):
@@ -35,7 +35,8 @@ class Holding(Protocol):
 
 
 def _names(module: torch.nn.Module) -> list[str]:
-    return [*dict(module.named_parameters()), *saved_buffers(module)]
+    tensors = dict(module.named_parameters()) | saved_buffers(module)
+    return [name for name, tensor in tensors.items() if not is_packed(tensor)]
 
 
 class BeforeTheEngine:

@@ -53,13 +53,13 @@ class Sampler:
                 on_host = like.is_cpu
                 for at, member in enumerate(members):
                     if member is None:
-                        members[at] = like.new_zeros(self._sizes[slots[at]])
-                    elif member.is_cpu != on_host:
-                        members[at] = member.to(like.device)
+                        members[at] = _widened(like.new_zeros(self._sizes[slots[at]]))
+                    elif member.is_cpu != on_host or member.element_size() == 1:
+                        members[at] = _widened(member).to(like.device)
                 like = _flatten_dense_tensors(members)
             positions = self._positions[like.device.type][span]
             picked = like.view(-1).index_select(0, positions) if like.is_contiguous() else like.take(positions)
-            sample[number] = picked.to(torch.promote_types(picked.dtype, torch.float32))
+            sample[number] = _widened(picked)
         return sample
 
     def joined(self, sample: Sample) -> torch.Tensor:
@@ -71,3 +71,8 @@ class Sampler:
             for number, (_, span) in enumerate(self._batches)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.zeros(0, device="cpu")])
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    """To fp32 at least. torch promotes no float8."""
+    return values.to(torch.promote_types(values.dtype, torch.float32)) if values.element_size() > 2 else values.float()

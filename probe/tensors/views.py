@@ -27,6 +27,26 @@ def sample_positions(size: int) -> torch.Tensor:
     return torch.tensor(picked, dtype=torch.int64, device="cpu")
 
 
+def stored(tensor: Any) -> Any:
+    """What holds the values of a tensor that wraps others, as a shard of FSDP2 and torchao's tensors do.
+
+    Of a quantized one, those are the codes without their scales, and may have another shape.
+    """
+    while hasattr(tensor, "__tensor_flatten__"):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        tensor = max(filter(torch.is_tensor, inner), key=torch.Tensor.numel)
+    return tensor
+
+
+def is_packed(tensor: torch.Tensor) -> bool:
+    """Whether it only claims its dtype, so that its values can't be read or written as they are."""
+    return stored(tensor).dtype != tensor.dtype
+
+
+def is_quantized(weight: torch.Tensor) -> bool:
+    return stored(weight).element_size() == 1 or is_packed(weight)
+
+
 def _chunks(flat: torch.Tensor) -> tuple[torch.Tensor, ...]:
     most = CHUNK if flat.device.type == "cpu" else DEVICE_CHUNK
     return flat.split(most) if flat.numel() > most else (flat,)
@@ -59,7 +79,7 @@ def add_square_sum(total: torch.Tensor, flat: torch.Tensor) -> None:
 
 def checksum(tensor: torch.Tensor) -> int:
     """A CRC of all the tensor's bytes."""
-    total, flat = 0, tensor.detach().reshape(-1)
+    total, flat = 0, stored(tensor).detach().reshape(-1)
     for chunk in flat.split(CHUNK) if flat.numel() > CHUNK else (flat,):
         chunk = chunk.cpu().contiguous()
         if size := chunk.numel() * chunk.element_size():

@@ -123,8 +123,12 @@ def _unpacked(rows: torch.Tensor, mask: torch.Tensor | None, positions: Any) -> 
     starts[:, 0] = True
     kept = torch.ones_like(starts) if mask is None else mask != 0
     edges = starts[kept].nonzero().flatten().tolist()[1:]
-    samples = pad_sequence(list(rows[kept].tensor_split(edges)), batch_first=True)
-    return samples, mask if mask is None else pad_sequence(list(mask[kept].tensor_split(edges)), batch_first=True)
+    # Padding may be numbered as a sample of its own, and is one token repeated.
+    samples = [sample for sample in rows[kept].tensor_split(edges) if (sample != sample[:1]).any()]
+    if not samples:
+        return rows[:0], None
+    masks = pad_sequence([torch.ones_like(sample) for sample in samples], batch_first=True)
+    return pad_sequence(samples, batch_first=True), None if mask is None else masks
 
 
 def _of_tokens(rows: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, list[float]]:

@@ -1,8 +1,8 @@
 """Tests whether the loss of one sample depends on the others in its micro-batch, as with in-batch negatives.
 
 A sum or a mean of the samples' own losses has no second derivative across two rows. That holds for a wrong
-normalization too, so this can't excuse one. Where the other samples enter without a gradient, as a momentum encoder's keys
-do, it shows as a product with a row and a column for each sample.
+normalization too, so this can't excuse one. Where the other samples enter without a gradient, as a momentum encoder's
+keys do, it shows as a product with a row and a column for each sample.
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ from zeromatrix.protocol.trace import TensorInfo
 from .. import device
 from ..engines.layout import Layout, RowGroups
 from ..engines.weights import saved_buffers
+from ..tensors.views import stored
 from .sketches import dtype_name, marks, sums_of
 
 
@@ -25,7 +26,7 @@ def first_marks(layout: Layout, module: torch.nn.Module, with_buffers: bool) -> 
     for name, buffer in saved_buffers(module).items() if with_buffers else ():
         if buffer.layout == torch.strided and not buffer.is_complex():
             tensors.append(TensorInfo(name, list(buffer.shape), dtype_name(buffer.dtype), is_buffer=True))
-            rows.append(sums_of(buffer.detach().reshape(-1)).to(device.current()))
+            rows.append(sums_of(stored(buffer).detach().reshape(-1)).to(device.current()))
             groups.append((None, None))
     sums = torch.stack(rows)
     for kind in zip(*groups):

@@ -17,7 +17,7 @@ from ..base.models import models_beside, name_of
 from ..base.objects import live_objects
 from ..engines.protocol import Engine
 from ..engines.weights import saved_buffers
-from ..tensors.views import to_host
+from ..tensors.views import stored, to_host
 from .inputs import MASK, named_tensors, without_padding
 from .sketches import dtype_name, fold_of
 
@@ -70,8 +70,8 @@ class SurroundingsWatch(Watcher):
 
     def _add(self, kind: ObservedKind, name: str, tensors: Iterable[Any]) -> None:
         """Models of one name are added up, and so are a model's tensors, as their order means nothing."""
-        stored = [getattr(tensor, "ds_tensor", getattr(tensor, "_local_tensor", tensor)) for tensor in tensors]
-        plain = [tensor for tensor in stored if _is_plain(tensor)]
+        own = [stored(getattr(tensor, "ds_tensor", tensor)) for tensor in tensors]
+        plain = [tensor for tensor in own if _is_plain(tensor)]
         if not plain:
             return
         key = kind, name, dtype_name(plain[0].dtype), sum(tensor.numel() for tensor in plain)

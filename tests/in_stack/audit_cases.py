@@ -209,11 +209,12 @@ def case_a_wrong_update_fails_update_and_names_the_weight():
     assert list(found) == ["update"] and "settings give, for weights.4 (" in found["update"]
 
 
-def case_a_frozen_weight_that_moves_fails_update():
+def case_a_frozen_weight_may_be_moved_by_the_script_but_not_by_the_step():
     engine = plain()
-    found = failures(train(engine, between=lambda number: engine.module.frozen.data.add_(number == 3)))
-    assert list(found) == ["update"] and found["update"].startswith("at step 2 frozen weights moved: frozen. ")
-    assert "an EMA" in found["update"] and "`checks: {update: false}`" in found["update"]
+    assert not failures(train(engine, between=lambda _: engine.module.frozen.data.add_(1)))
+    engine = plain()
+    engine.optimizer.register_step_post_hook(lambda *_: engine.module.frozen.data.add_(1))
+    assert failures(train(engine)) == {"update": "at step 1 frozen weights moved: frozen"}
 
 
 def case_clipping_by_the_script_is_followed():
@@ -223,10 +224,10 @@ def case_clipping_by_the_script_is_followed():
     assert abs(float(steps[0].gradients.optimizer_norms.norm()) - 0.5) < 1e-4
 
 
-def case_another_edit_by_the_script_is_not_judged_but_still_recorded():
+def case_another_edit_by_the_script_is_judged_as_the_backward_pass_left_it():
     engine = plain(accumulation=1)
     (step,) = train(engine, 1, lambda _: torch.nn.utils.clip_grad_value_(engine.module.parameters(), 0.5))
-    assert "gradients" not in step.outcomes and "clip_grad_value_" in step.gradients_edited
+    assert step.outcomes["gradients"].status == "passed" and step.edit.factor < 1
     torch.testing.assert_close(step.gradients.autograd_grad, folds(drawn(1)))
 
 
@@ -266,6 +267,9 @@ class Partitioned(Plain):
             pieces += [Piece(weight, start - offset, end - start, start)] * (start < end)
             offset += weight.size
         return Layout(weights, [Master(self.master, master.group, pieces)], self.mesh)
+
+    def exposed_gradients(self, *, gathers=False):
+        return None
 
     def step(self):
         self.master.grad = torch.cat([each.grad.flatten() for each in self.module.weights])[self.stretch]
@@ -325,7 +329,7 @@ def case_a_watcher_hears_of_everything_in_order():
         optimizer = OPTIMIZERS[0](module.weights)
         module(drawn(1)).backward()
         optimizer.step()
-    assert heard == events and len(events) == 9
+    assert heard == [event for event in events if event != "passes_discarded"] and len(heard) == 10
 
 
 @contextlib.contextmanager

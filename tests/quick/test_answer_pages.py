@@ -151,9 +151,7 @@ def test_what_to_do_follows_from_the_finding(tmp_path):
     # What a check has shown to be wrong is never offered as intended, unless OLD does it too.
     assert advice(verdict(Run(update=scaled(2), failing=["update"]))) == "Stay on OLD for now."
     both = advice(verdict(result(failing=["update"]), result(failing=["update"])))
-    assert "OLD has a fault too" in both and "an EMA" in both and "`checks: {update: false}`" in both
-    not_the_script = result(failing=["update", "settings"])
-    assert "checks:" not in advice(verdict(not_the_script, not_the_script))
+    assert "OLD has a fault too" in both and "checks:" not in both
 
 
 def test_a_check_goes_by_its_own_name_and_a_skipped_one_by_its_question(tmp_path, capsys):

@@ -65,8 +65,9 @@ def parity(team, options, command, expect=0, **more):
 
 
 def test_gradients_that_the_audit_could_not_judge_are_no_go_ahead(team):
-    answer = parity(team, ["--ranks=1"], plain("--case=no-zero-grad,clip-value"), expect=3)
-    assert (answer["cause"], axes_of(answer)["accumulation"]["cause"]) == ("not audited", "not audited")
+    unseen = "torch.optim.AdamW = lambda weights, lr: torch.optim.LBFGS(weights, lr, max_iter=2)"
+    answer = parity(team, ["--ranks=1"], plain("--case=closure", f"--before={unseen}"), expect=3)
+    assert answer["cause"] == "not audited"
 
 
 @pytest.mark.parametrize(("case", "code"), [("", 0), ("set", 1), full("unseeded", 1)])

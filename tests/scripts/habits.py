@@ -339,4 +339,5 @@ def keeps_outputs_for_the_epoch():
         print(torch.cat(outputs).mean())
 
 
-globals()[sys.argv[1]]()
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

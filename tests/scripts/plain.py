@@ -76,7 +76,7 @@ for step, joined in enumerate(zip(*[batches] * options.accumulation), 1):  # noq
     if step > done:
         if "clip-value" in case:
             torch.nn.utils.clip_grad_value_(net.parameters(), 0.01)
-        optimizer.step()
+        optimizer.step(*[lambda: 0.0] * ("closure" in case))
         if "no-zero-grad" not in case:
             optimizer.zero_grad()
     if options.save and step == 2 and rank == 0:

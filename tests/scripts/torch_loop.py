@@ -104,6 +104,17 @@ if options.compile == "step":
     backward = torch.compile(backward, backend="eager")
 if options.fault == "unsaved":
     net._register_state_dict_hook(lambda _, state, *__: state.__delitem__("blocks.1.1.weight"))
+if options.fault == "scaled":
+    # As a fault of the engine would, it strikes before the backward pass has ended.
+    def scale_a_shard():
+        local(scaled.grad).mul_(1.1 if is_at_fault else 1)
+
+    def at_the_very_end(*_):
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(lambda: queue(scale_a_shard))
+
+    scaled = net.blocks[1][1].weight
+    net.blocks[1][1].register_full_backward_hook(at_the_very_end)
 if options.fault == "unreduced" and is_sharded:
     net.blocks[0].set_requires_gradient_sync(False)
 
@@ -116,9 +127,6 @@ for step in itertools.count(done):
             net.zero_grad()
         with model.no_sync() if waits else contextlib.nullcontext():
             backward(torch.stack([torch.randint(1, VOCABULARY, (9,), generator=seed) for seed in seeds]))
-    if options.fault == "scaled" and is_at_fault:
-        with torch.no_grad():
-            local(net.blocks[1][1].weight.grad).mul_(1.1)
     for optimizer in optimizers:
         scaler.unscale_(optimizer)
     if options.engine != "tensor":

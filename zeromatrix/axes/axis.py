@@ -33,6 +33,8 @@ class OwnRun:
     config_optimizes: bool
     # In all of its steps; 0 for a model without tokens.
     tokens: float
+    # It trains on tokens that it has sampled.
+    generates: bool
 
     @property
     def is_script(self) -> bool:

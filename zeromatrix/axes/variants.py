@@ -123,6 +123,8 @@ def resharded(own_run: OwnRun) -> Changes:
     """How the user's checkpoint is resumed on one rank."""
     if own_run.model_parallelism:
         raise NoVariant(Reason.DOES_NOT_APPLY, "only the model's own library can join the parts of a split model")
+    if own_run.generates:
+        raise NoVariant(Reason.DOES_NOT_APPLY, "one rank would generate other tokens")
     if own_run.row.stage == 0 and own_run.row.dtype == "bf16":
         raise NoVariant(Reason.DOES_NOT_APPLY, "DeepSpeed has no universal checkpoint of ZeRO-0 in bf16")
     return own_run.split(own_run.micro_batch, own_run.accumulation * own_run.data_ranks, ranks=1) | switched(RESHARDED)

@@ -218,6 +218,7 @@ class Runs:
             copies=self._copies,
             batches=self._batches(spec),
             generated=self._handovers.get(spec.origin, NO_HANDOVER).generated if spec.origin else self._new_folder(),
+            generated_by_old=self._handovers[spec.start].generated if spec.start and has_start else None,
         )
 
     def _batches(self, spec: RunSpec) -> Path | None:

@@ -50,6 +50,7 @@ def own_run_of(task: TrainingTask, result: Result, trace: Trace) -> OwnRun:
         timeout=task.timeout,
         config_optimizes=any(settings.get(name, "null") != "null" for name in ("optimizer_name", "scheduler_name")),
         tokens=float(engine.tables["input_sizes"][:, columns].max(axis=1).sum()) if columns else 0.0,
+        generates=any(check.name == "generation" and check.figure is not None for check in result.checks),
     )
 
 

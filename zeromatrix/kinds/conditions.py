@@ -48,6 +48,7 @@ class Handover:
     # Where it leaves its batches and its generated tokens, or finds those that it is to replay.
     batches: Path | None = None
     generated: Path | None = None
+    generated_by_old: Path | None = None
 
 
 NO_HANDOVER = Handover()

@@ -244,6 +244,7 @@ class ScriptTask(TrainingTask):
             copies=str(self.handover.copies or ""),
             batches=str(self.handover.batches or ""),
             generated=str(self.handover.generated or ""),
+            generated_by_old=str(self.handover.generated_by_old or ""),
             adapts=self.adapts,
         )
 

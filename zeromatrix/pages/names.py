@@ -44,6 +44,7 @@ SWITCHES = {
     switches.RESUMED: "resumed",
     switches.ON_CPU: "on the CPU",
     switches.FP32: "in fp32",
+    switches.UNSHARDED: "with whole weights",
     switches.NO_CHECKPOINTING: "without checkpointing",
     switches.PLAIN_KERNELS: "with plain kernels",
     switches.NO_PADDED_TARGETS: "with no padded position trained",

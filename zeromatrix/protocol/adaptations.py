@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass, field
 
 DEVICE, KERNELS, SMALL_MODEL, MATMUL = "device", "kernels", "small-model", "matmul"
-REWARDS = "rewards"
+REWARDS, GLOO = "rewards", "gloo"
 # In the order in which a headline names them, each with what a verdict then doesn't cover.
 ADAPTATIONS = {
     SMALL_MODEL: "faults that need the real weights or sizes",
@@ -14,6 +14,7 @@ ADAPTATIONS = {
     KERNELS: "the kernels that were replaced",
     MATMUL: "the processor's own 16-bit products at full size",
     REWARDS: "whether the reward functions tell good answers from bad",
+    GLOO: "a training on CPUs, which would have gloo's fault",
 }
 # The packages for GPUs that a script can do without, by the name of their distribution, each with its import's.
 GPU_PACKAGES = {

@@ -110,6 +110,7 @@ class ScriptJob(TrainingJob):
     # The folders in which a run leaves its batches and its generated tokens, or finds another run's.
     batches: str
     generated: str
+    generated_by_old: str
     # If not, it gets no adaptation, not even one that the probe makes by itself.
     adapts: bool
     # The script starts its ranks from a function, and all before that is the work of their one parent.

@@ -12,7 +12,7 @@ CHECK_CAUSES: dict[str, CheckCause] = {
     "the scheduler gives a wrong learning rate": "wrong schedule",
     ", the 16-bit copy of ": "stale copy",
 }
-CHECKS_SINCE_FORMAT_4 = ("targets", "attention", "trained", "sampling", "mode")
+CHECKS_SINCE_FORMAT_4 = ("targets", "attention", "trained", "sampling", "mode", "generation")
 # An axis that applied and gave no result was stored as skipped.
 WITHOUT_RESULT = re.compile(
     r"\{micro_batch\}|\{stage\}|doesn't run on (one rank|the CPU)|`partition_dim`|by other means|at least two steps"

@@ -15,11 +15,13 @@ from zeromatrix.protocol.stages import DDP, FSDP2, Stage
 from ... import device
 from ...base.patching import Patches
 from ...tensors import ranks
+from ...tensors.views import is_quantized
 from ..layout import HasLayout, Layout, UnknownLayout
 from ..mesh import Mesh
 from ..protocol import Arithmetic, Checkpoints, Exposed, StepEvents
 from ..twins import scheduler_for, unused_twin
 from ..weights import NamedWeights
+from . import gloo
 from .checkpoints import TorchCheckpoints
 from .layout import layout_of
 from .stepping import Stepping
@@ -33,6 +35,7 @@ class TorchEngine(HasLayout):
     """A script drives it itself. `starting.ModuleEngine` is one that the probe can drive."""
 
     scheduler: Any = None
+    _meets_gloos_fault = False
 
     def __init__(
         self,
@@ -73,7 +76,8 @@ class TorchEngine(HasLayout):
     @functools.cached_property
     def _dtypes(self) -> list[torch.dtype]:
         """Those in which the trained weights are kept and used."""
-        own = [each.dtype for group in self.optimizer.param_groups for each in group["params"]]
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        own = [weight.dtype for weight in weights if not is_quantized(weight)] or [torch.float32]
         return [*filter(None, (policy.param_dtype for policy in self._policies)), *dict.fromkeys(own)]
 
     @property
@@ -83,7 +87,10 @@ class TorchEngine(HasLayout):
     def _find_layout(self) -> Layout:
         if self._unknown:
             raise UnknownLayout(f"zeromatrix can't follow the weights of {self._unknown}")
-        return layout_of(self.module, self.optimizer, self._wrappers, self._others)
+        layout = layout_of(self.module, self.optimizer, self._wrappers, self._others)
+        asks_for_means = not all(getattr(group, "force_sum_reduction_for_comms", False) for group in self._fsdp)
+        self._meets_gloos_fault = asks_for_means and gloo.adds_for_a_mean()
+        return layout
 
     def arithmetic(self) -> Arithmetic:
         assert self._stepping is not None
@@ -101,6 +108,7 @@ class TorchEngine(HasLayout):
         misuses = {
             "the script clips the gradients before `scaler.unscale_`": progress.clipping.is_too_early,
             "the script steps without `scaler.step`": progress.passes_scaler_by,
+            f"{gloo.FAULT}; a job on GPUs doesn't use gloo": self._meets_gloos_fault,
         }
         # A script may have FSDP2 add the ranks' gradients up, and divide its loss itself.
         divisors = {getattr(group, "gradient_divide_factor", None) for group in self._fsdp}

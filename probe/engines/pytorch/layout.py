@@ -10,10 +10,11 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...tensors import ranks
+from ...tensors.views import is_quantized
 from ..layout import Layout, Master, ParameterGroup, Piece, UnknownLayout, Weight
 from ..mesh import Mesh
 from .groups import all_begin_with
-from .weights import FsdpWeight, ShardedMaster, fsdp_groups, is_distributed
+from .weights import FsdpWeight, fsdp_groups, is_distributed
 
 
 def layout_of(module: torch.nn.Module, optimizer: Any, wrappers: list[Any], others: Collection[int]) -> Layout:
@@ -49,13 +50,13 @@ def layout_of(module: torch.nn.Module, optimizer: Any, wrappers: list[Any], othe
     weights = {id(each): weight(name, each) for name, each in module.named_parameters() if id(each) not in others}
     masters = []
     for number, group in enumerate(optimizer.param_groups):
-        for parameter in group["params"]:
+        # An optimizer may be given the integers of a quantized weight, which it can never train.
+        for parameter in (one for one in group["params"] if one.requires_grad or not is_quantized(one)):
             if id(parameter) not in weights:
                 weights[id(parameter)] = weight(f"parameter {len(weights)}, outside the model", parameter)
             own = weights[id(parameter)]
             own.group, own.given, (start, shard) = ParameterGroup(optimizer, number), True, own.shard()
-            kind = ShardedMaster if own.is_sharded else Master
-            masters.append(kind(parameter, own.group, [Piece(own, start, shard.numel(), 0)]))
+            masters.append(Master(parameter, own.group, [Piece(own, start, shard.numel(), 0)]))
     return Layout(list(weights.values()), masters, Mesh(ranks.world()))
 
 

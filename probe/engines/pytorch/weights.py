@@ -11,16 +11,13 @@ from typing import Any
 import torch
 
 from ...tensors import ranks
-from ..layout import Master, Weight
+from ...tensors.views import stored
+from ..layout import Weight
 from ..weights import NamedWeights
 
 
 def is_distributed(tensor: Any) -> bool:
     return hasattr(tensor, "_local_tensor")
-
-
-def local(value: Any) -> Any:
-    return getattr(value, "_local_tensor", value)
 
 
 def fsdp_groups(module: torch.nn.Module) -> list[Any]:
@@ -57,9 +54,6 @@ class TorchWeights(NamedWeights):
     def is_sharded(self, name: str) -> bool:
         return name in self._sharded
 
-    def local(self, name: str) -> torch.Tensor:
-        return local(self.tensor(name)).data
-
     def release(self) -> None:
         reshard(self.module)
 
@@ -68,7 +62,7 @@ class TorchWeights(NamedWeights):
         if not is_distributed(tensor):
             yield tensor
             return
-        own, first = local(tensor).data, _first_row(tensor)
+        own, first = stored(tensor).data, _first_row(tensor)
         whole = ranks.on_device(own.new_zeros(tensor.shape))
         whole[first : first + len(own)] = own
         ranks.reduce(whole, tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1))
@@ -104,18 +98,4 @@ class FsdpWeight(Weight):
         return None
 
     def shard(self) -> tuple[int, torch.Tensor]:
-        return _first_row(self.parameter) * math.prod(self.shape[1:]), local(self.parameter).data
-
-
-class ShardedMaster(Master):
-    @property
-    def values(self) -> torch.Tensor:
-        return local(self.tensor)
-
-    @property
-    def state(self) -> dict[str, Any]:
-        return {key: local(value) for key, value in super().state.items()}
-
-    @property
-    def gradient(self) -> torch.Tensor | None:
-        return local(self.tensor.grad)
+        return _first_row(self.parameter) * math.prod(self.shape[1:]), stored(self.parameter).data
