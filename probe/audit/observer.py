@@ -10,9 +10,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 import torch
+import torch._dynamo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..base.patching import Patches
+from ..base.untraced import untraced
 from ..engines.protocol import CLIPPING_FUNCTIONS, Adapter, Engine
 from ..engines.weights import NamedWeights
 from .audit import Audit
@@ -37,10 +39,10 @@ class Observer:
         self._depth = 0
         self._stopped = False
         self._patches = Patches()
-        self._patches.wrap(torch.autograd, "backward", self._autograd)
+        self._patches.wrap(torch.autograd, "backward", untraced(self._autograd))
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in CLIPPING_FUNCTIONS:
-                self._patches.wrap(owner, name, self._clipping)
+                self._patches.wrap(owner, name, untraced(self._clipping))
         self._optimizer_hook = register_optimizer_step_pre_hook(self.guarded(self._optimizer_starts))
 
     @property
@@ -75,7 +77,7 @@ class Observer:
                 self._on_error(error)
                 raise
 
-        return guarded
+        return torch._dynamo.disable(guarded)
 
     def engine_starts(self, weights: NamedWeights) -> Callable[[Engine], None]:
         if self._stopped:
@@ -130,7 +132,7 @@ class Observer:
                 audit.add_loss(loss, audit.engine.arithmetic().autograd_loss_factor)
 
     def watch_editor(self, owner: Any, name: str) -> None:
-        self._patches.wrap(owner, name, self._editing)
+        self._patches.wrap(owner, name, untraced(self._editing))
 
     def _editing(self, edit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for audit in self.audits if not self._stepping else ():

@@ -15,10 +15,16 @@ from typing import Any, Callable
 
 import torch
 
+from ..base.imports import PROBE_FOLDER
 from ..base.stops import NotMeasured, describe
 from .breaks import Event
 
 RECOMPILE_LIMIT = 100
+# The probe's wrappers lie between a script and what it calls. They must add no graph and no break.
+WATCHING = tuple(
+    os.path.join(PROBE_FOLDER, folder, "")
+    for folder in ("audit", "base", "ending", "engines", "handover", "inspection", "scripts", "trace")
+)
 # A frame without tensor work is passed over, not given up.
 EMPTY_FRAME = ("no content in function call", "No ops traced")
 # For these Dynamo names the place where it cut the graph; the cause is in the exception before it.
@@ -63,10 +69,8 @@ class DynamoRecorder:
         from torch._dynamo import exc, guards
         from torch._dynamo import output_graph as graph
 
-        config = torch._dynamo.config
-        setattr(
-            config, "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit", RECOMPILE_LIMIT
-        )
+        # What tells Dynamo to run a frame as it is, and still to compile those that it calls.
+        self._passed_over = getattr(convert, "ConvertFrameReturn", lambda: None)
         if hasattr(guards, "profile_guard_manager"):
             # Only for a line in its debug log, Dynamo would flush the processor's cache after every frame.
             guards.profile_guard_manager = lambda *args: 0.0
@@ -105,6 +109,8 @@ class DynamoRecorder:
             if code is None:
                 self.fault = "the frame converter takes no frame"
                 return convert(*args, **kwargs)
+            if code.co_filename.startswith(WATCHING):
+                return self._passed_over()
             self.frames += 1
             attempt = _Attempt(code)
             self._attempts.append(attempt)
@@ -133,7 +139,8 @@ class DynamoRecorder:
     def _on_compiled(self, attempt: _Attempt, graph: Any, _: Any) -> None:
         calls = [node for node in graph.graph.nodes if node.op.startswith("call")]
         files = {file for node in calls for file in re.findall(r'File "(.*?)"', node.stack_trace or "")}
-        self.model_graphs += not all(map(_is_plumbing, files))
+        # A model of nothing but torch.nn's modules has no line of anyone's code.
+        self.model_graphs += not all(map(_is_plumbing, files)) if files else bool(calls)
 
     def _on_unsupported(self, attempt: _Attempt, error: BaseException, _: Any) -> None:
         attempt.unsupported = error
@@ -159,6 +166,12 @@ class DynamoRecorder:
 
     def _on_recompile(self, attempt: _Attempt, _: Any, reasons: list[str]) -> None:
         attempt.recompile = _located("recompile", attempt, [], reasons[0] if reasons else "a guard failed")
+
+
+def raise_recompile_limit() -> None:
+    """For a module, as DeepSpeed's own compile job does. A script keeps the limit that it really has."""
+    config = torch._dynamo.config
+    setattr(config, "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit", RECOMPILE_LIMIT)
 
 
 def _is_plumbing(path: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from typing import TYPE_CHECKING, Any
+from unittest.mock import MagicMock
 
 from zeromatrix.protocol.changes import stage_of, with_stage
 from zeromatrix.protocol.jobs import ScriptJob
@@ -35,6 +36,8 @@ FSDP2_VARIABLES = {
 def guard(guards: Guards) -> None:
     def accelerator(module: Any) -> None:
         guards.change(module.Accelerator, "__init__", log_with=lambda _: None)
+        # A script may call any method of the tracker that it has asked for.
+        wrap(module.Accelerator, "get_tracker", lambda *args, **kwargs: MagicMock())
 
     guards.on_import("accelerate.accelerator", accelerator)
 

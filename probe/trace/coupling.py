@@ -17,6 +17,7 @@ from .sketches import fold_of
 
 # As transformers names the weights of its routers' losses, in a model or in its config.
 ROUTER_COEFFICIENT = re.compile(r"(router_|moe_)?aux_loss_(coef|coeff|alpha)|router_z_loss_coef")
+LEAST_SQUARE = 0.1
 
 
 def _batch_norms(model: torch.nn.Module) -> list[Any]:
@@ -96,12 +97,13 @@ def _uncouple(model: torch.nn.Module) -> None:
     for owner, name in list(_router_coefficients(model)):
         setattr(owner, name, 0.0)
     for norm in _batch_norms(model):
-        # Before each call, as the script may call `train()` at any time.
-        norm.register_forward_pre_hook(_use_running_statistics)
+        norm.register_forward_pre_hook(_normalize_alone)
 
 
-def _use_running_statistics(norm: Any, inputs: Any) -> None:
-    norm.training = False
-    if norm.running_mean is None:
-        like = inputs[0] if norm.weight is None else norm.weight
-        norm.running_mean, norm.running_var = like.new_zeros(norm.num_features), like.new_ones(norm.num_features)
+def _normalize_alone(norm: Any, inputs: Any) -> tuple[Any, ...]:
+    """Each position is scaled by its own channels. With no normalization at all, a deep network would diverge."""
+    values, like = inputs[0], inputs[0] if norm.weight is None else norm.weight
+    norm.training = False  # before each call, as the script may call `train()` at any time
+    norm.running_mean, norm.running_var = like.new_zeros(norm.num_features), like.new_ones(norm.num_features)
+    size = (values.float().square().mean(1, keepdim=True) + LEAST_SQUARE).sqrt()
+    return (values / size.to(values.dtype), *inputs[1:])

@@ -15,6 +15,7 @@ from ..audit.observer import Observer
 from ..base.reporter import Reporter
 from ..base.stops import StackFailed, blaming_the_stack
 from ..compiling.breaks import Places
+from ..compiling.dynamo import raise_recompile_limit
 from ..compiling.watch import CompileWatch
 from ..modules.workload import LoadedWorkload
 from ..stack.placement import prove_placement
@@ -26,6 +27,7 @@ FEWEST_OPTIMIZER_STEPS = 4
 
 def train(job: ModuleJob, reporter: Reporter, workload: LoadedWorkload, observer: Observer, recorder: Recorder) -> None:
     places = Places(Path(job.root), Path(job.module), job.builtin)
+    raise_recompile_limit()
     watch = None if job.backend == NO_BACKEND else CompileWatch(places)
     gc.freeze()  # all that the imports made; the model, which must be freed, comes after
     reporter.publish(doing="starting the engine")

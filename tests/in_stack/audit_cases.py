@@ -16,7 +16,7 @@ from probe.base.patching import Patches
 from probe.checkpoints.state import overwrite, state_of
 from probe.engines.layout import Layout, Master, Piece, WeightSplit
 from probe.engines.pytorch.engine import TorchEngine
-from probe.engines.pytorch.stepping import WATCHED, Stepping
+from probe.engines.pytorch.stepping import Stepping
 from probe.tensors import views
 from probe.tensors.views import SAMPLE_SIZE, sample_positions
 from probe.training.observing import Judging
@@ -74,15 +74,6 @@ class Keeping(Watcher):
         self.steps.append(step)
 
 
-UNWATCHED = [(owner, name, getattr(owner, name)) for owner, names in WATCHED for name in names if hasattr(owner, name)]
-
-
-def restore_torch():
-    """A row wraps these once. Older torch would drop the wrappers of a second audit, as it disables Dynamo for them."""
-    for owner, name, function in UNWATCHED:
-        setattr(owner, name, function)
-
-
 @contextlib.contextmanager
 def audited(engine, checks=("gradients", "update")):
     keeping, patches = Keeping(), Patches()
@@ -94,7 +85,6 @@ def audited(engine, checks=("gradients", "update")):
     finally:
         observer.stop()
         patches.undo()
-        restore_torch()
 
 
 def plain(optimizer=OPTIMIZERS[1], accumulation=2, values=None, **more):
@@ -341,7 +331,6 @@ def as_a_script(watchers):
         yield
     finally:
         observer.stop()
-        restore_torch()
     assert torch.nn.Module.__call__.__module__.startswith("torch.")
 
 

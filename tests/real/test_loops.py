@@ -6,7 +6,7 @@ import pytest
 
 from tests.real.test_adaptations import QUICK, TRL, adapted, failed, parity
 from tests.support.parity import axes_of, statuses
-from tests.support.scripts import STACKS, scripts, two_sides
+from tests.support.scripts import STACKS, checks, scripts, two_sides
 from tests.support.workspace import ROOT
 
 pytestmark = pytest.mark.real
@@ -34,6 +34,7 @@ def test_a_habit_of_a_well_known_repository_is_go(real, habit):
         ("compiles_in_one_graph", {"compile": "passed"}),
         full("averages_inside_its_model", {"accumulation": "passed"}),
         full("spectral_norm", {"accumulation": "warning"}),
+        full("deep_with_batch_norm", {"accumulation": "warning"}),
     ],
 )
 def test_a_loop_that_only_looks_faulty_is_go(real, loop, axes):
@@ -102,7 +103,7 @@ def test_gloos_doubled_gradient_is_named_and_not_held_against_a_job_for_gpus(rea
     assert adapted(real.run(*options).json) == ["gloo"]
 
 
-EVERY_ENGINE = [(engine, how) for engine in ("ddp", "fsdp2", "0", "1", "2", "3") for how in ("model", "loss", "step")]
+EVERY_ENGINE = [(engine, how) for engine in ("ddp", "fsdp2", "0", "1", "2", "3") for how in ("model", "loss")]
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,21 @@ def test_a_script_has_the_same_graph_breaks_with_and_without_the_probe(real, eng
     (counts,) = re.findall(r"COUNTS (\d+) (\d+)", bare)
     assert re.findall(r"COUNTS (\d+) (\d+)", log) == [counts]
     assert real.row(workload="it")["dynamo_breaks"] == counts[0]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stage", ["ddp", "fsdp2", 0, 3])
+def test_a_step_that_is_compiled_whole_is_audited_and_has_no_break_in_the_probe(real, stage):
+    scripts(real, {"it": {"script": f"breaking.py {stage} step"}}, **{**QUICK, "stages": [stage], "ranks": 1})
+    real.run("run")
+    assert checks(real, workload="it")["gradients"]["status"] == "passed"
+    assert {line["owner"] for line in real.csv("breaks.csv")} <= {"user", "torch", "deepspeed", "python"}
+
+
+def test_a_model_of_only_torchs_modules_counts_as_compiled(real):
+    scripts(real, {"it": {"script": "habits.py mixup", "backend": "eager"}}, ranks=1, **QUICK)
+    real.run("run")
+    assert "othing was compiled" not in real.row(workload="it")["note"]
 
 
 def with_trl(real, script, stacks=(), **top):

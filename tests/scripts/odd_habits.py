@@ -77,6 +77,14 @@ def spectral_norm():
     train(nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)), mlp()))
 
 
+def deep_with_batch_norm():
+    """Without its normalization, it would overflow."""
+    blocks = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU()) for _ in range(12)]
+    for block in blocks:
+        block[0].weight.data *= 1e4
+    train(nn.Sequential(*blocks, mlp()))
+
+
 def compiles_in_one_graph():
     _, model, optimizer = started()
 

@@ -23,7 +23,7 @@ NO_PADDED_TARGETS = "no-padded-targets"
 FINISHING = "finishing"
 # Its models are small copies, for an axis whose reference doesn't fit beside the real one.
 SMALL = "small"
-# Batch norm uses its running statistics, the routers' losses count nothing, and no pass changes a buffer.
+# Batch norm sees one sample alone, the routers' losses count nothing, and no pass changes a buffer.
 UNCOUPLED = "uncoupled"
 # What a step draws at random is the same for every sample, and so for every split.
 SAME_DRAWS = "same-draws"

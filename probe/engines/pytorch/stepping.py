@@ -10,19 +10,11 @@ import torch._dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ...base.patching import Patches
-from ..protocol import CLIPPING_FUNCTIONS, StepEvents
+from ...base.untraced import untraced
+from ..protocol import StepEvents
 from .clipping import Clipping
 
 GradScaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-WATCHED = (
-    (torch.autograd, ["backward"]),
-    (torch.nn.utils, CLIPPING_FUNCTIONS),
-    (torch.nn.utils.clip_grad, CLIPPING_FUNCTIONS),
-    (torch.nn.Module, ["zero_grad"]),
-    (torch.optim.Optimizer, ["zero_grad"]),
-    (torch.autocast, ["__enter__"]),
-    (GradScaler, ["scale", "step"]),
-)
 
 
 @dataclass
@@ -51,22 +43,20 @@ class Stepping:
         patches.on_undo(register_optimizer_step_pre_hook(torch._dynamo.disable(self._before)).remove)
         patches.on_undo(register_optimizer_step_post_hook(torch._dynamo.disable(self._after)).remove)
         patches.wrap(GradScaler, "scale", self._scaling)
-        patches.wrap(GradScaler, "step", self._scaled_step)
-        patches.wrap(torch.autocast, "__enter__", self._autocasting)
-        patches.wrap(torch.optim.Optimizer, "zero_grad", self._zeroing)
-        patches.wrap(torch.nn.Module, "zero_grad", self._zeroing)
+        patches.wrap(GradScaler, "step", untraced(self._scaled_step))
+        patches.wrap(torch.autocast, "__enter__", untraced(self._autocasting))
+        patches.wrap(torch.optim.Optimizer, "zero_grad", untraced(self._zeroing))
+        patches.wrap(torch.nn.Module, "zero_grad", untraced(self._zeroing))
         self._optimizers: list[Any] = []
-        # A script may compile its whole step, and Dynamo would then trace the audit.
-        for owner, names in WATCHED:
-            for name in (name for name in names if hasattr(owner, name)):
-                setattr(owner, name, torch._dynamo.disable(getattr(owner, name)))
 
     def add(self, optimizer: Any) -> Progress:
         self._optimizers.append(optimizer)
         return self.progress.setdefault(id(optimizer), Progress(Clipping(optimizer)))
 
     def _scaling(self, scale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.scaler = scaler if scaler.is_enabled() else self.scaler
+        """Dynamo can trace this without a break."""
+        if scaler.is_enabled():
+            self.scaler = scaler
         return scale(scaler, *args, **kwargs)
 
     def _autocasting(self, enter: Any, context: Any) -> Any:
