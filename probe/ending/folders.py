@@ -19,12 +19,13 @@ from ..base import rank_variables
 from ..base.wording import some
 from ..inspection.replay import Call, in_modes, mapped
 from ..trace import randomness
-from ..trace.inputs import named_tensors
+from ..trace.inputs import MASK, POSITIONS, named_tensors
 from . import loading
 from .loading import Loaded, Recipe
 
 # `generate` and a pipeline pass a batch's tensors, but not these, and none of a trainer's flags.
 OF_THE_LOSS = ("labels", "shift_labels")
+OF_PACKING = ("cu_seq", "seq_idx", "max_length_", "max_seqlen")
 # Another device or kernel moves an output by less than this, and rounding by less than this multiple of its noise.
 FLOORS, MARGIN = {"cpu": 1e-3, "other": 1e-2}, 4
 
@@ -48,6 +49,7 @@ class SavedFolder:
         }
         if "labels" in call.kwargs and getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             kwargs["labels"] = call.kwargs["labels"]  # it makes its decoder's input from them
+        kwargs = _unpacked(kwargs)
         call = replace(call, module=self.model, kwargs=kwargs)
         with torch.no_grad(), in_modes(dict.fromkeys(self.model.modules(), False)), randomness.kept():
             # The new process draws as the first of these does, but only if this one runs on the CPU too.
@@ -89,6 +91,17 @@ class SavedFolder:
             "a frozen weight or a patch that the folder lacks"
         )
         return Outcome("failed", distance, limit, detail)
+
+
+def _unpacked(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Each packed row as one sample. The marks between samples need the training's own attention kernel."""
+    plain = {name: value for name, value in kwargs.items() if not name.startswith(OF_PACKING)}
+    positions, mask = kwargs.get(POSITIONS), kwargs.get(MASK)
+    if isinstance(positions, torch.Tensor) and positions.dim() == 2 and (positions[:, 1:] == 0).any():
+        del plain[POSITIONS]
+    if isinstance(mask, torch.Tensor) and mask.dim() == 2:
+        plain[MASK] = (mask != 0).to(mask.dtype)
+    return plain
 
 
 def _seeded_output(call: Call, seed: int) -> torch.Tensor | None:

@@ -71,7 +71,7 @@ class CallWatch(Watcher):
                 self._hooks.append(module.register_forward_hook(functools.partial(self._returns, name)))
 
     def forward_starts(self, arguments: dict[Any, Any]) -> None:
-        mask = arguments.get(MASK)
+        mask = next((tensor for name, tensor in named_tensors(arguments) if name.split(".")[-1] == MASK), None)
         self._mask = mask != 0 if isinstance(mask, torch.Tensor) and mask.dim() == 2 else None
 
     def backward_starts(self) -> None:

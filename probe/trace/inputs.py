@@ -71,11 +71,12 @@ class InputWatch(Watcher):
             each.checksums += [0] * (self._steps - len(each.checksums))
             each.bags += [[0.0] * BAG_WIDTH for _ in range(self._steps - len(each.bags))]
         for (call, name), rows in self._rows.items():
-            own, mask = self.marks[name], self._rows.get((call, MASK))
+            within = name[: name.rfind(".") + 1]  # the inputs may come in one dict
+            own, mask = self.marks[name], self._rows.get((call, within + MASK), self._rows.get((call, MASK)))
             own.sizes[-1] += rows.numel()
             if own.are_tokens:
                 mask = mask if mask is not None and mask.shape == rows.shape else None
-                positions = self._rows.get((call, POSITIONS))
+                positions = self._rows.get((call, within + POSITIONS))
                 is_packed = positions is not None and positions.shape == rows.shape and (positions[:, 1:] == 0).any()
                 if self._is_replayed and mask is None and not is_packed:
                     rows = rows[:, :FIRST_TOKENS]  # what follows may be padding, or be cut off from the longest alone

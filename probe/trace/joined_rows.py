@@ -8,6 +8,7 @@ keys do, it shows as a product with a row and a column for each sample.
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from .inputs import named_tensors
 
 # Of the second derivative within the first row.
 LEAST_SHARE = 1e-3
+# The very last may not reach the loss, as with the pooler of BERT.
+LAST_LAYERS = 8
 
 
 class JoinedRowsWatch(Watcher):
@@ -26,7 +29,7 @@ class JoinedRowsWatch(Watcher):
     def __init__(self) -> None:
         self.joins_samples = False
         self._sizes: set[int] = set()
-        self._output: torch.Tensor | None = None
+        self._outputs: deque[torch.Tensor] = deque(maxlen=LAST_LAYERS)
         self._hooks: list[Any] = []
 
     def engine_started(self, engine: Engine) -> None:
@@ -36,17 +39,19 @@ class JoinedRowsWatch(Watcher):
     def _returns(self, layer: torch.nn.Module, args: Any, output: Any) -> None:
         for _, tensor in named_tensors(output)[:1]:
             if tensor.grad_fn is not None and tensor.dim() > 1 and len(tensor) in self._sizes - {1}:
-                self._output = tensor
+                self._outputs.append(tensor)
 
     def forward_starts(self, arguments: dict[Any, Any]) -> None:
         self._sizes |= {len(tensor) for _, tensor in named_tensors(arguments)}
 
     def graph_built(self, roots: list[torch.Tensor]) -> None:
-        output, self._output = self._output, None
+        nodes = _nodes_of(roots) if self._outputs else set()
+        output = next((output for output in reversed(self._outputs) if output.grad_fn in nodes), None)
+        self._outputs.clear()
         self.stop()
         if output is None:
             return
-        if _scores_each_against_each(roots, output):
+        if any(_scores_each_against_each(node, output) for node in nodes):
             self.joins_samples = True
             return
         with contextlib.suppress(RuntimeError), torch.enable_grad():  # a linear loss has no second derivative
@@ -60,16 +65,18 @@ class JoinedRowsWatch(Watcher):
             self._hooks.pop().remove()
 
 
-def _scores_each_against_each(roots: list[torch.Tensor], output: torch.Tensor) -> bool:
-    waiting, first = [root.grad_fn for root in roots if root.grad_fn is not None], output.grad_fn._sequence_nr()
+def _nodes_of(roots: list[torch.Tensor]) -> set[Any]:
+    waiting = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(waiting)
     while waiting:
-        node = waiting.pop()
-        earlier = [source for source, _ in node.next_functions]
-        is_square = type(node).__name__ == "MmBackward0" and list(node._input_metadata[0].shape) == [len(output)] * 2
-        if is_square and None in earlier:
-            return True
-        later = {source for source in earlier if source is not None and source._sequence_nr() > first} - seen
-        seen |= later
-        waiting += later
-    return False
+        earlier = {source for source, _ in waiting.pop().next_functions if source is not None} - seen
+        seen |= earlier
+        waiting += earlier
+    return seen
+
+
+def _scores_each_against_each(node: Any, output: torch.Tensor) -> bool:
+    if type(node).__name__ != "MmBackward0" or node._sequence_nr() <= output.grad_fn._sequence_nr():
+        return False
+    has_constant_side = any(source is None for source, _ in node.next_functions)
+    return has_constant_side and list(node._input_metadata[0].shape) == [len(output)] * 2

@@ -6,7 +6,7 @@ import pytest
 
 from tests.real.test_adaptations import QUICK, TRL, adapted, failed, parity
 from tests.support.parity import axes_of, statuses
-from tests.support.scripts import STACKS, checks, scripts, two_sides
+from tests.support.scripts import NO_SLOW_CHECKS, STACKS, checks, scripts, two_sides
 from tests.support.workspace import ROOT
 
 pytestmark = pytest.mark.real
@@ -161,9 +161,10 @@ def test_an_upgrade_of_grpo_gets_olds_tokens_unless_it_samples_otherwise(real):
 
 
 @pytest.mark.full
-def test_packed_rows_are_compared_by_their_samples(real):
+@pytest.mark.parametrize("kernel", ["sdpa", "flash_attention_2"])
+def test_packed_rows_are_compared_by_their_samples(real, kernel):
     command = "-m trl.scripts.sft --model_name_or_path model --dataset_name chats --output_dir out --report_to none"
-    with_trl(
-        real, f"{command} --packing --max_length 96 --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
-    )
-    assert statuses(real.run("parity", "--json", "--only=accumulation").json) == {"accumulation": "passed"}
+    split = "--per_device_train_batch_size 2 --gradient_accumulation_steps 2"
+    with_trl(real, f"{command} {split} --packing --max_length 96 --attn_implementation {kernel}", checks=NO_SLOW_CHECKS)
+    answer = real.run("parity", "--json", "--only=accumulation", "--only=reload").json
+    assert statuses(answer) == {"accumulation": "passed", "reload": "passed"}

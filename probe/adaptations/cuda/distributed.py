@@ -56,6 +56,17 @@ def translate_groups() -> None:
     )
     if device.is_cpu():
         torch.nn.SyncBatchNorm.forward = sync_batch_norm
+        when_imported("torch.distributed.fsdp", _divide_apart)
+
+
+def _divide_apart(fsdp: Any) -> None:
+    """Only NCCL multiplies by a factor as it adds."""
+
+    def setting(set_factor: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
+        set_factor(module, *args, **kwargs)
+        module.set_force_sum_reduction_for_comms(True)
+
+    wrap(getattr(fsdp, "FSDPModule", None), "set_gradient_divide_factor", setting)
 
 
 def _claimed_backend(ask: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
