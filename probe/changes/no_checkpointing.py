@@ -20,7 +20,8 @@ def apply(patches: Patches) -> None:
 def call_directly(patches: Patches) -> None:
     """It patches what `checkpoint` itself calls, as models have imported that function by its name."""
     patches.wrap(checkpoint.CheckpointFunction, "apply", lambda _, function, keeps_draws, *args: function(*args))
-    patches.wrap(checkpoint, "_checkpoint_without_reentrant_generator", _around_nothing)
+    for name in ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"):
+        patches.wrap(checkpoint, name, _around_nothing)
     if DEEPSPEEDS in sys.modules:
         patches.wrap(sys.modules[DEEPSPEEDS].CheckpointFunction, "apply", _as_deepspeed_would)
 

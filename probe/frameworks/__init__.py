@@ -13,7 +13,7 @@ from ..engines.deepspeed import guards as deepspeed_guards
 from ..network import clients
 from ..network.gate import Gate
 from ..sandbox.guards import Guards
-from . import accelerate, datasets, downloads, fabric, hub, lightning, trackers, trainer
+from . import accelerate, datasets, downloads, fabric, hub, lightning, torchtitan, trackers, trainer
 
 if TYPE_CHECKING:
     from ..ending.ending import Ending
@@ -58,6 +58,7 @@ FRAMEWORKS = {
         lightning.follow_ending,
     ),
     "Fabric": Framework(lambda guards: None, lift_cpu_refusals=fabric.lift_cpu_refusals, vary=fabric.vary),
+    "torchtitan": Framework(lambda guards: None, vary=torchtitan.vary),
     "datasets": Framework(datasets.guard),
     "downloads": Framework(downloads.guard),
     "the hub": Framework(hub.guard),

@@ -10,7 +10,7 @@ from torch.nn import functional
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from probe.adaptations import matmul
-from probe.adaptations.kernels import flash, xformers
+from probe.adaptations.kernels import axolotl, flash, xformers
 
 torch.manual_seed(0)
 q, k, v = torch.randn(2, 6, 4, 8), torch.randn(2, 6, 2, 8), torch.randn(2, 6, 2, 8)
@@ -51,7 +51,17 @@ def through_fp32():
     return widened, native
 
 
+def gated():
+    gate, up, gradient = (torch.randn(2, 3, 8) for _ in range(3))
+    module = SimpleNamespace(__name__="axolotl.kernels.swiglu")
+    axolotl.replace(module)
+    sigmoid = gate.sigmoid()
+    by_hand = gate * sigmoid * up, gradient * up * sigmoid * (1 + gate * (1 - sigmoid)), gradient * gate * sigmoid
+    return torch.cat(module.swiglu_backward(gradient, gate, up)), torch.cat(by_hand)
+
+
 CASES = {
+    "gated": gated,
     "causal": lambda: (flash.flash_attn_func(q, k, v, causal=True), sdpa(q, k, v, causal)),
     "window": lambda: (flash.flash_attn_func(q, k, v, causal=True, window_size=(2, 0)), sdpa(q, k, v, causal.triu(-2))),
     "last queries": lambda: (flash.flash_attn_func(q[:, 4:], k, v, causal=True), sdpa(q, k, v, causal)[:, 4:]),

@@ -31,7 +31,7 @@ def failed(answer):
 
 
 def test_the_substitutes_compute_what_torch_does(real):
-    assert len(output_of(real, "torch2.13", FOLDER / "kernel_cases.py").splitlines()) == 6
+    assert len(output_of(real, "torch2.13", FOLDER / "kernel_cases.py").splitlines()) == 7
 
 
 @pytest.mark.parametrize("start", ["torchrun --nproc-per-node 2 for_gpus.py", "for_gpus.py --spawn"])

@@ -13,7 +13,7 @@ from zeromatrix.experiments.axis_wording import described, place_in_epoch
 from zeromatrix.experiments.ending import reload_axis
 from zeromatrix.experiments.runs import Runs
 from zeromatrix.experiments.spec import RunSpec, Side
-from zeromatrix.experiments.trials import Trials, first_that_decides, own_run_of
+from zeromatrix.experiments.trials import UNFIT, Trials, first_that_decides, own_run_of
 from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.reasons import LEFT_OUT, Reason
 from zeromatrix.protocol.changes import Changes
@@ -68,7 +68,7 @@ def _stage(axis: Axis, trials: Trials) -> Attempt:
     untried = axis.variants(trials.own)
     first = first_that_decides(axis, trials, untried)
     if first.reason is Reason.NO_EFFECT and trials.own.row.stage == FSDP2:
-        return trials.attempt(axis, variants.unsharded(trials.own))
+        return _without_shards(axis, trials)
     if first.outcome != "no-go":
         return first
     if first.variant.changes.stage == DDP and (in_one_batch := variants.ddp_in_one_batch(trials.own)):
@@ -86,6 +86,17 @@ def _stage(axis: Axis, trials: Trials) -> Attempt:
         if second.outcome == "go":
             return second.remarking(f"{first.variant.name} differs from both, and is the odd one out")
     return first
+
+
+def _without_shards(axis: Axis, trials: Trials) -> Attempt:
+    """For a script that calls FSDP2 itself."""
+    replicated = trials.attempt(axis, variants.unsharded(trials.own))
+    if replicated.reason not in UNFIT:
+        return replicated
+    on_one = split_axes.ranks(AXES["ranks"], trials)
+    if on_one.outcome != "go" or on_one.variant.changes.ranks != 1:
+        return replicated
+    return on_one.remarking("the script doesn't run unsharded on several ranks, but one rank has whole weights too")
 
 
 def _reload(axis: Axis, trials: Trials) -> AxisResult:

@@ -32,6 +32,7 @@ PATCHED = {
     "varlen-attention": [("torch.nn.attention.varlen", "varlen", "replace")],
     "liger-kernel": [("liger_kernel.ops", "liger", "replace")],
     "bitsandbytes": [("bitsandbytes.optim", "optimizers", "replace")],
+    "axolotl": [(f"axolotl.kernels.{name}", "axolotl", "replace") for name in ("swiglu", "geglu")],
 }
 # The frames of a traceback, from the innermost, in which a kernel's package is looked for.
 FRAMES_SEARCHED = 40
@@ -64,4 +65,6 @@ def at_fault(stop: BaseException) -> str:
         return ""
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)[::-1][:FRAMES_SEARCHED]]
     installed = [file.rpartition("-packages/")[2].partition("/")[0] for file in files if "-packages/" in file]
+    if any(file.endswith(("axolotl/kernels/swiglu.py", "axolotl/kernels/geglu.py")) for file in files):
+        return "axolotl"
     return next(filter(None, map(kernel_named, [str(error)[:1000], *installed])), "")

@@ -36,8 +36,16 @@ class TorchCheckpoints:
     def why_not(self) -> str:
         if type(self._engine.optimizer).__name__ == "ZeroRedundancyOptimizer":
             return "zeromatrix doesn't know how ZeroRedundancyOptimizer keeps its state"
+        if self._is_sharded and self._renames_weights():
+            return "the model renames its weights in its state dict, which only its own code can save"
         lacks_numpy = self._is_sharded and not importlib.util.find_spec("numpy")
         return "torch's distributed checkpoints need NumPy; add it to `install`" if lacks_numpy else ""
+
+    def _renames_weights(self) -> bool:
+        module = self._engine.module
+        tensors = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+        own = {WRAPPED.sub("", name) for name, _ in tensors}
+        return any(WRAPPED.sub("", key) not in own and not key.endswith("_extra_state") for key in module.state_dict())
 
     def counters(self) -> dict[str, Any]:
         return {}
