@@ -6,6 +6,7 @@ import functools
 from typing import Any, Callable
 
 import torch
+from torch.utils._device import _device_constructors
 
 from ..base.patching import wrap
 from ..trace import randomness
@@ -70,7 +71,8 @@ def replace_draws(seed_of_call: Callable[[], int | None]) -> None:
             return draw(*args, **kwargs)
         with randomness.kept():
             drawn = draw(*args, **kwargs)
-        drawn.data.copy_(rule(uniform(drawn.shape, seed), *args, **kwargs).to(drawn.dtype))
+        if not drawn.is_meta:
+            drawn.data.copy_(rule(uniform(drawn.shape, seed), *args, **kwargs).to(drawn.dtype))
         return drawn
 
     def sampling(draw: Any, /, input: torch.Tensor, num_samples: int, *args: Any, **kwargs: Any) -> Any:
@@ -84,6 +86,7 @@ def replace_draws(seed_of_call: Callable[[], int | None]) -> None:
         sums = chances.cumsum(1)
         return torch.searchsorted(sums, numbers[:, None] * sums[:, -1:]).to(input.device)
 
+    _device_constructors()  # it keeps the functions that get the default device, and must find torch's own
     for (owner, name), rule in RULES.items():
         wrap(owner, name, functools.partial(drawing, rule))
     for owner in (torch, torch.Tensor):

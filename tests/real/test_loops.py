@@ -33,6 +33,7 @@ def test_a_habit_of_a_well_known_repository_is_go(real, habit):
         ("finds_its_rate", {}),
         ("compiles_in_one_graph", {"compile": "passed"}),
         full("averages_inside_its_model", {"accumulation": "passed"}),
+        full("counts_its_operations", {"accumulation": "passed"}),
         full("spectral_norm", {"accumulation": "warning"}),
         full("deep_with_batch_norm", {"accumulation": "warning"}),
     ],

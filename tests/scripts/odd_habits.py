@@ -85,6 +85,17 @@ def deep_with_batch_norm():
     train(nn.Sequential(*blocks, mlp()))
 
 
+def counts_its_operations():
+    """On the meta device, as litgpt does."""
+
+    def count(_):
+        with torch.device("meta"):
+            functional.cross_entropy(mlp()(torch.randn(2, WIDTH)), torch.randint(CLASSES, (2,)))
+        torch.rand(1)
+
+    train(after_step=count)
+
+
 def compiles_in_one_graph():
     _, model, optimizer = started()
 
