@@ -4,11 +4,12 @@ import os
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from zeromatrix.base.errors import UsageError
+from zeromatrix.base import interrupts
+from zeromatrix.base.errors import Exit, UsageError
 from zeromatrix.base.files import cache_folder, shown, write_whole
 from zeromatrix.base.git import repository
 from zeromatrix.base.text import counted, one_line
@@ -20,11 +21,22 @@ if TYPE_CHECKING:
     from zeromatrix.ci.provider import Provider
 
 
-def doctor(context: typer.Context, names: Names = None, as_json: Json = False) -> None:
+def doctor(
+    context: typer.Context,
+    names: Names = None,
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="See whether zeromatrix tells correct trainings from faulty ones here.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Say what this machine can run and how to fix the rest, without downloading anything.
 
     Example: zeromatrix doctor xpu-zero3
     """
+    if self_test:
+        if names:
+            raise UsageError("--self-test takes no names; it uses the active environment")
+        _self_test(context, as_json)
     project = load_project(context)
     from zeromatrix.actions import doctor
 
@@ -36,6 +48,25 @@ def doctor(context: typer.Context, names: Names = None, as_json: Json = False) -
             ["what", "status", "detail"], [[each.subject, (each.status,) * 2, one_line(each.text)] for each in found]
         )
     raise typer.Exit(doctor.exit_code(found))
+
+
+def _self_test(context: typer.Context, as_json: bool) -> NoReturn:
+    from zeromatrix.actions.self_test import self_test
+
+    with interrupts.deferred():
+        found = self_test(open_terminal(to_stderr=True), context.obj.results)
+    if as_json:
+        print_json(asdict(found))
+        raise typer.Exit(found.exit_code)
+    terminal = open_terminal()
+    terminal.table(
+        ["training", "status", "verdict", "detail"],
+        [[one.training, (one.status,) * 2, one.verdict, one_line(one.detail)] for one in found.trainings],
+    )
+    tells = {Exit.PASSED: "tells", Exit.FAILED: "does not tell"}.get(found.exit_code, "was not shown to tell")
+    packages = " and ".join(f"{name} {version}" for name, version in sorted(found.packages.items()))
+    terminal.say(f"On {found.accelerator} with {packages}, zeromatrix {tells} these trainings apart.", "bold")
+    raise typer.Exit(found.exit_code)
 
 
 def ci(

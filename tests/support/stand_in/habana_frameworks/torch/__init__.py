@@ -1,5 +1,7 @@
 """Registers the device with torch, with its collectives, compile backend, autocast and fused optimizer."""
 
+import os
+
 import torch
 import torch._dynamo
 
@@ -34,3 +36,6 @@ def _adamw(gradients, weights, means, squares, signed_rate, beta1, beta2, eps, d
 
 
 torch.ops.hpu.optimizer_adamw = _adamw
+
+if os.environ.get("STAND_IN_WRONG_KERNEL"):
+    _autocast.impl("gelu", lambda x, approximate="none": x * torch.sigmoid(1.2 * x), "HPU")
