@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 _kind = "cpu"
+_of_the_engine: Any = None
 # The allocator's peak in each period between two resets of its counter.
 _peaks: list[int] = []
 
@@ -45,7 +46,16 @@ def count() -> int:
 
 
 def current() -> Any:
-    return _torch().device("cpu") if is_cpu() else _torch().device(_kind, _module().current_device())
+    if is_cpu():
+        return _torch().device("cpu")
+    return _of_the_engine or _torch().device(_kind, _module().current_device())
+
+
+def follow(place: Any) -> None:
+    """A script may move its model to its rank's device and never make that the current one."""
+    global _of_the_engine
+    if place.type == _kind and place.index is not None:
+        _of_the_engine = place
 
 
 def set_current(index: int) -> None:
@@ -72,15 +82,21 @@ def set_generator_state(state: Any) -> None:
     (_torch().set_rng_state if is_cpu() else _of_generator("set_rng_state"))(state)
 
 
+def _asked(question: str) -> Any:
+    """Of the engine's device. Not every torch lets the call name one, so only where that isn't the current one."""
+    is_elsewhere = _of_the_engine is not None and _of_the_engine.index != _module().current_device()
+    return getattr(_module(), question)(*[_of_the_engine] * is_elsewhere)
+
+
 def memory_held() -> int:
     """The bytes in tensors on an accelerator."""
-    return int(_module().memory_allocated())
+    return int(_asked("memory_allocated"))
 
 
 def start_period() -> int:
     """Resets an accelerator's peak counter, and gives the number of the period that begins."""
-    _peaks.append(int(_module().max_memory_allocated()))
-    _module().reset_peak_memory_stats()
+    _peaks.append(int(_asked("max_memory_allocated")))
+    _asked("reset_peak_memory_stats")
     return len(_peaks)
 
 
@@ -88,4 +104,4 @@ def memory_peak(since_period: int = 0) -> int:
     """The most bytes in tensors on an accelerator; on a CPU, the process's highest resident size."""
     if is_cpu():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-    return max([*_peaks[since_period:], int(_module().max_memory_allocated())])
+    return max([*_peaks[since_period:], int(_asked("max_memory_allocated"))])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +14,16 @@ import torch
 from zeromatrix.protocol.blame import OUT_OF_MEMORY
 
 from ..base.wording import size
-from ..engines.layout import Layout
+from ..engines.layout import Layout, Master
 from ..tensors.ranks import MIN, count, over_ranks
 
 # For what the sizes below leave out, such as a file's own structure.
 HEADROOM = 1.2
+# For versions 2 and 1 of control groups: their folder, the file with the limit, and the name of what is held.
+CGROUPS = {
+    "": ("/sys/fs/cgroup", "memory.max", "anon"),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+}
 
 
 class Sizes(NamedTuple):
@@ -30,11 +36,18 @@ class Sizes(NamedTuple):
 
 
 def sizes(layout: Layout) -> Sizes:
-    own = [tensor for master in layout.masters for tensor in (master.values, *master.state.values())]
-    (optimizer,) = over_ranks(sum(each.numel() * each.element_size() for each in own if torch.is_tensor(each)))
+    (optimizer,) = over_ranks(sum(map(_share_of, layout.masters)))
     module = sum(weight.size * weight.parameter.element_size() for weight in layout.weights)
     stages = count(layout.mesh.pipeline)  # taken to be as large as this one
     return Sizes(stages * module, optimizer, stages * 4 * sum(weight.size for weight in layout.weights))
+
+
+def _share_of(master: Master) -> float:
+    """In bytes. What several ranks hold alike, as under DDP, is written once."""
+    tensors = filter(torch.is_tensor, (master.values, *master.state.values()))
+    weight = master.pieces[0].weight
+    copies = count(weight.replicas) // count(weight.partitioned_over)
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors) / max(copies, 1)
 
 
 def ran_out_of_memory(error: str) -> str:
@@ -60,9 +73,15 @@ def _free_host_memory() -> int:
     free = int(found[1]) << 10 if found else 0
     # A container or a Slurm job has a limit of its own, on its control group or on one above.
     with contextlib.suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::")[2].lstrip("/"))
-        for group in (Path("/sys/fs/cgroup", each) for each in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError):
-                statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                free = min(free, int((group / "memory.max").read_text()) - int(statistics.get("anon", 0)))
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in CGROUPS:
+                free = min([free, *_left_in(Path(path.lstrip("/")), *CGROUPS[controllers])])
     return free
+
+
+def _left_in(own: Path, root: str, limit_file: str, held: str) -> Iterator[int]:
+    for group in (Path(root, path) for path in (own, *own.parents)):
+        with contextlib.suppress(OSError, ValueError):
+            statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            yield int((group / limit_file).read_text()) - int(statistics.get(held, 0))

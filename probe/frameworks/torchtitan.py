@@ -29,9 +29,9 @@ def vary(job: ScriptJob, split: Split, recorder: Recorder, reporter: Reporter) -
             (folder / f"{number:06}-{reporter.rank:06}").write_bytes(pickle.dumps(batch))
             yield batch
 
-    def replaying(generate: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    def replaying(generate: Any, trainer: Any, batches: Any) -> Iterator[Any]:
         recorded = (pickle.loads(file.read_bytes()) for file in sorted(folder.iterdir()))
-        return itertools.chain(recorded, generate(trainer, *args, **kwargs))
+        return generate(trainer, itertools.chain(recorded, batches))
 
     def keeping_the_batch(start: Any, trainer: Any, config: Any) -> None:
         training = config.training

@@ -79,8 +79,11 @@ class SameStart(Watcher):
             file = self._file(folder, renamed.get(name, name), holding.owner(name))
             if not file.exists() or (present_value := holding.read(name)) is None:
                 continue
+            mark = [list(present_value.shape), checksum(present_value)]
+            if mark == index.get(name):  # as for every weight that was loaded, which so need not be read again
+                continue
             given = torch.load(file, map_location="cpu", weights_only=True)
-            has_moved = name in renamed and [list(present_value.shape), checksum(present_value)] in gone.values()
+            has_moved = name in renamed and mark in gone.values()
             if (
                 present_value.shape == given.shape
                 and not has_moved

@@ -54,7 +54,8 @@ def follow_from_a_rank(job: ScriptJob, reporter: Reporter, guards: Guards) -> No
     )
     functions.follow(on_launch, lambda: TRAINING not in os.environ)
     if job.launcher_ranks is None:
-        launchers.follow_lightning(follower, lambda ranks: ranks not in (0, job.ranks) and TRAINING not in os.environ)
+        fitting = (0, job.ranks) if device.is_cpu() else (job.ranks,)  # 0 stands for all devices
+        launchers.follow_lightning(follower, lambda ranks: ranks not in fitting and TRAINING not in os.environ)
 
 
 def guard_descendants(reporter: Reporter) -> None:

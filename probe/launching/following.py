@@ -98,6 +98,7 @@ class Follower:
         self._folder, self._end = folder, end
         # The ranks will be started as this process was, and do the rest themselves.
         self._at_start = dict(os.environ), os.getcwd()
+        self.takes_all_devices = False
 
     def stop(self, message: str) -> NoReturn:
         tell(self._folder, Followed(stop=message))
@@ -117,6 +118,7 @@ class Follower:
             self.stop(NO_COMMAND_LINE)
         loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         files = [os.path.abspath(path) for path in loaded if isinstance(path, str) and is_the_users(path)]
+        ranks = 0 if self.takes_all_devices else ranks
         found = RankCommand(words, folder or os.getcwd(), {**(variables or os.environ)}, launcher, ranks, files)
         tell(self._folder, Followed(replace(found, from_a_function=from_a_function)))
         self._end()

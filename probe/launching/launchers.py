@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any, Callable
 
-from zeromatrix.protocol.launching import LOCAL_RANK
+from zeromatrix.protocol.launching import LEASED, LOCAL_RANK
 
 from ..base.patching import when_imported, wrap
 from ..frameworks import fabric, lightning
@@ -42,7 +42,15 @@ def follow(follower: Follower, guards: Guards, is_wanted: Callable[[], bool]) ->
     def deepspeed(module: Any) -> None:
         replace(module, "main", lambda args=None: _deepspeed(follower, module, module.parse_args(args)))
 
+    def validating(validate: Any, options: Any) -> Any:
+        """Where nothing names a number, it counts the devices, of which it sees only the leased ones."""
+        stated = options.num_processes
+        _, defaults, *_ = validated = validate(options)
+        follower.takes_all_devices = stated is None and getattr(defaults, "num_processes", None) in (None, -1)
+        return validated
+
     def accelerate(module: Any) -> None:
+        wrap(module, "_validate_launch_command", validating)
         # It would connect to whichever job has its usual port. The ranks get another port anyway.
         wrap(sys.modules.get("accelerate.utils.launch"), "is_port_in_use", lambda *_, **__: False)
         replace(module, "simple_launcher", lambda options: _accelerate(follower, module, options))
@@ -129,7 +137,8 @@ def _deepspeed_ranks(runner: Any, options: Any, hosts: dict[str, int] | None) ->
         return sum(options.num_gpus if options.num_gpus > 0 else len(each) for each in slots)
     if options.num_gpus > 0:
         return options.num_gpus * max(options.num_nodes, 1)
-    named = options.include.partition(":")[2] or os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    named = options.include.partition(":")[2] or ("" if visible == os.environ.get(LEASED) else visible)
     return len(list(filter(None, named.split(","))))
 
 

@@ -13,6 +13,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from zeromatrix.protocol.launching import SPREADER, of_mpirun
+
 from ..sandbox.journal import Journal
 from ..sandbox.readers import fetches_for_git
 from . import following
@@ -133,14 +135,23 @@ def _run_here(name: str, arguments: Sequence[str]) -> None:
         is_for_python = word.endswith(".py") or (name == "uv" and word == "-m")
         if is_for_python or shutil.which(word):
             words = ["python", *arguments[at:]] if is_for_python else list(arguments[at:])
-            os.execvpe(words[0], words, {**os.environ, **(_first_place(options) if name in SPREADERS else {})})
+            os.execvpe(words[0], words, {**os.environ, **(_first_place(name, options) if name in SPREADERS else {})})
 
 
-def _first_place(options: Sequence[str]) -> dict[str, str]:
-    ranks = next((after for word, after in zip(options, options[1:]) if word in ("-np", "-n", "--ntasks")), "")
-    ranks = next((word.partition("=")[2] for word in options if word.startswith("--ntasks=")), ranks)
+def _number(options: Sequence[str], *names: str) -> int:
+    """The value of the first of these options; 0 if there is none."""
+    words = [part for word in options for part in word.split("=", 1)]
+    return next((int(after) for word, after in zip(words, words[1:]) if word in names and after.isdigit()), 0)
+
+
+def _first_place(name: str, options: Sequence[str]) -> dict[str, str]:
+    on_each_node = _number(options, "--ntasks-per-node", "-npernode", "--npernode", "-ppn")
+    nodes = _number(options, "-N", "--nodes") if name == "srun" else 0
+    ranks = _number(options, "-np", "-n", "--ntasks") or on_each_node * (nodes or 1)
     place = dict.fromkeys(("RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0")
-    return place | ({"WORLD_SIZE": ranks} if ranks.isdigit() and ranks != "1" else {})
+    if name != "srun":
+        place |= of_mpirun(0, 0, ranks or 1, on_each_node or ranks or 1)
+    return place | {SPREADER: name} | ({"WORLD_SIZE": str(ranks)} if ranks > 1 else {})
 
 
 def _run_the_real_one(folder: Path, name: str, arguments: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from zeromatrix.protocol.jobs import Device, Job, TrainingJob
+from zeromatrix.protocol.jobs import Device, Job, ScriptJob, TrainingJob
 from zeromatrix.protocol.stages import FSDP2
 
 from .. import device, engines
@@ -74,7 +74,7 @@ def prove_placement(job: TrainingJob, reporter: Reporter, engine: Engine) -> Non
     reporter.publish(facts={"device": "+".join(devices)})
     if engine.device.type == "cpu" and not device.is_cpu():
         raise StackFailed(f"the engine's device is cpu, not {wanted[0]}", cause="no device")
-    _require_group(job)
+    _require_group(job, reporter)
     _require("the stage", engine.stage, [job.stage])
     _require("the engine's device", engine.device.type, wanted)
     for place in devices if job.stage != FSDP2 else ():  # which may keep its shards on the host
@@ -86,10 +86,10 @@ def prove_group(job: Job, reporter: Reporter) -> None:
     with blaming_the_stack():
         device.set_current(int(os.environ["LOCAL_RANK"]))
     reporter.publish(facts={"device": device.current().type})
-    _require_group(job)
+    _require_group(job, reporter)
 
 
-def _require_group(job: Job) -> None:
+def _require_group(job: Job, reporter: Reporter) -> None:
     from torch import distributed
 
     if job.ranks == 1 and not (job.uses_deepspeed or distributed.is_initialized()):
@@ -97,7 +97,10 @@ def _require_group(job: Job) -> None:
     adapter = engines.adapter()
     _require(f"{adapter.label}'s accelerator", adapter.device_type(), [job.accelerator.device_type])
     backend = _backend_for(job.accelerator.device_type)
-    if (backend, job.accelerator.device_type) != ("nccl", "hpu"):  # Habana's migration calls HCCL so
+    is_usual = backend in job.accelerator.comm_backends
+    if isinstance(job, ScriptJob) and not is_usual:  # that is the script's own choice
+        reporter.remark(f"the script's communication backend is {backend}")
+    elif not is_usual:
         _require("the communication backend", backend, job.accelerator.comm_backends)
     _require("the world size", distributed.get_world_size(), [job.ranks])
 

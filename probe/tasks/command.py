@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from zeromatrix.protocol.jobs import CommandJob
-from zeromatrix.protocol.launching import FOLLOWED, Followed, RankCommand
+from zeromatrix.protocol.launching import FOLLOWED, LEASED, Followed, RankCommand
 from zeromatrix.protocol.sandbox import Topic
 
 from .. import frameworks
@@ -31,6 +31,7 @@ def run(job: CommandJob, reporter: Reporter) -> None:
         frameworks.guard(guards)
         del os.environ["RANK"]
         ours = {**following.variables_for_descendants(reporter), "TMPDIR": job.temporary}
+        ours[LEASED] = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         ours |= programs.provide(folder, job.program_folders, ours[following.VARIABLE])
         command = _started(job, {**os.environ, **job.variables, **ours}, folder)
         followed = _outcome(command, folder, ours[following.VARIABLE])
@@ -86,13 +87,15 @@ def _for_the_ranks(found: RankCommand, folder: Path) -> RankCommand:
     theirs = dict(found.variables)
     for name, ours in (("PYTHONPATH", following.STARTUP), ("PATH", str(folder / programs.PROGRAMS))):
         entries = [each for each in (theirs.get(name) or "").split(os.pathsep) if each and each != ours]
-        entries = [each for each in entries if not each.rstrip("/").endswith("-packages")]  # another environment's
+        # The packages that the command has added are another environment's. Those of `module load` were there before.
+        before = os.environ.get(name, "").split(os.pathsep)
+        entries = [entry for entry in entries if entry in before or not entry.rstrip("/").endswith("-packages")]
         theirs[name] = os.pathsep.join(os.path.join(found.folder, each) for each in entries) or None
     changed = {name: theirs.get(name) for name in {*theirs, *os.environ} if theirs.get(name) != os.environ.get(name)}
     return replace(
         found,
         words=[_in_the_stack(found.words[0]), *found.words[1:]],
-        variables={name: value for name, value in sorted(changed.items()) if name != following.VARIABLE},
+        variables={name: value for name, value in sorted(changed.items()) if name not in (following.VARIABLE, LEASED)},
         files=[*found.files, *programs.sourced(folder)],
         remarks=Topic.REMARKS.entries(folder),
     )

@@ -17,13 +17,13 @@ from ..tensors.views import CHUNK, add_fold
 def _waves() -> torch.Tensor:
     steps = torch.arange(FOLD_WIDTH, device="cpu")[:, None] * torch.tensor(FREQUENCIES, device="cpu") % FOLD_WIDTH
     angles = steps.double() * (2 * math.pi / FOLD_WIDTH)
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) / math.sqrt(len(FREQUENCIES))).float()
+    return torch.cat([angles.cos(), angles.sin()], dim=1) / math.sqrt(len(FREQUENCIES))
 
 
 def sketches(rows: torch.Tensor) -> torch.Tensor:
     """Of each row on the host: a fold, or fewer values than one has."""
-    with torch.autocast("cpu", enabled=False):
-        return rows.float() @ _waves()[: rows.shape[-1]]
+    # Neither autocast nor `set_float32_matmul_precision` rounds a product in fp64.
+    return (rows.double() @ _waves()[: rows.shape[-1]]).float()
 
 
 def fold_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """A check has its own time and memory, and what it lacks of them is never the stack's fault."""
 
+import collections
 import itertools
 import types
 
@@ -55,3 +56,30 @@ def test_a_check_that_hangs_neither_passes_nor_fails(ranks, monkeypatch):
 )
 def test_a_rank_that_a_checks_cost_aborts_is_an_error(ranks, last_words, status):
     assert ranks(f"{EXPORTING}print({last_words!r}, flush=True); os.abort()").status == status
+
+
+@pytest.mark.parametrize(("sign", "status"), [("print(part, flush=True)", "passed"), ("pass", "failed")])
+def test_the_clock_starts_again_at_output_before_the_first_step(ranks, monkeypatch, tmp_path, sign, status):
+    """Each of four parts of a download takes 40 s of a limit of 60 s."""
+    clock, polls = types.SimpleNamespace(now=0, sleep=lambda _: None), collections.Counter()
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr(supervise, "time", clock)
+
+    def progress(_):
+        for begun in list(tmp_path.glob("begun-*")):
+            polls[begun] += 1
+            if polls[begun] == 20:  # by now its line has been read
+                clock.now += 40
+            elif polls[begun] == 22:
+                begun.rename(tmp_path / begun.name.replace("begun", "done"))
+
+    parts = f"""
+from zeromatrix.protocol.adaptations import Obstacles
+reporter.publish(obstacles=Obstacles(script_has_started=True))
+for part in range(4):
+    {sign}
+    open(f"begun-{{part}}", "w").close()
+    while not os.path.exists(f"done-{{part}}"):
+        time.sleep(0.01)
+"""
+    assert ranks(parts, timeout=60, progress=progress).status == status

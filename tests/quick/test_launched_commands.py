@@ -113,6 +113,8 @@ CHILD = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'raise Ke
         ("srun --mem 4G uv run --frozen python -c 'raise KeyError(7)'", 1, "KeyError: 7"),
         ("srun -J test -p test uv run --with true python -c 'raise KeyError(6)'", 1, "KeyError: 6"),
         ("mpirun -np 3 -H test conda run -n test sh -c 'echo world $WORLD_SIZE'", 3, "its last output: world 3"),
+        ("srun -N 2 --ntasks-per-node=4 sh -c 'echo world $WORLD_SIZE'", 3, "its last output: world 8"),
+        ("mpirun -np 3 sh -c 'echo world $OMPI_COMM_WORLD_SIZE'", 3, "its last output: world 3"),
         ("srun sh -c 'echo world ${WORLD_SIZE-open}' -n 4", 3, "its last output: world open"),
         ("uv run -m gone train.py", 1, "No module named gone"),
     ],

@@ -190,11 +190,11 @@ def test_a_scripts_own_process_group_is_read_for_the_cells_device(real):
 
 
 @pytest.mark.full
-def test_a_backend_that_is_not_the_devices_still_fails(real):
+def test_a_backend_that_is_a_scripts_own_choice_is_a_note(real):
     before = (
         "torch.distributed.Backend.register_backend('other', torch.distributed.ProcessGroupGloo, devices=['hpu']); "
         "torch.distributed.init_process_group('cpu:gloo,hpu:other')"
     )
     on_the_stand_in(real, {"other": wide("--before", before, only=[])}, ranks=1, steps=1)
-    real.run("run", expect=1)
-    assert real.row()["error"] == "the communication backend is other, not hccl"
+    real.run("run")
+    assert "the script's communication backend is other" in real.row()["note"]

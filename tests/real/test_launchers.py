@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support import machine
 from tests.support.parity import axes_of, first_difference, statuses
 from tests.support.scripts import CONFIG, NO_SLOW_CHECKS, STACKS, fine_tune, scripts, two_sides
 from tests.support.stand_in import on_the_stand_in
@@ -198,3 +199,42 @@ def test_an_extension_is_compiled_against_each_stacks_own_torch(real):
     real.matrix({name: [*STACKS[name], "./extension"] for name in ("torch2.8", "torch2.13")})
     ask = ["python", "-c", "import torch, built_for; print(built_for.minor, built_for.size)"]
     assert [real.run("shell", name, "--", *ask).out.strip() for name in ("torch2.8", "torch2.13")] == ["8 4", "13 4"]
+
+
+@full
+@pytest.mark.parametrize(
+    ("spreader", "names"),
+    [("srun -n 2", ["SLURM_PROCID", "SLURM_LOCALID"]), ("mpirun -np 2", ["OMPI_COMM_WORLD_RANK"])],
+)
+def test_the_ranks_get_the_variables_of_srun_and_mpirun(real, spreader, names):
+    _, ranks = started(real, f"{spreader} python noting.py")
+    assert [[told["variables"][name] for name in names] for told in ranks] == [["0"] * len(names), ["1"] * len(names)]
+    assert "srun" not in spreader or ranks[0]["variables"]["SLURM_NTASKS_PER_NODE"] == "2"
+
+
+@full
+def test_packages_that_were_on_the_path_before_the_command_stay(real):
+    before, added = (str(real.folder / name / "site-packages") for name in ("module", "other"))
+    real.write("train.sh", f"PYTHONPATH=$PYTHONPATH:'{added}' torchrun --nproc-per-node 1 noting.py")
+    _, (told,) = started(real, "bash train.sh", env={"PYTHONPATH": before})
+    assert before in told["variables"]["PYTHONPATH"] and added not in told["variables"]["PYTHONPATH"]
+
+
+@full
+@pytest.mark.parametrize("launcher", ["deepspeed --no_local_rank", "torchrun --nproc-per-node auto"])
+def test_a_launcher_that_names_no_number_gets_every_device(real, launcher):
+    on_the_stand_in(real, {"it": {"script": f"{launcher} splittable.py", "checks": NO_SLOW_CHECKS, "steps": 2}})
+    machine.add_gaudis([0, 1, 2])
+    real.run("run")
+    assert [real.row()[name] for name in ("status", "ranks")] == ["passed", "3"]
+
+
+@full
+def test_running_out_of_memory_on_fewer_ranks_than_the_launchers_is_no_failure(real):
+    real.write(
+        "full.py",
+        "import torch\ntorch.distributed.init_process_group('gloo')\nraise torch.OutOfMemoryError('out of memory')",
+    )
+    on_the_stand_in(real, {"it": {"script": "torchrun --nproc-per-node 8 full.py"}})
+    real.run("run", expect=3)
+    assert "it ran on 2 ranks instead of 8" in real.row()["error"]

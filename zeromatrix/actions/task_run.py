@@ -157,8 +157,10 @@ class TaskRun:
         except LauncherFound as found:
             asked = found.asked
         ranks = task.as_written().own_ranks
-        if asked and task.settings.ranks is None and isinstance(nodes[0], ThisNode):
-            ranks = room.fitted(asked, room.room(task.stack.accelerator, variables))
+        if task.settings.ranks is None and isinstance(nodes[0], ThisNode):
+            most = room.room(task.stack.accelerator, variables)
+            asked = asked or (most if task.devices else 0)  # a launcher that names no number takes every device
+            ranks = room.fitted(asked, most) if asked else ranks
         return run(replace(task, launched=Launched(asked, ranks)))
 
     def _libraries(self) -> set[str]:

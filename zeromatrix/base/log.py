@@ -13,11 +13,13 @@ class Log:
         self._head: list[str] = []
         self._tail: deque[str] = deque()
         self._head_size = self._tail_size = self._dropped = 0
+        self.lines = 0
         self._lock = threading.Lock()
 
     def write(self, text: str) -> None:
         text = text if text.endswith("\n") else text + "\n"
         with self._lock:
+            self.lines += 1
             if self._head_size < KEPT_AT_EACH_END:
                 self._head.append(text)
                 self._head_size += len(text)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from zeromatrix.devices import occupancy
 from zeromatrix.model.accelerators import Accelerator
 
 MEMORY_PER_RANK = 2 << 30
@@ -19,7 +20,12 @@ def rank_cores() -> list[str]:
 
 
 def room(accelerator: Accelerator, variables: Mapping[str, str]) -> int:
-    return len(accelerator.devices(variables) if accelerator.find else rank_cores())
+    """A device that another job has filled doesn't count."""
+    if not accelerator.find:
+        return len(rank_cores())
+    devices = accelerator.devices(variables)
+    shares = occupancy.in_use(accelerator.name, devices, os.environ)
+    return sum(shares.get(device, 0) < occupancy.FILLED for device in devices) or len(devices)
 
 
 def fitted(asked: int, most: int) -> int:

@@ -264,7 +264,8 @@ class ScriptTask(TrainingTask):
         rank_command = commands.follow(rig, job, self.timeout, self.handover.commands or FollowedCommands(rig.scratch))
         if isinstance(rank_command, Row):
             return Result(rank_command, obstacles=commands.obstacles(rank_command, files))
-        if not (self.launched or rank_command.ranks in (0, self.own_world)):
+        takes_all_devices = self.devices and rank_command.launcher and not rank_command.ranks
+        if not self.launched and (takes_all_devices or rank_command.ranks not in (0, self.own_world)):
             raise LauncherFound(rank_command.ranks)
         job = commands.for_its_ranks(job, rank_command, self._filled(self._restart_words, rig))
         variables = self._accelerate_variables(rig.scratch / "ds_config.json", {**self.env, **rank_command.variables})

@@ -214,6 +214,9 @@ class TrainingTask(RunnableTask):
         row = rig.row(ending).changed(ranks=self.world, steps=self._fitted_steps)
         if row.status != "passed" and not row.cause and not all(state.has_stepped for state in ending.states):
             row = row.changed(cause="not started")
+        if row.status == "failed" and row.cause == "memory" and self.launched and self.launched.asked > self.world:
+            cut = f"it ran on {counted(self.world, 'rank')} instead of {self.launched.asked}, where each holds more"
+            row = row.changed(status="error", error=f"{cut}: {row.error}")
         result = figures.read(row, ending.states)._replace(
             inputs=rig.imported(ending),
             conditions=conditions.read(

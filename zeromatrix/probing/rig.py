@@ -25,6 +25,7 @@ from zeromatrix.protocol.adaptations import AS_IS
 from zeromatrix.protocol.blame import cause_of
 from zeromatrix.protocol.changes import RESUMED
 from zeromatrix.protocol.jobs import NO_BACKEND, CommandJob, Device, ForkServerJob, Job, ModuleJob, TrainingJob
+from zeromatrix.protocol.launching import SPREADER, of_mpirun
 from zeromatrix.protocol.sandbox import Sandbox, Topic
 from zeromatrix.protocol.state import DS_REPORT, state_file
 from zeromatrix.tasks.sources import file_inputs
@@ -201,7 +202,8 @@ class Rig:
     def _places(self) -> list[tuple[Node, dict[str, str]]]:
         """Each rank's node, and what `deepspeed`, `torchrun` or `srun` would tell it of its place."""
         task, first, places = self.task, self.nodes[0], []
-        port, in_slurm = first.free_port(), "SLURM_JOB_ID" in self.environment.site.variables
+        port, spreader = first.free_port(), self.command_variables.get(SPREADER)
+        in_slurm = "SLURM_JOB_ID" in self.environment.site.variables or spreader == "srun"
         for rank in range(task.world):
             node, local = divmod(rank, task.ranks)
             place = {"RANK": rank, "LOCAL_RANK": local, "WORLD_SIZE": task.world, "MASTER_PORT": port}
@@ -210,8 +212,10 @@ class Rig:
             place |= dict.fromkeys(LOCAL_SIZES, task.ranks)
             if in_slurm:
                 place |= {"SLURM_PROCID": rank, "SLURM_LOCALID": local, "SLURM_NTASKS": task.world}
-                place |= {"SLURM_NODEID": node, "SLURM_NNODES": task.nodes}
+                place |= {"SLURM_NODEID": node, "SLURM_NNODES": task.nodes, "SLURM_NTASKS_PER_NODE": task.ranks}
             texts = {name: str(value) for name, value in place.items()}
+            if spreader in ("mpirun", "mpiexec"):
+                texts |= of_mpirun(rank, local, task.world, task.ranks)
             places.append((self.nodes[node], {**texts, "MASTER_ADDR": first.address}))
         return places
 

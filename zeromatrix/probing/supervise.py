@@ -21,6 +21,8 @@ from zeromatrix.protocol.state import RankState
 GRACE_SECONDS = 10
 # JIT builds have this limit of their own, and their time doesn't count against the stack's.
 BUILD_SECONDS = 3600
+# A script that only prints gets so many times its timeout to reach its first step.
+LONGEST_START = 4
 PHASES = ("import", "init", "train", "numerics")
 # What the other ranks say when one is gone.
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|DistNetworkError", re.I)
@@ -80,7 +82,8 @@ class Ending:
 def supervise(job: RunningJob, timeout: float, progress: Callable[[str], None], item_timeout: float = 0) -> Ending:
     """With `item_timeout`, that limit takes over at the first item and starts again at each.
 
-    An item that says that it compiles gets `timeout` instead. So does each part of a check, after a training.
+    An item that says that it compiles gets `timeout` instead. Without items, the clock starts again at each step and
+    at each part of a check. Before the first step, as in a download, it also does at each line of output.
     """
     try:
         ending = _followed(job, timeout, progress, item_timeout)
@@ -96,7 +99,8 @@ def supervise(job: RunningJob, timeout: float, progress: Callable[[str], None], 
 
 
 def _followed(job: RunningJob, timeout: float, progress: Callable[[str], None], item_timeout: float) -> Ending:
-    now, longest = time.monotonic(), max(timeout, item_timeout)
+    start = now = time.monotonic()
+    longest = max(timeout, item_timeout)
     deadline, decided_at, item, building = now + timeout, None, "", 0.0
     while True:
         codes = [process.poll() for process in job.processes]  # first: a result precedes its exit
@@ -111,8 +115,8 @@ def _followed(job: RunningJob, timeout: float, progress: Callable[[str], None], 
         if item_timeout and states[0].item != item:
             item, timeout = states[0].item, longest if states[0].compiles else item_timeout
             deadline = now + timeout
-        if all(map(_is_checking, states)) and (doing := str([state.doing for state in states])) != item:
-            item, deadline = doing, now + timeout
+        if not item_timeout and (sign := _sign_of_progress(job, states, now - start < LONGEST_START * timeout)) != item:
+            item, deadline = sign, now + timeout
         statuses = [state.status for state in states]
         died = any(code is not None and status is None for code, status in zip(codes, statuses, strict=True))
         if decided_at is None and (all(statuses) or {"failed", "error"} & set(statuses)):
@@ -125,6 +129,14 @@ def _followed(job: RunningJob, timeout: float, progress: Callable[[str], None], 
             raise NodeLost(loss, _slowest(states).phase)
         progress(f"building {op}" if op else states[0].doing)
         interrupts.pause(0.02)
+
+
+def _sign_of_progress(job: RunningJob, states: list[RankState], may_be_starting: bool) -> str:
+    is_starting = may_be_starting and any(
+        state.obstacles.script_has_started and not state.has_stepped for state in states
+    )
+    lines = [process.output.lines for process in job.processes if is_starting]
+    return str([[state.doing for state in states], lines])
 
 
 def _is_checking(state: RankState) -> bool:
@@ -166,7 +178,8 @@ def _ending(job: RunningJob, states: list[RankState], codes: list[int | None]) -
             status = "error"
         error = f"rank {rank}: {error}" if rank else error
         order = (bool(LOST_PEER.search(error)), state.ended or float("inf"))
-        causes.append((order, Ending(job, states, status, state.phase, one_line(error), state.cause)))
+        cause = "memory" if code == -signal.SIGKILL and not state.status else state.cause
+        causes.append((order, Ending(job, states, status, state.phase, one_line(error), cause)))
     return min(causes, key=lambda cause: cause[0])[1] if causes else Ending(job, states)
 
 

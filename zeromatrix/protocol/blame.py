@@ -37,7 +37,8 @@ LACKING_FOR_A_BUILD = re.compile(rf"^.*?({_DISK}|{_TOOLKIT}).*", re.MULTILINE)
 # As the host's allocator, torch's for each device, and the vendors' libraries word it.
 OUT_OF_MEMORY = re.compile(
     r"MemoryError|out of (device |host )?memory|can(no|')t allocate memory|std::bad_alloc|_ALLOC_FAILED"
-    r"|OUT_OF_(DEVICE_MEMORY|HOST_MEMORY|RESOURCES)|hipErrorOutOfMemory|PT_DEVMEM Allocation failed",
+    r"|OUT_OF_(DEVICE_MEMORY|HOST_MEMORY|RESOURCES)|hipErrorOutOfMemory|PT_DEVMEM Allocation failed"
+    r"|Failed to CUDA (host )?(c|m)?alloc|cudaErrorMemoryAllocation",
     re.IGNORECASE,
 )
 # A process group's own time limit, as gloo, NCCL and the store word it.

@@ -8,6 +8,8 @@ from pathlib import Path
 
 # In a rank's command line, as torchrun writes it.
 LOCAL_RANK = "${local_rank}"
+# While a command is followed, these variables say which GPUs are the cell's, and that `srun` or `mpirun` was called.
+LEASED, SPREADER = "ZEROMATRIX_LEASED", "ZEROMATRIX_SPREADER"
 # In a job's folder.
 FOLLOWED = "followed.json"
 # A command that starts with `python -m` and one of these is no script.
@@ -54,3 +56,8 @@ class Followed:
             return None
         fields = json.loads((folder / FOLLOWED).read_bytes())
         return Followed(**{**fields, "found": fields["found"] and RankCommand(**fields["found"])})
+
+
+def of_mpirun(rank: int, local_rank: int, world: int, local_world: int) -> dict[str, str]:
+    values = {"RANK": rank, "LOCAL_RANK": local_rank, "SIZE": world, "LOCAL_SIZE": local_world}
+    return {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in values.items()}

@@ -15,6 +15,7 @@ import torch
 import torch._dynamo
 from torch.nn import Module
 
+from ... import device
 from ...base.imports import is_the_users
 from ...base.models import outermost_modules
 from ...base.patching import Patches
@@ -50,6 +51,7 @@ class Finder:
         self._waiting = [each for each in self._waiting if each() not in (None, engine.optimizer)]
         self._listen(bool(self._waiting))
         engine.follow(self._stepping)
+        device.follow(engine.device)
         self._listener.engine_starts(engine.weights)(engine)
 
     def _stop_waiting(self) -> None:
