@@ -54,6 +54,9 @@ class SurroundingsWatch(Watcher):
             self._look_around()
         for name, buffer in list(saved_buffers(self._engine.module).items())[:MOST_BUFFERS]:
             self._add("buffer", name, [buffer])
+        # They count only if they move, as an EMA inside the model does.
+        frozen = [weight for weight in self._engine.module.parameters() if not weight.requires_grad]
+        self._add("model", "in the frozen weights", frozen)
         for name, reference in self._others:
             if (other := reference()) is not None:
                 self._add("model", name, other.parameters() if hasattr(other, "parameters") else other.shadow_params)

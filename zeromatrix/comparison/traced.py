@@ -36,6 +36,8 @@ from zeromatrix.protocol.restart import restart_steps
 
 # With a limit above this, hardly any fault would show.
 MOST_LIMIT = 0.35
+# From this limit on, rounding alone gives another gradient altogether. One control run then bounds nothing.
+CHAOTIC_LIMIT = 3.0
 # Losses as near as this had the same dropout.
 SAME_LOSS = 1e-6
 # Clipping in 16 bits finds a norm that is off by less than this.
@@ -303,6 +305,8 @@ class TracedRuns:
         )
         tolerance = max(map(_first_limit, measured))
         noisy = tolerance > MOST_LIMIT and not self._terms.across_precisions
+        if differences and tolerance > CHAOTIC_LIMIT and differences[0].kind in ("gradient", "update"):
+            differences, noisy = [], True
         if (differences or noisy) and may_drop_dropout and not _have_same_first_loss(pairs):
             yield from self._without_dropout(horizon, places)
         elif differences and _draw_differently(pairs) and self._after:

@@ -33,6 +33,7 @@ STATE_SPACES = (
 )
 # The widths of further tables that have a row for each token, each with its most.
 TABLE_WIDTHS = {"hidden_size_per_layer_input": 2, "input_embedding_size": 32, "output_embedding_size": 64}
+FEW_GROUPS = 2
 SMALL_WIDTH, SMALL_INNER, SMALL_HEAD, FEW_EXPERTS, FEW_CHOSEN = 64, 128, 16, 8, 2
 
 # What becomes of the width: it stays; it stays with fewer heads; it follows the fewer heads; it is the least, with
@@ -210,6 +211,9 @@ def of_diffusers(real: dict[str, Any], parts: int) -> dict[str, Any]:
     if channels := values.get("block_out_channels"):
         groups = values.get("norm_num_groups") or 32
         values["block_out_channels"] = [min(size, groups * min(at + 1, 2)) for at, size in enumerate(channels)]
+        # A norm over a group of one or two values would amplify every rounding.
+        if values.get("norm_num_groups"):
+            values["norm_num_groups"] = math.gcd(groups, FEW_GROUPS)
         # In a UNet either may be the number of heads, which must divide the channels.
         for key in ("attention_head_dim", "num_attention_heads"):
             if isinstance(value := values.get(key), (list, tuple)):
