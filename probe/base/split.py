@@ -38,7 +38,8 @@ class Split:
 
     def accumulation(self, stated: int) -> int:
         if self._factor == 1 or stated in self._raised:
-            cut = self._cut("accumulation", stated, self._job.adapting.accumulation(stated))
+            _, micro_batch = self.cuts.get("micro-batch", (0, 1))
+            cut = self._cut("accumulation", stated, self._job.adapting.accumulation(stated, micro_batch))
             return self._changes.accumulation or cut
         self._raised[stated * self._factor] = stated
         return stated * self._factor
@@ -54,7 +55,8 @@ class Split:
         given = [option for option in options.in_words(words) if options.is_for_the_split(option.name)]
         has_both = changes.keys() <= {option.name for option in given}
         changed_words, seen = list(words), {}
-        for name, value, at, prefix in given:
+        # The batch comes first, as the accumulation of a small copy follows from it.
+        for name, value, at, prefix in sorted(given, key=lambda option: "accum" in option.name):
             # One alone may mean something else, as nanoGPT's accumulation is that of all ranks together.
             if name in changes and (has_both or not self._changes.accumulation):
                 value = seen[name] = changes[name](value)

@@ -37,6 +37,8 @@ class Arithmetic(NamedTuple):
     why_inexact: str = ""
     # The optimizer is meant to get the mean of the replicas' gradients times one of these.
     gradient_factors: tuple[float, ...] = (1.0,)
+    # The script divides its loss by this more than a mean over the replicas would, as its engine adds them up.
+    own_division: float = 1.0
     # Where the script clips by another norm than that of this optimizer's gradient: the factor, by a weight's id.
     clip_factors: dict[int, float] | None = None
     # The precision of the norm and the factor of clipping, which torch computes in the gradients' own dtype.

@@ -93,7 +93,8 @@ class StepWatch(Watcher):
         }
         tables["settings"].append(_whole([numbers[id(setting)] for setting in step.settings]))
         unknown = torch.full((len(step.settings), SKETCH_WIDTH), math.nan, dtype=torch.float32, device="cpu")
-        tables["autograd_grad"].append(unknown if gradients is None else sketches(gradients.autograd_grad))
+        autograd = unknown if gradients is None else sketches(gradients.autograd_grad) * step.arithmetic.own_division
+        tables["autograd_grad"].append(autograd)
         tables["optimizer_grad"].append(unknown if gradients is None else sketches(gradients.optimizer_grad))
         scales, change = unknown.new_tensor(self._scales), step.masters_after - step.masters_before
         tables["update"].append(sketches(change) * scales[:, None])

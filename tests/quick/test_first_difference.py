@@ -149,6 +149,11 @@ def test_noise_that_would_hide_a_fault_cannot_tell():
     assert (verdict.outcome, verdict.ranked[0].reason) == ("could-not-tell", Reason.TOO_NOISY)
 
 
+def test_no_gradient_of_a_chaotic_run_is_evidence():
+    verdict, _ = judged(Run(dtype="float32", gradient=off(30.0)), nudged=lambda run: replace(run, gradient=off(1.5)))
+    assert (verdict.outcome, verdict.ranked[0].reason) == ("could-not-tell", Reason.TOO_NOISY)
+
+
 def test_without_a_nudged_run_the_distance_is_shown_and_not_judged():
     verdict, _ = judged(ROUNDED, lacking=["old+nudged"])
     assert verdict.outcome == "could-not-tell" and "was not judged" in verdict.ranked[0].text

@@ -95,6 +95,12 @@ def test_a_weight_that_is_tied_across_two_groups_is_one(real, vocabulary, status
 
 
 @pytest.mark.full
+def test_a_script_may_have_fsdp2_add_the_ranks_up(real):
+    answer = parity(real, "odd_habits.py divides_by_all_ranks_samples", "--ranks=2", stages=["fsdp2"])
+    assert statuses(answer) == {"stage": "passed", "ranks": "passed"}
+
+
+@pytest.mark.full
 def test_gloos_doubled_gradient_is_named_and_not_held_against_a_job_for_gpus(real):
     script, options = "odd_habits.py ties_across_groups 64", ["parity", "--json", "--only=ranks", "--ranks=2"]
     answer = parity(real, script, *options[2:], expect=1, install=STACKS["torch2.8"], stages=["fsdp2"])

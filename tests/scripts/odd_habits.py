@@ -141,6 +141,8 @@ def ties_across_groups():
     """The second argument is the size of the vocabulary."""
     from torch.distributed.fsdp import fully_shard
 
+    if WORLD == 1:
+        torch.distributed.init_process_group("gloo")
     words = int(sys.argv[2])
     net = nn.Sequential(nn.Embedding(words, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, words, bias=False))
     for part in (*net, net):
@@ -149,6 +151,20 @@ def ties_across_groups():
     optimizer = torch.optim.AdamW(net.parameters(), 1e-2)
     for tokens in batches(list(torch.randint(words, (512, 9)))):
         step(optimizer, functional.cross_entropy(net(tokens[:, :-1]).mT, tokens[:, 1:]))
+
+
+def divides_by_all_ranks_samples():
+    """As torchtitan does, it has FSDP2 add the ranks' gradients up."""
+    from torch.distributed.fsdp import fully_shard
+
+    if WORLD == 1:
+        torch.distributed.init_process_group("gloo")
+    net = fully_shard(mlp())
+    net.set_gradient_divide_factor(1.0)
+    net.set_force_sum_reduction_for_comms(True)
+    optimizer = torch.optim.AdamW(net.parameters(), 1e-2)
+    for x, y in batches():
+        step(optimizer, functional.cross_entropy(net(x), y) / WORLD)
 
 
 def wipes_before_the_step():

@@ -29,8 +29,8 @@ GPU_PACKAGES = {
     "causal-conv1d": "causal_conv1d",
     "flash-linear-attention": "fla",
 }
-# The most that a small copy accumulates: enough for the axis `accumulation`.
-SMALL_ACCUMULATION = 2
+# A small copy accumulates just enough for the axis `accumulation`, which needs samples of different lengths in a step.
+SMALL_ACCUMULATION, FEWEST_SAMPLES = 2, 4
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,9 @@ class Adapting:
     def micro_batch(self, stated: int) -> int:
         return min(stated, self.most_micro_batch or stated)
 
-    def accumulation(self, stated: int) -> int:
-        return min(stated, SMALL_ACCUMULATION) if self.most_micro_batch else stated
+    def accumulation(self, stated: int, micro_batch: int) -> int:
+        most = max(SMALL_ACCUMULATION, FEWEST_SAMPLES // micro_batch)
+        return min(stated, most) if self.most_micro_batch else stated
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

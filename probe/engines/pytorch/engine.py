@@ -113,15 +113,17 @@ class TorchEngine(HasLayout):
         # A script may have FSDP2 add the ranks' gradients up, and divide its loss itself.
         divisors = {getattr(group, "gradient_divide_factor", None) for group in self._fsdp}
         divisor = divisors.pop() if len(divisors) == 1 else None
+        factor = ranks.count(ranks.world()) / divisor if divisor else 1.0
         return Arithmetic(
             1,
             scale,
-            scale,
+            scale / factor,
             progress.skipped,
             progress.clipping.most,
             max(torch.finfo(dtype).eps for dtype in dtypes - {None}),
             why_inexact=next((why for why, holds in inexact.items() if holds), ""),
-            gradient_factors=(ranks.count(ranks.world()) / divisor if divisor else 1.0,),
+            gradient_factors=(factor,),
+            own_division=factor,
             clip_factors=progress.clipping.factors(),
             clipping_eps=progress.clipping.eps,
             clipped_norm=progress.clipping.norm,
