@@ -39,7 +39,9 @@ class Split:
     def accumulation(self, stated: int) -> int:
         if self._factor == 1 or stated in self._raised:
             _, micro_batch = self.cuts.get("micro-batch", (0, 1))
-            cut = self._cut("accumulation", stated, self._job.adapting.accumulation(stated, micro_batch))
+            # A framework and its engine are asked in turn, and must be told the same.
+            _, most = self.cuts.get("accumulation", (0, stated))
+            cut = self._cut("accumulation", stated, min(most, self._job.adapting.accumulation(stated, micro_batch)))
             return self._changes.accumulation or cut
         self._raised[stated * self._factor] = stated
         return stated * self._factor
