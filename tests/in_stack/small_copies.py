@@ -25,7 +25,9 @@ FAMILIES = {
 # What a published checkpoint has, and without which the default config doesn't run at any size.
 HALF_TURNED = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
 IN_SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
+IMAGE_TOKEN = 20
 COMPLETIONS = {
+    **{name: {"image_token_index": IMAGE_TOKEN} for name in ("blip-2", "instructblip")},
     **{name: {"text_config": IN_SECTIONS} for name in ("qwen2_vl", "qwen2_5_vl")},
     "deepseek_v2": {"num_experts_per_tok": 6, "n_group": 1, "topk_group": 1},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 16},
@@ -33,6 +35,24 @@ COMPLETIONS = {
     "glm4v_moe": {"text_config": {"head_dim": 128}},
     **{name: {"text_config": HALF_TURNED} for name in ("glm4v", "glm46v", "glmga")},
 }
+
+
+def train_on_its_own_inputs(model):
+    """For those that need an image or more beside their tokens, which a script would give them."""
+    config, tokens = model.config, torch.arange(3, 11)[None]
+    side = getattr(getattr(config, "vision_config", None), "image_size", 0)
+    image = torch.randn(1, 3, side, side) if type(side) is int else None
+    both = {"input_ids": tokens, "pixel_values": image}
+    with_queries = {**both, "input_ids": torch.cat([torch.full((1, 32), IMAGE_TOKEN), tokens], 1)}
+    inputs = {
+        "blip": both,
+        "blip-2": with_queries,
+        "instructblip": {**with_queries, "qformer_input_ids": tokens},
+        "udop": {"input_ids": tokens, "decoder_input_ids": tokens, "bbox": torch.zeros(1, 8, 4)},
+    }.get(config.model_type)
+    if inputs:
+        model.train()(**inputs).logits.mean().backward()
+    return bool(inputs)
 
 
 def tried(kind, completion, folder):
@@ -51,7 +71,7 @@ def tried(kind, completion, folder):
         copy = copying.made(wanted, 2, folder / "copy")
         model, report = kind.from_pretrained(folder / "copy", output_loading_info=True, attn_implementation="eager")
         assert not report["missing_keys"], report["missing_keys"]
-        has_trained = choosing.train_once(model)
+        has_trained = train_on_its_own_inputs(model) or choosing.train_once(model)
     except Exception as error:
         return {"result": "failed", "why": repr(error)[:300]}
     return {"result": "trains" if has_trained else "loads", "weights": copy.weights}

@@ -105,6 +105,7 @@ def _by_preference(
             continue
         seen.append(changes)
         try:
+            changes = _as_loaded(config, changes)
             empty = built(kind, config, changes, "meta")
         except Exception as error:
             reasons.append(describe(error))
@@ -118,6 +119,13 @@ def _by_preference(
         else:
             too_large.append((_cost(empty) if cut.depths else 2 * _cost(empty), changes))
     yield from (changes for _, changes in sorted(too_large, key=lambda entry: entry[0]))
+
+
+def _as_loaded(config: Any, changes: dict[str, Any]) -> dict[str, Any]:
+    """With the sizes that the config's class works out from the smaller ones, as it will when the copy is loaded."""
+    values = config.to_dict()
+    loaded = type(config).from_dict(copy.deepcopy(configs.changed(values, changes))).to_dict()
+    return configs.differences(values, configs.with_sizes_of(loaded, configs.changed(values, changes)))
 
 
 def train_once(model: Any) -> bool:
@@ -136,7 +144,8 @@ def _inputs(model: Any) -> dict[str, Any]:
     config = model.config
     tokens = torch.arange(3, 3 + TOKENS_TRIED).repeat(getattr(config, "num_codebooks", 1), 1)
     parameters = inspect.signature(model.forward).parameters
-    if "input_ids" in parameters and model.main_input_name == "input_ids" and not hasattr(model, "logit_scale"):
+    is_contrastive = torch.is_tensor(getattr(model, "logit_scale", None))
+    if "input_ids" in parameters and model.main_input_name == "input_ids" and not is_contrastive:
         optional = {"use_cache": False, "decoder_input_ids": tokens, "mm_token_type_ids": torch.zeros_like(tokens)}
         return {"input_ids": tokens, **{name: value for name, value in optional.items() if name in parameters}}
     side = getattr(config, "image_size", None)

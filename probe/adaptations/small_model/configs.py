@@ -45,6 +45,16 @@ def with_derived_sizes(written: dict[str, Any], built: dict[str, Any]) -> dict[s
     return completed
 
 
+def with_sizes_of(other: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    resized = dict(values)
+    for key, value in values.items():
+        if is_inner_config(key, value) and isinstance(other.get(key), dict):
+            resized[key] = with_sizes_of(other[key], value)
+        elif type(value) is int and type(other.get(key)) is int:
+            resized[key] = other[key]
+    return resized
+
+
 def change(config: Any, changes: dict[str, Any]) -> None:
     """Changes one of transformers' config objects."""
     for key in REMOVED:
