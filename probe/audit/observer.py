@@ -14,7 +14,7 @@ import torch._dynamo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..base.patching import Patches
-from ..base.untraced import untraced
+from ..base.untraced import always_run, untraced
 from ..engines.protocol import CLIPPING_FUNCTIONS, Adapter, Engine
 from ..engines.weights import NamedWeights
 from .audit import Audit
@@ -39,7 +39,7 @@ class Observer:
         self._depth = 0
         self._stopped = False
         self._patches = Patches()
-        self._patches.wrap(torch.autograd, "backward", untraced(self._autograd))
+        self._patches.wrap(torch.autograd, "backward", always_run(self._autograd))
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in CLIPPING_FUNCTIONS:
                 self._patches.wrap(owner, name, untraced(self._clipping))

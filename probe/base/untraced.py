@@ -11,7 +11,7 @@ from .patching import Wrapper
 
 
 def untraced(wrapper: Wrapper) -> Wrapper:
-    """Dynamo sees only the original function. Where that breaks the graph, the wrapper runs as usual."""
+    """For a call that the probe can afford to miss in compiled code. Dynamo sees only the original function."""
 
     def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch._dynamo.is_compiling():
@@ -19,3 +19,8 @@ def untraced(wrapper: Wrapper) -> Wrapper:
         return wrapper(original, *args, **kwargs)
 
     return call
+
+
+def always_run(wrapper: Wrapper) -> Wrapper:
+    """For a call that breaks a graph anyway. Dynamo still compiles the original, as it would without the wrapper."""
+    return torch._dynamo.disable(wrapper, recursive=False)

@@ -22,8 +22,18 @@ from .breaks import Event
 RECOMPILE_LIMIT = 100
 # The probe's wrappers lie between a script and what it calls. They must add no graph and no break.
 WATCHING = tuple(
-    os.path.join(PROBE_FOLDER, folder, "")
-    for folder in ("audit", "base", "ending", "engines", "handover", "inspection", "scripts", "trace")
+    os.path.join(PROBE_FOLDER, start)
+    for start in (
+        "audit",
+        "base",
+        "ending",
+        "engines",
+        "features/driving",
+        "handover",
+        "inspection",
+        "scripts",
+        "trace",
+    )
 )
 # A frame without tensor work is passed over, not given up.
 EMPTY_FRAME = ("no content in function call", "No ops traced")
@@ -195,8 +205,9 @@ def _event(kind: str, attempt: _Attempt, error: BaseException) -> Event:
 
 
 def _located(kind: str, attempt: _Attempt, stack: Any, reason: str) -> Event:
+    stack = [frame for frame in stack or [] if not frame.filename.startswith(WATCHING)]
     # Dynamo's own stack has the frames that it has inlined, and Python's those that are running.
-    inlined = [(frame.filename, frame.lineno) for frame in reversed(stack or [])]
+    inlined = [(frame.filename, frame.lineno) for frame in reversed(stack)]
     running = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
     callers = (*inlined, *running)
     if stack:

@@ -78,7 +78,15 @@ class FeedingWatch(Watcher):
 
 
 def _is_a_mean(node: Any) -> bool:
-    return type(node).__name__ == "MeanBackward0" or getattr(node, "_saved_reduction", None) == MEAN_REDUCTION
+    """Also one that is cast, or divided by 1."""
+    name = type(node).__name__
+    if name == "ToCopyBackward0" or (name in ("DivBackward0", "MulBackward0") and _is_one(node._saved_other)):
+        return _is_a_mean(node.next_functions[0][0])
+    return name == "MeanBackward0" or getattr(node, "_saved_reduction", None) == MEAN_REDUCTION
+
+
+def _is_one(factor: Any) -> bool:
+    return bool(torch.as_tensor(factor).eq(1).all()) if factor is not None else False
 
 
 def _position_of_all() -> int:

@@ -136,7 +136,8 @@ def test_a_step_that_is_compiled_whole_is_audited_and_has_no_break_in_the_probe(
     scripts(real, {"it": {"script": f"breaking.py {stage} step"}}, **{**QUICK, "stages": [stage], "ranks": 1})
     real.run("run")
     assert checks(real, workload="it")["gradients"]["status"] == "passed"
-    assert {line["owner"] for line in real.csv("breaks.csv")} <= {"user", "torch", "deepspeed", "python"}
+    files = {line["file"] for line in real.csv("breaks.csv")}
+    assert "breaking.py" in files and not [file for file in files if (ROOT / "probe" / file).is_file()]
 
 
 def test_a_model_of_only_torchs_modules_counts_as_compiled(real):

@@ -10,6 +10,8 @@ from zeromatrix.comparison.statements import Link
 from zeromatrix.comparison.trace import Array, EngineTrace, rounding
 from zeromatrix.protocol.trace import SKETCH_WIDTH
 
+# A loss below this is what rounding leaves of terms that cancel, as the advantages of GRPO do.
+ZERO_LOSS = 1e-6
 TABLES = {Link.AUTOGRAD_GRAD: "autograd_grad", Link.OPTIMIZER_GRAD: "optimizer_grad", Link.UPDATE: "update"}
 # A limit is this many times the noise: of the whole model, and of one tensor or figure, which scatters more.
 WHOLE_MARGIN, MARGIN = 3, 4
@@ -85,7 +87,8 @@ def aligned(old: EngineTrace, new: EngineTrace, perturbed: EngineTrace | None) -
         allowance = _allowance(old, new, matches, count) if link == Link.UPDATE else np.zeros_like(before.norms)
         every = Aligned(link, old.first_step + np.arange(count), names, before, after, again, allowance, floor)
         known = np.all([np.isfinite(vectors.whole_norms) for vectors in (before, after, again) if vectors], axis=0)
-        if (usable := taken & known & ((before.whole_norms > 0) | (after.whole_norms > 0))).any():
+        least = ZERO_LOSS if link == Link.LOSS else 0
+        if (usable := taken & known & ((before.whole_norms > least) | (after.whole_norms > least))).any():
             by_link[link] = every.only(usable)
     return by_link
 

@@ -7,6 +7,7 @@ import numpy as np
 from zeromatrix.base.text import some
 from zeromatrix.comparison.compare import Comparison
 from zeromatrix.comparison.excuses import Excuses
+from zeromatrix.comparison.gaps import ZERO_LOSS
 from zeromatrix.comparison.statements import Difference, Link, Position
 from zeromatrix.comparison.trace import opened, percent
 from zeromatrix.experiments.experiment import Role
@@ -79,8 +80,10 @@ def _of_the_log(old: Result, new: Result) -> Difference | None:
     sides = [opened(run.trace).engines[0].tables for run in (old, new) if run.trace]
     if not (count := min(min(len(tables.get("logged", ())), len(tables["loss"])) for tables in sides)):
         return None
+    if not (has_size := np.abs(sides[0]["loss"][:count]) > ZERO_LOSS).any():
+        return None
     with np.errstate(all="ignore"):
-        was, now = (tables["logged"][:count] / tables["loss"][:count] for tables in sides)
+        was, now = (tables["logged"][:count][has_size] / tables["loss"][:count][has_size] for tables in sides)
         factor = float(np.median(now / was))
     if not abs(factor - 1) > LOGGED_TOLERANCE:
         return None

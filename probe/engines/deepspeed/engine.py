@@ -11,12 +11,12 @@ import operator
 from typing import Any, Callable
 
 import torch
-import torch._dynamo
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 
 from zeromatrix.protocol.stages import Stage
 
 from ...base.patching import Patches
+from ...base.untraced import always_run
 from ...tensors import ranks
 from ..layout import HasLayout, Layout, UnknownLayout
 from ..protocol import Arithmetic, Checkpoints, Exposed, StepEvents
@@ -157,8 +157,7 @@ class ZeroEngine(HasLayout):
             return result
 
         for name, wrapper in (("backward", backward), ("step", step), ("_take_model_step", model_step)):
-            # Each breaks a graph anyway. Dynamo then compiles DeepSpeed's own method as it would without the wrapper.
-            patches.wrap_method(self.native, name, torch._dynamo.disable(wrapper, recursive=False))
+            patches.wrap_method(self.native, name, always_run(wrapper))
 
     def exposed_gradients(self, *, gathers: bool = False) -> list[Exposed] | None:
         if self.mesh.degrees or (self.stage != 0 and not gathers):

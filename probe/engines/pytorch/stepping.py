@@ -10,7 +10,7 @@ import torch._dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ...base.patching import Patches
-from ...base.untraced import untraced
+from ...base.untraced import always_run, untraced
 from ..protocol import StepEvents
 from .clipping import Clipping
 
@@ -43,7 +43,7 @@ class Stepping:
         patches.on_undo(register_optimizer_step_pre_hook(torch._dynamo.disable(self._before)).remove)
         patches.on_undo(register_optimizer_step_post_hook(torch._dynamo.disable(self._after)).remove)
         patches.wrap(GradScaler, "scale", self._scaling)
-        patches.wrap(GradScaler, "step", untraced(self._scaled_step))
+        patches.wrap(GradScaler, "step", always_run(self._scaled_step))
         patches.wrap(torch.autocast, "__enter__", untraced(self._autocasting))
         patches.wrap(torch.optim.Optimizer, "zero_grad", untraced(self._zeroing))
         patches.wrap(torch.nn.Module, "zero_grad", untraced(self._zeroing))
