@@ -114,3 +114,9 @@ def test_a_project_with_a_program_gets_proposals_and_no_guess(work):
 def test_the_extra_that_has_deepspeed_is_taken(work):
     work.write("pyproject.toml", PROJECT + '    [project.optional-dependencies]\n    deepspeed = ["deepspeed"]')
     assert "It installs pyproject.toml[deepspeed]." in work.run("init").out
+
+
+def test_it_proposes_placeholders_for_the_scripts_own_options(team):
+    options = "parser.add_argument('--bs', type=int, default=8)\nparser.add_argument('--grad-accum', default=4)"
+    team.write("train.py", START.format(options, "'conf/ds.json'"))
+    assert "--bs {micro_batch=8} --grad-accum {accumulation=4}" in " ".join(team.run("init").out.split())

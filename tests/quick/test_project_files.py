@@ -66,6 +66,13 @@ def test_a_mistake_is_named(work, entry, more, said):
         listed(work, entry)
 
 
+def test_uvs_torch_backend_and_its_date_are_followed(work):
+    settings = '[tool.uv]\nexclude-newer = "2026-06-01T00:00:00Z"\n[tool.uv.pip]\ntorch-backend = "cu126"'
+    work.write("pyproject.toml", f"{inspect.cleandoc(PROJECT)}\n{settings}")
+    (torch,) = requirement_files.read(requirement_files.reference("pyproject.toml"), work.folder).packages
+    assert torch.index.endswith("/whl/cu126") and torch.options.flags == ("--exclude-newer=2026-06-01T00:00:00Z",)
+
+
 def test_it_installs_the_project_itself_and_follows_tool_uv(work, index):
     for name in ("torch", "kernels", "tracker", "inner"):
         index.add(name, "9.0", ["inner>=9"] * (name == "torch"))

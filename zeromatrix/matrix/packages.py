@@ -8,7 +8,7 @@ from zeromatrix.base.secrets import without_credentials
 from zeromatrix.matrix.requirements import Requirement
 
 # uv's own way: a package comes from the first index that has it, where pip takes the best version of all.
-FIRST_INDEX = "--index-strategy=first-index"
+FIRST_INDEX, EXCLUDE_NEWER = "--index-strategy=first-index", "--exclude-newer="
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class PipOptions:
     extra_index_url: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
     trusted_host: tuple[str, ...] = ()
-    # As pip spells them: --no-index, --pre, --no-binary=NAME and --only-binary=NAME. And FIRST_INDEX.
+    # As pip spells them: --no-index, --pre, --no-binary=NAME and --only-binary=NAME. And uv's own two above.
     flags: tuple[str, ...] = ()
 
     @classmethod

@@ -17,9 +17,10 @@ from zeromatrix.base.files import read_user_text
 from zeromatrix.base.text import one_line
 from zeromatrix.matrix import requirement_files, requirements
 from zeromatrix.matrix.lock_files import from_index, from_root
-from zeromatrix.matrix.packages import FIRST_INDEX, Package, PipOptions
+from zeromatrix.matrix.packages import EXCLUDE_NEWER, FIRST_INDEX, Package, PipOptions
 
 Table = Mapping[str, Any]
+TORCH_INDEXES, OF_A_TORCH_BACKEND = "https://download.pytorch.org/whl", ("torch", "torchvision", "torchaudio")
 
 
 def read(path: Path, chosen: Sequence[str], root: Path) -> tuple[Package, ...]:
@@ -105,6 +106,9 @@ class _Project:
                     return self._from_named_index(Package(wanted), source["index"])
                 inner = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
                 return Package(requirements.parse(wanted.at(self._location(wanted.name, source) + inner)))
+        backend = self._uv.get("torch-backend")
+        if backend not in (None, "auto") and wanted.name in OF_A_TORCH_BACKEND:
+            return from_index(Package(wanted), f"{TORCH_INDEXES}/{backend}", self._folder, self._root)
         return Package(wanted)
 
     def _location(self, name: str, source: Table) -> str:
@@ -140,6 +144,7 @@ class _Project:
             "--no-index": uv.get("no-index"),
             "--pre": uv.get("prerelease") == "allow",
             FIRST_INDEX: extra and uv.get("index-strategy", "first-index") == "first-index",
+            f"{EXCLUDE_NEWER}{uv.get('exclude-newer')}": uv.get("exclude-newer"),
         }
         return PipOptions(
             self._addresses(default[:1]),

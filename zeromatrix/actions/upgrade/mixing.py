@@ -14,7 +14,7 @@ from zeromatrix.environment import cache
 from zeromatrix.environment.dependencies import needed_by_others
 from zeromatrix.experiments.spec import Side
 from zeromatrix.matrix import requirements
-from zeromatrix.matrix.packages import FIRST_INDEX, Package, PipOptions, options_of
+from zeromatrix.matrix.packages import EXCLUDE_NEWER, FIRST_INDEX, Package, PipOptions, options_of
 from zeromatrix.tasks.stack import version_label
 
 # They go first in a search, as they are the culprit most often.
@@ -194,7 +194,8 @@ class Mixer:
         task = proven.subject.task
         tied = [task.matrix.index(package.index) for _, package in proven.listed.values() if package.index]
         options = [f"--{'find-links' if index.flat else 'extra-index-url'} {index.url}" for index in tied]
-        lines = [line for line in dict.fromkeys([*self.options.lines(), *options]) if line != FIRST_INDEX]
+        every = dict.fromkeys([*self.options.lines(), *options])
+        lines = [line for line in every if not line.startswith((FIRST_INDEX, EXCLUDE_NEWER))]  # pip knows neither
         for name, version in proven.versions.items():
             extras = proven.listed[name][1].requirement.extras if name in proven.listed else ""
             if proven.located(name):
