@@ -79,7 +79,7 @@ def test_a_cuda_script_is_a_row_of_the_matrix_and_gets_no_graph_break(real):
 def test_on_the_simulated_device_a_planted_kernel_fails_the_axis_device(real, fault, status):
     stand_in.on_the_stand_in(real, {"it": {"script": f"for_gpus.py {fault}"}}, ranks=1, **QUICK)
     answer = real.run("parity", "--json", expect=int(bool(fault))).json
-    assert (statuses(answer), adapted(answer)) == ({"device": status}, ["device"])
+    assert (statuses(answer), adapted(answer)) == ({"kernels": "passed", "device": status}, ["device"])
 
 
 @full

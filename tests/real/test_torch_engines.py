@@ -93,11 +93,11 @@ def test_parity_of_a_loop(real):
     workloads = {"restarted": restarted, "sharded": torch_loop(SPLIT, stages=["fsdp2"])}
     workloads["fixed"] = torch_loop(engine="fsdp2", stages=["fsdp2"], parity=["stage", "compile", "ranks"])
     scripts(real, workloads, stages=ENGINES, ranks=2)
-    answer = real.run("parity", "--json", expect=3).json
+    answer = real.run("parity", "--json").json
     assert statuses(answer, "restarted") == dict.fromkeys(["accumulation", "ranks", "restart", "reload"], "passed")
     assert "when resumed on one rank" in axes_of(answer, "restarted")["restart"]["detail"]
     assert statuses(answer, "sharded") == dict.fromkeys(["stage", "accumulation", "ranks"], "passed")
-    assert "pass it {stage}" in axes_of(answer, "fixed")["stage"]["detail"]
+    assert "with whole weights on every rank" in axes_of(answer, "fixed")["stage"]["detail"]
 
 
 @full

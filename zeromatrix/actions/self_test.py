@@ -74,7 +74,8 @@ def self_test(terminal: Terminal, results: Path | None) -> SelfTest:
                 continue
             terminal.say(case.name, "bold")
             script = ["train.py", f"--device={ACCELERATORS[accelerator].for_probe().device_type}", *SPLIT, *case.words]
-            request = Request(folder / "matrix.yaml", results, script, stages=[case.stage], steps=4)
+            ranks = 1 if case.found_by else None  # each bug shows on one, which takes fewer runs
+            request = Request(folder / "matrix.yaml", results, script, stages=[case.stage], steps=4, ranks=ranks)
             only = (
                 [] if not case.found_by else ["checkpointing" if case.found_by == "checkpointing" else "accumulation"]
             )
