@@ -23,6 +23,7 @@ def is_available():
 
 
 is_initialized = is_bf16_supported = is_available
+_initialized = True  # without it, activation checkpointing keeps no state of its generator
 
 
 def _is_in_bad_fork():
