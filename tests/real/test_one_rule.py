@@ -65,8 +65,7 @@ def parity(team, options, command, expect=0, **more):
 
 
 def test_gradients_that_the_audit_could_not_judge_are_no_go_ahead(team):
-    unseen = "torch.optim.AdamW = lambda weights, lr: torch.optim.LBFGS(weights, lr, max_iter=2)"
-    answer = parity(team, ["--ranks=1"], plain("--case=closure", f"--before={unseen}"), expect=3)
+    answer = parity(team, ["--ranks=1"], plain("--case=own-gradients"), expect=3)
     assert answer["cause"] == "not audited"
 
 
@@ -98,7 +97,7 @@ def test_the_end_of_an_epoch_explains_other_samples(team):
         (["--before=torch.cuda.CUDAGraph()"], "no device"),
         full(["--before=import mmap; mmap.mmap(-1, 1 << 60)"], "memory"),
         full(["--before=torch.UntypedStorage.from_file('/dev/zero', False, 1 << 60)"], "not started"),
-        full(["--before=import flash_attn"], "missing module"),
+        full(["--before=import lacking_package"], "missing module"),
         full(["--mirco=2"], "arguments"),
         full(["--before=open('data.json')"], "not started"),
     ],

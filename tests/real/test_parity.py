@@ -74,7 +74,10 @@ def test_what_depends_on_the_split_by_design_or_by_chance_is_no_fault(real):
     }
     scripts(real, {name: {"stages": [2], **each} for name, each in workloads.items()}, stages=[2, 3])
     answer = parity(real)
-    assert {each["status"] for each in answer["axes"]} == {"passed"}
+    assert {(each["workload"] == "norm", each["status"]) for each in answer["axes"]} == {
+        (True, "warning"),
+        (False, "passed"),
+    }
     assert "batch norm" in axes_of(answer, "norm")["accumulation"]["detail"]
     assert "without dropout" in axes_of(answer, "dropout")["ranks"]["detail"]
 
@@ -86,7 +89,7 @@ def test_batch_norm_does_not_hide_a_fault_beside_it(real):
 
 
 @pytest.mark.full
-def test_a_script_without_a_handle_cannot_tell_unless_those_axes_are_left_out(real):
+def test_a_script_whose_samples_cannot_be_moved_cannot_tell_unless_those_axes_are_left_out(real):
     scripts(real, {"own-data": loop(checks=NO_SLOW_CHECKS)})
     answer = parity(real, expect=3)
     assert statuses(answer) == {"stage": "passed", "precision": "passed", **dict.fromkeys(SPLITS, "error")}

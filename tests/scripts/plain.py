@@ -72,11 +72,16 @@ for step, joined in enumerate(zip(*[batches] * options.accumulation), 1):  # noq
         losses = torch.nn.functional.cross_entropy(logits.float().mT, texts[batch].roll(1, 1), reduction="none")
         among = batch if "mean-of-means" in case else samples
         share = len(among) / len(samples) * ranks
-        ((losses * counted[batch]).sum() / counted[among].sum() * share).backward()
+        loss = (losses * counted[batch]).sum() / counted[among].sum() * share
+        if "own-gradients" in case:
+            for weight, gradient in zip(net.parameters(), torch.autograd.grad(loss, [*net.parameters()]), strict=True):
+                weight.grad = gradient if weight.grad is None else weight.grad + gradient
+        else:
+            loss.backward()
     if step > done:
         if "clip-value" in case:
             torch.nn.utils.clip_grad_value_(net.parameters(), 0.01)
-        optimizer.step(*[lambda: 0.0] * ("closure" in case))
+        optimizer.step()
         if "no-zero-grad" not in case:
             optimizer.zero_grad()
     if options.save and step == 2 and rank == 0:

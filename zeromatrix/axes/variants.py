@@ -67,7 +67,7 @@ def unsharded(own_run: OwnRun) -> Variant:
 
 def why_still_sharded(own_run: OwnRun, row: Row, header: TraceHeader) -> str:
     """The probe itself stops a run whose engine is not the one asked for."""
-    is_the_same = row.stage == own_run.row.stage and header.engines[0].has_shards
+    is_the_same = own_run.row.stage == FSDP2 and header.engines[0].has_shards
     return "the script shards its weights by means that zeromatrix can't undo" if is_the_same else ""
 
 
