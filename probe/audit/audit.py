@@ -53,7 +53,7 @@ class Audit:
         self.gradients: GradientRecorder | None = None
         # Why the layout, or only the gradients, can't be followed.
         self.unknown = self.gradients_unknown = ""
-        self._zeroing = Zeroing(engine)
+        self._zeroing, self._is_clipped = Zeroing(engine), False
         self._watchers = [*watchers, self.memory]
         self._losses: list[torch.Tensor] = []
         self._unhook = before_forward(engine.entry, guarded(self._forward_starts))
@@ -84,9 +84,16 @@ class Audit:
         self.add_loss(loss, 1)
 
     def gradients_zeroed(self, *, is_one_of_several: bool) -> None:
+        self._is_clipped = False
         self._zeroing.zeroed(is_one_of_several=is_one_of_several)
 
+    def gradients_clipped(self, parameters: Iterable[torch.Tensor]) -> None:
+        own = (one for one in parameters if self.layout and self.layout.weight_of(one))
+        self._is_clipped |= any(parameter.grad is not None for parameter in own)
+
     def gradient_made(self) -> None:
+        if self._is_clipped:
+            self.lose_gradients("the script changes the gradients itself between the micro-batches of a step")
         self._zeroing.pass_ended()
         for watcher in self._watchers:
             watcher.gradient_made()
@@ -135,6 +142,7 @@ class Audit:
     def step_starts(self) -> None:
         self._arithmetic = self.engine.arithmetic()
         self._rates = [float(group["lr"]) for group in self.engine.optimizer.param_groups if "lr" in group]
+        self._is_clipped = False
         self._zeroing.step_starts()
         if self.layout:
             self._masters.step_starts()

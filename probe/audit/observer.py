@@ -146,6 +146,7 @@ class Observer:
         result = clip(*call.args, **call.kwargs)
         for audit in self.audits if not self._stepping else ():
             self.guarded(audit.engine.note_clipping)(call.arguments, result)
+            audit.gradients_clipped(call.arguments.get("parameters") or ())
         return result
 
     def _optimizer_starts(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:

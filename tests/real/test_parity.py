@@ -74,10 +74,8 @@ def test_what_depends_on_the_split_by_design_or_by_chance_is_no_fault(real):
     }
     scripts(real, {name: {"stages": [2], **each} for name, each in workloads.items()}, stages=[2, 3])
     answer = parity(real)
-    assert {(each["workload"] == "norm", each["status"]) for each in answer["axes"]} == {
-        (True, "warning"),
-        (False, "passed"),
-    }
+    others = {(each["workload"], each["status"]) for each in answer["axes"] if each["status"] != "passed"}
+    assert others == {("norm", "warning")}
     assert "batch norm" in axes_of(answer, "norm")["accumulation"]["detail"]
     assert "without dropout" in axes_of(answer, "dropout")["ranks"]["detail"]
 
