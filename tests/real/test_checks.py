@@ -139,7 +139,8 @@ def test_weights_that_zero_3_does_not_save_are_explained(real):
     scripts(real, {"unowned": loop()}, stages=[3])
     real.write("loop.py", (real.folder / "loop.py").read_text().replace("optimizer = None", "del weights[0]"))
     real.run("run", expect=1)
-    assert failed_checks(real) == {"resume"} and "only if its requires_grad is off" in real.row()["error"]
+    assert failed_checks(real) == {"trained", "resume"}
+    assert "only if its requires_grad is off" in checks(real)["resume"]["detail"]
 
 
 def test_a_rate_of_0_never_passes(real):
