@@ -85,7 +85,8 @@ def set_generator_state(state: Any) -> None:
 def _asked(question: str) -> Any:
     """Of the engine's device. Not every torch lets the call name one, so only where that isn't the current one."""
     is_elsewhere = _of_the_engine is not None and _of_the_engine.index != _module().current_device()
-    return getattr(_module(), question)(*[_of_the_engine] * is_elsewhere)
+    ask = getattr(_module(), question)
+    return ask(_of_the_engine) if is_elsewhere else ask()
 
 
 def memory_held() -> int:

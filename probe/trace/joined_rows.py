@@ -16,6 +16,7 @@ import torch
 from ..audit.watcher import Watcher
 from ..engines.protocol import Engine
 from .inputs import named_tensors
+from .techniques import graph_nodes
 
 # Of the second derivative within the first row.
 LEAST_SHARE = 1e-3
@@ -45,7 +46,7 @@ class JoinedRowsWatch(Watcher):
         self._sizes |= {len(tensor) for _, tensor in named_tensors(arguments)}
 
     def graph_built(self, roots: list[torch.Tensor]) -> None:
-        nodes = _nodes_of(roots) if self._outputs else set()
+        nodes = graph_nodes(roots) if self._outputs else set()
         output = next((output for output in reversed(self._outputs) if output.grad_fn in nodes), None)
         self._outputs.clear()
         self.stop()
@@ -63,16 +64,6 @@ class JoinedRowsWatch(Watcher):
     def stop(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-
-
-def _nodes_of(roots: list[torch.Tensor]) -> set[Any]:
-    waiting = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(waiting)
-    while waiting:
-        earlier = {source for source, _ in waiting.pop().next_functions if source is not None} - seen
-        seen |= earlier
-        waiting += earlier
-    return seen
 
 
 def _scores_each_against_each(node: Any, output: torch.Tensor) -> bool:

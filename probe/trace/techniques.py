@@ -42,7 +42,7 @@ class TechniqueWatch(Watcher):
 
     def graph_built(self, roots: list[torch.Tensor]) -> None:
         if not self._has_looked:
-            self._nodes |= _node_names(roots)
+            self._nodes |= {type(node).__name__ for node in graph_nodes(roots)}
 
     def backward_ends(self) -> None:
         if self._has_looked:
@@ -66,11 +66,11 @@ def _asks_for_checkpoints(module: torch.nn.Module) -> bool:
     return type(module).__name__ == "CheckpointWrapper" or any(flag is True for flag in flags)
 
 
-def _node_names(roots: list[torch.Tensor]) -> set[str]:
+def graph_nodes(roots: list[torch.Tensor]) -> set[Any]:
     waiting = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(waiting)
     while waiting:
         earlier = {node for node, _ in waiting.pop().next_functions if node is not None} - seen
         seen |= earlier
         waiting += earlier
-    return {type(node).__name__ for node in seen}
+    return seen

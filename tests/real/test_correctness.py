@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.marks import full
 from tests.support.parity import axes_of
 from tests.support.scripts import NO_SLOW_CHECKS, STACKS, by_workload, checks, scripts, two_sides
 
@@ -103,10 +104,6 @@ def team(real):
 
 def parity(team, *words, options=(), expect=0):
     return team.run("parity", "--json", "--ranks=1", *options, "--", "language.py", *words, expect=expect).json
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.real.test_adaptations import QUICK, TRL, adapted, failed, parity
+from tests.support.marks import full
 from tests.support.parity import axes_of, statuses
 from tests.support.scripts import NO_SLOW_CHECKS, STACKS, checks, scripts, two_sides
 from tests.support.workspace import ROOT
@@ -14,10 +15,6 @@ HABITS = re.findall(r'^def (\w+)\(\):\n    """', (ROOT / "tests/scripts/habits.p
 QUICK_HABITS = ("scales_gradients_by_tokens", "draws_its_own_batches", "augments_in_workers")
 # In these, the other samples of a micro-batch are the negatives.
 WARNED = ("momentum_encoder", "two_views_as_negatives")
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize("habit", [habit if habit in QUICK_HABITS else full(habit) for habit in HABITS])

@@ -6,16 +6,13 @@ import shutil
 import pytest
 
 from tests.support.index import wheel
+from tests.support.marks import full
 from tests.support.parity import SPLIT, axes_of, splittable
 from tests.support.scripts import STACKS, scripts, two_sides
 from tests.support.workspace import ROOT, commit
 
 pytestmark = pytest.mark.real
 RESTART = ["--restart", "--resume {output}"]
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 # What a library's release does to the training, as code that runs before the model is built.

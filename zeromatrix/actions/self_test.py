@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from zeromatrix.actions.parity import parity
 from zeromatrix.actions.sides.request import Request, present_project
+from zeromatrix.axes.table import AXES
 from zeromatrix.base import locks
 from zeromatrix.base.errors import Exit
 from zeromatrix.base.files import probe_folder
@@ -76,9 +77,8 @@ def self_test(terminal: Terminal, results: Path | None) -> SelfTest:
             script = ["train.py", f"--device={ACCELERATORS[accelerator].for_probe().device_type}", *SPLIT, *case.words]
             ranks = 1 if case.found_by else None  # each bug shows on one, which takes fewer runs
             request = Request(folder / "matrix.yaml", results, script, stages=[case.stage], steps=4, ranks=ranks)
-            only = (
-                [] if not case.found_by else ["checkpointing" if case.found_by == "checkpointing" else "accumulation"]
-            )
+            axis = case.found_by if case.found_by in AXES else "accumulation"  # a check needs no axis of its own
+            only = [axis] if case.found_by else []
             answer = parity(request, None, only, present_project(request), terminal, shows_sample=False)
             packages |= {name: version for name, version in answer.packages if name in ("torch", "deepspeed")}
             trainings.append(_of_a_bug(case, answer) if case.found_by else _of_a_correct_one(case, answer))

@@ -124,8 +124,9 @@ def _by_preference(
 def _as_loaded(config: Any, changes: dict[str, Any]) -> dict[str, Any]:
     """With the sizes that the config's class works out from the smaller ones, as it will when the copy is loaded."""
     values = config.to_dict()
-    loaded = type(config).from_dict(copy.deepcopy(configs.changed(values, changes))).to_dict()
-    return configs.differences(values, configs.with_sizes_of(loaded, configs.changed(values, changes)))
+    small = configs.changed(values, changes)
+    loaded = type(config).from_dict(copy.deepcopy(small)).to_dict()
+    return configs.differences(values, configs.with_sizes_of(loaded, small))
 
 
 def train_once(model: Any) -> bool:
