@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import compileall
+import functools
 import hashlib
 import os
 import runpy
@@ -34,6 +35,7 @@ def is_the_users(path: str) -> bool:
     return not os.path.abspath(path).startswith(tuple(os.path.join(folder, "") for folder in folders))
 
 
+@functools.cache
 def cache_own_bytecode() -> None:
     """Inside the sandbox it would be diverted, and every row would compile the probe again."""
     if not sys.dont_write_bytecode and os.access(PROBE_FOLDER, os.W_OK):

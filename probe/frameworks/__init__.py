@@ -13,7 +13,7 @@ from ..engines.deepspeed import guards as deepspeed_guards
 from ..network import clients
 from ..network.gate import Gate
 from ..sandbox.guards import Guards
-from . import accelerate, datasets, downloads, fabric, hub, lightning, torchtitan, trackers, trainer
+from . import accelerate, datasets, downloads, fabric, hub, lightning, model_index, torchtitan, trackers, trainer
 
 if TYPE_CHECKING:
     from ..ending.ending import Ending
@@ -74,6 +74,7 @@ def guard(guards: Guards) -> None:
 
 
 def prepare_for_script(guards: Guards, reporter: Reporter, job: ScriptJob) -> None:
+    model_index.keep(guards)
     for framework in FRAMEWORKS.values():
         if framework.require_engine and job.uses_deepspeed:
             framework.require_engine(guards)

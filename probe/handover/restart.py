@@ -53,6 +53,8 @@ class Restart:
             reach = job.steps, planned, header.trainer
             if job.changes.epoch_steps or not needs_shorter_epochs(*reach):
                 return stop_step(*reach)
+            if job.may_shorten_epochs:
+                return None
             if not header.trainer.resumes_inside_epochs:
                 return first_epochs_end(*reach)
         return min(job.steps, planned) // 2

@@ -8,6 +8,8 @@ import io
 import os
 import posix
 import stat
+import sys
+from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, Callable
 
@@ -87,3 +89,15 @@ def read_untraced(sandbox: Sandbox) -> None:
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if original in able:
                 able.add(replacement)
+    _import_untraced()
+
+
+def _import_untraced() -> None:
+    """Python's importer has its own two functions, and calls them some thousand times before a script trains."""
+
+    def get_data(loader: SourceFileLoader, path: str) -> bytes:
+        with open(path, "rb") as file:
+            return file.read()
+
+    vars(sys.modules["importlib._bootstrap_external"])["_path_stat"] = os.stat
+    SourceFileLoader.get_data = get_data  # type: ignore[method-assign, assignment]

@@ -7,6 +7,7 @@ import functools
 import gc
 import importlib
 import importlib.util
+import os
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -38,6 +39,8 @@ def import_stack(job: Job, reporter: Reporter) -> None:
         return functools.partial(importlib.import_module, module)
 
     device.select(job.accelerator.device_type)
+    if job.accelerator.device_type == "cpu":
+        _schedule_as_a_batch_job()
     # Collecting while torch's modules load takes a third of the time and frees nothing.
     # It also invalidates Dynamo's guards, so the measurement collects only at fixed points.
     gc.disable()
@@ -57,6 +60,13 @@ def import_stack(job: Job, reporter: Reporter) -> None:
     if isinstance(job, ScriptJob) and not job.sets_stage and not importlib.util.find_spec(adapter.column):
         reporter.publish(other_stage=DDP)  # the stage was a guess
     load(adapter.column, adapter.import_library, adapter.column)
+
+
+def _schedule_as_a_batch_job() -> None:
+    """Otherwise gloo's listening thread displaces the thread whose lock it then spins on, at each collective."""
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def announce_builds(reporter: Reporter) -> None:

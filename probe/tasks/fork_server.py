@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
+import inspect
 import json
 import os
 import signal
@@ -17,7 +18,7 @@ from typing import Any, NoReturn
 
 from zeromatrix.protocol.jobs import LONGEST_MESSAGE, ForkServerJob
 
-from ..base.imports import is_the_users
+from ..base.imports import cache_own_bytecode, is_the_users
 from ..base.reporter import Reporter
 from ..base.stops import NotMeasured
 from ..main import main
@@ -38,6 +39,9 @@ def run(job: ForkServerJob, reporter: Reporter) -> None:
         importlib.import_module("torch._dynamo")
         reporter.publish(doing="importing the compiler")
         _load_compiler(job.backend)
+        importlib.import_module("..scripts.watch", __package__)
+        cache_own_bytecode()
+        inspect.getmodule(inspect.currentframe())  # its first call resolves the path of every module
     if obstacle := _why_not_to_fork(started):
         raise NotMeasured(obstacle)
     channel = socket.socket(fileno=job.channel)

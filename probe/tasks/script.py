@@ -16,6 +16,7 @@ from ..handover.copier import Copier
 from ..launching import descendants
 from ..sandbox.entry import sandboxed
 from ..stack.importing import ready_to_train
+from ..stack.rendezvous import wait_for_rank_0
 
 
 def run(job: ScriptJob, reporter: Reporter) -> None:
@@ -28,6 +29,7 @@ def run(job: ScriptJob, reporter: Reporter) -> None:
         os.chdir(job.folder)  # the command may have made it, and then it is only in the sandbox
         if job.remarks:
             reporter.note(COMMAND_NOTE, "; ".join(job.remarks))
+        wait_for_rank_0(reporter)
         frameworks.guard(guards)
         frameworks.prepare_for_script(guards, reporter, job)
         watch = ScriptWatch(job, reporter, guards, report, copier)

@@ -41,7 +41,7 @@ class ParityRow(NamedTuple):
 
 def own_run(project: Project, task: ParityTask) -> RunSpec:
     cell = task.cell
-    return RunSpec(Side(project, cell), saves=cell.can_restart and "restart" in task.axes)
+    return RunSpec(Side(project, cell), saves=cell.can_restart and "restart" in task.axes, may_shorten_epochs=True)
 
 
 def in_session(

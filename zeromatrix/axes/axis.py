@@ -29,6 +29,8 @@ class OwnRun:
     may_restart: bool
     why_no_ending: str
     timeout: float
+    # The bytes that are free on this machine once the run has ended.
+    free_memory: int
     # Its DeepSpeed config has an optimizer or a scheduler, which a script has no means to use without DeepSpeed.
     config_optimizes: bool
     # In all of its steps; 0 for a model without tokens.

@@ -1,13 +1,10 @@
 """For each axis, the simpler runs that the user's own can be compared with, the best first; or why there is none."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import psutil
-
+from zeromatrix.axes import room
 from zeromatrix.axes.axis import NoVariant, OwnRun, Variant
-from zeromatrix.base.text import counted
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Row
 from zeromatrix.protocol.changes import (
@@ -29,10 +26,6 @@ from zeromatrix.protocol.restart import SHORT_EPOCH, needs_shorter_epochs
 from zeromatrix.protocol.stages import DDP, FSDP2, Stage, is_zero, label
 from zeromatrix.protocol.trace import TraceHeader
 
-# A weight with its gradient, and what Adam adds to one that is trained.
-BYTES_OF_A_WEIGHT, BYTES_OF_ITS_STATE = 4, 16
-# What one core does in a second, and what a weight costs for each token that is trained on.
-CORE_FLOPS, FLOPS_OF_A_WEIGHT = 3e10, 6
 # The most independent comes first. ZeRO-1 and ZeRO-2 are one class, so neither can vouch for the other.
 INDEPENDENT_STAGES: dict[Stage | None, list[Stage]] = {1: [0, 3], 2: [0, 3], 3: [0, 1, 2], FSDP2: [DDP]}
 
@@ -44,7 +37,11 @@ def other_stages(own_run: OwnRun) -> Iterator[Variant]:
     if not stages:
         what = "lowest stage" if own_run.row.stage == 0 else "simplest engine"
         raise NoVariant(Reason.DOES_NOT_APPLY, f"{label(own_run.row.stage)} is the {what}")
-    for stage in stages:
+    fitting = [stage for stage in stages if not room.lack_at_stage(own_run, stage)]
+    # A stage that shards more can't stand in for one that is too large, as it may not suit the script.
+    if fitting in ([], [3]):
+        raise NoVariant(Reason.DOES_NOT_FIT, f"{at_stage(stages[0])} {room.lack_at_stage(own_run, stages[0])}")
+    for stage in fitting:
         yield Variant(
             changes=Changes(stage=stage),
             description=f"the same run {at_stage(stage)}",
@@ -104,10 +101,11 @@ def resumed(own_run: OwnRun) -> Iterator[Variant]:
         advice = "name the arguments that resume the script with --restart, or `restart` in matrix.yaml"
         raise NoVariant(Reason.NO_RESTART, f"only the engine's state was tried; {advice}")
     shared = NO_CHANGES
+    is_left_for_later = not (own_run.header.saved_after or own_run.header.why_unsaved)
     if (
         plan
         and not own_run.has_restart_arguments
-        and needs_shorter_epochs(steps, own_run.header.planned_steps or steps, plan)
+        and (is_left_for_later or needs_shorter_epochs(steps, own_run.header.planned_steps or steps, plan))
     ):
         shared = Changes(last_step=plan.last_step, epoch_steps=SHORT_EPOCH)
     yield Variant(
@@ -184,20 +182,7 @@ def finishing(own_run: OwnRun) -> Iterator[Variant]:
 def on_cpu(own_run: OwnRun) -> Iterator[Variant]:
     if own_run.row.accelerator == "cpu":
         raise NoVariant(Reason.DOES_NOT_APPLY, "the run is on the CPU; this axis needs an accelerator")
-    tensors = [tensor for engine in own_run.header.engines for tensor in engine.tensors]
-    weights = sum(math.prod(tensor.shape) for tensor in tensors)
-    trained = sum(math.prod(tensor.shape) for tensor in tensors if tensor.trained)
-    world = own_run.row.ranks or 1
-    needed = (weights * BYTES_OF_A_WEIGHT + trained * BYTES_OF_ITS_STATE) * world // (own_run.row.nodes or 1)
-    if needed > (free := psutil.virtual_memory().available):
-        sizes = f"about {needed / 2**30:.0f} GiB of the {free / 2**30:.0f} that are free"
-        advice = "try a model with fewer layers, or fewer ranks"
-        raise NoVariant(Reason.DOES_NOT_FIT, f"on the CPU it would take {sizes}; {advice}")
-    seconds = FLOPS_OF_A_WEIGHT * weights * own_run.tokens / world / CORE_FLOPS
-    if seconds > own_run.timeout:
-        minutes = counted(round(seconds / 60), "minute")
-        advice = "try fewer --steps or a model with fewer layers, or raise `timeout`"
-        raise NoVariant(Reason.DOES_NOT_FIT, f"on the CPU it would take about {minutes}; {advice}")
+    room.require_room_on_the_cpu(own_run)
     yield Variant(
         changes=switched(ON_CPU),
         shared=own_run.uncompiled,

@@ -38,6 +38,8 @@ from zeromatrix.protocol.restart import restart_steps
 MOST_LIMIT = 0.35
 # From this limit on, rounding alone gives another gradient altogether. One control run then bounds nothing.
 CHAOTIC_LIMIT = 3.0
+# Noise in fp32 that gives a higher limit is measured on the simpler run too. So many times that run's is no rounding.
+USUAL_LIMIT_IN_FP32, SUSPECT_NOISE = 0.003, 20
 # Losses as near as this had the same dropout.
 SAME_LOSS = 1e-6
 # Clipping in 16 bits finds a norm that is off by less than this.
@@ -293,11 +295,7 @@ class TracedRuns:
             first_not_finite(*pair, horizon) for pair in pairs
         ):
             raise Lacking([], "OLD's perturbed run has a gradient or an update that is not finite")
-        noises = self._noises(pairs, perturbed, switches)
-        measured = [
-            effects_of(*pair, noise, horizon, self._excuses, has_slack=self._terms.rounds_otherwise)
-            for pair, noise in zip(pairs, noises, strict=False)
-        ]
+        measured = self._against_the_noise(pairs, perturbed, switches, horizon)
         differences = min(
             (effects.differences for effects in measured if effects.differences),
             key=lambda listed: listed[0].position,
@@ -323,12 +321,32 @@ class TracedRuns:
             yield Tolerance(tolerance)
             yield from self._agreement(measured, horizon)
 
-    def _noises(self, pairs: Pairs, perturbed: Trace, switches: Switches) -> list[EngineTrace]:
-        """For each engine, OLD as it would be with other rounding. Where NEW rounds more coarsely, with NEW's."""
-        if self._results[0].row.dtype in (self._results[1].row.dtype, "bf16") or self._results[1].row.dtype == "fp32":
-            return perturbed.engines
-        (of_new,) = self._traces(Control("new", (*switches, PERTURBED)))
-        return [old.moved_like(new, again) for (old, new), again in zip(pairs, of_new.engines, strict=False)]
+    def _against_the_noise(
+        self, pairs: Pairs, perturbed: Trace, switches: Switches, horizon: Position
+    ) -> list[Effects]:
+        """That is OLD's noise, unless NEW rounds more coarsely, or OLD has much more of it than its simpler run."""
+
+        def against(noises: Sequence[EngineTrace]) -> list[Effects]:
+            return [
+                effects_of(*pair, noise, horizon, self._excuses, has_slack=self._terms.rounds_otherwise)
+                for pair, noise in zip(pairs, noises, strict=False)
+            ]
+
+        def against_news() -> list[Effects]:
+            (of_new,) = self._traces(Control("new", (*switches, PERTURBED)))
+            return against(
+                [old.moved_like(new, again) for (old, new), again in zip(pairs, of_new.engines, strict=False)]
+            )
+
+        was, now = (side.row.dtype for side in self._results)
+        if was not in (now, "bf16") and now != "fp32":
+            return against_news()
+        of_old = against(perturbed.engines)
+        limit = max(map(_first_limit, of_old))
+        if not (self._terms.suspects_old and was == "fp32" and limit > USUAL_LIMIT_IN_FP32):
+            return of_old
+        of_new = against_news()
+        return of_new if limit > SUSPECT_NOISE * max(map(_first_limit, of_new)) else of_old
 
     def _without_dropout(self, horizon: Position, places: bool) -> Iterator[Statement]:
         switches = (NO_DROPOUT,)

@@ -1,6 +1,7 @@
 """The experiments of `parity`: for each axis, the user's own run against that axis's variants in turn."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from zeromatrix.axes import variants
@@ -12,6 +13,7 @@ from zeromatrix.experiments.attempt import Attempt, AxisResult
 from zeromatrix.experiments.axis_wording import described, place_in_epoch
 from zeromatrix.experiments.ending import reload_axis
 from zeromatrix.experiments.runs import Runs
+from zeromatrix.experiments.side_by_side import runs_at_once
 from zeromatrix.experiments.spec import RunSpec, Side
 from zeromatrix.experiments.trials import UNFIT, Trials, first_that_decides, own_run_of
 from zeromatrix.matrix.schema import Gates
@@ -32,18 +34,21 @@ def judge_axes(
         return {}
     draws = bool(trace.engines[0].tables["draws"].any())
     trials = Trials(spec, own_run_of(spec.side.task, result, trace), runs, gates, draws)
-    judged, attempts = {}, {}
-    for at, name in enumerate(names):
-        runs.left = sum(trials.has_variant(AXES[later]) for later in names[at + 1 :])
+    attempts: dict[str, Attempt] = {}
+
+    def judge_axis(name: str) -> AxisResult:
+        runs.left = sum(trials.has_variant(AXES[later]) for later in names[names.index(name) + 1 :])
         try:
             if name == RELOAD:
-                judged[name] = _reload(AXES[name], trials)
-            else:
-                attempts[name] = _decided(name, trials)
-                judged[name] = described(name, attempts[name], trials.own)
+                return _reload(AXES[name], trials)
+            attempts[name] = _decided(name, trials)
+            return described(name, attempts[name], trials.own)
         except NoVariant as why:
             is_left_out = why.reason in LEFT_OUT and not must_apply
-            judged[name] = AxisResult("skipped" if is_left_out else "error", str(why), why.reason)
+            return AxisResult("skipped" if is_left_out else "error", str(why), why.reason)
+
+    with ThreadPoolExecutor(runs_at_once(spec.side.task, result)) as pool:
+        judged = dict(zip(names, pool.map(judge_axis, names), strict=True))
     for name, attempt in attempts.items():
         # A difference that was put down to another axis must not get lost between the two.
         other, first = attempt.passed_on or ("", attempt)

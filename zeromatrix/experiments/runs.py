@@ -1,5 +1,6 @@
 """The one way to get a run: from memory, from the store, or by running it."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +67,9 @@ class Runs:
         self._handovers: dict[RunSpec, Handover] = {}
         self._commands: dict[Side, FollowedCommands] = {}
         self._stores: dict[Path, Merged] = {}
+        # Axes may ask for the same run at once.
+        self._making: defaultdict[RunSpec, threading.Lock] = defaultdict(threading.Lock)
+        self._lock = threading.Lock()
         # How each workload was started in a run that then met another engine than its stage's.
         self._starts: dict[tuple[str, str], Adapting] = {}
         # The rows that `resume` has taken from the store.
@@ -75,7 +79,7 @@ class Runs:
 
     @property
     def results(self) -> list[Result]:
-        return [known.result for known in self._known.values()]
+        return [known.result for known in list(self._known.values())]
 
     def get(self, *specs: RunSpec) -> list[Result]:
         """A run that is neither stored nor can be made here has a row that is skipped."""
@@ -104,7 +108,8 @@ class Runs:
         """Stands for the runs that this one follows. It is equal only if those trained exactly alike."""
         giver = spec.resumes or spec.replays or spec.start
         if not (giver or spec.origin):
-            return "saves" if spec.saves else ""
+            saving = "may save" if spec.may_shorten_epochs else "saves"
+            return saving if spec.saves else ""
         origin = _fingerprint(*self.get(spec.origin)) if spec.origin else None
         if giver is None or giver == spec.origin:
             return digest([origin, False])
@@ -136,11 +141,19 @@ class Runs:
         for giver in filter(None, (spec.start, spec.resumes, spec.replays)):
             if self.get(giver)[0].steps and giver not in self._handovers:
                 self._run_givers(giver)
-                self._run(giver)
+                with self._turn_at(giver):
+                    if giver not in self._handovers:
+                        self._run(giver)
 
     def _run_in_turn(self, specs: Sequence[RunSpec]) -> None:
         for spec in specs:
-            self._run(spec)
+            with self._turn_at(spec):
+                if not self._find(spec):
+                    self._run(spec)
+
+    def _turn_at(self, spec: RunSpec) -> threading.Lock:
+        with self._lock:
+            return self._making[spec]
 
     def _run(self, spec: RunSpec) -> None:
         if isinstance(spec.side, Side):
@@ -156,9 +169,10 @@ class Runs:
     def _trained(self, spec: RunSpec, side: Side) -> _Known:
         assert self._train is not None
         self.reused.pop(spec, None)
-        handover = self._handovers[spec] = self._handover(spec, side)
+        handover = self._handover(spec, side)
         task = replace(self._task(spec, side), handover=handover)
         known = _Known(handover.lineage, *self._train(Order(side, task, self.left)))
+        self._handovers[spec] = handover  # only now has it left anything
         if STAGE in known.result.conditions_of("setting") and not (spec.origin or known.result.steps):
             self._starts[task.stack.name, task.name] = replace(adapting_of(known.result), alone=False)
         return known
@@ -213,6 +227,7 @@ class Runs:
             leave_in=self._new_folder() if gives else None,
             take_from=self._handovers[spec.start].leave_in if spec.start and has_start else None,
             restart_in=restart_in,
+            may_shorten_epochs=spec.may_shorten_epochs,
             lineage=self._lineage(spec),
             commands=self._commands[side],
             copies=self._copies,

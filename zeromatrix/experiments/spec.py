@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from zeromatrix.cells.project import Project
 from zeromatrix.kinds.training import TrainingTask
 from zeromatrix.model.records import Result
-from zeromatrix.protocol.changes import CONTROLS, FINISHING, FP32, NO_CHANGES, RESUMED, SMALL, Changes, switched
+from zeromatrix.protocol.changes import CONTROLS, FP32, NO_CHANGES, NO_DROPOUT, RESUMED, SMALL, Changes, switched
 from zeromatrix.protocol.checks import AUDIT_CHECKS, CHECKS
 from zeromatrix.store.merge import Merged
+
+# The only changes that a restart is repeated with. No other run's checkpoint would be resumed.
+STILL_SAVING = frozenset({FP32, NO_DROPOUT, *CONTROLS})
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,7 @@ class RunSpec:
         resumes: The run from whose checkpoint it goes on.
         replays: The run whose recorded batches it is given.
         saves: It leaves a checkpoint by the script's own means, for a run that resumes it.
+        may_shorten_epochs: If its restart needs shorter epochs, that gets another run, and this one needn't save.
         origin: The unchanged run that it was derived from. A stored run is reused only with that very one.
     """
 
@@ -55,6 +59,7 @@ class RunSpec:
     resumes: "RunSpec | None" = None
     replays: "RunSpec | None" = None
     saves: bool = False
+    may_shorten_epochs: bool = False
     origin: "RunSpec | None" = None
 
     @property
@@ -85,7 +90,7 @@ class RunSpec:
             start=start,
             replays=replays,
             resumes=self.resumes and self.resumes.changed(of_the_training),
-            saves=self.saves and not (changes.settings or changes.is_short or FINISHING in changes),
+            saves=self.saves and not (changes.settings or changes.is_short) and {*changes.switches} <= STILL_SAVING,
             origin=self.origin or self,
         )
 

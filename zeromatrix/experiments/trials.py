@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from zeromatrix.axes.axis import Axis, NoVariant, OwnRun, Variant
 from zeromatrix.axes.splits import with_same_draws
 from zeromatrix.comparison.trace import Trace, trace_of
+from zeromatrix.devices.room import free_memory
 from zeromatrix.experiments.attempt import Attempt
 from zeromatrix.experiments.axis_wording import described
 from zeromatrix.experiments.experiment import Experiment, Role
@@ -19,7 +20,7 @@ from zeromatrix.matrix.schema import Gates
 from zeromatrix.model.reasons import Reason
 from zeromatrix.model.records import Result
 from zeromatrix.model.terms import USUAL_TERMS
-from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH, RESUMED, SMALL, Changes, switched
+from zeromatrix.protocol.changes import ACCUMULATION, MICRO_BATCH, ON_CPU, RESUMED, SMALL, Changes, switched
 from zeromatrix.protocol.stages import DDP
 from zeromatrix.verdict.verdict import Verdict
 
@@ -48,6 +49,7 @@ def own_run_of(task: TrainingTask, result: Result, trace: Trace) -> OwnRun:
         may_restart=task.checks["resume"],
         why_no_ending=task.why_no_ending,
         timeout=task.timeout,
+        free_memory=free_memory(),
         config_optimizes=any(settings.get(name, "null") != "null" for name in ("optimizer_name", "scheduler_name")),
         tokens=float(engine.tables["input_sizes"][:, columns].max(axis=1).sum()) if columns else 0.0,
         generates=any(check.name == "generation" and check.figure is not None for check in result.checks),
@@ -98,7 +100,11 @@ class Trials:
         if axis.terms.across_precisions:  # it too starts from the user's weights, which are the rounded ones
             experiment = replace(experiment, candidate=replace(experiment.candidate, start=self.spec))
         if experiment.role is Role.VARIED:
-            experiment = replace(experiment, terms=variant.terms or axis.terms)
+            terms = variant.terms or axis.terms
+            rounds_alike = not (terms.rounds_otherwise or ON_CPU in variant.changes)
+            experiment = replace(
+                experiment, terms=replace(terms, suspects_old=rounds_alike and not variant.is_reference)
+            )
         verdict = judge(replace(experiment, why_no_effect=why_no_effect), self.runs, self.gates)
         return Attempt(variant, verdict, axis.lead(self.own), variant.why_right)
 

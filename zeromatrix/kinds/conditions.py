@@ -41,6 +41,7 @@ class Handover:
     lineage: str = ""
     # Where the script leaves its own checkpoint, or a resumed run finds it.
     restart_in: Path | None = None
+    may_shorten_epochs: bool = False
     # Shared by the runs of one side, so that its command is followed to its launcher only once.
     commands: FollowedCommands | None = None
     # Shared by all runs of a command, so that both sides get the same small copies.

@@ -231,6 +231,7 @@ class ScriptTask(TrainingTask):
         return ScriptJob(
             **fields,
             own_saves=own_saves,
+            may_shorten_epochs=self.handover.may_shorten_epochs,
             sets_stage=not self.keeps_stage or self.changes.stage is not None,
             ending_seconds=self.timeout / 10,
             backend=self.backend,

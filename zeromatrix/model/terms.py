@@ -14,6 +14,7 @@ class Terms:
         across_precisions: They differ in their dtype on purpose. Only the first gradient is compared, as their weights
             round otherwise from then on, and the pair is not repeated in fp32 however noisy it is.
         with_surroundings: Their buffers, second models, evaluations and files are compared too.
+        suspects_old: NEW is the simpler run. So noise that only OLD has is a fault of OLD's, such as a race.
         regroups: They have each step's samples in other groups, even if on as many ranks and in as many passes.
         keeps_batch_option: NEW was given larger batches than its script knows of. What that works out from its batch
             size and its ranks, such as a learning rate, need not agree.
@@ -24,6 +25,7 @@ class Terms:
     rounds_otherwise: bool = False
     across_precisions: bool = False
     with_surroundings: bool = False
+    suspects_old: bool = False
     regroups: bool = False
     keeps_batch_option: bool = False
     summed_over: int = 1

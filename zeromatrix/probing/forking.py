@@ -20,13 +20,14 @@ from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.files import digest
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process, Reader
+from zeromatrix.devices.room import rank_cores
 from zeromatrix.probing.leftovers import clear_node, clearing
 from zeromatrix.probing.nodes import Launch, read_state
 from zeromatrix.protocol.jobs import LONGEST_MESSAGE, ForkServerJob
 from zeromatrix.protocol.state import DS_REPORT, RankState
 
-# Two sides of two ranks and a resumed run need this many, and each idle server holds a few hundred MB.
-MOST_IDLE = 5
+# Enough for two sides with a rank on each core. Each idle server holds a few hundred MB.
+MOST_IDLE = 2 * len(rank_cores()) + 1
 CLEAN_UP_SECONDS = 2
 NOT_FORKED = "each rank imports the stack itself, and is not forked"
 

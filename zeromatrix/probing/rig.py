@@ -24,9 +24,19 @@ from zeromatrix.probing.supervise import Ending, RunningJob, supervise
 from zeromatrix.protocol.adaptations import AS_IS
 from zeromatrix.protocol.blame import cause_of
 from zeromatrix.protocol.changes import RESUMED
-from zeromatrix.protocol.jobs import NO_BACKEND, CommandJob, Device, ForkServerJob, Job, ModuleJob, TrainingJob
+from zeromatrix.protocol.jobs import (
+    BUILD_CACHE,
+    NO_BACKEND,
+    CommandJob,
+    Device,
+    ForkServerJob,
+    Job,
+    ModuleJob,
+    TrainingJob,
+)
 from zeromatrix.protocol.launching import SPREADER, of_mpirun
 from zeromatrix.protocol.sandbox import Sandbox, Topic
+from zeromatrix.protocol.stages import is_zero
 from zeromatrix.protocol.state import DS_REPORT, state_file
 from zeromatrix.tasks.sources import file_inputs
 from zeromatrix.tasks.task import Task
@@ -82,6 +92,7 @@ class Rig:
             "PYTHONIOENCODING": "utf-8:backslashreplace",
             # The same whether cells run alone or side by side, so that their sums are too.
             "OMP_NUM_THREADS": "1",
+            BUILD_CACHE: str(cache),
             "TORCH_EXTENSIONS_DIR": str(cache / "extensions"),
             "TRITON_CACHE_DIR": str(cache / "triton"),
             "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
@@ -195,7 +206,8 @@ class Rig:
             ranks=1,
             channel=0,
             backend=getattr(job, "backend", NO_BACKEND),
-            with_deepspeed=job.uses_deepspeed,
+            # A DDP run that is compared with one of ZeRO shares that run's servers.
+            with_deepspeed=job.uses_deepspeed or is_zero(task.session.stage),
         )
         return forking.servers_for(launches, server_job, timeout=timeout, log=self.log, progress=self.progress)
 
@@ -261,7 +273,8 @@ def _hash_seed(job: Job, rank: int) -> str:
         return str(UNUSUAL_HASH_SEED)
     if not isinstance(job, TrainingJob) or (isinstance(job, ModuleJob) and job.builtin):
         return "0"
-    return str(rank + 1 if RESUMED in job.changes else rank)
+    # A resumed rank takes its neighbour's, for which a fork server is there already.
+    return str((rank + 1) % max(job.ranks, 2) if RESUMED in job.changes else rank)
 
 
 def _release(version: str) -> list[str]:

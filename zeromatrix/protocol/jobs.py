@@ -12,6 +12,8 @@ from zeromatrix.protocol.sandbox import Sandbox
 from zeromatrix.protocol.stages import Stage, is_zero
 
 NO_BACKEND = "none"
+# The variable that names a folder in which a job may leave what speeds up later ones in its environment.
+BUILD_CACHE = "ZEROMATRIX_BUILD_CACHE"
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ class ScriptJob(TrainingJob):
     adapts: bool
     # The script starts its ranks from a function, and all before that is the work of their one parent.
     is_parent_first: bool = False
+    # A restart that needs shorter epochs is left to a run that has them.
+    may_shorten_epochs: bool = False
 
     @property
     def saves_for_restart(self) -> bool:
