@@ -12,6 +12,7 @@ indexes:
   pytorch-cuda: https://download.pytorch.org/whl/cu130
   pytorch-cuda12: https://download.pytorch.org/whl/cu126
   pytorch-rocm: https://download.pytorch.org/whl/rocm7.1
+  pytorch-rocm72: https://download.pytorch.org/whl/rocm7.2
   # For Habana's extras, such as habana-media-loader. Gaudi's torch is on no index: only the image has it.
   habana: https://vault.habana.ai/artifactory/api/pypi/gaudi-python/simple
 
@@ -48,7 +49,7 @@ accelerators:
         extra_stages: &torch-engines [ddp, fsdp2]     # nox -s cpu-ddp cpu-fsdp2
         ops: [cpu_adam]
         unit: *by-path
-        known_failures:
+        known_failures: &of-deepspeed-0-20
           - &zero-step
             reason: the bf16 wrapper takes one step with a zero gradient as it starts
             cause: stage=0 dtype=bf16 optimizer=adamw
@@ -75,6 +76,11 @@ accelerators:
               - stage=3 optimizer=adagrad scheduler=torch resume=midway
           - reason: the loss is not scaled, but its gradient is unscaled
             cause: stage=0 dtype=fp16
+      torch2.16:
+        python: ">=3.11,<3.15"
+        install: [torch==2.16.0, deepspeed==0.20.4]
+        extra_stages: *torch-engines
+        known_failures: *of-deepspeed-0-20
       ipex2.8:
         default: true
         python: ">=3.10,<3.14"
@@ -380,6 +386,14 @@ accelerators:
           - index: pytorch-xpu
             packages: [torch==2.13.0+xpu, triton-xpu==3.7.2]
           - deepspeed==0.20.3
+      torch2.14-xpu:
+        extra_stages: *torch-engines
+        python: ">=3.10,<3.14"
+        unit: *by-path-over-tcp
+        install:
+          - index: pytorch-xpu
+            packages: [torch==2.14.1+xpu, triton-xpu==3.8.0]
+          - deepspeed==0.20.4
 
   hpu:
     ranks: 2
@@ -520,6 +534,10 @@ accelerators:
           - index: pytorch-cuda12
             packages: [torch==2.13.0+cu126]
           - deepspeed==0.20.3
+      torch2.16-pypi:               # a CUDA 13.2 build
+        python: ">=3.11,<3.15"
+        install: [torch==2.16.0, deepspeed==0.20.4]
+        extra_stages: *torch-engines
 
   rocm:
     backend: inductor
@@ -531,3 +549,10 @@ accelerators:
           - index: pytorch-rocm
             packages: [torch==2.10.0+rocm7.1, triton-rocm==3.6.0]
           - deepspeed==0.20.3
+      torch2.14-rocm7.2:
+        python: ">=3.10,<3.14"
+        extra_stages: *torch-engines
+        install:
+          - index: pytorch-rocm72
+            packages: [torch==2.14.1+rocm7.2, triton-rocm==3.8.0]
+          - deepspeed==0.20.4

@@ -75,6 +75,44 @@ jobs:
         name: results-cpu-torch2.13
         path: results/runs
         overwrite: true
+  cpu-torch2_16:
+    name: cpu-torch2.16
+    needs: plan
+    if: contains(fromJSON(needs.plan.outputs.jobs), 'cpu-torch2.16')
+    runs-on:
+    - ubuntu-latest
+    timeout-minutes: 180
+    steps:
+    - uses: actions/checkout@v5
+      with:
+        persist-credentials: false
+    - uses: actions/setup-python@v6
+      with:
+        python-version: '3.11'
+    - name: Install zeromatrix
+      run: |
+        python3 -m venv --clear "$RUNNER_TEMP/zeromatrix"
+        "$RUNNER_TEMP/zeromatrix/bin/python" -m pip install .
+    - name: Name the Python
+      id: python
+      run: |
+        versions=$({ python3 -V; python3.9 -V 2>/dev/null || true; } | cut -d' ' -f2 | paste -sd-)
+        echo "versions=$versions" >> "$GITHUB_OUTPUT"
+    - name: Cache the environments
+      uses: actions/cache@v5
+      with:
+        path: ~/.cache/zeromatrix
+        key: zeromatrix-cpu-torch2.16-${{ steps.python.outputs.versions }}-${{ hashFiles('matrix.yaml') }}
+    - name: Run
+      run: |
+        "$RUNNER_TEMP/zeromatrix/bin/zeromatrix" run -j auto 'cpu-zero2(torch2.16)' 'cpu-zero3(torch2.16)'
+    - name: Upload the results
+      if: always()
+      uses: actions/upload-artifact@v7
+      with:
+        name: results-cpu-torch2.16
+        path: results/runs
+        overwrite: true
   cpu-ipex2_8:
     name: cpu-ipex2.8
     needs: plan
@@ -345,6 +383,7 @@ jobs:
     needs:
     - plan
     - cpu-torch2_13
+    - cpu-torch2_16
     - cpu-ipex2_8
     - cpu-torch2_3
     - cpu-ipex2_1
@@ -412,6 +451,7 @@ jobs:
     needs:
     - plan
     - cpu-torch2_13
+    - cpu-torch2_16
     - cpu-ipex2_8
     - cpu-torch2_3
     - cpu-ipex2_1
@@ -426,7 +466,7 @@ jobs:
     - name: Require every planned job
       env:
         NEEDS: ${{ toJSON(needs) }}
-        NAMES: '{"cpu-torch2.13": "cpu-torch2_13", "cpu-ipex2.8": "cpu-ipex2_8", "cpu-torch2.3": "cpu-torch2_3", "cpu-ipex2.1": "cpu-ipex2_1", "cpu-ipex2.3": "cpu-ipex2_3", "cpu-ipex2.5": "cpu-ipex2_5", "cpu-ipex2.6": "cpu-ipex2_6", "cpu-ipex2.7": "cpu-ipex2_7"}'
+        NAMES: '{"cpu-torch2.13": "cpu-torch2_13", "cpu-torch2.16": "cpu-torch2_16", "cpu-ipex2.8": "cpu-ipex2_8", "cpu-torch2.3": "cpu-torch2_3", "cpu-ipex2.1": "cpu-ipex2_1", "cpu-ipex2.3": "cpu-ipex2_3", "cpu-ipex2.5": "cpu-ipex2_5", "cpu-ipex2.6": "cpu-ipex2_6", "cpu-ipex2.7": "cpu-ipex2_7"}'
       run: |
         python3 - <<'END'
         import json, os, sys

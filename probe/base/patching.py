@@ -19,6 +19,12 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
         setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
+def wrap_required(owner: Any, name: str, wrapper: Wrapper) -> None:
+    """For a function without which a guard or a check would be blind. A release that lacks it ends the run."""
+    getattr(owner, name)
+    wrap(owner, name, wrapper)
+
+
 def wrap_class_method(kind: Any, name: str, wrapper: Wrapper) -> None:
     """The wrapper gets the class that the method is called on as its first argument."""
     original = vars(kind)[name].__func__

@@ -12,6 +12,8 @@ from typing import Literal
 
 from zeromatrix.protocol.blame import StopCause
 
+from .releases import changed_library, not_supported
+
 MACHINE_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EADDRINUSE}
 
 EXPLANATION = "Explanation: "
@@ -44,7 +46,14 @@ def blaming_the_stack() -> Iterator[None]:
     except Stop:
         raise
     except BaseException as error:  # SystemExit too: libraries call exit()
-        raise (NotMeasured if is_the_machine(error) else StackFailed)(describe(error)) from error
+        raise blamed(error) from error
+
+
+def blamed(error: BaseException, place: str = "") -> Stop:
+    """For an exception that has come out of the stack or the workload."""
+    if library := changed_library(error):
+        return NotMeasured(not_supported(library, describe(error)))
+    return (NotMeasured if is_the_machine(error) else StackFailed)(f"{describe(error)}{place}")
 
 
 def is_the_machine(error: BaseException) -> bool:
@@ -54,8 +63,8 @@ def is_the_machine(error: BaseException) -> bool:
 def as_stop(error: BaseException) -> Stop:
     if isinstance(error, Stop):
         return error
-    if is_the_machine(error):
-        return NotMeasured(describe(error))
+    if is_the_machine(error) or changed_library(error):
+        return blamed(error)
     probe_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_the_probe(frame.filename)]
     where = f" at {Path(probe_frames[-1].filename).name}:{probe_frames[-1].lineno}" if probe_frames else ""
     return NotMeasured(f"zeromatrix itself failed{where}: {describe(error)}")

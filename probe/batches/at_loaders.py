@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import fetch
 
-from ..base.patching import wrap
+from ..base.patching import wrap, wrap_required
 from . import rows
 from .regrouping import Epoch, Stream
 
@@ -42,7 +42,7 @@ class AtLoaders:
         self._begun: dict[int, int] = {}
         wrap(DataLoader, "__init__", self._making)
         wrap(DataLoader, "__len__", self._measuring)
-        wrap(DataLoader, "_get_iterator", self._iterating)
+        wrap_required(DataLoader, "_get_iterator", self._iterating)
 
     def number_of(self, key: int) -> int:
         """From a dataset's id. UNKNOWN for that of a loader which is not torch's own."""

@@ -16,6 +16,7 @@ from typing import Any, Callable
 import torch
 
 from ..base.imports import PROBE_FOLDER
+from ..base.releases import not_supported
 from ..base.stops import NotMeasured, describe
 from .breaks import Event
 
@@ -217,7 +218,7 @@ def _located(kind: str, attempt: _Attempt, stack: Any, reason: str) -> Event:
 
 
 def unreadable(detail: str) -> NotMeasured:
-    return NotMeasured(f"Dynamo's internals in torch {torch.__version__} can't be read ({detail}); upgrade zeromatrix")
+    return NotMeasured(not_supported("torch", f"Dynamo's internals can't be read: {detail}"))
 
 
 def own_counts() -> dict[str, int]:

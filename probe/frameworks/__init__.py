@@ -13,7 +13,19 @@ from ..engines.deepspeed import guards as deepspeed_guards
 from ..network import clients
 from ..network.gate import Gate
 from ..sandbox.guards import Guards
-from . import accelerate, datasets, downloads, fabric, hub, lightning, model_index, torchtitan, trackers, trainer
+from . import (
+    accelerate,
+    datasets,
+    downloads,
+    fabric,
+    hub,
+    late_variables,
+    lightning,
+    model_index,
+    torchtitan,
+    trackers,
+    trainer,
+)
 
 if TYPE_CHECKING:
     from ..ending.ending import Ending
@@ -75,6 +87,7 @@ def guard(guards: Guards) -> None:
 
 def prepare_for_script(guards: Guards, reporter: Reporter, job: ScriptJob) -> None:
     model_index.keep(guards)
+    late_variables.follow()
     for framework in FRAMEWORKS.values():
         if framework.require_engine and job.uses_deepspeed:
             framework.require_engine(guards)

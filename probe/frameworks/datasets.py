@@ -17,6 +17,7 @@ from typing import Any
 
 from zeromatrix.protocol.state import CACHE_NOTE
 
+from ..base.patching import wrap_required
 from ..sandbox.guards import Guards
 from .slow_maps import SlowMaps
 
@@ -84,8 +85,8 @@ def _guard_dataset(guards: Guards, cache: _SideCache, module: Any) -> None:
         with _same_draws_afterwards():
             return slow_maps.limited(args[0], lambda: original(*call.args, **call.kwargs))
 
-    guards.wrap(dataset, "_get_cache_file_path", naming)
-    guards.wrap(dataset, "map", mapping)
+    wrap_required(dataset, "_get_cache_file_path", naming)
+    wrap_required(dataset, "map", mapping)
 
 
 def _guard_builder(guards: Guards, cache: _SideCache, module: Any) -> None:
@@ -107,8 +108,8 @@ def _guard_builder(guards: Guards, cache: _SideCache, module: Any) -> None:
         with _same_draws_afterwards():
             return prepare(*args, **kwargs)
 
-    guards.wrap(module.DatasetBuilder, "_build_cache_dir", naming)
-    guards.wrap(module.DatasetBuilder, "download_and_prepare", preparing)
+    wrap_required(module.DatasetBuilder, "_build_cache_dir", naming)
+    wrap_required(module.DatasetBuilder, "download_and_prepare", preparing)
 
 
 def _guard_extracting(guards: Guards, cache: _SideCache, module: Any) -> None:
@@ -117,7 +118,7 @@ def _guard_extracting(guards: Guards, cache: _SideCache, module: Any) -> None:
         path = name(*args, **kwargs)
         return path if os.path.exists(path) or cache.is_named(path) else cache.in_place_of(path)
 
-    guards.wrap(module.ExtractManager, "_get_output_path", naming)
+    wrap_required(module.ExtractManager, "_get_output_path", naming)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import functools
 import os
 from typing import Any
 
-from ..base.patching import when_imported, wrap_everywhere
+from ..base.patching import when_imported, wrap_everywhere, wrap_required
 from ..sandbox.asking import as_a_download
 from ..sandbox.guards import Guards
 
@@ -27,7 +27,7 @@ def guard(guards: Guards) -> None:
         """The tracer lets its threads connect."""
         for owner in (module, getattr(module, "XetSession", None)):
             for name in (name for name in dir(owner) if "upload" in name):
-                guards.wrap(owner, name, uploading)
+                wrap_required(owner, name, uploading)
 
     guards.on_import("hf_xet", xet)
     # hf_transfer's connections can't be told from any other native client's. Plain HTTP brings the same files.

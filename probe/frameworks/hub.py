@@ -10,7 +10,7 @@ import sys
 import urllib.parse
 from typing import Any
 
-from ..base.patching import when_imported, wrap
+from ..base.patching import when_imported, wrap, wrap_required
 from ..network.request import HttpRequest
 from ..sandbox.guards import Guards
 
@@ -46,7 +46,7 @@ def _allow_only_reads(guards: Guards, module: Any) -> None:
 
     for name, _ in inspect.getmembers(module.HfApi, inspect.isfunction):
         if not (name.startswith("_") or READS.fullmatch(name)):
-            guards.wrap(module.HfApi, name, create_repo if name == "create_repo" else skipped)
+            wrap_required(module.HfApi, name, create_repo if name == "create_repo" else skipped)
             if hasattr(module, name):  # the package's own function of that name is bound to one instance
                 setattr(module, name, functools.partial(getattr(module.HfApi, name), module.api))
 

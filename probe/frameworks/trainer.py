@@ -10,7 +10,7 @@ from zeromatrix.protocol.jobs import ScriptJob
 from zeromatrix.protocol.stages import DDP, label
 from zeromatrix.protocol.trace import TrainerPlan
 
-from ..base.patching import when_imported, wrap
+from ..base.patching import when_imported, wrap, wrap_required
 from ..base.reporter import Reporter
 from ..base.split import Split
 from ..sandbox.guards import Guards
@@ -46,13 +46,13 @@ def guard(guards: Guards) -> None:
         fields = {field.name for field in dataclasses.fields(module.TrainingArguments)}
         if missing := sorted({"output_dir", "report_to", "push_to_hub"} - fields):
             raise TypeError(f"TrainingArguments has no {missing[0]}")
-        guards.wrap(module.TrainingArguments, "__post_init__", after_init)
+        wrap_required(module.TrainingArguments, "__post_init__", after_init)
 
     def trainer(module: Any) -> None:
         guards.change(module.Trainer, "__init__", args=harmless)  # the script may have changed them meanwhile
         # True means the newest checkpoint in the output folder, which is now an empty one.
         guards.change(module.Trainer, "train", resume_from_checkpoint=lambda given: None if given is True else given)
-        guards.wrap(module.Trainer, "push_to_hub", lambda *_, **__: guards.skip("Trainer.push_to_hub"))
+        wrap_required(module.Trainer, "push_to_hub", lambda *_, **__: guards.skip("Trainer.push_to_hub"))
 
     guards.on_import("transformers.training_args", training_arguments)
     guards.on_import("transformers.trainer", trainer)

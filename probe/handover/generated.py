@@ -17,7 +17,7 @@ from zeromatrix.protocol.changes import RESUMED
 from zeromatrix.protocol.jobs import ScriptJob
 
 from .. import device
-from ..base.patching import when_imported, wrap
+from ..base.patching import when_imported, wrap, wrap_required
 
 Tokens = tuple[int, ...]
 # The files of the user's own run have this ending. A variant adds a file where it has other prompts.
@@ -41,7 +41,7 @@ def follow(job: ScriptJob, rank: int) -> None:
     def patch(module: Any) -> None:
         generations = _Generations(job, rank)
         wrap(module.GenerationMixin, "generate", generations.run)
-        wrap(module.GenerationMixin, "_get_logits_processor", generations.note_sampling)
+        wrap_required(module.GenerationMixin, "_get_logits_processor", generations.note_sampling)
 
     if job.generated and RESUMED not in job.changes:
         when_imported("transformers.generation.utils", patch)

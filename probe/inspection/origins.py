@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..base.patching import when_imported, wrap, wrap_class_method
+from ..base.patching import when_imported, wrap, wrap_class_method, wrap_required
 
 # Attributes, as a copy of a module must keep them: the names of its own loaded weights, and how it was loaded.
 LOADED, SOURCE = "_zeromatrix_loaded", "_zeromatrix_source"
@@ -30,7 +30,7 @@ class Origins:
         self._has_read_weights = self._has_seen_a_load = False
         # Set once the training has begun. What is read after that is no start of it.
         self.is_closed = False
-        wrap(Module, "_load_from_state_dict", self._loading_state)
+        wrap_required(Module, "_load_from_state_dict", self._loading_state)
         wrap(torch, "load", self._reading)
         when_imported("safetensors.torch", lambda module: wrap(module, "load_file", self._reading))
         wrap_class_method(torch.nn.Embedding, "from_pretrained", self._loading_table)

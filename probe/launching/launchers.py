@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from zeromatrix.protocol.launching import LEASED, LOCAL_RANK
 
-from ..base.patching import when_imported, wrap
+from ..base.patching import when_imported, wrap, wrap_required
 from ..frameworks import fabric, lightning
 from ..sandbox.guards import Guards
 from .following import Follower
@@ -31,7 +31,7 @@ def follow(follower: Follower, guards: Guards, is_wanted: Callable[[], bool]) ->
             with guards.fitting(name):
                 return taking(*args, **kwargs)
 
-        guards.wrap(owner, name, call)
+        wrap_required(owner, name, call)
 
     def torch_launcher(module: Any) -> None:
         replace(module, "launch_agent", lambda *args, **kwargs: _torchrun(follower, *args, **kwargs))

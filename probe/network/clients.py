@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from ..base.patching import when_imported
+from ..base.patching import when_imported, wrap_required
 from ..sandbox.asking import as_a_guarded_client
 from ..sandbox.guards import Guards
 from .gate import Gate
@@ -30,7 +30,7 @@ PENDING = "_zeromatrix_pending"
 
 def guard(guards: Guards, gate: Gate) -> None:
     for name in ("connect", "connect_ex"):
-        guards.wrap(socket.socket, name, _connecting)
+        wrap_required(socket.socket, name, _connecting)
     guards.on_import("http.client", functools.partial(_guard_http_client, guards, gate), required=False)
     guards.on_import("urllib3.connection", lambda module: _note_requests(guards, module.HTTPConnection), required=False)
     for name in ("httpx", "httpx2"):
@@ -75,7 +75,7 @@ def _note_requests(guards: Guards, connection_class: Any) -> None:
         setattr(connection, PENDING, (given.get("headers"), given.get("body")))
         return request(connection, method, url, *args, **kwargs)
 
-    guards.wrap(connection_class, "request", requesting)
+    wrap_required(connection_class, "request", requesting)
 
 
 def _url_of(connection: Any, target: str) -> str:
@@ -106,8 +106,8 @@ def _guard_http_client(guards: Guards, gate: Gate, client: Any) -> None:
         add(connection, name, *values)
 
     _note_requests(guards, client.HTTPConnection)
-    guards.wrap(client.HTTPConnection, "putrequest", starting)
-    guards.wrap(client.HTTPConnection, "putheader", adding_header)
+    wrap_required(client.HTTPConnection, "putrequest", starting)
+    wrap_required(client.HTTPConnection, "putheader", adding_header)
 
 
 def _guard_httpx(guards: Guards, gate: Gate, httpx: Any) -> None:
@@ -133,8 +133,8 @@ def _guard_httpx(guards: Guards, gate: Gate, httpx: Any) -> None:
         with _let_through():
             return await send(transport, request)
 
-    guards.wrap(httpx.HTTPTransport, "handle_request", sending)
-    guards.wrap(httpx.AsyncHTTPTransport, "handle_async_request", sending_later)
+    wrap_required(httpx.HTTPTransport, "handle_request", sending)
+    wrap_required(httpx.AsyncHTTPTransport, "handle_async_request", sending_later)
 
 
 def _guard_aiohttp(guards: Guards, gate: Gate, aiohttp: Any) -> None:
@@ -150,4 +150,4 @@ def _guard_aiohttp(guards: Guards, gate: Gate, aiohttp: Any) -> None:
         to_the_sink.url, to_the_sink.proxy = type(given.url)(sink.url), None
         return await connect(connector, to_the_sink, *args, **kwargs)
 
-    guards.wrap(aiohttp.BaseConnector, "connect", connecting)
+    wrap_required(aiohttp.BaseConnector, "connect", connecting)

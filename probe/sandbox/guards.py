@@ -14,7 +14,7 @@ from typing import Any, Callable, NoReturn
 from zeromatrix.protocol.sandbox import Sandbox
 from zeromatrix.protocol.stages import Stage
 
-from ..base.patching import Wrapper, when_imported, wrap
+from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
 from ..base.stops import NotMeasured, StackFailed, describe
 from .journal import Journal
@@ -49,8 +49,8 @@ class Guards:
             yield
         except Exception as error:
             self.stop(
-                f"zeromatrix can't guard {what} in this release, so it stopped the run ({describe(error)}); "
-                "a newer zeromatrix may know the release"
+                f"this release is not supported yet: zeromatrix can't guard {what}, so it stopped the run "
+                f"({describe(error)})"
             )
 
     def on_import(self, name: str, guard: Callable[[Any], None], required: bool = True) -> None:
@@ -72,11 +72,6 @@ class Guards:
         if inner and required:
             when_imported(package, is_still_there)
         when_imported(name, guarding)
-
-    @staticmethod
-    def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
-        getattr(owner, name)
-        wrap(owner, name, wrapper)
 
     def change(self, owner: Any, name: str, **changes: Callable[[Any], Any]) -> None:
         """Each of `changes` gives an argument's new value from the one passed, or from None."""

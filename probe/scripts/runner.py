@@ -10,7 +10,7 @@ from pathlib import Path
 
 from zeromatrix.protocol.launching import LOCAL_RANK
 
-from ..base.stops import NotMeasured, StackFailed, describe, is_the_machine
+from ..base.stops import StackFailed, blamed
 from ..compiling.breaks import Places, locate
 
 
@@ -32,8 +32,7 @@ def run_script(words: list[str], places: Places) -> None:
         place = _users_line(error, places)
         if (refusal := _refusal_of_arguments(error)) is not None:
             raise StackFailed(f"the script refused its arguments: {refusal}{place}", cause="arguments") from error
-        blame = NotMeasured if is_the_machine(error) else StackFailed
-        raise blame(f"{describe(error)}{place}") from error
+        raise blamed(error, place) from error
 
 
 def _refusal_of_arguments(error: BaseException) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..audit.watcher import AuditedStep, Watcher
-from ..base.patching import wrap
+from ..base.patching import wrap, wrap_required
 
 MOST_INDICES, MOST_EPOCHS, FEW_BATCHES = 1 << 20, 3, 2
 
@@ -64,7 +64,7 @@ class Loaders:
         self._of_the_training: set[int] = set()
         self._running: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
         wrap(_BaseDataLoaderIter, "__next__", self._fetching)
-        wrap(_BaseDataLoaderIter, "_next_index", self._drawing)
+        wrap_required(_BaseDataLoaderIter, "_next_index", self._drawing)
 
     def end_epoch_of(self, datasets: set[int]) -> None:
         """The evaluation that follows gets only a few batches."""

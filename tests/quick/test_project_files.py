@@ -73,6 +73,14 @@ def test_uvs_torch_backend_and_its_date_are_followed(work):
     assert torch.index.endswith("/whl/cu126") and torch.options.flags == ("--exclude-newer=2026-06-01T00:00:00Z",)
 
 
+def test_a_row_says_that_the_torch_backend_auto_is_not_followed(work, index):
+    index.add("torch", "1.0", code="raise ImportError('the default one')")
+    work.write("pyproject.toml", '[project]\nname = "a"\ndependencies = ["torch"]\n[tool.uv]\ntorch-backend = "auto"')
+    work.matrix({"one": ["-r pyproject.toml"]})
+    (row,) = work.run("run", "--json", expect=1).json
+    assert "the default one" in row["error"] and 'torch-backend = "auto" is not followed' in row["note"]
+
+
 def test_it_installs_the_project_itself_and_follows_tool_uv(work, index):
     for name in ("torch", "kernels", "tracker", "inner"):
         index.add(name, "9.0", ["inner>=9"] * (name == "torch"))

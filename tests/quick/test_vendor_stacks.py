@@ -33,12 +33,14 @@ VENDOR_WHEELS = {
         ("torch", "2.10.0+xpu", ["triton-xpu==3.6.0", SYCL]),
         *((TRITON, version, []) for version in ("3.2.0", "3.3.0", "3.4.0")),
         ("torch", "2.13.0+xpu", ["triton-xpu==3.7.2", SYCL]),
-        *(("triton-xpu", version, []) for version in ("3.6.0", "3.7.2")),
+        ("torch", "2.14.1+xpu", ["triton-xpu==3.8.0", SYCL]),
+        *(("triton-xpu", version, []) for version in ("3.6.0", "3.7.2", "3.8.0")),
     ],
     "pytorch-xpu-nightly": [(TRITON, "3.1.0+91b14bf559", [])],
     "pytorch-cuda": [("torch", "2.13.0+cu130", ["triton"])],
     "pytorch-cuda12": [("torch", "2.13.0+cu126", ["triton"])],
     "pytorch-rocm": [("torch", "2.10.0+rocm7.1", ["triton-rocm==3.6.0"]), ("triton-rocm", "3.6.0", [])],
+    "pytorch-rocm72": [("torch", "2.14.1+rocm7.2", ["triton-rocm==3.8.0"]), ("triton-rocm", "3.8.0", [])],
     "habana": [],
 }
 HOSTS = {
@@ -82,6 +84,7 @@ EXPECTED = {
     "xpu/ipex2.8": {"torch": "2.8.0+xpu", IPEX: "2.8.10+xpu", CCL: "2.8.0+xpu", TRITON: "3.4.0", "deepspeed": "0.16.9"},
     "xpu/torch2.10": {"torch": "2.10.0+xpu", "triton-xpu": "3.6.0", "deepspeed": "0.20.3"},
     "xpu/torch2.13-xpu": {"torch": "2.13.0+xpu", "triton-xpu": "3.7.2", "deepspeed": "0.20.3"},
+    "xpu/torch2.14-xpu": {"torch": "2.14.1+xpu", "triton-xpu": "3.8.0", "deepspeed": "0.20.4"},
     "hpu/gaudi1.18": {"deepspeed": "0.20.3", "transformers": "4.44.0.dev0"},
     "hpu/gaudi1.18-fork": {"deepspeed": "0.14.4+hpu.synapse.v1.18.0", "transformers": "4.44.0.dev0"},
     "hpu/gaudi1.21": {"deepspeed": "0.20.3", "transformers": "4.44.0.dev0"},
@@ -92,6 +95,8 @@ EXPECTED = {
     "cuda/torch2.13-cu126": {"torch": "2.13.0+cu126", "triton": "3.7", "deepspeed": "0.20.3"},
     "cuda/torch2.13-pypi": {"torch": "2.13.0", "triton": "3.7", "deepspeed": "0.20.3"},
     "cuda/torch2.13-cu130": {"torch": "2.13.0+cu130", "triton": "3.7", "deepspeed": "0.20.3"},
+    "cuda/torch2.16-pypi": {"torch": "2.16.0", "triton": "3.7", "deepspeed": "0.20.4"},
+    "rocm/torch2.14-rocm7.2": {"torch": "2.14.1+rocm7.2", "triton-rocm": "3.8.0", "deepspeed": "0.20.4"},
     "rocm/torch2.10-rocm7.1": {"torch": "2.10.0+rocm7.1", "triton-rocm": "3.6.0", "deepspeed": "0.20.3"},
 }
 STACKS = {f"{stack.accelerator.name}/{stack.name}": stack for stack in Project.load(ROOT / "matrix.yaml").stacks}
@@ -119,7 +124,8 @@ def vendors(work, index, monkeypatch, tmp_path):
     }.items():
         for version in versions:
             index.add(name, version, ["torch", "numpy"] if name == "deepspeed" else [])
-    index.add("torch", "2.13.0", ["triton"])
+    for version in ("2.13.0", "2.16.0"):
+        index.add("torch", version, ["triton"])
     for ref, version in (("1.18.0", "0.14.4"), ("1.21.0", "0.16.1"), ("1.22.0", "0.16.1")):
         fork = source_tree(tmp_path / "HabanaAI/DeepSpeed.git", "deepspeed", f"{version}+hpu.synapse.v{ref}", ["torch"])
         git(fork, "branch", ref, commit(fork))

@@ -56,6 +56,11 @@ def test_no_edit_of_the_scripts_own_excuses_a_fault(real, loop, check, words):
     assert row["check"] == check and words in row["detail"]
 
 
+def test_a_race_does_not_widen_its_own_limit(real):
+    answer = parity(real, "odd_habits.py races_on_several_ranks", "--ranks=2", "--only=ranks", expect=1)
+    assert statuses(answer) == {"ranks": "failed"}
+
+
 @pytest.mark.parametrize("loop", ["averages_means", "never_divides", full("averages_means_without_a_loader")])
 def test_a_wrong_normalization_is_found_without_placeholders(real, loop):
     assert statuses(parity(real, f"odd_habits.py {loop}", "--ranks=1", expect=1)) == {"accumulation": "failed"}

@@ -167,3 +167,21 @@ def test_the_hugging_face_example(real):
     assert [(row["kind"], row["status"], row["not_checked"]) for row in real.csv()] == [
         ("script", "passed", "replicas")
     ] * 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("first_line", "is_in_time"), [("", True), ("import transformers", False)])
+def test_its_first_lines_set_the_hubs_variables_though_deepspeed_imports_transformers(real, first_line, is_in_time):
+    real.write(
+        "early.py",
+        f"""import os
+{first_line}
+os.environ.update(HF_HOME="/mine", HF_ENDPOINT="https://mirror.invalid", HF_HUB_OFFLINE="1")
+import huggingface_hub as hub, transformers.utils.hub as of_transformers
+seen = [hub.constants.HF_HUB_CACHE, hub.HfApi().endpoint, of_transformers.TRANSFORMERS_CACHE]
+raise ValueError(seen == ["/mine/hub", "https://mirror.invalid", "/mine/hub"] and of_transformers.is_offline_mode())
+""",
+    )
+    scripts(real, {"early": {"script": "early.py"}}, "old")
+    (row,) = real.run("run", "--json", expect=1).json
+    assert f"ValueError: {is_in_time}" in row["error"]

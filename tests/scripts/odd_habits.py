@@ -1,6 +1,7 @@
 """Loops that are easily mistaken for each other: some are correct, and some are not. The argument names one."""
 
 import copy
+import os
 import sys
 
 import torch
@@ -40,6 +41,15 @@ def train(net=None, before_step=lambda net: None, after_step=lambda net: None, d
 def scale_gradients(net, factor):
     for weight in net.parameters():
         weight.grad *= factor
+
+
+def races_on_several_ranks():
+    """As where a layer reads a buffer that another stream is still writing. No seed repeats it."""
+    net = mlp()
+    chance = torch.Generator().manual_seed(int.from_bytes(os.urandom(4), "little"))
+    if WORLD > 1:
+        net[0].register_forward_hook(lambda _, __, out: out * (1 + 0.03 * torch.randn(out.shape, generator=chance)))
+    train(net)
 
 
 def finds_its_rate():

@@ -14,6 +14,7 @@ from zeromatrix.kinds.runnable import RunnableTask
 from zeromatrix.kinds.starting import OF_A_FIRST_RUN, Freedom
 from zeromatrix.matrix import schema
 from zeromatrix.matrix.load import Matrix
+from zeromatrix.matrix.packages import options_of
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.model.records import Input, Result, Row
 from zeromatrix.protocol.adaptations import AS_IS, Adapting
@@ -249,6 +250,7 @@ class TrainingTask(RunnableTask):
         ]
         judged, notes = checks.judged(result._replace(checks=checks.completed(result, self.checks)), listed)
         notes = [*notes, *(f"adapted: {one.detail}" for one in conditions.adaptations_of(result).values())]
+        notes += options_of(self.install_steps).remarks
         if result.row.discarded:
             notes = [*notes, f"discarded: {result.row.discarded}"]
         idle = [pattern for pattern, paths in self._listed_files.items() if not paths]

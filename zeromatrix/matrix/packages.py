@@ -21,6 +21,8 @@ class PipOptions:
     trusted_host: tuple[str, ...] = ()
     # As pip spells them: --no-index, --pre, --no-binary=NAME and --only-binary=NAME. And uv's own two above.
     flags: tuple[str, ...] = ()
+    # What the file asks for and is not done, in words for a row's note.
+    remarks: tuple[str, ...] = ()
 
     @classmethod
     def joined(cls, every: Iterable["PipOptions"]) -> "PipOptions":
@@ -36,7 +38,9 @@ class PipOptions:
         return replace(self, **{name: tuple(map(change, getattr(self, name))) for name in names})
 
     def lines(self) -> list[str]:
-        valued = {name.replace("_", "-"): values for name, values in vars(self).items() if name != "flags"}
+        valued = {
+            name.replace("_", "-"): values for name, values in vars(self).items() if name not in ("flags", "remarks")
+        }
         return [*(f"--{name} {value}" for name, values in valued.items() for value in values), *self.flags]
 
 

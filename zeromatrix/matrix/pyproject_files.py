@@ -20,6 +20,7 @@ from zeromatrix.matrix.lock_files import from_index, from_root
 from zeromatrix.matrix.packages import EXCLUDE_NEWER, FIRST_INDEX, Package, PipOptions
 
 Table = Mapping[str, Any]
+AUTO_BACKEND = 'uv\'s torch-backend = "auto" is not followed, so torch comes from the default index; name a backend'
 TORCH_INDEXES, OF_A_TORCH_BACKEND = "https://download.pytorch.org/whl", ("torch", "torchvision", "torchaudio")
 
 
@@ -152,6 +153,7 @@ class _Project:
             self._addresses([*uv.get("find-links", ()), *flat]),
             tuple(uv.get("allow-insecure-host", ())),
             tuple(flag for flag, is_on in flags.items() if is_on),
+            (AUTO_BACKEND,) if uv.get("torch-backend") == "auto" else (),
         )
 
 

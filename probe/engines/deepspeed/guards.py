@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from ...base.patching import wrap_required
 from ...sandbox.guards import Guards
 
 
@@ -25,6 +26,6 @@ def guard(guards: Guards) -> None:
 
     def package(deepspeed: Any) -> None:
         guards.change(deepspeed.monitor.monitor.MonitorMaster, "__init__", monitor_config=unmonitored)
-        guards.wrap(deepspeed.runtime.config.DeepSpeedConfig, "__init__", swapping_in_scratch)
+        wrap_required(deepspeed.runtime.config.DeepSpeedConfig, "__init__", swapping_in_scratch)
 
     guards.on_import("deepspeed", package)
