@@ -68,7 +68,7 @@ def small_tensors(folder: Path) -> Iterator[Figure]:
     for stage in (0, 2, 3):
         config = with_stage({**CONFIG, "gradient_accumulation_steps": 1}, stage)
         step, _ = _in_turns(folder, "small_tensors_script.py", config, steps=12)
-        yield _ratio(f"a step with the audit, 1,000 small tensors at ZeRO-{stage}", "s", 2.5, *step)
+        yield _ratio(f"a step with the audit, 1,000 small tensors at ZeRO-{stage}", "s", 1.5, *step)
 
 
 def waits(folder: Path) -> Iterator[Figure]:

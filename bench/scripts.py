@@ -97,7 +97,7 @@ def upgrade(folder: Path) -> Iterator[Figure]:
     ours, *theirs = medians(
         [[*ZEROMATRIX, "upgrade", *TRAINER_STACKS, "--ranks=1", "--", *FINE_TUNING], *bare], folder, ONE_RANK, rounds=3
     )
-    yield against("an upgrade that is go, with its restart, against both scripts run bare", ours, sum(theirs), 2.5)
+    yield against("an upgrade that is go, with its restart, against both scripts run bare", ours, sum(theirs), 1)
 
 
 def parity(folder: Path) -> Iterator[Figure]:
@@ -105,4 +105,4 @@ def parity(folder: Path) -> Iterator[Figure]:
     python = _fine_tuning(folder, "new.txt")
     bare: list[str | Path] = [python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *FINE_TUNING]
     ours, theirs = medians([[*ZEROMATRIX, "parity", "new.txt", "--", *FINE_TUNING], bare], folder, ON_A_CPU, rounds=3)
-    yield against("`parity` with every axis that applies, against the script run bare", ours, theirs, 4)
+    yield against("`parity` with every axis that applies, against the script run bare", ours, theirs, 2.5)

@@ -1,7 +1,9 @@
 """The experiments of `upgrade`: OLD against NEW, the axes that say which is right, and NEW on OLD's checkpoint."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from zeromatrix.axes.table import RELOAD
 from zeromatrix.comparison.excuses import Fix, verified_fixes
@@ -14,6 +16,7 @@ from zeromatrix.experiments.experiment import Experiment, Role
 from zeromatrix.experiments.judge import judge
 from zeromatrix.experiments.parity import judge_axes
 from zeromatrix.experiments.runs import Runs
+from zeromatrix.experiments.side_by_side import runs_at_once
 from zeromatrix.experiments.spec import Measured, RunSpec, Side
 from zeromatrix.matrix.schema import Gates
 from zeromatrix.protocol.changes import NO_CHANGES, Changes
@@ -25,6 +28,13 @@ COMPUTING = ("stage", "accumulation", "ranks", "checkpointing", "kernels", "prec
 # For each kind of first difference, the axes that may say which side is right.
 BEARING = {"start": ("stage",), "forward": ("kernels", "precision"), "loss": COMPUTING, "gradient": COMPUTING}
 Axes = Mapping[str, AxisResult]
+
+
+class Endings(NamedTuple):
+    """What came of letting both sides finish."""
+
+    statements: Sequence[Finding | Unchecked] = ()
+    ran_every_step: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,25 +68,29 @@ class Upgrade:
         verdict = judge(experiment, self.runs, self.gates)
         if explains:
             experiment, verdict = self._with_axes(experiment, verdict)
-        verdict = self._with_restart(experiment, verdict)
-        if sought is None or sought.symptom[0] in (ENDING, RELOAD):
-            verdict = self._with_ending(experiment, verdict)
+        with ThreadPoolExecutor(runs_at_once(self.old.task, self.old.result)) as pool:
+            restarted = pool.submit(self._with_restart, experiment, verdict)
+            lets_finish = sought is None or sought.symptom[0] in (ENDING, RELOAD)
+            endings = pool.submit(self._endings, experiment, verdict).result() if lets_finish else Endings()
+        verdict = restarted.result().adding(endings.statements)
+        if endings.ran_every_step:
+            verdict = replace(
+                verdict, unchecked=[limit for limit in verdict.unchecked if limit.what != THE_LATER_STEPS]
+            )
         return verdict.gated(self.gates)
 
-    def _with_ending(self, experiment: Experiment, verdict: Verdict) -> Verdict:
+    def _endings(self, experiment: Experiment, verdict: Verdict) -> Endings:
         (pair,), comparison = verdict.pairs, verdict.comparison
         if not pair.trained or pair.trained[1].row.kind != "script":
-            return verdict
+            return Endings()
         why = self.old.task.why_no_ending or self.new_side.task.why_no_ending
         if not why and (verdict.of_part("training") != "go" or not comparison.evidence):
             why = "the measured steps have not passed"
         if why:
-            return verdict.adding(Unchecked(pair.key, what, why) for what in (ENDING, RELOAD))
+            return Endings([Unchecked(pair.key, what, why) for what in (ENDING, RELOAD)])
         fixes = [*verified_fixes(*pair.trained), *experiment.fixes]
-        verdict = verdict.adding(ending.of_an_upgrade(replace(experiment, fixes=fixes), self.runs, self.gates))
-        if not ending.ran_every_step(experiment, self.runs):
-            return verdict
-        return replace(verdict, unchecked=[limit for limit in verdict.unchecked if limit.what != THE_LATER_STEPS])
+        statements = list(ending.of_an_upgrade(replace(experiment, fixes=fixes), self.runs, self.gates))
+        return Endings(statements, ending.ran_every_step(experiment, self.runs))
 
     def _with_axes(self, experiment: Experiment, verdict: Verdict) -> tuple[Experiment, Verdict]:
         (pair,), differences = verdict.pairs, verdict.comparison.differences
