@@ -1,3 +1,3 @@
 """Is my training correct, is this upgrade safe, and on which stacks does it work?"""
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"

@@ -122,7 +122,7 @@ def skips_install(journal: Journal, name: str, arguments: Sequence[str]) -> bool
     if not INSTALLING.intersection(verbs):
         return False
     verb = next(word for word in verbs if word in INSTALLING)
-    journal.remark(f"the command's `{name} {verb}` was skipped, as the stack says what is installed")
+    journal.remark(f"the command's `{name} {verb}` was skipped, as a run installs nothing")
     return True
 
 

@@ -1,4 +1,4 @@
-"""Trains a small language model on made-up text, correctly or with one bug."""
+"""Trains a small language model on made-up text, correctly or with one fault."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 VOCABULARY, WIDTH, HEADS, TOKENS, PADDING = 96, 64, 4, 24, 0
-BUGS = ("mean-of-means", "sees-ahead", "shifts-twice", "keeps-gradients", "recomputes-otherwise")
+FAULTS = ("mean-of-means", "sees-ahead", "shifts-twice", "keeps-gradients", "recomputes-otherwise")
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--device", required=True)
@@ -22,7 +22,7 @@ parser.add_argument("--zero", type=int)
 parser.add_argument("--bf16", action="store_true")
 parser.add_argument("--micro-batch", type=int, required=True)
 parser.add_argument("--accumulation", type=int, required=True)
-parser.add_argument("--bug", choices=BUGS)
+parser.add_argument("--fault", choices=FAULTS)
 options = parser.parse_args()
 
 
@@ -34,9 +34,9 @@ class Block(nn.Module):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         heads = self.attention(self.norm(hidden)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(*heads, is_causal=options.bug != "sees-ahead")
+        attended = functional.scaled_dot_product_attention(*heads, is_causal=options.fault != "sees-ahead")
         hidden = hidden + attended.transpose(1, 2).flatten(2)
-        keeps_draws = options.bug != "recomputes-otherwise"
+        keeps_draws = options.fault != "recomputes-otherwise"
         return hidden + checkpoint(self.mlp, hidden, use_reentrant=True, preserve_rng_state=keeps_draws)
 
 
@@ -58,10 +58,10 @@ def made_up_texts() -> torch.Tensor:
 
 def loss_of(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     """The micro-batch's mean, which stays the same in every split unless it is over a number of tokens that varies."""
-    shift = 2 if options.bug == "shifts-twice" else 1
+    shift = 2 if options.fault == "shifts-twice" else 1
     logits, targets = model(tokens)[:, :-shift].float(), tokens[:, shift:]
     total = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING, reduction="sum")
-    return total / ((targets != PADDING).sum() if options.bug == "mean-of-means" else targets.numel())
+    return total / ((targets != PADDING).sum() if options.fault == "mean-of-means" else targets.numel())
 
 
 def under_deepspeed(model: nn.Module, optimizer: Any) -> Any:
@@ -102,7 +102,7 @@ def main() -> None:
         if number % options.accumulation == 0:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-            if options.bug != "keeps-gradients":
+            if options.fault != "keeps-gradients":
                 optimizer.zero_grad()
 
 

@@ -19,7 +19,6 @@ from ..base.imports import record_imports
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
 from ..base.stops import blaming_the_stack
-from ..compiling import headers
 from .placement import require_devices
 from .report import DsReport
 
@@ -88,7 +87,6 @@ def ready_to_train(job: TrainingJob, reporter: Reporter) -> Iterator[DsReport]:
     """Import what needs torch only inside, so that a broken stack's own import error comes first."""
     record_imports(reporter)
     announce_builds(reporter)
-    headers.skip_for_built_kernels()
     import_stack(job, reporter)
     report = DsReport(job, reporter)
     try:

@@ -36,7 +36,7 @@ def require_devices(job: Job, reporter: Reporter, torch: Any) -> None:
     if count == 0:
         raise StackFailed(
             f"torch {torch.__version__} sees no {wanted.name} device, "
-            f"so the cell would be running on CPU instead of {wanted.name}",
+            f"so it would be running on CPU instead of {wanted.name}",
             phase="init",
             cause="no device",
         )

@@ -53,7 +53,9 @@ def _started(job: CommandJob, variables: dict[str, str], folder: Path) -> subpro
     try:
         return subprocess.Popen([program, *arguments], env=variables, cwd=job.sandbox.project, start_new_session=True)
     except FileNotFoundError:
-        raise NotMeasured(f"the stack has no program {program!r}, and neither has PATH; install its package") from None
+        raise NotMeasured(
+            f"the environment has no program {program!r}, and neither has PATH; install its package"
+        ) from None
     except OSError as error:
         raise NotMeasured(f"{program} can't be started: {error.strerror}") from None
 
@@ -109,4 +111,4 @@ def _in_the_stack(script: str) -> str:
     for site in sys.path:
         if os.path.isfile(own := os.path.join(site, inner)):
             return own
-    raise NotMeasured(f"the command trains with {inner} of another environment, and the stack doesn't have it")
+    raise NotMeasured(f"the command trains with {inner} of another environment, and the one under test doesn't have it")

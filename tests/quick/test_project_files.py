@@ -161,7 +161,7 @@ def test_each_torch_gets_its_own_build(work, index, tmp_path):
 @pytest.mark.parametrize(
     ("name", "first", "status", "said"),
     [
-        ("flash_attn", "", "error", "flash-attn can be built only for a GPU, and this cell has none; run this stack"),
+        ("flash_attn", "", "error", "flash-attn can be built only for a GPU, and this run has none; try a machine"),
         ("fused", "raise OSError('CUDA_HOME is not set')", "error", "fused needs a device's toolkit to build"),
         ("broken", "torch.gone", "failed", "no attribute 'gone'"),
     ],

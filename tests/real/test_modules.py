@@ -44,7 +44,7 @@ def test_rounded_buffers_are_named_and_fail_nothing(real):
     )
     plant(real, text, "ipex2.8", backend="none")
     real.run("run")
-    assert real.row()["note"] == "this stack rounds the model's fp32 buffers to bfloat16: rates"
+    assert real.row()["note"] == "this DeepSpeed rounds the model's fp32 buffers to bfloat16: rates"
 
 
 ADAPTED = """

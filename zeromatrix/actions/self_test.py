@@ -33,11 +33,11 @@ CASES = (
     Case("correct, in fp32"),
     Case("correct, in bf16", ("--bf16",)),
     Case("correct, in bf16 at ZeRO-3", ("--bf16", "--zero=3"), stage=3),
-    Case("a mean of means", ("--bug=mean-of-means",), found_by="accumulation"),
-    Case("other dropout when recomputed", ("--bug=recomputes-otherwise",), found_by="checkpointing"),
-    Case("attention to later tokens", ("--bug=sees-ahead",), found_by="attention"),
-    Case("labels shifted twice", ("--bug=shifts-twice",), found_by="targets"),
-    Case("no zero_grad", ("--bug=keeps-gradients",), found_by="gradients"),
+    Case("a mean of means", ("--fault=mean-of-means",), found_by="accumulation"),
+    Case("other dropout when recomputed", ("--fault=recomputes-otherwise",), found_by="checkpointing"),
+    Case("attention to later tokens", ("--fault=sees-ahead",), found_by="attention"),
+    Case("labels shifted twice", ("--fault=shifts-twice",), found_by="targets"),
+    Case("no zero_grad", ("--fault=keeps-gradients",), found_by="gradients"),
 )
 
 
@@ -75,7 +75,7 @@ def self_test(terminal: Terminal, results: Path | None) -> SelfTest:
                 continue
             terminal.say(case.name, "bold")
             script = ["train.py", f"--device={ACCELERATORS[accelerator].for_probe().device_type}", *SPLIT, *case.words]
-            ranks = 1 if case.found_by else None  # each bug shows on one, which takes fewer runs
+            ranks = 1 if case.found_by else None  # each fault shows on one, which takes fewer runs
             request = Request(folder / "matrix.yaml", results, script, stages=[case.stage], steps=4, ranks=ranks)
             axis = case.found_by if case.found_by in AXES else "accumulation"  # a check needs no axis of its own
             only = [axis] if case.found_by else []

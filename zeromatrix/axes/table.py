@@ -86,7 +86,7 @@ AXES = {
                 is_reference=True,
             ),
             applies=lambda own_run: own_run.row.compiled,
-            why_not="nothing is compiled; `backend` in matrix.yaml compiles a workload that doesn't do so itself",
+            why_not="the run doesn't use torch.compile",
         ),
         why_no_effect=lambda own_run, row, header: (
             "the script compiles by other means than torch.compile, which zeromatrix can't undo" if row.compiled else ""

@@ -29,8 +29,8 @@ class RunnableTask(Task):
     def without(self, packages: Mapping[str, str]) -> "RunnableTask":
         """For an environment that lacks these requirements, by their names, as they can be built only for a GPU."""
         raise CouldNotTell(
-            f"{some(list(packages))} can be built only for a GPU, and this cell has none; "
-            "run this stack on a machine that has one, or try it here without that package and the setting that uses it"
+            f"{some(list(packages))} can be built only for a GPU, and this run has none; "
+            "try a machine that has one, or try it here without that package and the setting that uses it"
         )
 
     def started(self, run: Callable[["RunnableTask"], "Tried"]) -> "Tried":

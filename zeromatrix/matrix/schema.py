@@ -243,7 +243,7 @@ Entry = Annotated[
 
 
 class KnownFailure(Section):
-    reason: Text = Field(description="Why it fails, such as a link to the bug.")
+    reason: Text = Field(description="Why it fails, such as a link to the issue.")
     error: Text | None = Field(
         None, description="Text that the error must contain; optional beside `check`, `axis` or `cause`."
     )
@@ -312,7 +312,7 @@ class Features(Section):
     nodes: Count | None = Field(None, description="By default the stack's nodes.")
     backend: Annotated[Text, BeforeValidator(_lower)] | None = Field(None, description="For the compiled cases.")
     only: Annotated[dict[str, Many[Scalar]], AfterValidator(_chosen_values)] = Field(
-        {}, description="For each axis named, the values to try beside its simplest."
+        {}, description="For each feature named, the values to try beside its simplest."
     )
     builds: bool = Field(True, description="Whether to try the optimizers that need a C++ build.")
     cases: Many[FeatureText] = Field([], description="Try just these cases, and don't shrink them.")

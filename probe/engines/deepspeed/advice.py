@@ -18,7 +18,7 @@ def on(engine: Any, fp32_buffers: set[str]) -> Iterator[str]:
     }
     if rounded:
         dtype = str(next(iter(rounded.values()))).removeprefix("torch.")
-        yield f"this stack rounds the model's fp32 buffers to {dtype}: {some(list(rounded))}"
+        yield f"this DeepSpeed rounds the model's fp32 buffers to {dtype}: {some(list(rounded))}"
     weights = list(engine.module.parameters())
     if engine.zero_optimization_stage() == 3 and all(getattr(weight, "ds_persist", False) for weight in weights):
         yield (
