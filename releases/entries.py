@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from zeromatrix.faults.catalogue import Catalogue, SuiteEntry, SuiteFile, hides, spans
 from zeromatrix.model.records import Item
-from zeromatrix.protocol.axes import features_in, spelled
+from zeromatrix.protocol.features import features_in, spelled
 
 HEADER = """\
 # The faults that the features suite finds in DeepSpeed. `nox -s releases` measures `seen` and writes this file.

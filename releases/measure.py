@@ -21,7 +21,7 @@ from zeromatrix.environment.recipe import find_site
 from zeromatrix.model.features import axes
 from zeromatrix.model.records import Item, Result
 from zeromatrix.pages.features import script_path
-from zeromatrix.protocol.axes import features_in
+from zeromatrix.protocol.features import features_in
 from zeromatrix.store.merge import merge
 
 TORCH, OLDEST, RANKS = "2.8.0", Version("0.16.0"), 2

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from zeromatrix.protocol.axes import AXES, BASE_CONFIG, BUILD_MARK, EXCLUDED, Value, spelled
+from zeromatrix.protocol.features import AXES, BASE_CONFIG, BUILD_MARK, EXCLUDED, Value, spelled
 
 from .recipe import Recipe
 

@@ -8,7 +8,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from zeromatrix.protocol.axes import AXES, TRIPLES, WITH_ACCUMULATION
+from zeromatrix.protocol.features import AXES, TRIPLES, WITH_ACCUMULATION
 
 from .cases import PLAIN, VALUES, Case, Feature, has, is_valid, simplest
 

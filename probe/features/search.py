@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from zeromatrix.protocol.axes import AXES, features_in, spelled
+from zeromatrix.protocol.features import AXES, features_in, spelled
 from zeromatrix.protocol.trials import HANG, Trial
 
 from ..base.stops import NotMeasured

@@ -6,8 +6,8 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from zeromatrix.protocol.axes import AXES, HALF, OPTIONS
 from zeromatrix.protocol.checks import Outcome
+from zeromatrix.protocol.features import AXES, HALF, OPTIONS
 
 from ..base.stops import as_stop
 from .cases import PLAIN, VALUES, Case, features_of, is_valid, merged, recipe_of

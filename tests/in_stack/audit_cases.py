@@ -19,6 +19,7 @@ from probe.engines.pytorch.engine import TorchEngine
 from probe.engines.pytorch.stepping import Stepping
 from probe.tensors import views
 from probe.tensors.views import SAMPLE_SIZE, sample_positions
+from probe.trace.sketches import sketches
 from probe.training.observing import Judging
 from zeromatrix.protocol.trace import FOLD_WIDTH
 
@@ -381,6 +382,17 @@ def case_clipping_before_the_loss_scale_is_taken_out_fails():
         scaler.step(optimizer)
 
     assert list(failures(script_steps(train))) == ["gradients"]
+
+
+def case_a_lower_precision_of_products_leaves_the_sketches_alone():
+    (folds,) = drawn(1, [(8, FOLD_WIDTH)])
+    exact = sketches(folds)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            assert torch.equal(sketches(folds), exact)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def case_the_audit_leaves_the_training_as_it_is():

@@ -39,7 +39,7 @@ def test_the_key_gives_a_session_on_the_stack_s_ranks(work):
         ({"features": {"only": {"modle": []}}}, "did you mean 'model'"),
         ({"features": {"only": {"model": "tide"}}}, "model has no value 'tide'"),
         ({"features": {"only": {"stage": []}}}, "no case is left"),
-        ({"features": {"cases": "bf16"}}, "'bf16' is not AXIS=VALUE"),
+        ({"features": {"cases": "bf16"}}, "'bf16' is not FEATURE=VALUE"),
         ({"known_failures": {"reason": "r", "cause": "stage=1 stage=2"}}, "stage stands twice"),
         ({"known_failures": {"reason": "r", "cause": TIED, "stage": 2}}, "a cause names its own stage"),
     ],

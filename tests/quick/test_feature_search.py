@@ -15,7 +15,7 @@ from probe.features.script import script_of
 from probe.features.search import Search
 from tests.support.features import only
 from zeromatrix.kinds.features import VERSION
-from zeromatrix.protocol.axes import AXES, features_in
+from zeromatrix.protocol.features import AXES, features_in
 from zeromatrix.protocol.trials import CRASH, HANG, Trial
 
 SMALL = narrowed(

@@ -15,7 +15,7 @@ from zeromatrix.faults import catalogue, matching, versions, wording
 from zeromatrix.faults.training import TrainingTraits
 from zeromatrix.model.features import axes, holds
 from zeromatrix.model.records import Item
-from zeromatrix.protocol.axes import features_in
+from zeromatrix.protocol.features import features_in
 
 KNOWN = catalogue.shipped()
 LOOP = {

@@ -198,3 +198,23 @@ def test_a_backend_that_is_a_scripts_own_choice_is_a_note(real):
     on_the_stand_in(real, {"other": wide("--before", before, only=[])}, ranks=1, steps=1)
     real.run("run")
     assert "the script's communication backend is other" in real.row()["note"]
+
+
+@pytest.mark.full
+def test_the_probe_works_on_the_engines_device_though_the_script_never_makes_it_the_current_one(real):
+    real.write(
+        "elsewhere.py",
+        """
+        import torch, habits
+        from zeromatrix_probe import device
+        torch.hpu.current_device = lambda: 1  # its tensors all lie on device 0
+        net = habits.mlp().to("hpu:0")
+        optimizer = torch.optim.AdamW(net.parameters())
+        for x, y in habits.batches():
+            habits.step(optimizer, torch.nn.functional.cross_entropy(net(x.to("hpu:0")), y.to("hpu:0")))
+            assert device.current() == torch.device("hpu:0")
+        """,
+    )
+    on_the_stand_in(real, {"it": {"script": "elsewhere.py"}}, stages=["ddp"], ranks=1)
+    real.run("run")
+    assert real.row()["device"] == "hpu"

@@ -221,9 +221,12 @@ def test_packages_that_were_on_the_path_before_the_command_stay(real):
 
 
 @full
-@pytest.mark.parametrize("launcher", ["deepspeed --no_local_rank", "torchrun --nproc-per-node auto"])
+@pytest.mark.parametrize(
+    "launcher", ["deepspeed --no_local_rank", "torchrun --nproc-per-node auto", "accelerate launch"]
+)
 def test_a_launcher_that_names_no_number_gets_every_device(real, launcher):
-    on_the_stand_in(real, {"it": {"script": f"{launcher} splittable.py", "checks": NO_SLOW_CHECKS, "steps": 2}})
+    workload = {"script": f"{launcher} splittable.py", "checks": NO_SLOW_CHECKS, "steps": 2}
+    on_the_stand_in(real, {"it": {**workload, "install": ["accelerate==1.16.0"]}})
     machine.add_gaudis([0, 1, 2])
     real.run("run")
     assert [real.row()[name] for name in ("status", "ranks")] == ["passed", "3"]

@@ -57,7 +57,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Find silent faults in DeepSpeed, DDP and FSDP2 training: wrong gradients, broken checkpoints and regressions after an upgrade.
+    """Find the faults in DeepSpeed, DDP and FSDP2 training that raise no error, and the regressions of an upgrade.
 
     Exit codes: 0 passed or go, 1 a failure or no-go, 2 bad usage or config, 3 could not tell or nothing ran,
     130 interrupted.

@@ -7,6 +7,18 @@ import numpy as np
 
 from zeromatrix.comparison import forward, resuming, samples, series, settings, start, surroundings
 from zeromatrix.comparison.effects import Effects, effects_of, first_not_finite
+from zeromatrix.comparison.engine_pairs import (
+    Pairs,
+    differences_in_causes,
+    draw_at_random,
+    draw_differently,
+    first_loss_gap,
+    first_other_input,
+    from_the_batch_option,
+    have_no_gradient,
+    have_same_first_loss,
+    other_settings,
+)
 from zeromatrix.comparison.excuses import Excuses
 from zeromatrix.comparison.gaps import WHOLE
 from zeromatrix.comparison.reach import THE_LATER_STEPS, why_not_later
@@ -40,13 +52,9 @@ MOST_LIMIT = 0.35
 CHAOTIC_LIMIT = 3.0
 # Noise in fp32 that gives a higher limit is measured on the simpler run too. So many times that run's is no rounding.
 USUAL_LIMIT_IN_FP32, SUSPECT_NOISE = 0.003, 20
-# Losses as near as this had the same dropout.
-SAME_LOSS = 1e-6
 # Clipping in 16 bits finds a norm that is off by less than this.
 LEAST_EDIT = 0.05
 Switches = tuple[str, ...]
-# Each engine that trains, on two sides.
-Pairs = Sequence[tuple[EngineTrace, EngineTrace]]
 
 
 class Lacking(Exception):
@@ -81,10 +89,10 @@ class TracedRuns:
         self._follows_edits = self._splits and any((abs(one.edit_factors - 1) > LEAST_EDIT).any() for one in engines)
         self._old, self._new = self._opened(old, "old"), self._opened(new, "new")
         self._pairs = list(zip(self._old.engines, self._new.engines, strict=False))
-        self._from_the_option = list(_from_the_batch_option(self._pairs)) if terms.keeps_batch_option else []
+        self._from_the_option = list(from_the_batch_option(self._pairs)) if terms.keeps_batch_option else []
         self._end = min([self._end, *(difference.position for difference in self._from_the_option)])
         self.saw_samples = all(samples.common_inputs(*pair) for pair in self._pairs)
-        other = _first_other_input(self._pairs, across_splits=self._splits)
+        other = first_other_input(self._pairs, across_splits=self._splits)
         self._other_input = other if other and other.position < self._end else None
         self._caveat = None
         if self._after and self._other_input:
@@ -127,7 +135,7 @@ class TracedRuns:
         statements = [
             *(() if self._splits else self._lengths()),
             *(self._loaded_weights() if self._after else self._start()),
-            *(statement for statement in _settings(self._pairs) if statement not in self._from_the_option),
+            *(statement for statement in other_settings(self._pairs) if statement not in self._from_the_option),
         ]
         for difference in self._from_the_option[:1]:
             why = f"the script may work it out from its batch size, which it was not told of: in NEW, {difference.text}"
@@ -202,7 +210,7 @@ class TracedRuns:
         (again,) = self._traces(Control("old", (PERTURBED,)))
         unrepeated = {
             difference.kind: difference
-            for difference in _own_differences(list(zip(self._old.engines, again.engines, strict=False)))
+            for difference in differences_in_causes(list(zip(self._old.engines, again.engines, strict=False)))
         }
         for statement in statements:
             kind = statement.kind if isinstance(statement, Difference | Doubt) else None
@@ -216,7 +224,7 @@ class TracedRuns:
         distance = max(
             (float(effects.gradient.figures[0, WHOLE]) for effects in bare if effects.gradient), default=None
         )
-        if distance is not None and not (other or _draw_differently(self._pairs)):
+        if distance is not None and not (other or draw_differently(self._pairs)):
             yield Distance(distance)
         try:
             statements = list(self._computed(self._pairs, bare, (), horizon, places=not other))
@@ -242,9 +250,9 @@ class TracedRuns:
         is_one_layout = (old.ranks, old.stage, old.dtype) == (new.ranks, new.stage, new.dtype) and not self._splits
         if not (self._terms.with_surroundings and is_one_layout and self._old.header.observations):
             return
-        if _draw_differently(self._pairs):
+        if draw_differently(self._pairs):
             yield NotCompared("buffers, second models and evaluations", "the two draw different random numbers")
-        reach = {"resumed_after": self._after, "before": 0 if _draw_differently(self._pairs) else horizon.step}
+        reach = {"resumed_after": self._after, "before": 0 if draw_differently(self._pairs) else horizon.step}
         if not surroundings.differences(self._old, self._new, None, **reach):
             return
         try:
@@ -275,8 +283,8 @@ class TracedRuns:
         ):
             yield from self._agreement(bare, horizon)
             return
-        may_drop_dropout = not switches and _draws(pairs) and not self._terms.same_draws
-        if may_drop_dropout and _draw_differently(pairs):
+        may_drop_dropout = not switches and draw_at_random(pairs) and not self._terms.same_draws
+        if may_drop_dropout and draw_differently(pairs):
             if self._after and self._results[0].row.ranks == self._results[1].row.ranks:
                 yield Caveat(resuming.OTHER_DRAWS)
             yield from self._without_dropout(horizon, places)
@@ -285,10 +293,10 @@ class TracedRuns:
         own_pairs = [(pair[0], again) for pair, again in zip(pairs, perturbed.engines, strict=False)]
         if len(own_pairs) < len(pairs):
             raise Lacking([], "fewer engines train in OLD's perturbed run")
-        if may_drop_dropout and _draw_differently(own_pairs):
+        if may_drop_dropout and draw_differently(own_pairs):
             yield from self._without_dropout(horizon, places)
             return
-        if unrepeated := next(_own_differences(own_pairs), None):
+        if unrepeated := next(differences_in_causes(own_pairs), None):
             yield _unrepeatable(unrepeated)
             return
         if any(first_not_finite(*pair, horizon) for pair in own_pairs) and not any(
@@ -305,11 +313,11 @@ class TracedRuns:
         noisy = tolerance > MOST_LIMIT and not self._terms.across_precisions
         if differences and tolerance > CHAOTIC_LIMIT and differences[0].kind in ("gradient", "update"):
             differences, noisy = [], True
-        if (differences or noisy) and may_drop_dropout and not _have_same_first_loss(pairs):
+        if (differences or noisy) and may_drop_dropout and not have_same_first_loss(pairs):
             yield from self._without_dropout(horizon, places)
-        elif differences and _draw_differently(pairs) and self._after:
+        elif differences and draw_differently(pairs) and self._after:
             yield Caveat(resuming.OTHER_DRAWS, Position(self._after + 1, Link.FORWARD))
-        elif differences and _draw_differently(pairs) and not (self._terms.same_draws or differences[0].factor):
+        elif differences and draw_differently(pairs) and not (self._terms.same_draws or differences[0].factor):
             yield Doubt("forward", "the two draw different random numbers in their passes, and not for dropout")
         elif differences:
             yield from (gap for effects in measured for gap in effects.gaps())
@@ -363,7 +371,7 @@ class TracedRuns:
     def _agreement(self, measured: Sequence[Effects], horizon: Position) -> Iterator[Statement]:
         yield from (remark for effects in measured for remark in effects.remarks)
         yield from (profile for effects in measured for profile in effects.profiles())
-        if all(effects.gradient for effects in measured) and not _have_no_gradient(self._pairs):
+        if all(effects.gradient for effects in measured) and not have_no_gradient(self._pairs):
             yield Agreement(max(measured, key=lambda effects: effects.nearest).summary())
         elif horizon != self._end:
             yield Agreement("the two agree up to the difference")
@@ -391,7 +399,7 @@ class TracedRuns:
         else:
             agree = all(forward.outputs_agree(*engine) for engine in engines)
             if first.kind == "loss":  # a run that isn't compiled as the first was may not show the difference
-                agree = agree and _first_loss_gap([engine[:2] for engine in engines]) >= _first_loss_gap(pairs) / 2
+                agree = agree and first_loss_gap([engine[:2] for engine in engines]) >= first_loss_gap(pairs) / 2
             if agree:
                 yield Compared("forward")
                 contrast = ", and the loss doesn't" if first.kind == "loss" else ""
@@ -401,7 +409,7 @@ class TracedRuns:
 
     def _without_noise(self, lack: Lacking, distance: float, horizon: Position) -> Statement:
         """What goes beyond the gate needs no noise to be called a difference."""
-        first, has_other_draws = Position(self._after + 1, Link.FORWARD), _draw_differently(self._pairs)
+        first, has_other_draws = Position(self._after + 1, Link.FORWARD), draw_differently(self._pairs)
         if lack.why:
             return Doubt(None, lack.why, first)
         gated = (
@@ -419,62 +427,11 @@ class TracedRuns:
         return Doubt(None, text, first)
 
 
-def _first_other_input(pairs: Pairs, *, across_splits: bool = False) -> samples.OtherInput | None:
-    others = filter(None, (samples.first_other_input(*pair, across_splits=across_splits) for pair in pairs))
-    return min(others, key=lambda other: other.step, default=None)
-
-
-def _from_the_batch_option(pairs: Pairs) -> Iterator[Difference]:
-    """A scheduler that is stepped more often on more ranks follows from no batch size."""
-    for old, new in pairs:
-        has_same_stride = old.header.schedule_stride == new.header.schedule_stride
-        for statement in (*settings.optimizer_settings(old, new), *settings.schedule(old, new)):
-            if isinstance(statement, Difference) and (statement.kind == "settings" or has_same_stride):
-                yield statement
-
-
-def _settings(pairs: Pairs) -> Iterator[Statement]:
-    for pair in pairs:
-        for compared in (settings.module_settings, settings.clipping, settings.optimizer_settings, settings.schedule):
-            yield from compared(*pair)
-
-
-def _own_differences(pairs: Pairs) -> Iterator[Difference]:
-    yield from (statement for statement in _settings(pairs) if isinstance(statement, Difference))
-    if other := _first_other_input(pairs):
-        yield other.as_difference()
-    for tensor in (tensor for pair in pairs for tensor in start.unequal_in_training(*pair)):
-        yield Difference("start", tensor.name, Position(1, Link.INPUT), f"{tensor.name} starts from different values")
-
-
 def _unrepeatable(difference: Difference) -> Doubt:
     advice = "zeromatrix has seeded Python, NumPy and torch, so look for a clock, threads, or streamed data"
     return Doubt(
         difference.kind, f"a second run of OLD differs from the first: {difference.text}; {advice}", difference.position
     )
-
-
-def _have_no_gradient(pairs: Pairs) -> bool:
-    """Weight decay alone moves the weights alike, whatever else the two would do."""
-    return not any(side.tables["autograd_grad"].any() for pair in pairs for side in pair)
-
-
-def _draws(pairs: Pairs) -> bool:
-    return any(side.tables["draws"].any() for pair in pairs for side in pair)
-
-
-def _draw_differently(pairs: Pairs) -> bool:
-    return any(
-        was != now for old, new in pairs for was, now in zip(old.tables["draws"], new.tables["draws"], strict=False)
-    )
-
-
-def _have_same_first_loss(pairs: Pairs) -> bool:
-    return all(np.isclose(old.tables["loss"][0], new.tables["loss"][0], rtol=SAME_LOSS, atol=0) for old, new in pairs)
-
-
-def _first_loss_gap(pairs: Pairs) -> float:
-    return float(max(abs(old.tables["loss"][0] - new.tables["loss"][0]) for old, new in pairs))
 
 
 def _first_limit(effects: Effects) -> float:

@@ -12,7 +12,7 @@ from packaging.version import Version
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from zeromatrix.model.features import checked_features
-from zeromatrix.protocol.axes import features_in
+from zeromatrix.protocol.features import features_in
 
 DATA = Path(__file__).with_name("data")
 SUITE_FILE, REPORTED_FILE = "suite.yaml", "reported.yaml"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from zeromatrix.faults.catalogue import ZERO_STAGES
-from zeromatrix.protocol.axes import AXES
+from zeromatrix.protocol.features import AXES
 
 ZERO = "zero_optimization"
 STAGE, ACCUMULATION = f"{ZERO}.stage", "gradient_accumulation_steps"

@@ -3,7 +3,7 @@
 import functools
 
 from zeromatrix.base.errors import suggest
-from zeromatrix.protocol.axes import AXES, BUILD_MARK, features_in, spelled
+from zeromatrix.protocol.features import AXES, BUILD_MARK, features_in, spelled
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def holds(case: str, cause: str) -> bool:
 def checked_value(axis: str, value: str) -> str:
     """The value as the table spells it. Raises ValueError for what the table lacks."""
     if axis not in axes():
-        raise ValueError(f"unknown axis {axis!r}{suggest(axis, axes())}")
+        raise ValueError(f"unknown feature {axis!r}{suggest(axis, axes())}")
     known = {name.lower(): name for name in axes()[axis]}
     if value.lower() not in known:
         raise ValueError(f"{axis} has no value {value!r}; choose from {', '.join(known.values())}")
@@ -32,7 +32,7 @@ def checked_features(text: str) -> str:
     for word in text.removesuffix(BUILD_MARK).split() or [text]:
         axis, separator, value = word.lower().partition("=")
         if not separator:
-            raise ValueError(f"{word!r} is not AXIS=VALUE, as in 'stage=2 dtype=bf16'")
+            raise ValueError(f"{word!r} is not FEATURE=VALUE, as in 'stage=2 dtype=bf16'")
         if axis in features:
             raise ValueError(f"{axis} stands twice in {text!r}")
         features[axis] = checked_value(axis, value)

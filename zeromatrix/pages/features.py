@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from zeromatrix.kinds.features import causes_of
 from zeromatrix.model.features import axes
 from zeromatrix.model.records import Item, Key, Result
-from zeromatrix.protocol.axes import features_in
+from zeromatrix.protocol.features import features_in
 
 FOLDER = "causes"
 
