@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -23,4 +24,6 @@ def untraced(wrapper: Wrapper) -> Wrapper:
 
 def always_run(wrapper: Wrapper) -> Wrapper:
     """For a call that breaks a graph anyway. Dynamo still compiles the original, as it would without the wrapper."""
+    if isinstance(wrapper, MethodType):  # older releases mark the function, which a bound method doesn't allow
+        return MethodType(always_run(wrapper.__func__), wrapper.__self__)
     return torch._dynamo.disable(wrapper, recursive=False)
