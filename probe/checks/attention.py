@@ -9,7 +9,7 @@ import torch
 from zeromatrix.protocol.checks import Outcome
 
 from ..adaptations.kernels import fallbacks
-from ..inspection.language import NO_TOKENS, usual, why_hidden
+from ..inspection.language import usual, why_hidden, without_embeddings
 from ..inspection.passes import PassWatch
 from ..inspection.predictions import NEXT
 from ..inspection.probing import Prober, probing
@@ -31,7 +31,7 @@ LEGEND = "o the position asked   # it depends on that token   X it does and must
 def run(training: Training) -> Outcome:
     watch = training.audit.watcher(PassWatch)
     if not watch.embeddings:
-        return not_applicable(NO_TOKENS)
+        return without_embeddings(training.audit)
     if why := why_hidden(training.audit):
         return Outcome("skipped", detail=why)
     with skipping_if_it_fails(), probing(training.audit) as prober:

@@ -11,7 +11,7 @@ import torch
 from zeromatrix.protocol.checks import Outcome, worst
 
 from ..inspection import sample
-from ..inspection.language import NO_TOKENS, look_inside, usual, why_hidden
+from ..inspection.language import look_inside, usual, why_hidden, without_embeddings
 from ..inspection.passes import PassWatch
 from ..inspection.predictions import NEXT, Prediction
 from ..inspection.probing import probing
@@ -32,7 +32,7 @@ FEWEST_ROWS = 2
 def run(training: Training) -> Outcome:
     audit, watch = training.audit, training.audit.watcher(PassWatch)
     if not watch.embeddings:
-        return not_applicable(NO_TOKENS)
+        return without_embeddings(audit)
     with skipping_if_it_fails():
         look_inside(audit)
     if training.job.shows_sample and training.reporter.rank == 0:

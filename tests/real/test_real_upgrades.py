@@ -1,6 +1,7 @@
 """`upgrade` between released stacks whose right answers are known."""
 
 import json
+import re
 import shlex
 import shutil
 
@@ -57,7 +58,7 @@ def test_it_names_the_release_that_loses_the_accumulation_and_survives_an_interr
     first = answer["known_faults"][0]
     assert (first["change"], first["applies"], first["cause"]) == ("brings", "yes", "stage=2 accumulation=3")
     assert answer["newest_go"] == {"deepspeed": "0.17.5", "idna": "3.11", "six": "1.17.0"}
-    runs = [run for run in real.runs() if "+nudged" not in (run / "run.json").read_text()]
+    runs = [run for run in real.runs() if not re.search(r"\+nudged|\+finishing", (run / "run.json").read_text())]
     sessions = [json.loads((run / "run.json").read_text())["session"] for run in runs]
     assert sum("deepspeed-0.18.2" in name for name in sessions) == 1
     # Both sides and the proof of the pins have every check, and the trials between them only what they need.

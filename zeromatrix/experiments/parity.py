@@ -86,11 +86,26 @@ def _stage(axis: Axis, trials: Trials) -> Attempt:
             return replace(first, why_odd=f"it differs from {variant.name} too")
         # The stages share DeepSpeed's engine, so none outvotes DDP, unless that only lacks a setting of the config.
         lacks_setting = first.difference is not None and first.difference.kind in ("settings", "schedule")
+        if second.outcome == "go" and first.variant.changes.stage == DDP and (idle := _idle_weight(first, trials)):
+            return second.remarking(f"DDP differs by design, as only DeepSpeed steps {idle} while it has no gradient")
         if second.outcome == "go" and first.variant.changes.stage == DDP and not lacks_setting:
             return first.remarking(f"{variant.name} agrees with yours, so it lies between DeepSpeed and DDP")
         if second.outcome == "go":
             return second.remarking(f"{first.variant.name} differs from both, and is the odd one out")
     return first
+
+
+def _idle_weight(attempt: Attempt, trials: Trials) -> str:
+    """The weight whose update differs first, if a step up to then gave it no gradient; or else empty."""
+    first, trace = attempt.difference, trace_of(*trials.runs.get(trials.spec))
+    if first is None or first.kind != "update" or trace is None:
+        return ""
+    engine = trace.engines[0]
+    names = [tensor.name for tensor in engine.header.tensors if tensor.trained]
+    if first.name not in names:
+        return ""
+    gradients = engine.tables["autograd_grad"][: first.step, names.index(first.name)]
+    return "" if gradients.any(axis=1).all() else first.name
 
 
 def _without_shards(axis: Axis, trials: Trials) -> Attempt:
@@ -150,6 +165,8 @@ def _resumed_on_one_rank(axis: Axis, trials: Trials, resumed: Variant) -> Attemp
     row = attempt.verdict.results[0].row
     if not row.optimizer_steps:
         raise NoVariant(Reason.DOES_NOT_APPLY, f"this checkpoint doesn't load on one rank: {row.error}")
+    if attempt.reason is Reason.TOO_NOISY:
+        raise NoVariant(Reason.DOES_NOT_APPLY, "the model amplifies the other rounding of one rank too much")
     if attempt.difference and attempt.difference.kind == "data" and not trials.own.header.trainer:
         raise NoVariant(Reason.DOES_NOT_APPLY, "on one rank the script resumes at different samples")
     return attempt

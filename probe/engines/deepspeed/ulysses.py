@@ -13,7 +13,7 @@ from ...base.stops import is_the_probe
 MISSING = "get_model_parallel_rank"
 ADVICE = f"this release's Ulysses can't save a checkpoint unless its `mpu` is given `{MISSING}`, as the checks did"
 # Their files stand between a script and its engine in every run.
-CALLERS = ("/deepspeed/runtime/", "/deepspeed/__init__.py", "/deepspeed/utils/", "runpy")
+CALLERS = ("/deepspeed/runtime/", "/deepspeed/__init__.py", "/deepspeed/utils/", "/torch/_dynamo/", "runpy")
 
 
 def is_harmlessly_incomplete(mpu: Any) -> bool:
