@@ -9,12 +9,13 @@ import torch
 from zeromatrix.protocol.checks import Outcome
 
 from ..adaptations.kernels import fallbacks
-from ..inspection.language import usual, why_hidden, without_embeddings
+from ..inspection.language import usual, why_hidden
 from ..inspection.passes import PassWatch
 from ..inspection.predictions import NEXT
 from ..inspection.probing import Prober, probing
 from ..inspection.reach import Question, Reach
 from ..tensors import ranks
+from ._embeddings import without_embeddings
 from ._subject import Training, not_applicable, skipping_if_it_fails
 
 QUESTIONS, LINES_DRAWN, COLUMNS_DRAWN = 4, 8, 64

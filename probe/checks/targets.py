@@ -11,11 +11,12 @@ import torch
 from zeromatrix.protocol.checks import Outcome, worst
 
 from ..inspection import sample
-from ..inspection.language import look_inside, usual, why_hidden, without_embeddings
+from ..inspection.language import look_inside, usual, why_hidden
 from ..inspection.passes import PassWatch
 from ..inspection.predictions import NEXT, Prediction
 from ..inspection.probing import probing
 from ..tensors import ranks
+from ._embeddings import without_embeddings
 from ._subject import Training, not_applicable, skipping_if_it_fails, warning
 
 NO_NEXT_TOKEN = "the model is not trained to predict the next token"

@@ -7,25 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from zeromatrix.protocol.checks import Outcome, not_applicable
-
 from ..audit.audit import Audit
 from ..tensors.views import to_host
 from .passes import Pass, PassWatch, embeds_rows
 from .predictions import Prediction
 from .replay import float_outputs, hooked, replaying, without_checkpointing
-
-
-def without_embeddings(audit: Audit) -> Outcome:
-    """For a model that has no `torch.nn.Embedding`. Tensor parallelism puts a class of its own in that one's place."""
-    tables = [
-        type(module).__name__
-        for module in audit.engine.module.modules()
-        if "Embedding" in type(module).__name__ and isinstance(getattr(module, "weight", None), torch.Tensor)
-    ]
-    if not tables:
-        return not_applicable("the model takes no tokens")
-    return Outcome("skipped", detail=why_hidden(audit) or f"zeromatrix doesn't know its embedding, a {tables[0]}")
 
 
 def why_hidden(audit: Audit) -> str:
