@@ -146,7 +146,8 @@ def test_autotp_and_ulysses_get_every_check(real, stack):
     if stack == "new":
         workloads |= {"autotp-and-data": autotp(2, ranks=4), "ulysses-and-data": sequences(ranks=4)}
     run(real, workloads, stack)
-    assert not_checked(real) == dict.fromkeys(workloads, "targets attention")
+    with_whole_embeddings = {"autotp": "attention"} if stack == "old" else {}
+    assert not_checked(real) == dict.fromkeys(workloads, "targets attention") | with_whole_embeddings
     assert_far_below_the_limits(real)
     assert statuses(real.run("parity", "--json", "--only=ranks", "--workload=autotp").json) == {"ranks": "passed"}
 

@@ -116,7 +116,7 @@ def test_new_starts_from_olds_weights_and_generators(team, stage, ranks, init):
             model = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.Dropout(0.5), torch.nn.Linear(9, 1))
         engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
         while True:
-            engine.backward(engine(torch.randn(4, 9)).square().mean())
+            engine.backward(engine(torch.randn(4, 9) + engine.global_rank).square().mean())
             engine.step()
         """,
     )
