@@ -39,7 +39,8 @@ def run(job: ForkServerJob, reporter: Reporter) -> None:
         importlib.import_module("torch._dynamo")
         reporter.publish(doing="importing the compiler")
         _load_compiler(job.backend)
-        importlib.import_module("..scripts.watch", __package__)
+        with contextlib.suppress(Exception):  # it only saves time, and a rank that needs it will say what is wrong
+            importlib.import_module("..scripts.watch", __package__)
         cache_own_bytecode()
         inspect.getmodule(inspect.currentframe())  # its first call resolves the path of every module
     if obstacle := _why_not_to_fork(started):
