@@ -38,7 +38,7 @@ def import_stack(job: Job, reporter: Reporter) -> None:
         return functools.partial(importlib.import_module, module)
 
     device.select(job.accelerator.device_type)
-    if job.accelerator.device_type == "cpu":
+    if device.is_cpu():
         _schedule_as_a_batch_job()
     # Collecting while torch's modules load takes a third of the time and frees nothing.
     # It also invalidates Dynamo's guards, so the measurement collects only at fixed points.

@@ -26,13 +26,14 @@ def _host_bytes(own_run: OwnRun, stage: Stage | None, *, on_cpu: bool) -> float:
     """Of one node. A device says itself when it is full, but each rank first loads its weights on the host."""
     world = own_run.row.ranks or 1
     weights = count_weights(own_run.header) * BYTES_OF_A_WEIGHT / math.prod(own_run.model_parallelism.values())
-    state = count_weights(own_run.header, only_trained=True) * BYTES_OF_ITS_STATE if on_cpu else 0
+    state: float = count_weights(own_run.header, only_trained=True) * BYTES_OF_ITS_STATE if on_cpu else 0
     if not on_cpu and own_run.row.dtype != "fp32":
         weights /= 2
-    of_a_rank = weights / (world if stage in SHARDING_WEIGHTS else 1) + state / (
-        world if stage in SHARDING_STATE else 1
-    )
-    return of_a_rank * world / (own_run.row.nodes or 1)
+    if stage in SHARDING_WEIGHTS:
+        weights /= world
+    if stage in SHARDING_STATE:
+        state /= world
+    return (weights + state) * world / (own_run.row.nodes or 1)
 
 
 def _lack(own_run: OwnRun, needed: float) -> str:

@@ -84,15 +84,21 @@ def _stage(axis: Axis, trials: Trials) -> Attempt:
         second = trials.attempt(axis, variant)
         if second.verdict.outcome == "no-go":
             return replace(first, why_odd=f"it differs from {variant.name} too")
+        if second.outcome == "go":
+            return _two_against_one(first, second, trials)
+    return first
+
+
+def _two_against_one(first: Attempt, second: Attempt, trials: Trials) -> Attempt:
+    """The user's run differs from the first variant, and agrees with the second."""
+    if first.variant.changes.stage == DDP:
+        if idle := _idle_weight(first, trials):
+            return second.remarking(f"DDP differs by design, as only DeepSpeed steps {idle} while it has no gradient")
         # The stages share DeepSpeed's engine, so none outvotes DDP, unless that only lacks a setting of the config.
         lacks_setting = first.difference is not None and first.difference.kind in ("settings", "schedule")
-        if second.outcome == "go" and first.variant.changes.stage == DDP and (idle := _idle_weight(first, trials)):
-            return second.remarking(f"DDP differs by design, as only DeepSpeed steps {idle} while it has no gradient")
-        if second.outcome == "go" and first.variant.changes.stage == DDP and not lacks_setting:
-            return first.remarking(f"{variant.name} agrees with yours, so it lies between DeepSpeed and DDP")
-        if second.outcome == "go":
-            return second.remarking(f"{first.variant.name} differs from both, and is the odd one out")
-    return first
+        if not lacks_setting:
+            return first.remarking(f"{second.variant.name} agrees with yours, so it lies between DeepSpeed and DDP")
+    return second.remarking(f"{first.variant.name} differs from both, and is the odd one out")
 
 
 def _idle_weight(attempt: Attempt, trials: Trials) -> str:
