@@ -16,9 +16,9 @@ from typing import Any, Callable
 import zeromatrix
 from zeromatrix.protocol.state import source_digest
 
+from .own_files import PROBE_FOLDER
 from .reporter import Reporter
 
-PROBE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 OUR_FOLDERS = [PROBE_FOLDER, *zeromatrix.__path__]
 GENERATED = ("TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 # Not inside the import hook: sysconfig imports its own data, and would be asked while it is half set up.

@@ -8,7 +8,8 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
-PROBE_FOLDER = Path(__file__).parents[1]
+from .own_files import is_the_probe
+
 WRAPPING = str(Path(__file__).with_name("patching.py"))
 
 
@@ -21,7 +22,7 @@ def not_supported(library: str, detail: str) -> str:
 def changed_library(error: BaseException) -> str:
     """The library's name, if the probe's own code has asked it for something that it no longer has; or else empty."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name != "__getattr__"]
-    if not frames or not Path(frames[-1].f_code.co_filename).is_relative_to(PROBE_FOLDER):
+    if not frames or not is_the_probe(frames[-1].f_code.co_filename):
         return changed_library(error.__cause__) if error.__cause__ else ""  # a lazy import raises an error of its own
     name = ""
     if isinstance(error, ImportError):

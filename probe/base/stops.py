@@ -12,6 +12,7 @@ from typing import Literal
 
 from zeromatrix.protocol.blame import StopCause
 
+from .own_files import is_the_probe
 from .releases import changed_library, not_supported
 
 MACHINE_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EADDRINUSE}
@@ -68,10 +69,6 @@ def as_stop(error: BaseException) -> Stop:
     probe_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_the_probe(frame.filename)]
     where = f" at {Path(probe_frames[-1].filename).name}:{probe_frames[-1].lineno}" if probe_frames else ""
     return NotMeasured(f"zeromatrix itself failed{where}: {describe(error)}")
-
-
-def is_the_probe(path: str) -> bool:
-    return Path(path).is_relative_to(Path(__file__).parents[1])
 
 
 def describe(error: BaseException) -> str:

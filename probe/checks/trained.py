@@ -95,6 +95,8 @@ class TrainedWatch(Watcher):
             self._note_rounding(step)
 
     def _note_rounding(self, step: AuditedStep) -> None:
+        if all(movement.master.tensor.element_size() > 2 for movement in step.movements):
+            return
         lost = counted = 0.0
         for movement in step.movements:
             eps = torch.finfo(movement.master.tensor.dtype).eps

@@ -44,13 +44,11 @@ def judge_step(step: AuditedStep) -> Outcome:
         )
         return Outcome("failed", None, LIMIT, detail)
     errors: list[Error] = []
-    unknown, moved, due = "", 0.0, 0.0
+    unknown = ""
     limit = max([LIMIT, *(8 * torch.finfo(movement.master.tensor.dtype).eps for movement in step.movements)])
-    for movement in (portion for whole in step.movements for portion in whole.in_portions()):
-        if prediction := _nearest(_predictions(movement, step.skipped), movement):
+    for movement, prediction in _predicted(step):
+        if prediction:
             errors += _against(movement, prediction)
-            moved += float(movement.norms(movement.change).square().sum())
-            due += float(movement.norms(prediction.values - movement.before.values).square().sum())
         else:
             unknown = type(movement.master.group.optimizer).__name__
             errors += _errors(
@@ -65,13 +63,28 @@ def judge_step(step: AuditedStep) -> Outcome:
             for error in errors
             if error.figure > limit and error.what == errors[0].what
         ]
-        norms = "" if unknown else f"; the update's norm is {math.sqrt(moved):.3g}, and should be {math.sqrt(due):.3g}"
+        norms = "" if unknown else f"; {_norms_in_words(step)}"
         detail = f"at step {step.number} {errors[0].what}, for {some(wrong)}{norms}"
         return Outcome("failed", figure if math.isfinite(figure) else None, limit, detail)
     if unknown:
         detail = f"the update was not checked: zeromatrix doesn't know the rule of {unknown}"
         return Outcome("skipped", detail=detail, cause="unknown rule")
     return Outcome("passed", figure, limit)
+
+
+def _predicted(step: AuditedStep) -> Iterator[tuple[Movement, Prediction | None]]:
+    for whole in step.movements:
+        for movement in whole.in_portions():
+            yield movement, _nearest(_predictions(movement, step.skipped), movement)
+
+
+def _norms_in_words(step: AuditedStep) -> str:
+    moved = due = 0.0
+    for movement, prediction in _predicted(step):
+        assert prediction is not None
+        moved += float(movement.norms(movement.change).square().sum())
+        due += float(movement.norms(prediction.values - movement.before.values).square().sum())
+    return f"the update's norm is {math.sqrt(moved):.3g}, and should be {math.sqrt(due):.3g}"
 
 
 def _nearest(predictions: list[Prediction], movement: Movement) -> Prediction | None:

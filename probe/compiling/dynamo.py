@@ -15,7 +15,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..base.imports import PROBE_FOLDER
+from ..base.own_files import PROBE_FOLDER
 from ..base.releases import not_supported
 from ..base.stops import NotMeasured, describe
 from .breaks import Event

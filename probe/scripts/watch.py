@@ -60,6 +60,7 @@ from ..trace.surroundings import SurroundingsWatch
 from ..training import measured
 from ..training.checking import run_checks
 from ..training.observing import observe
+from . import quick_imports
 from .other_engines import NO_TRAINING, stop_at_other_engines
 from .overtime import Overtime
 from .runner import run_script
@@ -151,8 +152,7 @@ class ScriptWatch:
         return bool(self._backend or self._compiling.saw_a_frame or self._job.backend != NO_BACKEND)
 
     def run(self) -> NoReturn:
-        gc.freeze()  # all that the imports made
-        gc.enable()
+        quick_imports.start()
         self._reporter.publish(doing="starting the script", obstacles=Obstacles(script_has_started=True))
         seed_script(0 if self._job.is_parent_first else self._reporter.rank, is_resumed=RESUMED in self._job.changes)
         command, self._recorder.header.split_options = self._split.of_arguments(self._job.command)

@@ -148,4 +148,4 @@ def _of_values(rows: torch.Tensor) -> list[float]:
     """Far fewer numbers than one sample has, so that none can be worked out from them."""
     width = max(1, min(BAG_WIDTH, rows.shape[1] // 4))
     summed = rows.nan_to_num(0, 0, 0).clamp(-1e9, 1e9).double().sum(0)
-    return [*sketches(summed)[:width].tolist(), *[0.0] * (BAG_WIDTH - width)]
+    return [*sketches(summed[None])[0, :width].tolist(), *[0.0] * (BAG_WIDTH - width)]

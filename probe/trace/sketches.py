@@ -12,6 +12,9 @@ from zeromatrix.protocol.trace import FOLD_WIDTH, FREQUENCIES
 
 from ..tensors.views import CHUNK, add_fold
 
+# Their copy in fp64 stays in the processor's cache.
+ROWS_AT_ONCE = 64
+
 
 @functools.cache
 def _waves() -> torch.Tensor:
@@ -23,7 +26,8 @@ def _waves() -> torch.Tensor:
 def sketches(rows: torch.Tensor) -> torch.Tensor:
     """Of each row on the host: a fold, or fewer values than one has."""
     # Neither autocast nor `set_float32_matmul_precision` rounds a product in fp64.
-    return (rows.double() @ _waves()[: rows.shape[-1]]).float()
+    waves = _waves()[: rows.shape[-1]]
+    return torch.cat([portion.double() @ waves for portion in rows.split(ROWS_AT_ONCE)]).float()
 
 
 def fold_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.imports import is_the_users
-from ...base.stops import is_the_probe
+from ...base.own_files import is_the_probe
 
 MISSING = "get_model_parallel_rank"
 ADVICE = f"this release's Ulysses can't save a checkpoint unless its `mpu` is given `{MISSING}`, as the checks did"
