@@ -6,7 +6,7 @@ import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench.cells import python_of
@@ -103,6 +103,11 @@ def upgrade(folder: Path) -> Iterator[Figure]:
 def parity(folder: Path) -> Iterator[Figure]:
     """The axis `ranks` needs two of them, so the bare run has two as well."""
     python = _fine_tuning(folder, "new.txt")
-    bare: list[str | Path] = [python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *FINE_TUNING]
-    ours, theirs = medians([[*ZEROMATRIX, "parity", "new.txt", "--", *FINE_TUNING], bare], folder, ON_A_CPU, rounds=3)
-    yield against("`parity` with every axis that applies, against the script run bare", ours, theirs, 2.5)
+    torchrun: list[str | Path] = [python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    for dtype, command in (("fp32", [*FINE_TUNING, "--fp32"]), ("bf16", FINE_TUNING)):
+        commands: list[Sequence[str | Path]] = [
+            [*ZEROMATRIX, "parity", "new.txt", "--", *command],
+            [*torchrun, *command],
+        ]
+        ours, theirs = medians(commands, folder, ON_A_CPU, rounds=3)
+        yield against(f"`parity` in {dtype} with every axis that applies, against the bare script", ours, theirs, 2.5)

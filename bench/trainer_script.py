@@ -1,4 +1,4 @@
-"""Fine-tunes a small Llama with Trainer in bf16 for the first 8 of 1,000 optimizer steps, and ends."""
+"""Fine-tunes a small Llama with Trainer for the first 8 of 1,000 optimizer steps, and ends."""
 
 import sys
 from typing import Any
@@ -13,7 +13,7 @@ transformers.training_args.is_torch_bf16_gpu_available = lambda: True
 arguments = transformers.TrainingArguments(
     "out",
     deepspeed=sys.argv[1],
-    bf16=True,
+    bf16="--fp32" not in sys.argv,
     max_steps=1000,
     per_device_train_batch_size=2,
     gradient_accumulation_steps=4,

@@ -8,6 +8,9 @@ from torch.nn import Module
 
 from .objects import live_objects
 
+# The classes that have `from_pretrained`, by their modules.
+PRETRAINED_CLASSES = {"transformers.modeling_utils": "PreTrainedModel", "diffusers.models.modeling_utils": "ModelMixin"}
+
 
 def outermost_modules() -> list[Module]:
     modules = [module for module in live_objects(lambda kind: issubclass(kind, Module)) if "_modules" in vars(module)]

@@ -15,6 +15,7 @@ from ..inspection.language import look_inside, usual, why_hidden
 from ..inspection.passes import PassWatch
 from ..inspection.predictions import NEXT, Prediction
 from ..inspection.probing import probing
+from ..inspection.rows import at_an_edge
 from ..tensors import ranks
 from ._embeddings import without_embeddings
 from ._subject import Training, not_applicable, skipping_if_it_fails, warning
@@ -92,18 +93,14 @@ def _masked_padding(predictions: Sequence[Prediction]) -> Iterator[Outcome]:
         yield Outcome("failed", padding, 0, detail)
 
 
-def _at_an_edge(marked: torch.Tensor) -> torch.Tensor:
-    return marked.cumprod(1).bool() | marked.flip(1).cumprod(1).flip(1).bool()
-
-
 def _unmasked_padding(predictions: Sequence[Prediction]) -> Iterator[Outcome]:
     """Padding is a token that stands only in runs at the rows' edges."""
     unmasked = [prediction for prediction in predictions if prediction.rows.real.all()]
     at_edges = Counter(token for one in unmasked for token in one.rows.tokens[:, [0, -1]].flatten().tolist())
     for token, _ in at_edges.most_common(2):
         marks = [prediction.rows.tokens == token for prediction in unmasked]
-        in_runs = sum(int(_at_an_edge(marked).sum()) for marked in marks)
-        trained = [_learns_to_repeat(one) & _at_an_edge(marked)[:, 1:] for one, marked in zip(unmasked, marks)]
+        in_runs = sum(int(at_an_edge(marked).sum()) for marked in marks)
+        trained = [_learns_to_repeat(one) & at_an_edge(marked)[:, 1:] for one, marked in zip(unmasked, marks)]
         rows = sum(int(positions.any(1).sum()) for positions in trained)
         if rows >= FEWEST_ROWS and in_runs > 0.9 * sum(int(marked.sum()) for marked in marks):
             yield warning(
@@ -134,7 +131,7 @@ def _end_of_text(predictions: Sequence[Prediction], end_tokens: set[int]) -> Ite
     missed = 0
     for prediction, is_end in zip(predictions, marks):
         rows = prediction.rows
-        is_text = ~_at_an_edge(is_end) if rows.is_real is None else rows.is_real
+        is_text = ~at_an_edge(is_end) if rows.is_real is None else rows.is_real
         in_its_sample = rows.samples[:, 2:] == rows.samples[:, :-2]
         follows_a_target = prediction.is_trained[:, :-2] & ~is_end[:, 1:-1]
         missed += int((follows_a_target & in_its_sample & (is_end & (is_text | texts_have_one))[:, 2:]).sum())

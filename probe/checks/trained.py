@@ -195,7 +195,8 @@ def _without_gradient(audit: Audit, origins: Origins) -> Iterator[Outcome]:
         adapters = [name for name in names if ADAPTER.search(name)]
         fresh = [name for name in names if any(origins.is_fresh(layers[name], own) for own in layers[name]._parameters)]
         if cut == "under no_grad":  # that is how a backbone is frozen, but nobody freezes an adapter so
-            yield from [warning(_never_reached(adapters, why))] if adapters else []
+            if adapters:
+                yield warning(_never_reached(adapters, why))
         elif adapters or fresh:
             yield Outcome("failed", len(adapters or fresh), 0, _never_reached(adapters or fresh, why))
         elif names:

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from ..trace.recorder import Recorder
 
 NO_ENGINE = (
-    "the script trains with accelerate but without DeepSpeed, so it has no ZeRO stage; name a DeepSpeed config or an "
-    "accelerate file as the workload's `ds_config`, or run it at the stage `ddp`"
+    "the script trains with accelerate but without DeepSpeed, so it has no ZeRO stage; give `accelerate launch` a "
+    "DeepSpeed config, or name one as `ds_config` in matrix.yaml, or run it at the stage `ddp`"
 )
 # As `accelerate launch --use_fsdp --fsdp_version 2` sets them.
 FSDP2_VARIABLES = {

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from ..trace.recorder import Recorder
 
 NO_ENGINE = (
-    "the script's Trainer has no DeepSpeed config, so it has no ZeRO stage; name one as the workload's `ds_config`, "
-    "and pass it as in `--deepspeed {ds_config}`, or run it at the stage `ddp`"
+    "the script's Trainer has no DeepSpeed config, so it has no ZeRO stage; pass it one, as in "
+    "`--deepspeed ds.json` or with `ds_config` and {ds_config} in matrix.yaml, or run it at the stage `ddp`"
 )
 
 

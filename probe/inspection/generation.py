@@ -171,4 +171,6 @@ def _temperature(logits: torch.Tensor, filtered: torch.Tensor) -> float:
     after, likeliest = filtered.topk(2, dim=1)
     ratios = logits.gather(1, likeliest).diff(dim=1) / after.diff(dim=1)
     usable = ratios[ratios.isfinite() & (ratios > 0)]
-    return round(float(usable.median()), 2) or 1.0 if len(usable) else 1.0
+    if not len(usable):
+        return 1.0
+    return round(float(usable.median()), 2) or 1.0

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from ..base.models import PRETRAINED_CLASSES
 from ..base.patching import when_imported, wrap, wrap_class_method, wrap_required
 
 # Attributes, as a copy of a module must keep them: the names of its own loaded weights, and how it was loaded.
 LOADED, SOURCE = "_zeromatrix_loaded", "_zeromatrix_source"
-LIBRARIES = {"transformers.modeling_utils": "PreTrainedModel", "diffusers.models.modeling_utils": "ModelMixin"}
 # Options of `from_pretrained` that say how this process holds the model, and not which model it is; and secrets.
 NOT_OF_THE_SOURCE = re.compile(
     "device|dtype|attn|flash|offload|memory|mem_usage|tp_|distributed|kernel|token$|info|state"
@@ -34,7 +34,7 @@ class Origins:
         wrap(torch, "load", self._reading)
         when_imported("safetensors.torch", lambda module: wrap(module, "load_file", self._reading))
         wrap_class_method(torch.nn.Embedding, "from_pretrained", self._loading_table)
-        for module, name in LIBRARIES.items():
+        for module, name in PRETRAINED_CLASSES.items():
             when_imported(module, functools.partial(self._follow_library, name))
 
     def is_fresh(self, owner: Module, name: str) -> bool:

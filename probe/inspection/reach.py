@@ -54,7 +54,7 @@ class Reach:
 
 
 def questions(watch: PassWatch, one: Pass, count: int) -> list[Question]:
-    """Positions along the row that has the most to get wrong. None if the pass has no rows that can be told."""
+    """Positions along the row that has the most to get wrong. Empty if the pass has no rows that can be told."""
     prediction = one.prediction
     rows = prediction.rows if prediction else _masked_rows(one)
     calls = [call for call in one.calls if _embeds(call, watch) and call.module not in watch.embeddings]

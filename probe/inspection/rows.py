@@ -41,6 +41,11 @@ class Rows:
         return cls(tokens, is_real, _samples(tokens, beside, inputs))
 
 
+def at_an_edge(marked: torch.Tensor) -> torch.Tensor:
+    """Those of the marked positions that form a run at the start or the end of their row."""
+    return marked.cumprod(1).bool() | marked.flip(1).cumprod(1).flip(1).bool()
+
+
 def _beside(tokens: torch.Tensor, inputs: Inputs) -> dict[str, torch.Tensor]:
     """The inputs that describe these very tokens, by transformers' names. An encoder and a decoder each have theirs."""
     own_names = [name for name, tensor in inputs.items() if tensor.equal(tokens) and "label" not in name]
@@ -63,8 +68,7 @@ def _unnamed_mask(tokens: torch.Tensor, inputs: Inputs) -> torch.Tensor | None:
         if tensor.shape != tokens.shape or tensor.min() < 0 or tensor.max() > 1:
             continue
         for padding in (tensor == 0, tensor == 1):
-            at_an_edge = padding.cumprod(1).bool() | padding.flip(1).cumprod(1).flip(1).bool()
-            if padding.sum() > 1 and padding.equal(at_an_edge) and len(tokens[padding].unique()) == 1:
+            if padding.sum() > 1 and padding.equal(at_an_edge(padding)) and len(tokens[padding].unique()) == 1:
                 return ~padding
     return None
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from zeromatrix.protocol.jobs import ScriptJob
-from zeromatrix.protocol.stages import DDP, STAGES, USUAL_STAGE, label
+from zeromatrix.protocol.stages import DDP, STAGES, USUAL_STAGE, Stage, label
 
 from ..base.patching import Patches, when_imported
 from ..engines.deepspeed import on_cpu
@@ -18,6 +18,10 @@ from ..sandbox.guards import Guards
 MOST_UNSEEN_STEPS = 100
 WITHOUT_DEEPSPEED = "to check it as it is, run it at the stage `ddp` or `fsdp2`"
 NO_TRAINING = "it calls no torch.nn.Module whose weights a torch optimizer has"
+
+
+def stage_advice(own: Stage) -> str:
+    return f"pass it {{stage}}, or ask for its own with --stage {own}, or `stages: [{own}]` in matrix.yaml"
 
 
 def stop_at_other_engines(job: ScriptJob, guards: Guards, patches: Patches) -> None:
@@ -36,8 +40,7 @@ def stop_at_other_engines(job: ScriptJob, guards: Guards, patches: Patches) -> N
         own = getattr(config, "zero_optimization_stage", None)
         stage = int(own) if own in STAGES else USUAL_STAGE
         guards.stop(
-            f"the script starts DeepSpeed itself, so it can't run under {label(job.stage)}; give it {{stage}} in "
-            f"`script`, or set the workload's `stages` to [{stage}]",
+            f"the script starts DeepSpeed itself, so it can't run under {label(job.stage)}; {stage_advice(stage)}",
             other_stage=stage,
         )
 

@@ -61,7 +61,7 @@ from ..training import measured
 from ..training.checking import run_checks
 from ..training.observing import observe
 from . import quick_imports
-from .other_engines import NO_TRAINING, stop_at_other_engines
+from .other_engines import NO_TRAINING, stage_advice, stop_at_other_engines
 from .overtime import Overtime
 from .runner import run_script
 from .trials import Trials, TrialWatch
@@ -263,8 +263,8 @@ class ScriptWatch:
         if (stage := engine.stage) != self._job.stage:
             self._reporter.publish(other_stage=stage)
             raise NotMeasured(
-                f"the script's engine is {label(stage)}, not the cell's {label(self._job.stage)}; give it {{stage}} in "
-                f"`script`, or set the workload's `stages` to [{stage}]"
+                f"the script's engine is {label(stage)}, and {label(self._job.stage)} was asked for; "
+                f"{stage_advice(stage)}"
             )
 
     def _hold_to_the_cell(self, engine: Engine) -> None:
@@ -273,8 +273,8 @@ class ScriptWatch:
         self._require_stage(engine)
         if ranks != job.ranks:
             raise NotMeasured(
-                f"the script's engine has {ranks} rank(s), not the cell's {job.ranks}; let it take RANK and WORLD_SIZE "
-                f"from the environment, or set the workload's `ranks` to {ranks}"
+                f"the script's engine has {ranks} rank(s), and {job.ranks} were started; let it take RANK and "
+                f"WORLD_SIZE from the environment, or ask for {ranks} with --ranks, or `ranks` in matrix.yaml"
             )
         small_model.note_cuts(self._split.cuts, self._reporter)
         for trial in job.adapting.trials:

@@ -36,6 +36,21 @@ net, model, optimizer = habits.started(torch.nn.Linear(habits.WIDTH, 100, bias=F
 for x, y in habits.batches():
     habits.step(optimizer, torch.nn.functional.cross_entropy(model(x), y))
 """
+IMPORTING_LATE = """
+import gc, weakref, torch, peft
+from zeromatrix_probe.base.models import outermost_modules
+is_hidden = not any(one is peft.TABLE for one in gc.get_objects())
+teacher = torch.nn.Linear(2, 2)
+teacher.cycle = [teacher]
+import trl, habits
+is_found, reference = teacher in outermost_modules(), weakref.ref(teacher)
+del teacher
+gc.collect()
+print(f"table hidden {is_hidden}, model found {is_found}, collected {not reference()}, collector on {gc.isenabled()}")
+net, model, optimizer = habits.started()
+for x, y in habits.batches():
+    habits.step(optimizer, torch.nn.functional.cross_entropy(model(x), y))
+"""
 
 
 def logs(work):
@@ -75,3 +90,12 @@ def test_axes_run_side_by_side_unless_the_script_really_writes(real, writes, is_
     said = real.run("parity", "--only=stage", "--only=kernels", *writes).err
     second_starts = max(said.index(words) for words in ("under DDP]", "with plain kernels]"))
     assert (said.count(": passed", 0, second_starts) == 1) == is_beside
+
+
+def test_a_model_that_is_built_before_a_library_is_imported_is_still_found_and_collected(real):
+    real.write("peft.py", "TABLE = [[] for _ in range(1000)]")
+    real.write("trl.py", "")
+    real.write("late.py", IMPORTING_LATE)
+    scripts(real, {"it": {"script": "late.py"}}, stages=["ddp"], ranks=1)
+    real.run("run")
+    assert "table hidden True, model found True, collected True, collector on True" in logs(real)

@@ -114,7 +114,7 @@ def test_a_script_in_a_cell_of_another_engine_says_which_cell_fits(real):
     workloads = {"deepspeed": {**loop(), "stages": ["ddp"]}, "sharded": torch_loop(engine="fsdp2", stages=["ddp"])}
     rows = run(real, workloads, expect=3)
     assert "starts DeepSpeed itself" in rows["ddp", "deepspeed"]["error"]
-    assert "engine is FSDP2, not the cell's DDP" in rows["ddp", "sharded"]["error"]
+    assert "engine is FSDP2, and DDP was asked for" in rows["ddp", "sharded"]["error"]
 
 
 @full

@@ -123,7 +123,9 @@ def _on_ranks(own_run: OwnRun, count: int) -> list[Variant]:
         return [more]
     # The same micro-batches leave only the ranks to differ. Without accumulation, no other axis would join them.
     offered = [(larger, own_run.may_take_batch), (more, own_run.may_take_accumulation)]
-    return [variant for variant, may_work in offered[:: 1 if own_run.accumulation == 1 else -1] if may_work]
+    if own_run.accumulation != 1:
+        offered.reverse()
+    return [variant for variant, may_work in offered if may_work]
 
 
 def why_the_same_split(own_run: OwnRun, row: Row, header: TraceHeader) -> str:

@@ -229,11 +229,8 @@ def _beside_allowed(
     if not excuses.allows(first.kind, first.name) or not others.any():
         return []
     rest = link.only(link.steps <= first.step, others)
-    return (
-        [difference]
-        if (difference := _first(rest, gaps.measures(rest), old, new, is_scaling=_is_scaling(rest)))
-        else []
-    )
+    difference = _first(rest, gaps.measures(rest), old, new, is_scaling=_is_scaling(rest))
+    return [difference] if difference else []
 
 
 def _is_scaling(link: Aligned) -> bool:

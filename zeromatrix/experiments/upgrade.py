@@ -68,7 +68,8 @@ class Upgrade:
         verdict = judge(experiment, self.runs, self.gates)
         if explains:
             experiment, verdict = self._with_axes(experiment, verdict)
-        with ThreadPoolExecutor(runs_at_once(self.old.task, self.old.result)) as pool:
+        at_once = min(runs_at_once(run.task, run.result) for run in (self.old, self.measured(side)))
+        with ThreadPoolExecutor(at_once) as pool:
             restarted = pool.submit(self._with_restart, experiment, verdict)
             lets_finish = sought is None or sought.symptom[0] in (ENDING, RELOAD)
             endings = pool.submit(self._endings, experiment, verdict).result() if lets_finish else Endings()

@@ -6,15 +6,15 @@ import functools
 from typing import Any
 
 from ... import device
+from ...base.models import PRETRAINED_CLASSES
 from ...base.patching import when_imported, wrap, wrap_class_method
 from .places import here, translate
 
-LOADERS = {"transformers.modeling_utils": "PreTrainedModel", "diffusers.models.modeling_utils": "ModelMixin"}
 LIGHTNING = {"lightning.pytorch": "Trainer", "pytorch_lightning": "Trainer", "lightning.fabric": "Fabric"}
 
 
 def translate_options() -> None:
-    for module, name in LOADERS.items():
+    for module, name in PRETRAINED_CLASSES.items():
         when_imported(module, functools.partial(_follow_loader, name))
     for module, name in LIGHTNING.items():
         when_imported(module, functools.partial(_follow_lightning, name))
