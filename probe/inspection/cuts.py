@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from ..audit.audit import Audit
 from ..tensors import ranks
+from ..trace.techniques import graph_nodes
 from .passes import PassWatch
 from .replay import Call, float_outputs, hooked, replaying
 
@@ -46,7 +47,7 @@ def _of_call(call: Call, suspects: dict[str, Module]) -> dict[str, Cut]:
     with hooked(dict.fromkeys(suspects.values(), running)):
         usual = _used_outputs(call)
     if call.used_outputs:  # an expert that was idle in the training may be chosen now
-        for node in _graph_below(usual).intersection(made_by):
+        for node in graph_nodes(usual).intersection(made_by):
             ran.pop(made_by[node], None)
     if not ranks.over_ranks(len(ran))[0]:
         return {}
@@ -70,18 +71,6 @@ def _used_outputs(call: Call) -> list[torch.Tensor]:
     outputs = float_outputs(call.again())
     used = sorted(call.used_outputs or range(1))
     return [outputs[place] for place in used if place < len(outputs)]
-
-
-def _graph_below(outputs: Sequence[torch.Tensor]) -> set[Any]:
-    """The nodes that a backward pass from there would reach."""
-    reached: set[Any] = set()
-    waiting = [output.grad_fn for output in outputs]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in reached:
-            reached.add(node)
-            waiting.extend(below for below, _ in node.next_functions)
-    return reached
 
 
 def _distance(usual: Sequence[torch.Tensor], other: Sequence[torch.Tensor]) -> float:

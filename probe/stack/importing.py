@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from zeromatrix.protocol.jobs import Job, ScriptJob, TrainingJob
+from zeromatrix.protocol.jobs import Job, ModuleJob, ScriptJob, TrainingJob
 from zeromatrix.protocol.stages import DDP
 
 from .. import device, engines
@@ -19,6 +19,7 @@ from ..base.imports import record_imports
 from ..base.patching import when_imported, wrap
 from ..base.reporter import Reporter
 from ..base.stops import blaming_the_stack
+from ..compiling import headers
 from .placement import require_devices
 from .report import DsReport
 
@@ -88,6 +89,7 @@ def ready_to_train(job: TrainingJob, reporter: Reporter) -> Iterator[DsReport]:
     record_imports(reporter)
     announce_builds(reporter)
     import_stack(job, reporter)
+    headers.precompile_only_for_new_kernels(has_few_kernels=isinstance(job, ModuleJob) and bool(job.builtin))
     report = DsReport(job, reporter)
     try:
         engines.adapter().prepare(job.ranks, reporter.remark)

@@ -84,7 +84,8 @@ class Loaders:
         if epoch is None or epoch.rest is not batches._sampler_iter:
             epoch = self._running[batches] = Epoch(batches._dataset, batches._index_sampler, batches._sampler_iter)
             earlier = self.epochs.setdefault(id(batches._dataset), [])
-            earlier += [epoch] if len(earlier) < MOST_EPOCHS else []
+            if len(earlier) < MOST_EPOCHS:
+                earlier.append(epoch)
         epoch.add(drawn)
         return drawn
 

@@ -92,7 +92,7 @@ def test_a_killed_server_is_an_error_and_the_next_row_gets_another(real):
 
 
 @pytest.mark.full
-def test_inductors_header_is_preprocessed_only_for_a_kernel_that_must_be_built(real, tmp_path):
+def test_inductors_header_is_preprocessed_only_until_kernels_are_built(real, tmp_path):
     told = "sys.addaudithook(lambda event, args: "
     told += "event == 'subprocess.Popen' and '-E' in args[1] and print('CPP', 'RAN'))"
     kernels = str(tmp_path / "kernels")

@@ -81,11 +81,11 @@ def self_test(terminal: Terminal, results: Path | None) -> SelfTest:
             only = [axis] if case.found_by else []
             answer = parity(request, None, only, present_project(request), terminal, shows_sample=False)
             packages |= {name: version for name, version in answer.packages if name in ("torch", "deepspeed")}
-            trainings.append(_of_a_bug(case, answer) if case.found_by else _of_a_correct_one(case, answer))
+            trainings.append(_of_a_fault(case, answer) if case.found_by else _of_a_correct_one(case, answer))
     return SelfTest(accelerator, packages, trainings)
 
 
-def _of_a_bug(case: Case, answer: ParityAnswer) -> Tested:
+def _of_a_fault(case: Case, answer: ParityAnswer) -> Tested:
     failed = {check.name for result in answer.results for check in result.checks if check.status == "failed"}
     failed |= {item.name for _, item in answer.axes if item.status == "failed"}
     if case.found_by in failed:
