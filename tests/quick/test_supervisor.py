@@ -1,6 +1,7 @@
 """The supervisor and the probe's own plumbing, with real processes that need no torch."""
 
 import os
+import socket
 import sys
 import textwrap
 from contextlib import ExitStack
@@ -8,10 +9,11 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.workspace import ROOT
+from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.log import Log
 from zeromatrix.kinds import checks
 from zeromatrix.probing import supervise
-from zeromatrix.probing.nodes import Launch, LocalRank
+from zeromatrix.probing.nodes import Launch, LocalRank, ThisNode
 
 RANK = """
 import ctypes, json, os, pathlib, sys, time
@@ -115,3 +117,15 @@ def test_a_build_is_named_and_does_not_use_up_the_stacks_time(ranks, monkeypatch
     monkeypatch.setattr(supervise, "BUILD_SECONDS", 0.2)
     ending = ranks(build.format(99))
     assert ending.status == "error" and "building cpu_adam had not ended" in ending.error
+
+
+def test_the_ranks_port_is_free_and_none_that_linux_gives_to_connections(monkeypatch):
+    assert ThisNode().free_port() < 32_768
+    with socket.create_server(("127.0.0.1", 0)) as taken, socket.socket() as spare:
+        spare.bind(("", 0))
+        ports = [taken.getsockname()[1], spare.getsockname()[1]]
+        monkeypatch.setattr("zeromatrix.probing.nodes.RENDEZVOUS_PORTS", ports)
+        with pytest.raises(CouldNotTell, match="no port"):
+            ThisNode().free_port()
+        spare.close()
+        assert {ThisNode().free_port() for _ in range(10)} == {ports[1]}

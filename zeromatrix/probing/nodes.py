@@ -3,17 +3,19 @@
 import functools
 import json
 import os
+import random
 import signal
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from pydantic import TypeAdapter, ValidationError
 
+from zeromatrix.base.errors import CouldNotTell
 from zeromatrix.base.log import Log
 from zeromatrix.base.process import Process
 from zeromatrix.devices import leases, occupancy
@@ -21,6 +23,9 @@ from zeromatrix.devices.report import machine_report
 from zeromatrix.model.accelerators import ACCELERATORS
 from zeromatrix.probing.leftovers import clear_abandoned, clear_node, clearing
 from zeromatrix.protocol.state import RankState
+
+# Linux gives higher ports to any connection, and so might take one in the seconds before the first rank listens.
+RENDEZVOUS_PORTS = range(20_000, 29_000)
 
 
 @dataclass(frozen=True)
@@ -142,9 +147,11 @@ class ThisNode(Node):
         return occupancy.described(self._accelerator.name, self._shared or self._in_use())
 
     def free_port(self) -> int:
-        with socket.socket() as listener:
-            listener.bind((self.address, 0))
-            return int(listener.getsockname()[1])
+        for port in random.sample(RENDEZVOUS_PORTS, len(RENDEZVOUS_PORTS)):
+            with suppress(OSError), socket.socket() as listener:
+                listener.bind(("", port))
+                return port
+        raise CouldNotTell(f"no port from {RENDEZVOUS_PORTS[0]} to {RENDEZVOUS_PORTS[-1]} is free for the ranks")
 
     def start(self, launch: Launch, log: Log) -> LocalRank:
         return LocalRank(replace(launch, variables=self._accelerator.restrict(launch.variables, self._devices)), log)
