@@ -36,3 +36,4 @@ class EndingEarly(transformers.TrainerCallback):
 
 
 transformers.Trainer(model=model, args=arguments, train_dataset=samples, callbacks=[EndingEarly()]).train()
+torch.distributed.destroy_process_group()  # or gloo may abort as Python ends
